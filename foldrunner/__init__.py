@@ -1,0 +1,47 @@
+"""Cross-validation with every fold in a fresh process, under a GPU memory budget."""
+
+# Names load on first use: every trial's process imports this package, and must not pay for pandas.
+TYPE_CHECKING = False
+
+__version__ = "0.1.0"
+__all__ = [
+    "Command",
+    "FoldrunnerError",
+    "FoldrunnerWarning",
+    "Run",
+    "RunFailed",
+    "Trial",
+    "current_trial",
+    "load_run",
+    "run_folds",
+]
+
+_HOMES = {
+    "Command": "plan.command",
+    "FoldrunnerError": "errors",
+    "FoldrunnerWarning": "errors",
+    "Run": "results.run",
+    "RunFailed": "errors",
+    "Trial": "worker.trial",
+    "current_trial": "worker.trial",
+    "load_run": "results.run",
+    "run_folds": "api",
+}
+
+if TYPE_CHECKING:
+    from foldrunner.api import run_folds
+    from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, RunFailed
+    from foldrunner.plan.command import Command
+    from foldrunner.results.run import Run, load_run
+    from foldrunner.worker.trial import Trial, current_trial
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'foldrunner' has no attribute {name!r}")
+        from importlib import import_module
+
+        return getattr(import_module(f"foldrunner.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

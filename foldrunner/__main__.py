@@ -1,0 +1,3 @@
+from foldrunner.cli.app import main
+
+main()

@@ -1,0 +1,54 @@
+"""`logs`."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from foldrunner.errors import ArgumentError, FolderError, listing, suggest
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.logs import last_lines
+from foldrunner.store.records import FAILED
+from foldrunner.store.states import TrialState
+
+
+def _choose(states: list[TrialState], wanted: str | None) -> TrialState:
+    if wanted is None:
+        return min(states, key=lambda state: (state.status not in FAILED, state.status != "running", not state.latest))
+    exact = [state for state in states if wanted == state.trial.id]
+    matches = exact or [state for state in states if wanted in state.trial.id]
+    if not matches:
+        raise ArgumentError(f"There is no trial {wanted!r}. {suggest(wanted, (state.trial.id for state in states))}")
+    if len(matches) > 1:
+        raise ArgumentError(f"{wanted!r} fits several trials: {listing(state.trial.id for state in matches)}.")
+    return matches[0]
+
+
+def show_log(path: Path, trial: str | None, number: int | None, tail: int | None, follow: bool) -> None:
+    folder = RunFolder(path)
+    state = _choose(Snapshot(folder).states, trial)
+    if state.latest is None:
+        raise ArgumentError(f"{state.trial.id} has not started, so it has no log.")
+    attempt = state.latest if number is None else state.folder.attempt(number)
+    if not attempt.exists:
+        raise ArgumentError(f"{state.trial.id} has no attempt {number}; its latest is {state.attempts}.")
+    if not attempt.log.is_file():
+        raise FolderError(f"The log {attempt.log} has been removed.")
+    print(f"{state.trial.describe()}: {attempt.log}", file=sys.stderr)
+    with open(attempt.log, "rb") as log:
+        if tail:
+            log.seek(0, 2)
+            print(*last_lines(attempt.log, tail, width=None), sep="\n", flush=True)
+        while True:
+            result = attempt.result()
+            going_on = (
+                follow and folder.has_writer() and attempt.number == state.attempts and not (result and result.code)
+            )
+            shutil.copyfileobj(log, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            if not going_on:
+                return
+            time.sleep(0.2)

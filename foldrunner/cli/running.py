@@ -1,0 +1,118 @@
+"""`run` and `resume`: from words on a command line to arguments, and from a run to an exit status."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from foldrunner.api import resume_run, run_folds
+from foldrunner.cli.status import as_document, print_json, summary_view, terminal
+from foldrunner.errors import ArgumentError, RunFailed
+from foldrunner.plan.command import Command
+from foldrunner.results.run import Run
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.store.folder import RunFolder
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # so that 007 stays text
+
+
+def start(
+    task: list[str],
+    cv: str | None,
+    param: list[str] | None,
+    metric: list[str] | None,
+    rerun: str,
+    as_json: bool,
+    **rest: Any,
+) -> None:
+    patterns = _named(metric or [], "--metric", "'dice=Dice: ([0-9.]+)'")
+    chosen: str | Command
+    if len(task) == 1 and re.fullmatch(r"[^\s]+:[\w.]+", task[0]):
+        if patterns:
+            raise ArgumentError("--metric reads a command's output. A function returns its metrics instead.")
+        sys.path.insert(0, os.getcwd())
+        chosen = task[0]
+    else:
+        chosen = Command(task, metrics=patterns)
+    axes = _named(param or [], "--param", "lr=1e-3,1e-4")
+    rest |= {
+        "cv": int(cv) if cv and re.fullmatch(r"-?\d+", cv) else cv,
+        "params": {name: parse_values(text, name) for name, text in axes.items()},
+        "rerun": _rerun(rerun),
+    }
+    finish(lambda: run_folds(chosen, **{name: value for name, value in rest.items() if value is not None}), as_json)
+
+
+def go_on(folder: Path, rerun: str, as_json: bool, **rest: Any) -> None:
+    finish(lambda: resume_run(folder, rerun=_rerun(rerun), **rest), as_json)
+
+
+def finish(work: Callable[[], Run], as_json: bool) -> None:
+    try:
+        run = work()
+    except RunFailed as failure:
+        print(f"Error: {failure}", file=sys.stderr)
+        run = failure.run
+    snapshot = Snapshot(RunFolder(run.dir))
+    if as_json:
+        print_json(as_document(snapshot))
+    elif snapshot.metric_names:
+        terminal().print(summary_view(snapshot))
+    raise typer.Exit(0 if snapshot.ok else 1)
+
+
+def _rerun(text: str) -> str | list[str]:
+    return text if text in ("failed", "none", "all") else [part.strip() for part in text.split(",")]
+
+
+def _named(items: Sequence[str], option: str, example: str) -> dict[str, str]:
+    named = {}
+    for item in items:
+        name, equals, text = (part for part in item.partition("="))
+        if not (name.strip() and equals and text):
+            raise ArgumentError(f"{option} {item!r} needs a name and a value, as in {option} {example}")
+        if name.strip() in named:
+            raise ArgumentError(f"{option} gives {name.strip()!r} twice.")
+        named[name.strip()] = text
+    return named
+
+
+def parse_values(text: str, name: str) -> list[Any]:
+    """Values between commas. Commas inside quotes or brackets do not count."""
+    values, depth, current = [], 0, ""
+    for token in re.findall(r'"(?:\\.|[^"\\])*"|.', text + ",", re.DOTALL):
+        depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
+        if token == "," and depth == 0:
+            values.append(_value(current.strip(), name))
+            current = ""
+        else:
+            current += token
+    if current:
+        raise ArgumentError(
+            f"--param {name}={text} has a bracket without its partner. Put that value in double quotes."
+        )
+    return values
+
+
+def _value(text: str, name: str) -> Any:
+    if not text:
+        raise ArgumentError(f'--param {name} has an empty value. Remove the extra comma, or write "" for empty text.')
+    if text.lower() in _WORDS and text not in ("none", "NONE"):  # as in --param norm=none,batch
+        return _WORDS[text.lower()]
+    if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    if text[0] in '"[{':
+        try:
+            return json.loads(text)
+        except ValueError:
+            pass
+    return text

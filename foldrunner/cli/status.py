@@ -1,0 +1,136 @@
+"""`status` and `cancel`, from the folder alone."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+
+from foldrunner import display
+from foldrunner.display import plain
+from foldrunner.results.caveats import caveats
+from foldrunner.results.run import load_run
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.tables import summary_table, trials_table
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import FAILED
+from foldrunner.store.states import TrialState
+from foldrunner.units import format_duration
+
+_MOST_ROWS = 40
+_WATCH_SECONDS = 1.0
+
+
+def terminal() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def print_json(document: Any) -> None:
+    def strict(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: strict(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [strict(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(strict(document), indent=1))
+
+
+def as_document(snapshot: Snapshot) -> dict[str, Any]:
+    return {
+        "dir": str(snapshot.folder.path),
+        "ok": snapshot.ok,
+        "running": snapshot.folder.has_writer(),
+        "trials": trials_table(snapshot).rows,
+        "summary": summary_table(snapshot).rows,
+        "warnings": [*snapshot.folder.writer().get("notices", []), *caveats(snapshot)],
+    }
+
+
+def summary_view(snapshot: Snapshot, most: int | None = None) -> RenderableType:
+    manifest = snapshot.manifest
+    rows = summary_table(snapshot).rows
+    view = display.summary(rows[:most], manifest.configs, display.Labels(manifest.configs, manifest.splits))
+    return Group(view, plain(f"and {len(rows) - most:,} more rows: see --json")) if most and len(rows) > most else view
+
+
+def _row(state: TrialState, labels: display.Labels, memory: dict[str, Any]) -> tuple[object, ...]:
+    result = state.result
+    metrics, seconds = display.metrics_text(result.metrics), result.seconds
+    used = display.memory_text(result.peak_gpu_bytes, result.peak_ram_bytes)
+    if state.status == "running" and state.latest and (spec := state.latest.spec_if_sound()):
+        report, now = state.latest.last_report(), memory.get(state.trial.id, {})
+        metrics = f"step {report.step} {display.metrics_text(report.metrics)}" if report else ""
+        seconds, used = (
+            time.time() - spec.started,
+            display.memory_text(now.get("gpu"), now.get("ram"), spec.gpu_budget),
+        )
+    took = None if seconds is None else format_duration(seconds)
+    return (state.trial.id, labels.config(state.trial.config), display.status_text(state.status), metrics, used, took)
+
+
+def _status_view(snapshot: Snapshot) -> RenderableType:
+    folder, states, writer = snapshot.folder, snapshot.states, snapshot.folder.writer()
+    labels = display.Labels(snapshot.manifest.configs, snapshot.manifest.splits)
+    counts = ", ".join(f"{count:,} {status}" for status, count in Counter(state.status for state in states).items())
+    parts: list[RenderableType] = [plain(f"{folder.path}: {counts}", "bold")]
+    if folder.has_writer():
+        parts.append(plain(f"Running as process {writer.get('pid', '?')} on {writer.get('host', '?')}."))
+        if writer.get("waiting_for"):
+            parts.append(plain(f"Waiting for {writer['waiting_for']}"))
+    elif not snapshot.ok:
+        parts.append(plain(f"Not running. To go on: foldrunner resume {folder.path}"))
+
+    shown = states
+    if len(states) > _MOST_ROWS:
+        shown = sorted(states, key=lambda state: (state.status != "running", state.status not in FAILED))[:_MOST_ROWS]
+    rows = [_row(state, labels, writer.get("memory", {})) for state in shown]
+    headers = ("trial", "config", "status", "metrics", "memory", "time")
+    parts += ["", display.table(headers, rows, flexible=("config", "metrics"))]
+    if len(shown) < len(states):
+        parts.append(plain(f"and {len(states) - len(shown):,} more trials: see --json"))
+    if snapshot.metric_names:
+        parts += ["", summary_view(snapshot, _MOST_ROWS)]
+    notes = [plain(f"{state.trial.id}: {state.result.error}", "red") for state in shown if state.status in FAILED]
+    notes += [plain(note, "yellow") for note in (*writer.get("notices", []), *caveats(snapshot, of_unfinished=False))]
+    return Group(*parts, "", *notes) if notes else Group(*parts)
+
+
+def show_status(path: Path, watch: bool, as_json: bool) -> None:
+    folder, console = RunFolder(path), terminal()
+    folder.manifest()
+    if watch and console.is_terminal and not as_json:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            while folder.has_writer():
+                live.update(_status_view(Snapshot(folder)), refresh=True)
+                time.sleep(_WATCH_SECONDS)
+    elif watch:
+        shown = None
+        while folder.has_writer():
+            snapshot = Snapshot(folder)
+            if not as_json and shown != (shown := [state.status for state in snapshot.states]):
+                console.print(_status_view(snapshot), "")
+            time.sleep(_WATCH_SECONDS)
+    snapshot = Snapshot(folder)
+    if as_json:
+        print_json(as_document(snapshot))
+    else:
+        console.print(_status_view(snapshot))
+    raise typer.Exit(int(any(state.status in FAILED for state in snapshot.requested) or (watch and not snapshot.ok)))
+
+
+def cancel_run(path: Path) -> None:
+    run = load_run(path)
+    if not RunFolder(path).has_writer():
+        print(f"{run.dir} is not running.")
+        return
+    run.cancel()
+    print(f"Cancelled. To go on: foldrunner resume {run.dir}")

@@ -1,0 +1,1 @@
+"""A small MONAI segmentation study on generated volumes."""

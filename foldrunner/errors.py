@@ -1,0 +1,77 @@
+"""Every error and warning that foldrunner raises on purpose."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from foldrunner.results.run import Run
+
+
+class FoldrunnerError(Exception):
+    """Base of foldrunner's errors. The message names the cause and the remedy."""
+
+
+class ArgumentError(FoldrunnerError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class DataError(FoldrunnerError, ValueError):
+    """The data or its splits cannot be used."""
+
+
+class TaskError(FoldrunnerError):
+    """The task cannot be run in another process."""
+
+
+class GpuError(FoldrunnerError):
+    """The driver is broken, or the cards cannot give what was asked."""
+
+
+class FolderError(FoldrunnerError):
+    """The run folder cannot be read, written or resumed."""
+
+
+class RunFailed(FoldrunnerError):
+    """No trial is done, or `fail_fast` stopped the run. `run` holds what there is."""
+
+    def __init__(self, message: str, run: Run) -> None:
+        super().__init__(message)
+        self.run = run
+
+    def __reduce__(self) -> tuple[type[RunFailed], tuple[str, Run]]:
+        return RunFailed, (str(self), self.run)
+
+
+class FoldrunnerWarning(UserWarning):
+    """Something that bears on how far the results can be trusted."""
+
+
+def warn(message: str) -> None:
+    """Warn at the first line of the call stack that is not foldrunner's."""
+    package = os.path.dirname(__file__) + os.sep
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, FoldrunnerWarning, stacklevel=level)
+
+
+def listing(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
+    """The first few items, and a count of the rest."""
+    texts = [str(item) for item in items]
+    rest = f"{separator}and {len(texts) - most} more" if len(texts) > most else ""
+    return separator.join(texts[:most]) + rest
+
+
+def suggest(wrong: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = {str(name).casefold(): str(name) for name in known}
+    near = difflib.get_close_matches(str(wrong).casefold(), names, n=1)
+    if near:
+        return f"Did you mean {names[near[0]]!r}?"
+    return f"Known: {listing(map(repr, names.values()))}." if names else "There are none."

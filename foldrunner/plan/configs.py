@@ -1,0 +1,91 @@
+"""From `params` to configs."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from foldrunner.errors import ArgumentError
+from foldrunner.store.records import Config
+
+MAX_TRIALS = 100_000
+
+
+def _is_axis(value: Any) -> bool:
+    return isinstance(value, (list, range)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _axes(params: Mapping[Any, Any]) -> dict[Any, Any]:
+    axes = {name: value if _is_axis(value) else [value] for name, value in params.items()}
+    for name in (name for name, values in axes.items() if len(values) == 0):
+        raise ArgumentError(
+            f"params[{name!r}] is an empty list, so there is nothing to try. For a fixed list, write [[]]."
+        )
+    return axes
+
+
+def count_configs(params: Any) -> int:
+    """Without expanding the grid."""
+    if params is None:
+        return 1
+    if isinstance(params, Mapping):
+        try:
+            return math.prod(map(len, _axes(params).values()))
+        except OverflowError:  # a range too long for len()
+            return MAX_TRIALS + 1
+    if isinstance(params, (str, bytes)) or not hasattr(params, "__len__") or not len(params):
+        raise ArgumentError(f"params must be a mapping or a list of one or more mappings, not {params!r}.")
+    return len(params)
+
+
+def limit_trials(configs: int, splits: int) -> None:
+    if configs * splits > MAX_TRIALS:
+        raise ArgumentError(
+            f"{configs:,} configs times {splits:,} splits is over the limit of {MAX_TRIALS:,} trials. "
+            "Use a smaller grid, or several runs."
+        )
+
+
+def make_configs(params: Any) -> list[Config]:
+    given: Sequence[Any] = params
+    if params is None or isinstance(params, Mapping):
+        axes = _axes(params or {})
+        given = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    configs: dict[str, Config] = {}
+    for one in given:
+        if not isinstance(one, Mapping):
+            raise ArgumentError(f"Each item of params must be a mapping of names to values, not {one!r}.")
+        config = make_config(one)
+        if config.id in configs:
+            raise ArgumentError(f"params has the same config twice: {config.describe() or '{}'}. Remove one.")
+        configs[config.id] = config
+    return list(configs.values())
+
+
+def make_config(params: Mapping[str, Any]) -> Config:
+    plain = _plain(params, "params")
+    digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
+    return Config(f"c{digest[:11]}", plain)  # the letter keeps spreadsheets from reading it as a number
+
+
+def _plain(value: Any, where: str) -> Any:
+    if isinstance(value, (np.generic, np.ndarray)):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        for key in (key for key in value if not isinstance(key, str)):
+            raise ArgumentError(f"{where} has the key {key!r}, but keys must be text.")
+        return {key: _plain(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [_plain(item, where) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+        return value
+    raise ArgumentError(
+        f"{where} is {value!r}, which JSON cannot hold. Pass a name or a number, and build the object in the task."
+    )

@@ -1,0 +1,262 @@
+"""Packs a task and its data for another process, and says what their results depend on.
+
+A trial replays the script's top level. On top of that it gets the parent's value of each global that the task
+uses, wherever a replay would not give the same: the name is bound, or may be changed, under the guard.
+"""
+
+from __future__ import annotations
+
+import ast
+import enum
+import io
+import linecache
+import logging
+import os
+import pickle
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import cloudpickle
+
+from foldrunner.errors import TaskError, warn
+from foldrunner.plan import syntax
+from foldrunner.plan.digest import (
+    Digester,
+    captured_by,
+    closure_of,
+    is_found_by_name,
+    is_in_main,
+    secrets_in_environment,
+)
+from foldrunner.plan.script import Script, calling_line
+from foldrunner.plan.sources import ModuleFinder
+from foldrunner.store.records import Code, CodePart
+from foldrunner.system.project import is_project_file
+from foldrunner.worker.payload import MainModule, Overlay, fill_main_function, new_main_function
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+)
+_SETTING_TYPES = (type(None), int, float, str, list, tuple, dict, set, PurePath)
+
+
+@dataclass(frozen=True)
+class Packed:
+    task: bytes
+    data: bytes | None
+    code: Code
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any, packer: Packer) -> None:
+        super().__init__(file)
+        self._packer = packer
+        self._secrets = secrets_in_environment()
+
+    def persistent_id(self, value: Any) -> str | None:
+        if type(value) is str:
+            return self._secrets.get(value)
+        return "" if value is os.environ else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, types.FunctionType)) and self._packer.is_replayed(value):
+            return NotImplemented
+        if isinstance(value, types.FunctionType) and self._packer.sends_main and is_in_main(value):
+            state = ({name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}, closure_of(value))
+            return new_main_function, (value.__code__,), state, None, None, fill_main_function
+        return super().reducer_override(value)
+
+
+class _Discard:
+    def write(self, content: Any) -> None:
+        pass
+
+
+class Packer:
+    """`sends_main=False` is for a command's data: a command has a `__main__` of its own."""
+
+    def __init__(self, script: Script | None, *, sends_main: bool = True) -> None:
+        self.sends_main = sends_main
+        self._script = script
+        self._main = vars(sys.modules["__main__"])
+        self._digester = Digester(self.is_replayed)
+        self._code: Code = {}
+        self._values: dict[str, Any] = {}
+        self._class_attributes: dict[str, dict[str, Any]] = {}
+
+    def is_replayed(self, value: Any) -> bool:
+        """Whether a trial has this function or class from its own replay of the script."""
+        return (
+            self._script is not None
+            and getattr(value, "__module__", None) == "__main__"
+            and is_found_by_name(value)
+            and self._script.rebuilds(value.__qualname__.partition(".")[0])
+        )
+
+    def pack(self, task: Any, data: Any, finder: ModuleFinder) -> Packed:
+        """`task` may also be a `module:function` name."""
+        self._code["task"] = CodePart(self._digester.digest(task))
+        for name, value in captured_by(task).items():
+            if self._digester.digest(value) != self._code["task"].digest:
+                self._code[f"captured value {name}"] = CodePart(self._digester.digest(value))
+        task_names = set(self._digester.main_names)
+        if not _is_plain(data):
+            self._digester.digest(data)  # for the classes and functions in it
+        self._require_guard()
+        self._follow_globals(task_names)
+        self._require_importable(finder)
+
+        package = self._main.get("__package__")
+        if self._script:
+            self._digester.modules |= syntax.modules_imported(self._script.replayed, package)
+        main = MainModule(self._script and self._script.source, self._file(), package, self._cells())  # type: ignore[arg-type]
+        overlay = Overlay(self._values, self._class_attributes, self._submodules())
+        self._code |= finder.project_code([*self._digester.modules, *overlay.submodules])
+        return Packed(self._dump("The task", main, overlay, task), self.pack_data(data), self._code)
+
+    def pack_data(self, data: Any) -> bytes | None:
+        return None if data is None else self._dump("The data", data)
+
+    def _file(self) -> str | None:
+        return self._script.file if self._script else self._main.get("__file__")
+
+    def _require_guard(self) -> None:
+        line = calling_line()
+        if self._script is None or line is None or self._script.is_guarded(line):
+            return
+        settings = [statement for statement in self._script.settings if (statement.end_lineno or 0) < line]
+        if settings or self._digester.main_names or self._digester.main_code:
+            raise TaskError(
+                f"{self._script.file}, line {line}: run_folds() is reached outside a __main__ guard. Each trial "
+                "runs the script's top level again, and would start a run of its own. Put the call under:\n\n"
+                '    if __name__ == "__main__":'
+            )
+        self._script = None  # a trial needs nothing of it
+
+    def _follow_globals(self, task_names: set[str]) -> None:
+        script, names = self._script, self._digester.main_names
+        touched: set[str] = set()
+        if script:
+            parent_only = script.parent_only(task_names)
+            touched = script.names_read(parent_only)
+            for setting in script.lost_settings(parent_only):
+                warn(
+                    f"{script.file}, line {setting.lineno}: {ast.unparse(setting)} is set in the parent only. "
+                    "For trials to have it, move it to the script's top level or into the task."
+                )
+            self._code["top-level settings"] = CodePart(syntax.syntax_digest(script.settings))
+            names |= script.names_read(script.settings)
+        followed = {"__name__", "__file__", "__package__", "__spec__", "__builtins__", "__doc__"}
+        while fresh := sorted((names & self._main.keys()) - followed):
+            followed.update(fresh)
+            for name in fresh:
+                self._follow(name, name in touched)
+
+    def _follow(self, name: str, touched: bool) -> None:
+        value, script = self._main[name], self._script
+        kind = "class" if isinstance(value, type) else "function" if hasattr(value, "__qualname__") else "value"
+        is_state = kind == "value" and not isinstance(value, (types.ModuleType, logging.Logger))
+        pieces = []
+        if script and script.rebuilds(name):
+            makers = [node for node in script.makers(name) if not isinstance(node, (ast.Import, ast.ImportFrom))]
+            self._digester.main_names |= script.names_read(makers)
+            self._digester.main_code.append(script.compile(makers))
+            pieces.append(syntax.syntax_digest(makers))
+            if touched and is_state and self._why_unsendable(value) is None:
+                self._values[name] = value
+            elif kind == "class" and self.is_replayed(value) and not issubclass(value, enum.Enum):
+                settings = {k: v for k, v in vars(value).items() if k[0] != "_" and isinstance(v, _SETTING_TYPES)}
+                pieces.append(self._digester.digest(settings))
+                if touched:
+                    self._class_attributes[name] = settings
+        else:
+            self._values[name] = value
+        # A model that each trial builds anew has other weights in the parent on every call.
+        self._digester.skip_weights = name not in self._values
+        pieces.append(self._digester.digest(value))
+        self._digester.skip_weights = False
+        self._code[f"{'import' if isinstance(value, types.ModuleType) else kind} {name}"] = CodePart(
+            syntax.short_hash(*pieces)
+        )
+
+    def _require_importable(self, finder: ModuleFinder) -> None:
+        for name in sorted(self._digester.modules - {"__main__"}):
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if is_project_file(file) and finder.find(name.partition(".")[0]) is None:
+                raise TaskError(
+                    f"The task needs the module {name!r} ({file}), which a new process could not import. "
+                    "Put its folder on sys.path."
+                )
+
+    def _submodules(self) -> list[str]:
+        """`import a.b` under the guard binds only `a`, so a trial would lack `a.b`."""
+        attributes = {
+            name for code in self._digester.main_code for one in syntax.nested_code(code) for name in one.co_names
+        }
+        queue = [value.__name__ for value in self._values.values() if isinstance(value, types.ModuleType)]
+        found: list[str] = []
+        while queue:
+            package = queue.pop()
+            inner = [name for name in (f"{package}.{one}" for one in sorted(attributes)) if sys.modules.get(name)]
+            found += inner
+            queue += inner
+        return found
+
+    def _cells(self) -> dict[str, list[str]]:
+        files = {code.co_filename for code in self._digester.main_code}
+        return {
+            file: lines for file in sorted(files) if not os.path.exists(file) and (lines := linecache.getlines(file))
+        }
+
+    def _why_unsendable(self, value: Any) -> Exception | None:
+        try:
+            _Pickler(_Discard(), self).dump(value)
+        except Exception as error:
+            return error
+        return None
+
+    def _dump(self, subject: str, *values: Any) -> bytes:
+        buffer = io.BytesIO()
+        pickler = _Pickler(buffer, self)
+        try:
+            for value in values:
+                pickler.dump(value)
+        except Exception as error:
+            raise TaskError(self._explain(subject, error, values[-1])) from None
+        return buffer.getvalue()
+
+    def _explain(self, subject: str, error: Exception, whole: Any) -> str:
+        suspects = [*captured_by(whole).items(), *self._values.items(), *self._digester.named_values]
+        suspects += getattr(getattr(whole, "__self__", whole), "__dict__", {}).items()
+        culprit = "it"
+        for name, value in sorted(suspects, key=lambda pair: isinstance(pair[1], (type, types.FunctionType))):
+            if (reason := self._why_unsendable(value)) and str(reason) == str(error):
+                culprit = f"{name!r} (of type {type(value).__name__})"
+                break
+        return (
+            f"{subject} cannot be sent to a new process, because {culprit} cannot be pickled: {error}. "
+            "Create locks, open files, connections and generators inside the task."
+        )
+
+
+def _is_plain(data: Any) -> bool:
+    """A quick way past a long list of paths and numbers."""
+
+    class Plain(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            raise TypeError
+
+    try:
+        Plain(_Discard(), protocol=4).dump(data)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,152 @@
+"""The caller's script: which part a trial replays, and which part runs in the parent only."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import os
+import sys
+import threading
+import tokenize
+import types
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from foldrunner.plan import syntax
+from foldrunner.system.project import is_project_file
+from foldrunner.worker.payload import is_guard
+
+_SETTERS = ("set_", "use_deterministic")
+
+
+class Script:
+    def __init__(self, file: str, source: str) -> None:
+        self.file = file
+        self.source = source
+        self.replayed: list[ast.stmt] = []
+        self.guarded: list[ast.stmt] = []
+        tree = ast.parse(source, file)
+        for statement in tree.body:
+            if isinstance(statement, ast.If) and is_guard(statement):
+                replayed, guarded = statement.orelse, statement.body
+                if _true_on_import(statement.test):
+                    replayed, guarded = guarded, replayed
+                self.replayed += replayed
+                self.guarded += guarded
+            else:
+                self.replayed.append(statement)
+
+        self.imported = {name for statement in self.replayed for name in syntax.imported_names(statement)}
+        self._functions = {node.name: node for node in self.replayed if isinstance(node, ast.FunctionDef)}
+        self._makers: dict[str, list[ast.stmt]] = defaultdict(list)
+        self.settings: list[ast.stmt] = []
+        self._sort_replayed()
+        self._rebound = {name for statement in self.guarded for name in syntax.bound_names(statement)}
+        self._rebound |= {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
+
+    def _sort_replayed(self) -> None:
+        """A statement either helps to make a name, or is a setting such as `torch.set_num_threads(2)`."""
+        bound = {name for statement in self.replayed for name in syntax.bound_names(statement)}
+        variables = bound - self.imported - self._functions.keys()
+        for statement in self.replayed:
+            roots = {syntax.root_name(effect) or "" for effect in syntax.effects(statement)} - {"print"}
+            if roots - variables:
+                self.settings.append(statement)
+            for name in syntax.bound_names(statement) | (roots & variables):
+                self._makers[name].append(statement)
+
+    def rebuilds(self, name: str) -> bool:
+        """Whether a replay binds this name, and nothing that runs in the parent alone binds it again."""
+        return name in self._makers and name not in self._rebound
+
+    def makers(self, name: str) -> list[ast.stmt]:
+        return self._makers[name]
+
+    def is_guarded(self, line: int) -> bool:
+        return any(statement.lineno <= line <= (statement.end_lineno or line) for statement in self.guarded)
+
+    def names_read(self, statements: list[ast.stmt]) -> set[str]:
+        return syntax.globals_read(self.compile(statements))
+
+    def compile(self, statements: list[ast.stmt]) -> types.CodeType:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python has said it all when it compiled the script
+            return compile(ast.Module(statements, []), self.file, "exec", dont_inherit=True)
+
+    def parent_only(self, task_functions: Collection[str]) -> list[ast.stmt]:
+        """The guarded statements and the functions that they reach, other than through the task."""
+        statements = [_without_task(statement) for statement in self.guarded]
+        seen = set(task_functions)
+        while fresh := (self.names_read(statements) & self._functions.keys()) - seen:
+            seen |= fresh
+            statements += [_without_task(self._functions[name]) for name in sorted(fresh)]
+        return statements
+
+    def lost_settings(self, parent_only: list[ast.stmt]) -> Iterator[ast.expr]:
+        """Changes to a module's state that no trial will see."""
+        for statement in parent_only:
+            for inner in statement.body if isinstance(statement, ast.FunctionDef) else [statement]:
+                for effect in syntax.effects(inner):
+                    root = syntax.root_name(effect)
+                    if root in self.imported and _is_lost_setting(effect, root):
+                        yield effect
+
+
+def _is_lost_setting(effect: ast.expr, root: str) -> bool:
+    if isinstance(effect, ast.Call):
+        return root == "torch" and getattr(effect.func, "attr", "").startswith(_SETTERS)
+    module = getattr(sys.modules["__main__"], root, None)
+    return isinstance(effect, ast.Attribute) and isinstance(module, types.ModuleType) and module is not sys
+
+
+def _true_on_import(test: ast.expr) -> bool:
+    try:
+        code = compile(ast.Expression(test), "<guard>", "eval")
+        return bool(eval(code, {"__name__": "__mp_main__", "__builtins__": {}}))
+    except NameError:
+        return False
+
+
+def _without_task(statement: ast.stmt) -> ast.stmt:
+    statement = copy.deepcopy(statement)
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Call) and syntax.is_run_folds_call(node):
+            node.args = node.args[1:]
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg not in ("task", "prepare")]
+    return statement
+
+
+def main_script() -> Script | None:
+    """`None` in a notebook or a shell, and under an installed program such as pytest."""
+    main = sys.modules["__main__"]
+    file = getattr(main, "__file__", None)
+    if not file or not is_project_file(file) or file.endswith((".pyc", ".ipynb", ".ipy")):
+        return None
+    return _read(os.path.abspath(file), id(main))
+
+
+@functools.cache
+def _read(file: str, main_identity: int) -> Script | None:
+    """Cached: a second call, days later, must not pick up edits that the running script does not have."""
+    try:
+        with tokenize.open(file) as text, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return Script(file, text.read())
+    except (SyntaxError, ValueError):
+        return None
+
+
+def calling_line() -> int | None:
+    """The script's top-level line that the main thread is on; `None` once the script has run to its end."""
+
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    main = sys.modules["__main__"]
+    line = None
+    while frame is not None:
+        code = frame.f_code
+        if frame.f_globals is vars(main) and code.co_name == "<module>" and not code.co_filename.startswith("<"):
+            line = frame.f_lineno
+        frame = frame.f_back
+    return line

@@ -1,0 +1,97 @@
+"""Checks the three kinds of task, and makes each ready to be stored and run."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from foldrunner.errors import TaskError, suggest, warn
+from foldrunner.plan import command, sources, syntax
+from foldrunner.plan.command import Command
+from foldrunner.plan.payload import Packer
+from foldrunner.plan.script import main_script
+from foldrunner.store.folder import content_name
+from foldrunner.store.records import Code, Config, TaskSpec
+
+
+@dataclass(frozen=True)
+class PlannedTask:
+    spec: TaskSpec
+    code: Code
+    payload: bytes | None
+    data_payload: bytes | None
+
+
+def plan_task(task: Any, data: Any, configs: Sequence[Config]) -> PlannedTask:
+    import_path = [os.path.abspath(entry) for entry in sys.path]
+    place: dict[str, Any] = {"cwd": os.getcwd(), "python": sys.executable, "import_path": import_path}
+    if isinstance(task, Command):
+        command.check(task, configs, has_data=data is not None)
+        for name in command.unused(task, configs):
+            warn(f"The command has no {{{name}}}, so it sees that parameter only through current_trial().params.")
+        spec = TaskSpec("command", shlex.join(task.argv), argv=task.argv, patterns=task.metrics, **place)
+        return PlannedTask(spec, command.code_of(task, configs), None, Packer(None, sends_main=False).pack_data(data))
+
+    finder = sources.ModuleFinder(import_path)
+    if isinstance(task, str):
+        _check_name(task, finder)
+    else:
+        _check_callable(task)
+    packed = Packer(main_script()).pack(task, data, finder)
+    place |= {"argv": list(sys.argv), "payload": content_name(packed.task)}
+    if isinstance(task, str):
+        code = packed.code | finder.project_code([task.partition(":")[0]])
+        return PlannedTask(TaskSpec("name", task, **place), code, packed.task, packed.data)
+    name = getattr(task, "__qualname__", type(task).__name__)
+    return PlannedTask(TaskSpec("callable", name, **place), packed.code, packed.task, packed.data)
+
+
+def _check_callable(task: Any) -> None:
+    if not callable(task):
+        hint = "Command([...])" if isinstance(task, (list, tuple)) else "the function itself, not what it returns"
+        raise TaskError(f"task must be a function, 'module:function' or a Command, not {task!r}. Pass {hint}.")
+    name = getattr(task, "__name__", "the task")
+    if inspect.iscoroutinefunction(task) or inspect.isgeneratorfunction(task):
+        raise TaskError(f"{name} must be a plain function that returns its metrics, without async or yield.")
+    try:
+        signature = inspect.signature(task, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(None)
+    except TypeError:
+        raise TaskError(
+            f"{name}{signature} must take one argument, the Trial. Parameters arrive as trial.params."
+        ) from None
+
+
+def _check_name(name: str, finder: sources.ModuleFinder) -> None:
+    match = re.fullmatch(r"([\w.]+):(\w+)[\w.]*", name)
+    if not match or match[1].endswith(".py"):
+        raise TaskError(
+            f"The task {name!r} is not of the form 'package.module:function'. To run a script, use a command."
+        )
+    module, attribute = match.groups()
+    spec = finder.find(module)
+    if spec is None:
+        raise TaskError(f"The task {name!r} cannot be imported: there is no module {module!r} on the import path.")
+    if not spec.origin or not spec.origin.endswith(".py"):
+        return
+    try:
+        tree = sources.parse(spec.origin)
+    except SyntaxError as error:
+        raise TaskError(
+            f"The task {name!r} cannot be imported: {spec.origin}, line {error.lineno}: {error.msg}."
+        ) from None
+    bound = syntax.bound_names(tree) | {
+        name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names
+    }
+    if not bound & {attribute, "*", "__getattr__"}:
+        raise TaskError(f"The module {module!r} has no {attribute!r}. {suggest(attribute, sorted(bound))}")

@@ -1,0 +1,201 @@
+"""Shows a run as it goes, on stderr: a live table on a terminal or in a notebook, plain lines in a log."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+
+from foldrunner import display
+from foldrunner.display import plain
+from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.gpus import GpuPool
+from foldrunner.store.logs import last_lines
+from foldrunner.store.records import FAILED, Manifest, Report, Result
+from foldrunner.store.states import TrialState
+from foldrunner.units import format_duration, format_size, plural
+
+_REDRAW_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 300.0  # of a log, which has no table
+_TAIL_LINES = 15
+_RECENT = 20
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit, but a closed terminal must not end the run
+
+
+class Progress:
+    """With `shown=False`, only failures and notices."""
+
+    def __init__(self, manifest: Manifest, kept: Sequence[TrialState], *, shown: bool) -> None:
+        self.failed_now = False
+        self._manifest = manifest
+        self._shown = shown
+        self._labels = display.Labels(manifest.configs, manifest.splits)
+        self._console = _Console(stderr=True, highlight=False)
+        self._live: Live | None = None
+        self._notebook: Any = None
+        self._counts = Counter(state.status for state in kept if state.trial.config.requested)
+        self._total = sum(config.requested for config in manifest.configs) * len(manifest.splits)
+        self._seconds: dict[str | None, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))  # None: any config
+        for state in kept:
+            self._note_duration(state.trial.config.id, state.result)
+        self._drawn = self._heartbeat = time.monotonic()
+        self._told_of_wait = False
+
+    def __enter__(self) -> Progress:
+        if self._shown and self._console.is_jupyter:
+            from IPython.display import display as show  # type: ignore[import-not-found,unused-ignore]
+
+            self._notebook = show(plain(""), display_id=True)  # type: ignore[no-untyped-call,unused-ignore]
+        elif self._shown and self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._live = Live(
+                console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with _despite_closed_terminal():
+            if self._live:
+                self._live.stop()
+            if self._notebook:
+                self._notebook.update(plain(""))
+        if self._shown:
+            self._say(self._tally())
+
+    def _say(self, text: str, style: str = "") -> None:
+        with _despite_closed_terminal():
+            self._console.print(plain(text, style), soft_wrap=True)
+
+    def announce(self, folder: Path, to_run: int, pool: GpuPool | None) -> None:
+        if not self._shown:
+            return
+        configs = sum(config.requested for config in self._manifest.configs)
+        splits = len(self._manifest.splits)
+        self._say(
+            f"{plural(configs, 'config')} x {plural(splits, 'split')} = {plural(self._total, 'trial')} in {folder}",
+            "bold",
+        )
+        if to_run < self._total:
+            self._say(f"Resuming: {self._counts['done']:,} done already, {to_run:,} to run.")
+        if earlier := len(self._manifest.configs) - configs:
+            self._say(f"The tables also keep the results of {plural(earlier, 'config')} from earlier calls.")
+        if pool is None:
+            self._say("Trials run on the CPU.")
+            return
+        budget = min(filter(None, pool.fixed_budgets.values()), default=None)
+        terms = "each with its cards to itself"
+        if budget or self._manifest.options["gpu_memory"]:
+            terms = f"with {format_size(budget) if budget else 'a measured budget'} each, watched through NVML"
+        self._say(f"Trials run on {plural(len(pool.driver.cards), 'GPU')}, {terms}.")
+
+    def notice(self, message: str) -> None:
+        self._say(message, "yellow")
+
+    def started(self, attempt: Attempt) -> None:
+        self._told_of_wait = False
+        if self._shown and not (self._live or self._notebook):
+            again = f", attempt {attempt.spec.number}" if attempt.spec.number > 1 else ""
+            self._say(f"started {attempt.job.trial.describe()}{again}")
+
+    def ended(self, attempt: Attempt, result: Result, again: bool) -> None:
+        trial = attempt.job.trial
+        if not again:
+            self._counts[result.status] += 1
+            self.failed_now |= result.status in FAILED
+        self._note_duration(trial.config.id, result)
+        if result.outgrew_guess:
+            if self._shown:
+                self._say(f"{trial.describe()} needs more than {format_size(attempt.spec.gpu_budget)}, and runs again.")
+        elif result.status in FAILED:
+            self._say(f"{result.status} {trial.describe()}, attempt {attempt.spec.number}: {result.error}", "red")
+            for line in last_lines(attempt.folder.log, _TAIL_LINES):
+                self._say(f"  | {line}")
+            self._say(f"  log: {attempt.folder.log}" + ("\n  It will be tried again." if again else ""))
+        elif self._shown and result.status == "done":
+            took = format_duration(result.seconds or 0)
+            self._say(f"done {trial.describe()} in {took} {display.metrics_text(result.metrics, 4)}".rstrip())
+
+    def tick(self, running: Sequence[Attempt], queued: int, waiting_for: str | None) -> None:
+        now = time.monotonic()
+        has_table = self._live or self._notebook
+        if waiting_for and not running and not self._told_of_wait and not has_table:
+            self._told_of_wait = True
+            self.notice(f"Waiting for {waiting_for}")
+        if has_table and now - self._drawn >= _REDRAW_SECONDS:
+            self._drawn = now
+            view = self._view(running, queued, waiting_for)
+            with _despite_closed_terminal():
+                if self._live:
+                    self._live.update(view, refresh=True)
+                else:
+                    self._notebook.update(view)
+        elif self._shown and not has_table and now - self._heartbeat >= _HEARTBEAT_SECONDS:
+            self._heartbeat = now
+            with _despite_closed_terminal():
+                self._console.print(self._view(running, queued, waiting_for))
+
+    def _view(self, running: Sequence[Attempt], queued: int, waiting_for: str | None) -> RenderableType:
+        rows, lefts = [], []
+        for attempt in running:
+            trial, report, left = attempt.job.trial, attempt.folder.last_report(), self._left(attempt)
+            lefts.append(left)
+            rows.append(
+                (
+                    self._labels.config(trial.config) or trial.config.id,
+                    self._labels.split(trial.split),
+                    display.status_text("stopping" if attempt.stopped else "running"),
+                    _step(report),
+                    display.metrics_text(report.metrics) if report else "-",
+                    display.memory_text(attempt.usage.gpu, attempt.usage.ram, attempt.spec.gpu_budget) or "-",
+                    format_duration(attempt.seconds),
+                    "?" if left is None else format_duration(left),
+                )
+            )
+        headers = ("config", "fold", "state", "step", "latest", "memory", "time", "left")
+        footer = f"{self._tally()}, {len(running)} running, {queued:,} pending"
+        if self._seconds[None] and running:
+            work = sum(left or 0 for left in lefts) + queued * statistics.fmean(self._seconds[None])
+            footer += f"; about {format_duration(max(work / len(running), *(left or 0 for left in lefts)))} left"
+        parts = [display.table(headers, rows, flexible=("config", "latest"))] if rows else []
+        waiting = [plain(f"Waiting for {waiting_for}", "dim")] if waiting_for else []
+        return _View(*parts, plain(footer, "bold"), *waiting)
+
+    def _note_duration(self, config: str, result: Result) -> None:
+        if result.status == "done" and result.seconds is not None:
+            for key in (config, None):
+                self._seconds[key].append(result.seconds)
+
+    def _left(self, attempt: Attempt) -> float | None:
+        known = self._seconds.get(attempt.job.trial.config.id) or self._seconds[None]
+        return max(0.0, statistics.fmean(known) - attempt.seconds) if known else None
+
+    def _tally(self) -> str:
+        others = [f", {count:,} {status}" for status, count in self._counts.items() if status != "done"]
+        return f"{self._counts['done']:,} of {self._total:,} done{''.join(others)}"
+
+
+class _View(Group):
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None, **_: Any) -> dict[str, str]:
+        console = Console(width=110, color_system=None, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(self)
+        return {"text/plain": capture.get()}
+
+
+def _step(report: Report | None) -> str:
+    return "-" if report is None else str(report.step)
+
+
+def _despite_closed_terminal() -> contextlib.suppress:
+    return contextlib.suppress(OSError, ValueError)

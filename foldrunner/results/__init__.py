@@ -1,0 +1,1 @@
+"""Tables and statistics. Reads the store and nothing else."""

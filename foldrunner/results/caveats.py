@@ -1,0 +1,59 @@
+"""What a reader of the tables must be told."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from foldrunner.errors import listing
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.store.records import FAILED
+from foldrunner.store.states import TrialState
+
+
+def _lines(items: Sequence[str]) -> str:
+    return "\n  " + listing(items, separator="\n  ")
+
+
+def unfinished(states: Sequence[TrialState]) -> str:
+    missing = sorted((state for state in states if state.status != "done"), key=lambda s: s.status not in FAILED)
+    lines = []
+    for state in missing:
+        cause = (state.result.error or "").partition("\n")[0][:200]
+        lines.append(f"{state.trial.describe()}: {state.status}" + (f": {cause}" if cause else ""))
+    return f"{len(missing):,} of {len(states):,} trials are not done:{_lines(lines)}"
+
+
+def caveats(snapshot: Snapshot, *, of_unfinished: bool = True) -> Iterator[str]:
+    if of_unfinished and not snapshot.ok:
+        yield f"Means leave out trials. {unfinished(snapshot.requested)}"
+    done = [state for states in snapshot.done.values() for state in states]
+    not_finite = [
+        f"{state.trial.describe()}: {name} is {value}"
+        for state in done
+        for name, value in state.result.metrics.items()
+        if not math.isfinite(value)
+    ]
+    if not_finite:
+        yield f"Some metrics are NaN or infinite, and so are their configs' means:{_lines(not_finite)}"
+    lacking = [
+        f"{state.trial.describe()}: no {name}"
+        for states in snapshot.done.values()
+        for name in dict.fromkeys(name for state in states for name in state.result.metrics)
+        for state in states
+        if name not in state.result.metrics
+    ]
+    if lacking:
+        yield f"Some done trials lack a metric that others of their config have:{_lines(lacking)}"
+    if done and not snapshot.metric_names:
+        yield "No trial gave a metric. Return them from the task or report them; for a command, give patterns."
+    refused = [
+        f"{state.trial.describe()}: {state.result.allocator_ooms}" for state in done if state.result.allocator_ooms
+    ]
+    if refused:
+        yield (
+            "torch's allocator ran out of memory in trials that went on to finish. If their code catches that "
+            f"error, they skipped batches; cuDNN's search for an algorithm also counts here. Counts:{_lines(refused)}"
+        )
+    if snapshot.mixed:
+        yield f"These configs are mixed, with results of other code than the run's: {listing(sorted(snapshot.mixed))}."

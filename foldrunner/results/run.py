@@ -1,0 +1,134 @@
+"""A run, read from its folder. Nothing here unpickles, so opening a colleague's run executes nothing."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from foldrunner.errors import ArgumentError, FoldrunnerError, suggest, warn
+from foldrunner.options import choice
+from foldrunner.results.caveats import caveats
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.tables import Table, summary_table, trials_table
+from foldrunner.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Best:
+    """The winning config. `trial_dirs` are its trials' `trial.dir`, in the order of the splits."""
+
+    config: str
+    params: dict[str, Any]
+    mean: float
+    trial_dirs: list[Path]
+
+
+class Run:
+    """The results in one run folder. Every call reads the files anew, so it follows a run that is going on."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(path)
+        self._warned: set[str] = set()
+        self.dir: Path = self._folder.path
+
+    def __repr__(self) -> str:
+        return f"<Run {self.dir}>"
+
+    @property
+    def ok(self) -> bool:
+        """Whether every trial that the latest call asked for is done."""
+        return Snapshot(self._folder).ok
+
+    def trials(self) -> pd.DataFrame:
+        """One row per trial, with its status, peaks, parameters and metrics.
+
+        Example:
+            >>> run.trials().query("status != 'done'")[["trial", "error", "log"]]
+        """
+        measured = dict.fromkeys(("seconds", "peak_gpu_bytes", "peak_ram_bytes"), float)
+        return _frame(trials_table(Snapshot(self._folder))).astype(measured)
+
+    def summary(self) -> pd.DataFrame:
+        """One row per config and metric: mean, sample deviation and a corrected 95% interval over splits.
+
+        Example:
+            >>> run.summary().query("metric == 'dice'").sort_values("mean")
+        """
+        return _frame(summary_table(self._warn_of_caveats()))
+
+    def best(self, metric: str, *, mode: Literal["max", "min"]) -> Best:
+        """The config with the best mean, among those with a number from every split.
+
+        Example:
+            >>> run.best("dice", mode="max").params
+            {'lr': 0.001}
+        """
+        pick = max if choice(mode, "mode", ("max", "min")) == "max" else min
+        snapshot = Snapshot(self._folder)
+        if metric not in snapshot.metric_names:
+            raise ArgumentError(f"No done trial has the metric {metric!r}. {suggest(metric, snapshot.metric_names)}")
+        rows = [row for row in summary_table(snapshot).rows if row["metric"] == metric]
+        complete = [row for row in rows if row["done"] == row["planned"] and not math.isnan(row["mean"])]
+        if not complete:
+            raise FoldrunnerError(f"No config has a number for {metric!r} from every split. See trials() for why.")
+        row = pick(complete, key=lambda row: row["mean"])
+        if row["mixed"]:
+            warn(
+                f"The best config, {row['config']}, is mixed: its trials did not all run the same code and parameters."
+            )
+        states = snapshot.done[row["config"]]
+        return Best(row["config"], states[0].trial.config.params, row["mean"], [state.folder.work for state in states])
+
+    def wait(self) -> Run:
+        """Return once no process works on the run any more.
+
+        Example:
+            >>> load_run("runs/spleen").wait().summary()
+        """
+        while self._folder.has_writer():
+            time.sleep(_POLL_SECONDS)
+        return self
+
+    def cancel(self) -> None:
+        """Ask whichever process works on the run to stop, and wait until it has. Done trials are kept."""
+        asked = None
+        while self._folder.has_writer():
+            writer = self._folder.writer().get("id")
+            if writer and writer != asked:  # a writer that has only just begun says who it is a moment later
+                self._folder.request_cancel(writer)
+                asked = writer
+            time.sleep(_POLL_SECONDS)
+
+    def _warn_of_caveats(self, *, as_writer: bool = False) -> Snapshot:
+        snapshot = Snapshot(self._folder, as_writer=as_writer)
+        for message in caveats(snapshot):
+            if message not in self._warned:
+                self._warned.add(message)
+                warn(message)
+        return snapshot
+
+
+def _frame(table: Table) -> pd.DataFrame:
+    import pandas as pd
+
+    return pd.DataFrame(table.rows, columns=table.columns)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder, finished or not.
+
+    Example:
+        >>> load_run("runs/spleen").summary()
+    """
+    run = Run(path)
+    run._folder.manifest()
+    return run

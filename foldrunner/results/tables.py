@@ -1,0 +1,70 @@
+"""The rows of a run's tables, as plain values."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.statistics import estimate, overlap
+from foldrunner.store.records import Config
+
+_TRIAL_COLUMNS = "trial config repeat fold status attempts seconds peak_gpu_bytes peak_ram_bytes error diagnosis dir"
+_SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed"
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    rows: list[dict[str, Any]]  # a row may lack a column
+
+
+def _params(config: Config) -> dict[str, Any]:
+    return {f"params.{name}": value for name, value in config.params.items()}
+
+
+def trials_table(snapshot: Snapshot) -> Table:
+    rows = [
+        {
+            "trial": state.trial.id,
+            "config": state.trial.config.id,
+            "repeat": state.trial.split.repeat,
+            "fold": state.trial.split.fold,
+            "status": state.status,
+            "attempts": state.attempts,
+            "seconds": state.result.seconds,
+            "peak_gpu_bytes": state.result.peak_gpu_bytes,
+            "peak_ram_bytes": state.result.peak_ram_bytes,
+            "error": state.result.error,
+            "diagnosis": None,
+            "dir": str(state.folder.work),
+            "log": str(state.latest.log) if state.latest else None,
+            **_params(state.trial.config),
+            **{f"metrics.{name}": value for name, value in state.result.metrics.items()},
+        }
+        for state in snapshot.states
+    ]
+    columns = [*_TRIAL_COLUMNS.split(), "log", *(f"params.{name}" for name in snapshot.param_names)]
+    return Table([*columns, *(f"metrics.{name}" for name in snapshot.metric_names)], rows)
+
+
+def summary_table(snapshot: Snapshot) -> Table:
+    splits = snapshot.manifest.splits
+    rows = []
+    for config in snapshot.manifest.configs:
+        for metric in snapshot.metric_names:
+            having = [state for state in snapshot.done.get(config.id, ()) if metric in state.result.metrics]
+            values = [state.result.metrics[metric] for state in having]
+            share = overlap([state.trial.split for state in having], folds=splits[-1].fold + 1)
+            rows.append(
+                {
+                    "config": config.id,
+                    "metric": metric,
+                    **asdict(estimate(values, share)),
+                    "done": len(having),
+                    "planned": len(splits),
+                    "mixed": config.id in snapshot.mixed,
+                    **_params(config),
+                }
+            )
+    return Table([*_SUMMARY_COLUMNS.split(), *(f"params.{name}" for name in snapshot.param_names)], rows)

@@ -1,0 +1,139 @@
+"""What a call may keep of an existing run, and what it has to run."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from foldrunner.errors import ArgumentError, FolderError, listing, suggest
+from foldrunner.options import choice
+from foldrunner.plan import sources
+from foldrunner.plan.cases import CASE_DIGEST_LENGTH, Cases
+from foldrunner.scheduler.recovery import Job
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import FAILED, Code, DataInfo, Manifest, SplitInfo, changed_parts
+from foldrunner.store.states import TrialState, read_states
+from foldrunner.units import plural
+from foldrunner.worker.cases import take
+
+
+@dataclass(frozen=True)
+class Policy:
+    rerun: str | frozenset[str]
+    on_change: str
+
+    @classmethod
+    def parse(cls, rerun: Any, on_change: Any) -> Policy:
+        if isinstance(rerun, str) or not hasattr(rerun, "__iter__"):
+            if rerun not in ("failed", "none", "all"):
+                raise ArgumentError(f"rerun={rerun!r} must be 'failed', 'none', 'all' or a list of trial ids.")
+        else:
+            rerun = frozenset(map(str, rerun))
+        return cls(rerun, choice(on_change, "on_change", ("refuse", "rerun", "keep")))
+
+    def wants(self, state: TrialState) -> bool:
+        if state.status != "done" and state.status not in FAILED:
+            return True
+        if isinstance(self.rerun, frozenset):
+            return state.trial.id in self.rerun
+        return self.rerun == "all" or (self.rerun == "failed" and state.status in FAILED)
+
+
+@dataclass(frozen=True)
+class Work:
+    manifest: Manifest
+    code: Code
+    jobs: list[Job]
+    kept: list[TrialState]
+
+
+def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases: Cases | None) -> None:
+    differences = []
+    if old.seed != new.seed:
+        differences.append(f"seed: was {old.seed}, is {new.seed}")
+    if (old.data and old.data.digest) != (new.data and new.data.digest):
+        differences.append(f"data: {_data_difference(old.data, new.data, cases)}")
+    if not differences and old.splits != new.splits:
+        differences.append(f"splits: {_split_difference(old.splits, new.splits)}")
+    if differences:
+        raise FolderError(
+            f"{folder.path} holds a run that this call cannot add to.\n  " + "\n  ".join(differences) + "\n"
+            "Pass another folder as out, or restore what changed."
+        )
+
+
+def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | None) -> str:
+    if old is None or new is None or cases is None:
+        return f"was {plural(old.count, 'case') if old else 'none'}, is {plural(new.count, 'case') if new else 'none'}"
+    counts = f"was {plural(old.count, 'case')}, is {new.count:,}" if old.count != new.count else ""
+    before, after = (
+        [info.case_digests[at : at + CASE_DIGEST_LENGTH] for at in range(0, len(info.case_digests), CASE_DIGEST_LENGTH)]
+        for info in (old, new)
+    )
+    differing = [index for index, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]]
+    if not differing:
+        return counts or "as many cases, but other content, container or transforms"
+    if sorted(before) == sorted(after):
+        return "the same cases in another order (sort what glob() or listdir() gives)"
+    case = take(cases.data, differing[:1])
+    shown = case.to_dict("records")[0] if hasattr(case, "columns") else reprlib.repr(next(iter(case)))
+    first = f"case {differing[0]} is the first that differs, and is now {str(shown)[:200]}"
+    return f"{counts}; {first}" if counts else first
+
+
+def _split_difference(old: Sequence[SplitInfo], new: Sequence[SplitInfo]) -> str:
+    def shape(splits: Sequence[SplitInfo]) -> str:
+        return f"{plural(splits[-1].repeat + 1, 'repeat')} of {plural(splits[-1].fold + 1, 'fold')}"
+
+    if shape(old) != shape(new):
+        return f"was {shape(old)}, is {shape(new)}"
+    first = next(after for before, after in zip(old, new, strict=True) if before != after)
+    return (
+        f"fold {first.fold} of repeat {first.repeat} has other cases "
+        "(check cv, groups and stratify; a splitter that shuffles needs a fixed random_state)"
+    )
+
+
+def find_work(folder: RunFolder, old: Manifest | None, new: Manifest, code: Code, policy: Policy) -> Work:
+    """Writes nothing, so a refusal leaves the folder as it was."""
+    requested = {config.id for config in new.configs}
+    earlier = [
+        replace(config, requested=False) for config in (old.configs if old else []) if config.id not in requested
+    ]
+    # A config that an earlier call left out may still have its trials here.
+    states = read_states(folder, replace(new, configs=[*earlier, *new.configs]), as_writer=True)
+    with_results = {state.trial.config.id for state in states if state.status == "done"}
+    manifest = replace(new, configs=[*(config for config in earlier if config.id in with_results), *new.configs])
+
+    ids = [state.trial.id for state in states if state.trial.config.requested]
+    for unknown in sorted(policy.rerun.difference(ids)) if isinstance(policy.rerun, frozenset) else ():
+        raise ArgumentError(f"rerun names {unknown!r}, which is no trial of this run. {suggest(unknown, ids)}")
+
+    names = {state.result.code for state in states if state.latest}
+    # Modules that trials imported by a computed name are known only from their records.
+    imported = {label: part for name in names for label, part in folder.code(name).items() if part.path}
+    current = sources.refreshed(imported) | code
+    changes = {name: changed_parts(folder.code(name), current) for name in names}
+
+    jobs, kept, stale = [], [], []
+    for state in states:
+        done, changed = state.status == "done", bool(state.latest and changes[state.result.code])
+        if state.trial.config.requested and (policy.wants(state) or (done and changed and policy.on_change == "rerun")):
+            builds_on_old = changed and not done and policy.on_change == "keep"
+            start_empty = done or (changed and not builds_on_old)
+            inherits = state.result.code if builds_on_old else None
+            jobs.append(Job(state.trial, state.attempts + 1, start_empty=start_empty, inherits=inherits))
+        elif state.trial.config.requested or state.trial.config.id in with_results:
+            kept.append(state)
+            if done and changed:
+                stale.append(state)
+    if stale and policy.on_change == "refuse":
+        parts = sorted({part for state in stale for part in changes[state.result.code]})
+        raise FolderError(
+            f"{plural(len(stale), 'done trial')} in {folder.path} came from other code. Changed: {listing(parts)}.\n"
+            "Pass on_change='rerun' to train them again, on_change='keep' to keep them marked as mixed, "
+            "or another folder as out."
+        )
+    return Work(manifest, current, jobs, kept)

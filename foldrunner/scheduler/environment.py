@@ -1,0 +1,46 @@
+"""The environment of an attempt. It is fixed at exec, since libraries read it as they load."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from foldrunner.store.records import ATTEMPT_VARIABLE
+
+_STARTUP_FOLDER = str(Path(__file__).parents[1] / "worker" / "startup")
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS",
+)
+
+
+def thread_settings(inherited: Mapping[str, str], cpus: int | None, cores: int, at_once: int) -> dict[str, str]:
+    if cpus is not None:
+        return dict.fromkeys(_THREAD_VARIABLES, str(cpus))
+    if at_once <= 1 or "OMP_NUM_THREADS" in inherited:
+        return {}
+    return {name: str(max(1, cores // at_once)) for name in _THREAD_VARIABLES if name not in inherited}
+
+
+def attempt_environment(
+    inherited: Mapping[str, str], attempt: Path, cards: Sequence[str], port: int, threads: Mapping[str, str]
+) -> dict[str, str]:
+    environment = {
+        "PYTHONUNBUFFERED": "1",  # so that the log is whole after a crash
+        "PYTHONHASHSEED": "0",  # so that the order of a set is the same in every attempt
+        **inherited,
+        **threads,
+        ATTEMPT_VARIABLE: str(attempt),
+        "CUDA_VISIBLE_DEVICES": ",".join(cards),
+        "MASTER_PORT": str(port),
+        "PET_MASTER_PORT": str(port),  # torchrun's --master-port
+    }
+    if cards:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited.get("PYTHONPATH")]))
+    if len(cards) > 1:
+        environment["MASTER_ADDR"] = "127.0.0.1"
+    return environment

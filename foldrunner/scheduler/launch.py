@@ -1,0 +1,86 @@
+"""Starts one attempt."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from foldrunner.plan import sources
+from foldrunner.plan.command import substitute
+from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.environment import attempt_environment
+from foldrunner.scheduler.gpus import Grant
+from foldrunner.scheduler.placement import allocator_cap
+from foldrunner.scheduler.recovery import Job
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import AttemptSpec, Manifest, changed_parts
+from foldrunner.system.locks import FileLock
+from foldrunner.system.processes import ProcessTree, python_running
+
+
+@dataclass(frozen=True)
+class Launcher:
+    folder: RunFolder
+    manifest: Manifest
+    writer: str
+    lock: FileLock
+
+    def start(
+        self, job: Job, grant: Grant | None, port: int, threads: Mapping[str, str], on_exit: Callable[[], None]
+    ) -> Attempt:
+        trial = self.folder.trial(job.trial.id)
+        if job.attempt > 1:
+            left_over = trial.work if job.start_empty else trial.metrics_file
+            if job.start_empty or self.manifest.task.kind == "command":
+                trial.set_aside(left_over, trial.attempt(job.attempt - 1))
+        budget = grant.budget if grant else None
+        spec = AttemptSpec(
+            config=job.trial.config,
+            split=job.trial.split,
+            number=job.attempt,
+            task=self.manifest.task,
+            data_payload=self.manifest.data.payload if self.manifest.data else None,
+            code=self._code(job),
+            writer=self.writer,
+            started=time.time(),
+            cards=[card.uuid for card in grant.cards] if grant else [],
+            gpu_budget=budget,
+            allocator_cap=allocator_cap(budget) if budget else None,
+        )
+        folder = trial.attempt(job.attempt)
+        folder.create(spec)
+        tree = ProcessTree(
+            self._argv(job),
+            cwd=spec.task.cwd,
+            env=attempt_environment(os.environ, folder.path, spec.cards, port, threads),
+            log=folder.log,
+            result=folder.result_file,
+            locks=[self.lock.descriptor, *([grant.held.lock.descriptor] if grant else [])],
+            on_exit=on_exit,
+        )
+        return Attempt(job, spec, folder, tree, port, grant)
+
+    def _code(self, job: Job) -> str:
+        code = sources.refreshed(self.folder.code(self.manifest.code))
+        if job.inherits:
+            older = self.folder.code(job.inherits)
+            code |= {label: older[label] for label in changed_parts(older, code)}
+        return self.folder.write_code(code)
+
+    def _argv(self, job: Job) -> list[str]:
+        task, split, data = self.manifest.task, job.trial.split, self.manifest.data
+        if task.kind != "command":
+            return python_running("foldrunner.worker.main", task.python)
+        work = self.folder.trial(job.trial.id).work
+        values = {
+            **job.trial.config.params,
+            "fold": split.fold,
+            "repeat": split.repeat,
+            "seed": split.seed,
+            "dir": work,
+        }
+        if data and data.case_format:
+            values |= {side: self.folder.cases_file(split, side, data.case_format) for side in ("train", "val")}
+        return substitute(task.argv, values)

@@ -1,0 +1,256 @@
+"""The scheduler: starts attempts while there is room, and records each as it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from foldrunner.errors import listing
+from foldrunner.options import AUTO, Options
+from foldrunner.scheduler import placement, recovery, verdict
+from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.environment import thread_settings
+from foldrunner.scheduler.gpus import GpuPool, Grant
+from foldrunner.scheduler.guesses import BudgetGuesses
+from foldrunner.scheduler.launch import Launcher
+from foldrunner.scheduler.recovery import Job
+from foldrunner.scheduler.watch import GpuWatch, HostWatch, Watch
+from foldrunner.store.files import is_disk_full
+from foldrunner.store.records import FAILED, Result, changed_parts
+from foldrunner.system import host
+
+_TICK_SECONDS = 0.2
+
+
+class Observer(Protocol):
+    def notice(self, message: str) -> None: ...
+
+    def started(self, attempt: Attempt) -> None: ...
+
+    def ended(self, attempt: Attempt, result: Result, again: bool) -> None: ...
+
+    def tick(self, running: Sequence[Attempt], queued: int, waiting_for: str | None) -> None: ...
+
+
+class Scheduler:
+    """`submit` and `run` may be called in turn as often as new trials turn up."""
+
+    def __init__(self, launcher: Launcher, options: Options, pool: GpuPool | None, observer: Observer) -> None:
+        self.stopped: str | None = None  # why no more attempts start
+        self._launcher = launcher
+        self._folder = launcher.folder
+        self._options = options
+        self._pool = pool
+        self._observer = observer
+        self._queues: dict[str, deque[Job]] = {}  # by config, since a config's trials need the same room
+        self._queued = 0
+        self._running: list[Attempt] = []
+        self._wake = threading.Event()
+        self._notices: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
+        self._told: dict[str, str] = {}
+        self._waiting_for: str | None = None
+        self._published = 0.0
+        self._cores = host.usable_cores()
+        self._at_once = 1
+        self._guesses = None
+        if pool and options.gpu_memory == AUTO:
+            capacities = sorted((card.capacity or 0 for card in pool.driver.cards), reverse=True)
+            self._guesses = BudgetGuesses(capacities[pool.count - 1])
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self._queues.setdefault(job.trial.config.id, deque()).append(job)
+            self._queued += 1
+
+    def learn(self, config: str, result: Result) -> None:
+        """Take in a done trial, of this call or an earlier one."""
+        if self._guesses and result.status == "done":
+            self._guesses.measured(config, result.peak_gpu_bytes)
+
+    def stop(self, reason: str) -> None:
+        """Safe in a signal handler."""
+        self.stopped = self.stopped or reason
+
+    def run(self) -> None:
+        self._at_once = self._queued
+        with contextlib.ExitStack() as stack:
+            options = self._options
+            watches: list[Watch] = [HostWatch(self._attempts, self._notify, options.memory, options.timeout)]
+            if self._pool:
+                watches.append(GpuWatch(self._attempts, self._notify, self._pool.driver))
+            for watch in watches:
+                stack.enter_context(watch)
+            stack.callback(self._wind_up)
+            self._publish()
+            while (self._queued or self._running) and not self.stopped:
+                self._wake.clear()
+                self._collect()
+                self._fill()
+                self._look_around(watches)
+                if self._running or self._queued:
+                    self._wake.wait(_TICK_SECONDS)
+
+    def _attempts(self) -> list[Attempt]:
+        return list(self._running)
+
+    def _notify(self, topic: str, message: str) -> None:
+        self._notices.put((topic, message))
+
+    def _pass_on_notices(self) -> None:
+        while not self._notices.empty():
+            topic, message = self._notices.get()
+            if topic not in self._told:
+                self._told[topic] = message
+                self._observer.notice(message)
+
+    def _look_around(self, watches: Sequence[Watch]) -> None:
+        for watch in watches:
+            if watch.error:
+                raise watch.error
+        if self._folder.cancel_requested(self._launcher.writer):
+            self.stop("the run was cancelled")
+        self._pass_on_notices()
+        self._observer.tick(self._running, self._queued, self._waiting_for)
+        if time.monotonic() - self._published > 1:
+            self._publish()
+
+    def _publish(self) -> None:
+        self._published = time.monotonic()
+        state = {
+            "id": self._launcher.writer,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "stopped": self.stopped,
+            "waiting_for": self._waiting_for,
+            "notices": list(self._told.values()),
+            "memory": {one.job.trial.id: {"gpu": one.usage.gpu, "ram": one.usage.ram} for one in self._running},
+        }
+        with contextlib.suppress(OSError):  # it only informs
+            self._folder.write_writer(state)
+
+    def _wind_up(self) -> None:
+        if self._running:
+            self.stop("the run was interrupted")
+        for attempt in self._running:
+            attempt.stop("cancelled", self.stopped or "")
+        while self._running:
+            self._wake.wait(_TICK_SECONDS)
+            self._wake.clear()
+            self._collect()
+        self._waiting_for = None
+        self._pass_on_notices()
+        self._publish()
+
+    # Starting
+
+    def _fill(self) -> None:
+        self._waiting_for = None
+        most = self._options.n_jobs or (None if self._pool else 1)
+        no_room: set[int | None] = set()
+        if self._pool:
+            self._pool.note_usage({one.tree.root: one.usage.gpu_by_own_account for one in self._running})
+        for config in list(self._queues):
+            while config in self._queues:
+                if self.stopped or len(self._running) == most:
+                    return
+                guess = self._guesses.budget(config) if self._guesses else None
+                if guess in no_room or self._is_being_measured(config):
+                    break
+                if not self._try_to_start(config, guess):
+                    if not self._guesses:
+                        return
+                    no_room.add(guess)
+
+    def _is_being_measured(self, config: str) -> bool:
+        unknown = self._guesses is not None and not self._guesses.knows(config)
+        return unknown and any(attempt.job.trial.config.id == config for attempt in self._running)
+
+    def _try_to_start(self, config: str, guess: int | None) -> bool:
+        pool, grant = self._pool, None
+        at_once = min(self._at_once, self._options.n_jobs or (self._at_once if pool else 1))
+        try:
+            if pool:
+                budgets = pool.same_budget(guess) if self._guesses else pool.fixed_budgets
+                grant = pool.lease(budgets, self._notify)
+                if grant is None:
+                    self._waiting_for = self._waiting_for or pool.waiting_for
+                    return False
+                at_once = min(at_once, placement.slots(pool.driver.cards, pool.count, budgets))
+            attempt = self._start(self._queues[config][0], grant, at_once)
+        except OSError as error:
+            if grant:
+                grant.held.release()
+            self._cannot_start(error)
+            return False
+        self._running.append(attempt)
+        self._queues[config].popleft()
+        self._queued -= 1
+        if not self._queues[config]:
+            del self._queues[config]
+        if pool and grant:
+            pool.started(grant, attempt.tree.root)
+        self._observer.started(attempt)
+        return True
+
+    def _start(self, job: Job, grant: Grant | None, at_once: int) -> Attempt:
+        port = grant.held.lease.port if grant else host.free_port({attempt.port for attempt in self._running})
+        threads = thread_settings(os.environ, self._options.cpus, self._cores, at_once)
+        return self._launcher.start(job, grant, port, threads, self._wake.set)
+
+    def _cannot_start(self, error: OSError) -> None:
+        """Running trials may free what is missing as they end, so they are never stopped for this."""
+        cause = "the disk is full" if is_disk_full(error) else str(error)
+        self._notify("cannot start", f"No attempt can be started: {cause}.")
+        if self._running:
+            self._waiting_for = f"running trials to end, since {cause}"
+        else:
+            self.stop(f"the run stopped because {cause}")
+
+    # Ending
+
+    def _collect(self) -> None:
+        for attempt in self._attempts():
+            if attempt.tree.exit is not None:
+                self._running.remove(attempt)
+                if self._pool and attempt.grant:
+                    self._pool.give_back(attempt.grant, self._notify)
+                self._close(attempt, verdict.judge(attempt, attempt.tree.exit))
+
+    def _close(self, attempt: Attempt, result: Result) -> None:
+        config, budget = attempt.job.trial.config.id, attempt.spec.gpu_budget
+        if self._guesses and budget and recovery.outgrew(result):
+            self._guesses.outgrown(config, budget, result.peak_gpu_bytes)
+            result = replace(result, status="gpu_oom", metrics={}, outgrew_guess=True)
+        self.learn(config, result)
+        self._record(attempt, result)
+        again = recovery.next_job(attempt.job, result, self._options.retries)
+        if again:
+            self._queues.setdefault(config, deque()).appendleft(again)
+            self._queued += 1
+        elif result.status in FAILED and self._options.fail_fast:
+            self.stop(f"fail_fast stopped the run when {attempt.job.trial.id} failed")
+        self._observer.ended(attempt, result, again is not None)
+
+    def _record(self, attempt: Attempt, result: Result) -> None:
+        code = verdict.code_that_ran(self._folder.code(attempt.spec.code), result)
+        edited = changed_parts(code, self._folder.code(self._launcher.manifest.code))
+        if edited and not attempt.job.inherits:
+            self._notify(
+                "edited",
+                f"Edited since the run began: {listing(edited)}. Configs that ran the new code are marked mixed.",
+            )
+        name = attempt.spec.code
+        try:
+            with contextlib.suppress(OSError):
+                name = self._folder.write_code(code)
+            attempt.folder.write_result(replace(result, code=name, imported={}))
+        except OSError as error:  # what the worker wrote is still there
+            self._notify("cannot record", f"The result of {attempt.job.trial.id} could not be completed: {error}.")

@@ -1,0 +1,84 @@
+"""Where a trial fits. Pure functions of plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from foldrunner.system.visibility import Card
+from foldrunner.units import MIB, format_size, plural
+
+_IDLE_NOISE = 64 * MIB  # an empty card never reads quite empty
+CONTEXT_ALLOWANCE = 768 * MIB  # the CUDA context and kernels, which torch's allocator does not count
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """A foldrunner trial on a card, of this run or another. A `budget` of `None` takes the card whole."""
+
+    budget: int | None
+    used: int
+
+
+@dataclass(frozen=True)
+class CardState:
+    card: Card
+    free: int | None
+    tenants: Sequence[Tenant] = ()
+    has_context: bool = False  # of any process; that fills a card in exclusive-process mode
+
+    @property
+    def foreign(self) -> int:
+        if self.card.capacity is None or self.free is None:
+            return 0
+        foreign = self.card.capacity - self.free - sum(tenant.used for tenant in self.tenants)
+        return foreign if foreign > _IDLE_NOISE else 0
+
+    @property
+    def room(self) -> int:
+        """Free memory, less what tenants were promised and have not taken yet."""
+        promised = sum(max(tenant.budget or 0, tenant.used) for tenant in self.tenants)
+        return max(0, (self.card.capacity or 0) - self.foreign - promised)
+
+
+def obstacle(state: CardState, budget: int | None) -> str | None:
+    """Why a trial with this budget cannot start on the card now."""
+    if state.card.exclusive_process and (state.tenants or state.has_context):
+        return "is in exclusive-process mode and in use"
+    unshared = budget is None or state.card.capacity is None or any(t.budget is None for t in state.tenants)
+    if state.tenants and unshared:
+        return f"is leased to {plural(len(state.tenants), 'trial')}"
+    if budget is None or state.card.capacity is None or budget <= state.room:
+        return None
+    if budget > state.card.capacity:
+        return f"has only {format_size(state.card.capacity)} in all"
+    foreign = f" (other programs hold {format_size(state.foreign)})" if state.foreign else ""
+    return f"has room for {format_size(state.room)}{foreign}"
+
+
+def place(states: Sequence[CardState], count: int, budgets: Mapping[str, int | None]) -> list[CardState] | None:
+    """The least busy cards that fit, since trials on one card slow each other."""
+    fitting = [state for state in states if obstacle(state, budgets[state.card.uuid]) is None]
+    fitting.sort(key=lambda state: (len(state.tenants), -state.room))
+    return fitting[:count] if len(fitting) >= count else None
+
+
+def slots(cards: Sequence[Card], count: int, budgets: Mapping[str, int | None]) -> int:
+    """How many trials the cards hold at once when nothing else is on them."""
+    each = []
+    for card in cards:
+        budget = budgets[card.uuid]
+        fits = card.capacity // budget if budget and card.capacity else 1
+        each.append(min(fits, 1) if card.exclusive_process else fits)
+    total = sum(each) // count
+    while sum(min(fits, total) for fits in each) < total * count:  # a trial needs different cards
+        total -= 1
+    return total
+
+
+def allocator_cap(budget: int) -> int:
+    return budget - min(CONTEXT_ALLOWANCE, budget // 2)
+
+
+def budget_from_peak(peak: int) -> int:
+    return int(peak * 1.15) + CONTEXT_ALLOWANCE

@@ -1,0 +1,84 @@
+"""Decides how an attempt ended, from what it wrote and what the parent saw."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from foldrunner.plan import sources
+from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.harvest import command_metrics
+from foldrunner.store.logs import last_lines
+from foldrunner.store.records import Code, Result
+from foldrunner.system.processes import Exit, signal_name
+from foldrunner.units import format_size
+from foldrunner.worker.failures import memory_failure
+from foldrunner.worker.metrics import MetricError
+
+_SIGNAL_HINTS = {
+    "SIGSEGV": "a segmentation fault in native code",
+    "SIGBUS": "a bus error, often from full shared memory: see `foldrunner doctor`",
+    "SIGKILL": "not by foldrunner; the system does this when host memory runs out",
+    "SIGABRT": "an abort in native code",
+}
+
+
+def judge(attempt: Attempt, ended: Exit) -> Result:
+    result = _outcome(attempt, ended)
+    usage, own = attempt.usage, attempt.folder.allocator_reading()
+    peak_gpu = max(filter(None, [usage.peak_gpu, *(own.peak_reserved if own else ())]), default=None)
+    peak_ram = usage.peak_ram
+    if result.resident_peak:
+        high_water, mapped_files = result.resident_peak
+        peak_ram = max(peak_ram or 0, high_water - max(mapped_files, usage.peak_mapped_files))
+    error = result.error
+    if result.status == "gpu_oom" and not attempt.stopped and attempt.spec.gpu_budget:
+        error = f"{error} [peak {format_size(peak_gpu)}, budget {format_size(attempt.spec.gpu_budget)}]"
+    return replace(
+        result,
+        error=error,
+        seconds=attempt.seconds,
+        peak_gpu_bytes=peak_gpu,
+        peak_ram_bytes=peak_ram,
+        allocator_ooms=own.ooms if own else 0,
+        resident_peak=None,
+    )
+
+
+def _outcome(attempt: Attempt, ended: Exit) -> Result:
+    if ended.error:
+        return Result("error", error=f"it could not be started: {ended.error}")
+    written = None if ended.interrupted else attempt.folder.result()
+    if written:
+        return written
+    if ended.interrupted or (attempt.stopped and ended.returncode is None):
+        status, reason = attempt.stopped or ("crashed", "it was stopped by a SIGTERM from outside foldrunner")
+        return Result(status, error=reason)
+    is_command = attempt.spec.task.kind == "command"
+    if is_command and ended.returncode == 0:
+        try:
+            return Result("done", command_metrics(attempt.folder, attempt.spec.task.patterns))
+        except (MetricError, OSError) as error:
+            return Result("error", error=str(error))
+
+    tail = last_lines(attempt.folder.log, 200 if is_command else 20)
+    if name := signal_name(ended.returncode or 0):
+        hint = f" ({_SIGNAL_HINTS[name]})" if name in _SIGNAL_HINTS else ""
+        result = Result("crashed", error=f"it was killed by {name}{hint}")
+    elif is_command:
+        result = Result("error", error=f"it exited with status {ended.returncode}")
+    else:
+        result = Result("crashed", error=f"it exited with status {ended.returncode} and left no result")
+    if name in (None, "SIGABRT"):
+        for line in reversed(tail):
+            if status_from_log := memory_failure(line):
+                return Result(status_from_log, error=f"{result.error}: {line.strip()}")
+    return result
+
+
+def code_that_ran(planned: Code, result: Result) -> Code:
+    """With each project module as it was when the attempt imported it, including those only found by then."""
+    code = dict(planned)
+    for name, (path, *stamp) in result.imported.items():
+        label = sources.module_label(name)
+        code[label] = sources.file_part(label, path, stamp)
+    return code

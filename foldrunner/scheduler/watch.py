@@ -1,0 +1,185 @@
+"""Enforces budgets from threads of their own, so that a slow disk or terminal cannot delay a stop."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from foldrunner.errors import GpuError
+from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.gpus import Grant, Notify
+from foldrunner.system import memory
+from foldrunner.system.nvml import CardReading, Driver
+from foldrunner.system.processes import ProcessTable, process_name
+from foldrunner.units import MIB, format_duration, format_size
+
+_PERIOD_SECONDS = 0.1
+_EXIT_PATIENCE_SECONDS = 30.0
+_UNEXPLAINED = 128 * MIB
+_BLIND_AFTER_SECONDS = 1.0  # the driver's lists lag behind a process that starts or ends
+
+
+class Watch:
+    """Calls `look` with each running attempt's pids, ten times a second."""
+
+    def __init__(self, attempts: Callable[[], Sequence[Attempt]], notify: Notify) -> None:
+        self.notify = notify
+        self.error: BaseException | None = None
+        self._attempts = attempts
+        self._table = ProcessTable()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="foldrunner-watch", daemon=True)
+
+    def __enter__(self) -> Watch:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._closing.wait(_PERIOD_SECONDS):
+                if attempts := [attempt for attempt in self._attempts() if attempt.tree.exit is None]:
+                    self._table.refresh()
+                    self.look([(attempt, self._table.descendants(attempt.tree.root)) for attempt in attempts])
+        except BaseException as error:  # the loop raises it: a run must not go on unwatched
+            self.error = error
+
+    def look(self, trees: Sequence[tuple[Attempt, set[int]]]) -> None:
+        raise NotImplementedError
+
+
+@dataclass
+class _Pace:
+    next_exact: float = 0.0
+    at_most_then: int = 0
+    finished_at: float | None = None
+
+
+class HostWatch(Watch):
+    def __init__(
+        self, attempts: Callable[[], Sequence[Attempt]], notify: Notify, limit: int | None, timeout: float | None
+    ) -> None:
+        super().__init__(attempts, notify)
+        self._limit = limit
+        self._timeout = timeout
+        self._paces: dict[int, _Pace] = {}
+
+    def look(self, trees: Sequence[tuple[Attempt, set[int]]]) -> None:
+        self._paces = {attempt.tree.root: self._paces.get(attempt.tree.root, _Pace()) for attempt, _ in trees}
+        for attempt, pids in trees:
+            attempt.tree.remember(pids)
+            self._check_time(attempt, self._paces[attempt.tree.root])
+            if pids:
+                self._check_memory(attempt, pids, self._paces[attempt.tree.root])
+
+    def _check_time(self, attempt: Attempt, pace: _Pace) -> None:
+        if self._timeout is not None and attempt.seconds > self._timeout:
+            attempt.stop("timeout", f"it ran past its timeout of {format_duration(self._timeout)}")
+        if pace.finished_at is None and attempt.folder.result_file.exists():
+            pace.finished_at = attempt.seconds
+        if pace.finished_at is not None and attempt.seconds - pace.finished_at > _EXIT_PATIENCE_SECONDS:
+            self.notify(
+                "slow exit",
+                f"The process of {attempt.job.trial.id} was ended {_EXIT_PATIENCE_SECONDS:.0f} s after its task "
+                "returned: a thread or child process kept it alive. Its result stands.",
+            )
+            attempt.tree.stop()
+
+    def _check_memory(self, attempt: Attempt, pids: set[int], pace: _Pace) -> None:
+        usage, quick = attempt.usage, memory.quick_reading(pids)
+        usage.peak_mapped_files = max(usage.peak_mapped_files, quick.mapped_files)
+        held = quick.at_most
+        if len(pids) > 1:
+            now = time.monotonic()
+            grown = held - pace.at_most_then
+            may_be_over = self._limit is not None and (usage.ram or 0) + grown > self._limit
+            if now < pace.next_exact and not may_be_over:
+                return
+            pace.at_most_then, held = held, memory.exact_bytes(pids)
+            if self._limit is not None and held > self._limit:
+                # Shares of a page add up to more than one if a process ends between two of the readings.
+                held = min(held, memory.exact_bytes(pids))
+            pace.next_exact = now + max(0.5, 100 * (time.monotonic() - now))
+        usage.ram, usage.peak_ram = held, max(held, usage.peak_ram or 0)
+        if self._limit is not None and held > self._limit:
+            attempt.stop(
+                "ram_oom", f"it used {format_size(held)} of host memory, over its limit of {format_size(self._limit)}"
+            )
+
+
+class GpuWatch(Watch):
+    def __init__(self, attempts: Callable[[], Sequence[Attempt]], notify: Notify, driver: Driver) -> None:
+        super().__init__(attempts, notify)
+        self._driver = driver
+        self._blind_since: dict[int, float] = {}
+
+    def look(self, trees: Sequence[tuple[Attempt, set[int]]]) -> None:
+        readings: dict[str, CardReading | None] = {}
+        for card in {card for attempt, _ in trees if attempt.grant for card in attempt.grant.cards}:
+            try:
+                readings[card.uuid] = self._driver.read(card)
+            except GpuError as error:
+                readings[card.uuid] = None
+                self.notify("nvml error", f"{error}. Running trials go on under their allocator cap.")
+        for attempt, pids in trees:
+            if attempt.grant:
+                self._check(attempt, attempt.grant, pids, readings)
+
+    def _check(self, attempt: Attempt, grant: Grant, pids: set[int], readings: dict[str, CardReading | None]) -> None:
+        mine = {card.uuid: readings[card.uuid] for card in grant.cards}
+        listed = {uuid: {pid: one.usage[pid] for pid in pids & one.usage.keys()} for uuid, one in mine.items() if one}
+        figures = [figure for usage in listed.values() for figure in usage.values()]
+        grant.pids.update(*listed.values())
+        usage = attempt.usage
+        if figures and None not in figures:
+            self._blind_since.pop(attempt.tree.root, None)
+            usage.gpu, usage.gpu_by_own_account = (max(sum(filter(None, one.values())) for one in listed.values()), {})
+        else:
+            own = attempt.folder.allocator_reading(pids)
+            usage.gpu_by_own_account = dict(zip(mine, own.reserved, strict=False)) if own else {}
+            usage.gpu = max(usage.gpu_by_own_account.values(), default=None)
+            self._consider_blindness(attempt, bool(figures or usage.gpu) or _unexplained(grant, mine), mine)
+        if usage.gpu is not None:
+            usage.peak_gpu = max(usage.gpu, usage.peak_gpu or 0)
+
+        if grant.budget is None or (usage.gpu or 0) <= grant.budget:
+            return
+        if any(one and pids & one.mps_clients for one in mine.values()):
+            self.notify(
+                "mps",
+                f"{attempt.job.trial.id} is over its GPU budget, but is not stopped: killing an MPS client can harm "
+                "the others. Only torch's allocator cap holds it.",
+            )
+        else:
+            attempt.stop(
+                "gpu_oom",
+                f"its GPU memory peaked at {format_size(usage.gpu)}, over its budget of {format_size(grant.budget)}",
+            )
+
+    def _consider_blindness(self, attempt: Attempt, in_use: bool, readings: dict[str, CardReading | None]) -> None:
+        if not in_use or None in readings.values():
+            self._blind_since.pop(attempt.tree.root, None)
+        elif attempt.seconds - self._blind_since.setdefault(attempt.tree.root, attempt.seconds) > _BLIND_AFTER_SECONDS:
+            self.notify(
+                "blind",
+                "NVML cannot tell which process holds GPU memory here. Budgets rest on the cap on torch's allocator, "
+                "and figures on each trial's own readings. `foldrunner doctor` says how to get full enforcement.",
+            )
+
+
+def _unexplained(grant: Grant, readings: dict[str, CardReading | None]) -> bool:
+    """Whether memory that belongs to no process of this machine's pid space has grown since the lease began."""
+
+    def nameless(reading: CardReading) -> int:
+        named = sum(used for pid, used in reading.usage.items() if used and process_name(pid) is not None)
+        return -(reading.free or 0) - named
+
+    return any(
+        reading and (not reading.lists_processes or nameless(reading) - nameless(grant.before[uuid]) > _UNEXPLAINED)
+        for uuid, reading in readings.items()
+    )

@@ -1,0 +1,131 @@
+"""The files of one trial and of its attempts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import asdict
+from itertools import zip_longest
+from pathlib import Path
+
+from foldrunner.store import files
+from foldrunner.store.logs import last_lines
+from foldrunner.store.records import AllocatorReading, AttemptSpec, Report, Result, decode_metrics, encode_metrics
+
+DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a damaged record raises
+
+
+class AttemptFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "output.log"
+        self.result_file = path / "result.json"
+        self._spec = path / "spec.json"
+        self._reports = path / "reports.jsonl"
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name.removeprefix("attempt-"))
+
+    @property
+    def trial(self) -> TrialFolder:
+        return TrialFolder(self.path.parent)
+
+    @property
+    def run_path(self) -> Path:
+        return self.path.parents[2]
+
+    def create(self, spec: AttemptSpec) -> None:
+        self.trial.work.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(exist_ok=True)
+        self.log.touch()
+        files.reserve(self.result_file)
+        files.publish_json(self._spec, spec.to_json())
+
+    @property
+    def exists(self) -> bool:
+        return self._spec.exists()
+
+    def spec(self) -> AttemptSpec:
+        return AttemptSpec.from_json(files.read_json(self._spec))
+
+    def spec_if_sound(self) -> AttemptSpec | None:
+        try:
+            return self.spec()
+        except (OSError, *DAMAGE):
+            return None
+
+    def write_result(self, result: Result) -> None:
+        files.publish_json(self.result_file, result.to_json())
+
+    def result(self) -> Result | None:
+        """`None` if none was written. A damaged one is a crash, never a number."""
+        try:
+            return Result.from_json(files.read_json(self.result_file))
+        except FileNotFoundError:
+            return None
+        except DAMAGE:
+            return Result("crashed", error=f"its result file is truncated or damaged: {self.result_file}")
+
+    def append_report(self, report: Report) -> None:
+        line = {"step": report.step, "time": report.time, "metrics": encode_metrics(report.metrics)}
+        with open(self._reports, "ab", buffering=0) as file:  # one write, so that ranks do not interleave
+            file.write(files.to_json(line))
+
+    def reports(self) -> Iterator[Report]:
+        with contextlib.suppress(FileNotFoundError), open(self._reports, "rb") as file:
+            yield from _parse_reports(file)
+
+    def last_report(self) -> Report | None:
+        return next(_parse_reports(reversed(last_lines(self._reports, 2, width=None))), None)
+
+    def write_allocator_reading(self, reading: AllocatorReading) -> None:
+        files.publish_json(self.path / f"allocator-{os.getpid()}.json", asdict(reading), durable=False)
+
+    def allocator_reading(self, living: Collection[int] = ()) -> AllocatorReading | None:
+        """Only `living` processes hold memory now. The peak is the largest of any one process."""
+        total = None
+        for path in self.path.glob("allocator-*.json"):
+            with contextlib.suppress(OSError, *DAMAGE):
+                one = AllocatorReading(**files.read_json(path))
+                held = one.reserved if int(path.stem.removeprefix("allocator-")) in living else []
+                total = total or AllocatorReading([], [], 0)
+                total = AllocatorReading(
+                    [sum(pair) for pair in zip_longest(total.reserved, held, fillvalue=0)],
+                    [max(pair) for pair in zip_longest(total.peak_reserved, one.peak_reserved, fillvalue=0)],
+                    total.ooms + one.ooms,
+                )
+        return total
+
+
+def _parse_reports(lines: Iterable[str | bytes]) -> Iterator[Report]:
+    for line in lines:
+        with contextlib.suppress(*DAMAGE):  # a kill or a full disk cuts a line short
+            stored = json.loads(line)
+            yield Report(stored["step"], decode_metrics(stored["metrics"]), stored["time"])
+
+
+class TrialFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.work = path / "files"  # trial.dir
+        self.metrics_file = self.work / "metrics.json"
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(self.path / f"attempt-{number}")
+
+    def attempts(self) -> list[AttemptFolder]:
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+        numbers = sorted(int(match[1]) for name in names if (match := re.fullmatch(r"attempt-(\d+)", name)))
+        return [attempt for attempt in map(self.attempt, numbers) if attempt.exists]
+
+    def set_aside(self, path: Path, owner: AttemptFolder) -> None:
+        """Move what `owner` left out of the next attempt's way, without deleting it."""
+        if path.exists() and not (owner.path / path.name).exists():
+            path.rename(owner.path / path.name)

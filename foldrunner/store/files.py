@@ -1,0 +1,71 @@
+"""Writing files so that a reader, or a crash, sees the old content or the new and nothing between."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+_RESERVE_BYTES = 16 * 1024
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft")
+
+
+def reserve(path: Path) -> None:
+    """Claim disk blocks now, so that `path` can still be published once the disk is full."""
+    _draft(path).write_bytes(b" " * _RESERVE_BYTES)
+
+
+def publish(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
+    """Replace `path` atomically. One writer per path at a time; `durable` survives a power cut."""
+    draft = _draft(path)
+    # No truncation on opening: that would hand back the blocks that `reserve` claimed.
+    flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+    with open(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
+        file.write(content)
+        file.truncate()
+        file.flush()
+        if durable:
+            os.fsync(file.fileno())
+    os.replace(draft, path)
+    if durable:
+        _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+
+
+def publish_json(path: Path, value: Any, *, durable: bool = True) -> None:
+    publish(path, to_json(value), durable=durable)
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def read_json_if_sound(path: Path) -> dict[str, Any]:
+    """For files that only inform: one that is absent or damaged reads as empty."""
+    try:
+        value = read_json(path)
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}

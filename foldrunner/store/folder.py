@@ -1,0 +1,182 @@
+"""The files of a run that are not one trial's."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from foldrunner.errors import FolderError
+from foldrunner.store import files
+from foldrunner.store.attempts import DAMAGE, TrialFolder
+from foldrunner.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo
+from foldrunner.system.locks import FileLock, is_held
+
+_LOCK_PATIENCE_SECONDS = 4.0  # a killed writer's trials hold the lock until they are gone
+
+
+def content_name(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _code_file_content(code: Code) -> bytes:
+    return files.to_json({label: asdict(code[label]) for label in sorted(code)})
+
+
+def code_name(code: Code) -> str:
+    return content_name(_code_file_content(code))
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self._manifest = self.path / "foldrunner.json"
+        self._lock = self.path / "foldrunner.lock"
+        self._writer = self.path / "writer.json"
+        self._cancel = self.path / "cancel.json"
+        self._codes: dict[str, Code] = {}
+
+    @classmethod
+    def new_under(cls, parent: Path) -> RunFolder:
+        stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            for number in itertools.count(1):
+                path = parent / (stamp if number == 1 else f"{stamp}_{number}")
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        except OSError as error:
+            raise FolderError(f"Cannot make a run folder under {parent}: {error.strerror}. Pass out=.") from None
+        return cls(path)
+
+    def trial(self, trial_id: str) -> TrialFolder:
+        return TrialFolder(self.path / "trials" / trial_id)
+
+    # The one writer
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[FileLock]:
+        """Become the folder's only writer. Refuses a folder that holds anything but a run."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            names = set(os.listdir(self.path))
+            if names and not names & {self._lock.name, self._manifest.name}:
+                raise FolderError(
+                    f"{self.path} is not empty and is not a run folder, so it is left alone. "
+                    "Pass a new or empty folder as out."
+                )
+            lock = FileLock(self._lock)
+        except OSError as error:
+            reason = "it is a file" if self.path.is_file() else error.strerror
+            raise FolderError(f"Cannot use {self.path} as a run folder: {reason}.") from None
+        with lock:
+            if not lock.acquire(_LOCK_PATIENCE_SECONDS):
+                writer = self.writer()
+                raise FolderError(
+                    f"{self.path} is in use by process {writer.get('pid', '?')} on {writer.get('host', '?')}. "
+                    f"Wait for that run, or stop it with: foldrunner cancel {self.path}"
+                )
+            yield lock
+
+    def has_writer(self) -> bool:
+        return is_held(self._lock)
+
+    def writer(self) -> dict[str, Any]:
+        """What the latest writer last said of itself: who it is, what it waits for, why it stopped."""
+        return files.read_json_if_sound(self._writer)
+
+    def write_writer(self, state: dict[str, Any]) -> None:
+        files.publish_json(self._writer, state, durable=False)
+
+    def request_cancel(self, writer: str) -> None:
+        try:
+            files.publish_json(self._cancel, {"writer": writer})
+        except OSError as error:
+            raise FolderError(f"Cannot leave a request to cancel in {self.path}: {error.strerror}.") from None
+
+    def cancel_requested(self, writer: str) -> bool:
+        return files.read_json_if_sound(self._cancel).get("writer") == writer
+
+    # The plan
+
+    def has_manifest(self) -> bool:
+        return self._manifest.exists()
+
+    def manifest(self) -> Manifest:
+        try:
+            stored = files.read_json(self._manifest)
+            if stored["format"] > FORMAT:
+                raise FolderError(
+                    f"{self.path} has format {stored['format']}, written by foldrunner {stored.get('version')}. "
+                    f"This version reads formats up to {FORMAT}: upgrade it."
+                )
+            return Manifest.from_json(stored)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FolderError(self._why_no_run()) from None
+        except OSError as error:
+            raise FolderError(f"Cannot read {self._manifest}: {error.strerror}.") from None
+        except DAMAGE as error:
+            raise FolderError(f"{self._manifest} is damaged ({type(error).__name__}: {error}).") from None
+
+    def _why_no_run(self) -> str:
+        if not self.path.exists():
+            return f"There is no folder {self.path}."
+        inside = sorted(self.path.glob(f"*/{self._manifest.name}"))
+        hint = f" Did you mean {inside[-1].parent}?" if inside else ""
+        return f"{self.path} is not a run folder: it has no {self._manifest.name}.{hint}"
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        """Call last: it makes the files that it names current, and drops payloads that it does not name."""
+        files.publish_json(self._manifest, manifest.to_json())
+        wanted = {manifest.task.payload, manifest.data and manifest.data.payload}
+        for path in (self.path / "payloads").glob("*.pickle"):
+            if path.stem not in wanted:
+                path.unlink()
+
+    def _add(self, path: Path, content: bytes, *, private: bool = False) -> None:
+        path.parent.mkdir(exist_ok=True)
+        files.publish(path, content, private=private)
+
+    def payload_file(self, name: str) -> Path:
+        return self.path / "payloads" / f"{name}.pickle"
+
+    def write_payload(self, name: str, content: bytes) -> None:
+        self._add(self.payload_file(name), content, private=True)
+
+    def _split_file(self, split: SplitInfo) -> Path:
+        return self.path / "splits" / f"{split.name}.json"
+
+    def write_indices(self, split: SplitInfo, train: Sequence[int], val: Sequence[int]) -> None:
+        self._add(self._split_file(split), files.to_json({"train": train, "val": val}))
+
+    def indices(self, split: SplitInfo) -> dict[str, list[int]]:
+        stored: dict[str, list[int]] = files.read_json(self._split_file(split))
+        return stored
+
+    def cases_file(self, split: SplitInfo, side: str, case_format: str) -> Path:
+        return self.path / "splits" / f"{split.name}-{side}.{case_format}"
+
+    def write_cases(self, split: SplitInfo, side: str, case_format: str, content: bytes) -> None:
+        self._add(self.cases_file(split, side, case_format), content)
+
+    def write_code(self, code: Code) -> str:
+        name = code_name(code)
+        if name not in self._codes:
+            self._add(self.path / "code" / f"{name}.json", _code_file_content(code))
+            self._codes[name] = code
+        return name
+
+    def code(self, name: str | None) -> Code:
+        """A record that is lost reads as code unlike any other."""
+        if name is not None and name not in self._codes:
+            with contextlib.suppress(OSError, *DAMAGE):
+                stored = files.read_json(self.path / "code" / f"{name}.json")
+                self._codes[name] = {label: CodePart(**part) for label, part in stored.items()}
+        return self._codes.get(name or "", {"code whose record is lost": CodePart("")})

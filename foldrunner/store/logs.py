@@ -1,0 +1,45 @@
+"""Reading the end of a log, at a cost that does not grow with the log."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_BLOCK_BYTES = 2**20
+_OVERLAP_BYTES = 64 * 1024
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*\x07?|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+
+
+def printable(text: str) -> str:
+    """Without colour codes or anything else that steers a terminal."""
+    return _TERMINAL_CODES.sub("", text)
+
+
+def last_lines(path: Path, count: int, width: int | None = 400) -> list[str]:
+    """The last lines as a terminal would have left them: a progress bar counts once."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - max(_OVERLAP_BYTES, count * 1024)))
+            text = printable(file.read(max(_OVERLAP_BYTES, count * 1024)).decode(errors="replace"))
+    except OSError:
+        return []
+    lines = [line.rstrip().rpartition("\r")[2][:width] for line in text.rstrip().split("\n")]
+    return lines[-count:] if text.strip() else []
+
+
+def blocks_from_end(path: Path, size: int = _BLOCK_BYTES) -> Iterator[str]:
+    """Whole lines, last block first. Blocks overlap, so a match over a few lines is whole in one of them."""
+    with open(path, "rb") as file:
+        end = length = file.seek(0, os.SEEK_END)
+        while end > 0:
+            start = max(0, end - size)
+            file.seek(max(0, start - _OVERLAP_BYTES))
+            block = file.read(end - file.tell()).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            if end < length:
+                block = block[: block.rfind(b"\n") + 1]
+            if start > _OVERLAP_BYTES:
+                block = block[block.find(b"\n") + 1 :]
+            yield printable(block.decode(errors="replace"))
+            end = start

@@ -1,0 +1,255 @@
+"""What a run folder holds, as plain values. docs/run-folder.md describes the files."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+FORMAT = 1
+MAX_METRIC_BYTES = 2**20
+ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt where its folder is
+
+Status = Literal["pending", "running", "done", "error", "crashed", "timeout", "gpu_oom", "ram_oom", "cancelled"]
+FAILED: frozenset[Status] = frozenset({"error", "crashed", "timeout", "gpu_oom", "ram_oom"})
+
+_Record = TypeVar("_Record")
+
+
+def _build(kind: type[_Record], stored: dict[str, Any], **converted: Any) -> _Record:
+    """Skips unknown keys, so that a field can be added without a new format."""
+    known = {item.name for item in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{**{name: stored[name] for name in stored.keys() & known}, **converted})
+
+
+def encode_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
+    """JSON has no NaN or infinity, so they are stored as text."""
+    return {name: value if math.isfinite(value) else repr(value) for name, value in metrics.items()}
+
+
+def decode_metrics(stored: dict[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in stored.items()}
+
+
+def _tag_tuples(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return {"__tuple__": [_tag_tuples(item) for item in value]}
+    if isinstance(value, list):
+        return [_tag_tuples(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _tag_tuples(item) for key, item in value.items()}
+    return value
+
+
+def _restore_tuples(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_restore_tuples(item) for item in value]
+    if isinstance(value, dict):
+        if value.keys() == {"__tuple__"}:
+            return tuple(_restore_tuples(value["__tuple__"]))
+        return {key: _restore_tuples(item) for key, item in value.items()}
+    return value
+
+
+@dataclass(frozen=True)
+class Config:
+    id: str
+    params: dict[str, Any]
+    requested: bool = True  # False: only an earlier call asked for it, and its results are kept
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, "params": _tag_tuples(self.params), "requested": self.requested}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Config:
+        return _build(cls, stored, params=_restore_tuples(stored["params"]))
+
+    def describe(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.params.items())
+
+
+@dataclass(frozen=True)
+class SplitInfo:
+    """A split without its indices. Sizes are `None` in a run without data."""
+
+    repeat: int
+    fold: int
+    seed: int
+    train_size: int | None = None
+    val_size: int | None = None
+    digest: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"r{self.repeat}f{self.fold}"
+
+
+@dataclass(frozen=True)
+class TrialRef:
+    config: Config
+    split: SplitInfo
+
+    @property
+    def id(self) -> str:
+        return f"{self.config.id}-{self.split.name}"
+
+    def describe(self) -> str:
+        repeat = f"repeat {self.split.repeat}, " if self.split.repeat else ""
+        params = f", {self.config.describe()}" if self.config.params else ""
+        return f"{self.id} ({repeat}fold {self.split.fold}{params})"
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    count: int
+    digest: str
+    case_digests: str  # eight characters a case, to say which one changed; empty for very long lists
+    payload: str
+    case_format: str | None = None  # of the files behind {train} and {val}, if a command uses them
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """What to run and where: a pickled callable, a `module:function` name or a command."""
+
+    kind: Literal["callable", "name", "command"]
+    name: str
+    cwd: str
+    python: str
+    import_path: list[str]
+    argv: list[str]  # a command's template, or else the caller's sys.argv
+    payload: str | None = None
+    patterns: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CodePart:
+    """One thing that results depend on. With a `path`, it is read from disk when an attempt starts."""
+
+    digest: str
+    path: str | None = None
+
+
+Code = dict[str, CodePart]  # keyed by a label that a user recognises, such as "function train"
+
+
+def changed_parts(old: Code, new: Code) -> list[str]:
+    """What differs. A file that only one side has read says nothing about the other."""
+    return sorted(
+        label
+        for label, part in old.items()
+        if (new[label].digest != part.digest if label in new else part.path is None)
+    )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The plan of a run, as its latest call left it."""
+
+    seed: int
+    data: DataInfo | None
+    splits: list[SplitInfo]
+    configs: list[Config]
+    task: TaskSpec
+    code: str
+    options: dict[str, Any]
+    version: str
+    allow_leakage: bool = False
+    audit: dict[str, Any] = field(default_factory=dict)  # of the splits
+
+    def trials(self) -> list[TrialRef]:
+        return [TrialRef(config, split) for config in self.configs for split in self.splits]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self), "configs": [config.to_json() for config in self.configs]}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Manifest:
+        return _build(
+            cls,
+            stored,
+            data=stored["data"] and _build(DataInfo, stored["data"]),
+            splits=[_build(SplitInfo, split) for split in stored["splits"]],
+            configs=[Config.from_json(config) for config in stored["configs"]],
+            task=_build(TaskSpec, stored["task"]),
+        )
+
+
+@dataclass(frozen=True)
+class AttemptSpec:
+    """All that the parent tells an attempt."""
+
+    config: Config
+    split: SplitInfo
+    number: int
+    task: TaskSpec
+    data_payload: str | None
+    code: str
+    writer: str
+    started: float
+    cards: list[str] = field(default_factory=list)
+    gpu_budget: int | None = None
+    allocator_cap: int | None = None
+
+    @property
+    def trial(self) -> TrialRef:
+        return TrialRef(self.config, self.split)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "config": self.config.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> AttemptSpec:
+        return _build(
+            cls,
+            stored,
+            config=Config.from_json(stored["config"]),
+            split=_build(SplitInfo, stored["split"]),
+            task=_build(TaskSpec, stored["task"]),
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    """How an attempt ended. The worker writes it; the parent adds what it saw from outside."""
+
+    status: Status
+    metrics: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+    seconds: float | None = None
+    peak_gpu_bytes: int | None = None
+    peak_ram_bytes: int | None = None
+    allocator_ooms: int = 0
+    code: str | None = None
+    outgrew_guess: bool = False  # ran out of an "auto" budget, which is no failure of the trial
+    # From the worker to the parent only: the project modules it imported, as [path, mtime, size],
+    # and the kernel's high-water mark of its resident memory with the part that is mapped files.
+    imported: dict[str, list[Any]] = field(default_factory=dict)
+    resident_peak: list[int] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self), "metrics": encode_metrics(self.metrics)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Result:
+        if stored["status"] not in FAILED | {"done", "cancelled"}:
+            raise ValueError(f"unknown status {stored['status']!r}")
+        return _build(cls, stored, metrics=decode_metrics(stored["metrics"]))
+
+
+@dataclass(frozen=True)
+class Report:
+    """One call of `trial.report`."""
+
+    step: float
+    metrics: dict[str, float]
+    time: float
+
+
+@dataclass(frozen=True)
+class AllocatorReading:
+    """What torch's allocator says of itself, per visible card. Summed over processes when read back."""
+
+    reserved: list[int]
+    peak_reserved: list[int]
+    ooms: int

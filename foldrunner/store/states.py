@@ -1,0 +1,53 @@
+"""Where each trial of a run stands, worked out from the files alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from foldrunner.store.attempts import AttemptFolder, TrialFolder
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import Manifest, Result, Status, TrialRef
+
+
+@dataclass(frozen=True)
+class TrialState:
+    trial: TrialRef
+    folder: TrialFolder
+    result: Result  # of the latest attempt; an empty one while there is none
+    latest: AttemptFolder | None = None
+
+    @property
+    def status(self) -> Status:
+        return self.result.status
+
+    @property
+    def attempts(self) -> int:
+        return self.latest.number if self.latest else 0
+
+
+def read_states(folder: RunFolder, manifest: Manifest, *, as_writer: bool = False) -> list[TrialState]:
+    """`as_writer`: the caller holds the lock itself, so nothing is running."""
+    writer = folder.writer()
+    live_writer = writer.get("id") if not as_writer and folder.has_writer() else None
+    unstarted = Result("cancelled", error=writer["stopped"]) if writer.get("stopped") else Result("pending")
+    states = []
+    for trial in manifest.trials():
+        trial_folder = folder.trial(trial.id)
+        if attempts := trial_folder.attempts():
+            states.append(TrialState(trial, trial_folder, _standing(attempts[-1], live_writer), attempts[-1]))
+        else:
+            states.append(TrialState(trial, trial_folder, unstarted))
+    return states
+
+
+def _standing(attempt: AttemptFolder, live_writer: str | None) -> Result:
+    result = attempt.result()
+    if result is None or result.code is None:  # the parent has not closed this attempt
+        spec = attempt.spec_if_sound()
+        if spec and spec.writer == live_writer:
+            return Result("running")
+        result = result or Result("cancelled", error="the run was killed while it was running")
+        result = replace(result, code=spec.code if spec else None)
+    if result.outgrew_guess or (live_writer and result.status == "cancelled"):
+        return replace(result, status="pending", error=None)
+    return result

@@ -1,0 +1,161 @@
+"""Starting a process tree, knowing who is in it, and ending it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from foldrunner.system.keeper import KILL
+
+_PACKAGE_PARENT = str(Path(__file__).parents[2])
+
+
+def python_running(module: str, python: str = sys.executable) -> list[str]:
+    """A command that calls `main()` of one of our modules, with nothing of the user's on the import path yet."""
+    code = (
+        f"import sys; sys.path.insert(0, {_PACKAGE_PARENT!r}); import foldrunner; "
+        f"sys.path[:] = [p for p in sys.path[1:] if p]; from {module} import main; main()"
+    )
+    return [python, "-c", code]
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose first thread has ended reads as a zombie while its other threads run.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False
+
+
+def process_name(pid: int) -> str | None:
+    """`None` if there is no such process here, as with another container's pid."""
+    try:
+        return psutil.Process(pid).name()
+    except (psutil.Error, ValueError):
+        return "" if psutil.pid_exists(pid) else None
+
+
+def signal_name(returncode: int) -> str | None:
+    try:
+        return signal.Signals(-returncode).name
+    except ValueError:
+        return None
+
+
+class ProcessTable:
+    """Who descends from whom. A refresh reads only the processes that are new or newly orphaned."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        self._children: dict[int, list[int]] = {}
+
+    def refresh(self) -> None:
+        pids = set(psutil.pids())
+        if pids == self._parents.keys():
+            return
+        gone = self._parents.keys() - pids
+        self._parents = {p: parent for p, parent in self._parents.items() if p in pids and parent not in gone}
+        for pid in pids - self._parents.keys():
+            with contextlib.suppress(psutil.Error):
+                self._parents[pid] = psutil.Process(pid).ppid()
+        self._children = defaultdict(list)
+        for pid, parent in self._parents.items():
+            self._children[parent].append(pid)
+
+    def descendants(self, root: int) -> set[int]:
+        found: set[int] = set()
+        queue = [root]
+        while queue:
+            fresh = set(self._children.get(queue.pop(), ())) - found
+            found |= fresh
+            queue.extend(fresh)
+        return found
+
+
+@dataclass(frozen=True)
+class Exit:
+    """`returncode` is `None` if the process did not start (see `error`) or was never seen to end."""
+
+    returncode: int | None = None
+    interrupted: bool = False
+    error: str | None = None
+
+
+class ProcessTree:
+    """A command and all that it starts, under a keeper. Ends when this process does."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        cwd: str,
+        env: Mapping[str, str],
+        log: Path,
+        result: Path,
+        locks: Sequence[int],
+        on_exit: Callable[[], None],
+    ) -> None:
+        with open(log, "ab") as output:
+            self._keeper = subprocess.Popen(
+                python_running("foldrunner.system.keeper"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                bufsize=0,
+                pass_fds=() if sys.platform == "win32" else locks,
+                start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops trials in order
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        self.root = self._keeper.pid
+        self.exit: Exit | None = None
+        self._members: dict[int, psutil.Process] = {}
+        self._stopping = threading.Lock()
+        order = {"argv": list(argv), "cwd": cwd, "env": dict(env), "result": str(result), "parent": os.getpid()}
+        self._send(json.dumps(order).encode() + b"\n")
+        threading.Thread(target=self._wait, args=(on_exit,), daemon=True).start()
+
+    def _send(self, message: bytes) -> None:
+        assert self._keeper.stdin is not None
+        with contextlib.suppress(OSError, ValueError):  # the keeper has ended, or was told already
+            while message:
+                message = message[self._keeper.stdin.write(message) :]
+
+    def remember(self, pids: Iterable[int]) -> None:
+        """Note the tree's present members, to be ended from here should the keeper be killed."""
+        members = {pid: process for pid, process in self._members.items() if pid in pids or is_alive(process)}
+        for pid in set(pids) - members.keys():
+            with contextlib.suppress(psutil.Error):
+                members[pid] = psutil.Process(pid)
+        self._members = members
+
+    def stop(self, *, at_once: bool = False) -> None:
+        assert self._keeper.stdin is not None
+        with self._stopping:
+            if at_once:
+                self._send(KILL)
+            with contextlib.suppress(OSError):
+                self._keeper.stdin.close()
+
+    def _wait(self, on_exit: Callable[[], None]) -> None:
+        assert self._keeper.stdout is not None
+        with self._keeper.stdout as output:
+            said = output.read()
+        returncode = self._keeper.wait()
+        self.stop()
+        if not said:
+            for process in self._members.values():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()  # psutil checks that the pid has not been recycled
+        self.exit = Exit(**json.loads(said)) if said else Exit(returncode or None, interrupted=not returncode)
+        on_exit()

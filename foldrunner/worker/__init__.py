@@ -1,0 +1,1 @@
+"""All that runs inside a trial's process. Standard library and cloudpickle only."""

@@ -1,0 +1,87 @@
+"""Caps torch's CUDA allocator, and passes its figures to the parent. Acts only once the user's code starts CUDA."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.records import ATTEMPT_VARIABLE, AllocatorReading
+from foldrunner.worker.imports import when_imported
+
+_READING_SECONDS = 0.2
+
+
+class AllocatorProbe:
+    def __init__(self, folder: AttemptFolder) -> None:
+        self._folder = folder
+        self._cuda: Any = None
+        self._cards = 0
+        self._pid: int | None = None
+        self._last: AllocatorReading | None = None
+        self._writing = threading.Lock()
+
+    def attach(self, torch: Any) -> None:
+        # Capping starts CUDA, which would break forked workers. This queue runs when torch starts it anyway.
+        # The allocator's environment variable is no alternative: an older torch rejects the key.
+        self._cuda = torch.cuda
+        torch.cuda._lazy_call(self._start)
+
+    def _start(self) -> None:
+        try:
+            spec = self._folder.spec()
+            self._cards = min(len(spec.cards), self._cuda.device_count())
+            if spec.allocator_cap is not None:
+                self._cap(spec.allocator_cap)
+        except Exception as error:  # NVML still enforces the budget, so let the training go on
+            print(f"foldrunner: torch's allocator could not be capped: {error}", file=sys.stderr)
+        self._pid = os.getpid()
+        threading.Thread(target=self._keep_reading, name="foldrunner-allocator", daemon=True).start()
+        atexit.register(self.stop)
+
+    def _cap(self, cap: int) -> None:
+        cards = list(range(self._cards))
+        rank = os.environ.get("LOCAL_RANK", "")
+        if rank.isdigit() and int(rank) in cards:
+            cards = [int(rank)]  # touching another rank's card can put a context on it
+        for card in cards:
+            with self._cuda.device(card):
+                total = self._cuda.get_device_properties(card).total_memory
+                self._cuda.set_per_process_memory_fraction(min(1.0, cap / total), card)
+
+    def _keep_reading(self) -> None:
+        while self._pid is not None:
+            time.sleep(_READING_SECONDS)
+            self.write_reading()
+
+    def write_reading(self) -> None:
+        if self._pid != os.getpid():  # CUDA has not started, or this is a forked child
+            return
+        with self._writing, contextlib.suppress(Exception):
+            figures = [self._cuda.memory_stats(card) for card in range(self._cards)]
+            reading = AllocatorReading(
+                reserved=[card.get("reserved_bytes.all.current", 0) for card in figures],
+                peak_reserved=[card.get("reserved_bytes.all.peak", 0) for card in figures],
+                ooms=sum(card.get("num_ooms", 0) for card in figures),
+            )
+            if reading != self._last:
+                self._folder.write_allocator_reading(reading)
+                self._last = reading
+
+    def stop(self) -> None:
+        self.write_reading()
+        self._pid = None
+
+
+@functools.cache
+def watch_allocator() -> AllocatorProbe:
+    probe = AllocatorProbe(AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE])))
+    when_imported("torch", probe.attach)
+    return probe

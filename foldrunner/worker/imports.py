@@ -1,0 +1,73 @@
+"""Acts on a library when the user's code imports it, so that a trial pays for no library it does not use."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from foldrunner.system.project import is_project_file, stamp
+
+Hook = Callable[[Any], object]
+
+
+class _LoaderWithHooks:
+    def __init__(self, loader: Any, name: str) -> None:
+        self._loader = loader
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        for hook in _watcher.hooks.pop(self._name, ()):
+            hook(module)
+
+
+class _ImportWatcher:
+    def __init__(self) -> None:
+        self.hooks: dict[str, list[Hook]] = {}
+        self.project_files: dict[str, list[Any]] = {}
+        self._searching: set[tuple[int, str]] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        search = (threading.get_ident(), name)
+        if search in self._searching:  # another watcher, asking the rest of the finders as this one does
+            return None
+        self._searching.add(search)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._searching.discard(search)
+        if spec is None:
+            return None
+        if spec.origin and spec.origin.endswith(".py") and is_project_file(spec.origin):
+            self.project_files.setdefault(name, [spec.origin, *(stamp(spec.origin) or ())])
+        if name in self.hooks and hasattr(spec.loader, "exec_module"):
+            spec.loader = _LoaderWithHooks(spec.loader, name)  # type: ignore[assignment]
+        return spec
+
+
+_watcher = _ImportWatcher()
+
+
+def watch_imports() -> dict[str, list[Any]]:
+    """Gives a mapping that gains the path, time and size of each project module as it is imported."""
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+    return _watcher.project_files
+
+
+def when_imported(name: str, hook: Hook) -> None:
+    if name in sys.modules:
+        hook(sys.modules[name])
+    else:
+        watch_imports()
+        _watcher.hooks.setdefault(name, []).append(hook)

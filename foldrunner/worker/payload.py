@@ -1,0 +1,138 @@
+"""Rebuilds the caller's `__main__` in a trial's process, and loads the task and data into it.
+
+A task's payload is three pickles in a row: the script, the values laid over it, and the task.
+"""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import linecache
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from foldrunner.errors import TaskError
+
+
+@dataclass(frozen=True)
+class MainModule:
+    """`source` is the script as it was when the run began, or `None` where there is nothing to replay."""
+
+    source: str | None = None
+    file: str | None = None
+    package: str | None = None
+    cells: dict[str, list[str]] = field(default_factory=dict)  # notebook source, for tracebacks
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """What the caller's `__main__` held that a replay of the script would not give."""
+
+    values: dict[str, Any]
+    class_attributes: dict[str, dict[str, Any]]
+    submodules: list[str]
+
+
+class _ReplaySpec(ModuleSpec):
+    """Sends processes that re-import `__main__`, such as spawned loader workers, to the `replay` module."""
+
+    def __init__(self, package: str | None) -> None:
+        super().__init__("foldrunner.worker.replay", None)
+        self._package = package or ""
+
+    @property
+    def parent(self) -> str:
+        return self._package
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, variable: str | None) -> Any:
+        """Secrets and `os.environ` are stored by name only."""
+        if not variable:
+            return os.environ
+        if variable not in os.environ:
+            raise TaskError(f"The task uses the value of ${variable}, which is not set now. Set it and resume.")
+        return os.environ[variable]
+
+
+def is_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and any(
+        isinstance(node, ast.Name) and node.id == "__name__" for node in ast.walk(statement.test)
+    )
+
+
+class _Imported(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.copy_location(ast.Constant("__mp_main__"), node) if node.id == "__name__" else node
+
+
+def _replay(script: MainModule) -> types.ModuleType:
+    """Only the guard sees another name. Classes stay in `__main__`, so saved models load in the script."""
+    main = types.ModuleType("__main__")
+    main.__spec__ = _ReplaySpec(script.package)
+    main.__package__ = script.package
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+    sources = dict(script.cells)
+    if script.file:
+        main.__file__ = script.file
+    if script.file and script.source is not None:
+        sources[script.file] = script.source.splitlines(keepends=True)
+    for file, lines in sources.items():
+        linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+    if script.file and script.source is not None:
+        tree = ast.parse(script.source, script.file)
+        for statement in tree.body:
+            if isinstance(statement, ast.If) and is_guard(statement):
+                statement.test = _Imported().visit(statement.test)
+        exec(compile(tree, script.file, "exec", dont_inherit=True), vars(main))
+    return main
+
+
+def load_task(path: Path) -> Callable[..., Any]:
+    with open(path, "rb") as file:
+        unpickler = _Unpickler(file)
+        main = _replay(unpickler.load())
+        overlay: Overlay = unpickler.load()
+        for name in overlay.submodules:
+            importlib.import_module(name)
+        vars(main).update(overlay.values)
+        for name, attributes in overlay.class_attributes.items():
+            for attribute, value in attributes.items():
+                setattr(getattr(main, name), attribute, value)
+        task: Callable[..., Any] = unpickler.load()
+    return task
+
+
+def load_data(path: Path) -> Any:
+    with open(path, "rb") as file:
+        return _Unpickler(file).load()
+
+
+def find_by_name(name: str) -> Callable[..., Any]:
+    module, _, attributes = name.partition(":")
+    found: Any = importlib.import_module(module)
+    for attribute in attributes.split("."):
+        found = getattr(found, attribute)
+    task: Callable[..., Any] = found
+    return task
+
+
+def new_main_function(code: types.CodeType) -> types.FunctionType:
+    """A function whose globals are this process's `__main__`, as they were the caller's."""
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(sys.modules["__main__"]), closure=cells)
+
+
+def fill_main_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
+    attributes, closure = state
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    for index, value in closure.items():
+        (function.__closure__ or ())[index].cell_contents = value
