@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import sys
@@ -54,9 +55,9 @@ class FoldrunnerWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the first line of the call stack that is not foldrunner's."""
-    package = os.path.dirname(__file__) + os.sep
+    ours = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
     level, frame = 1, sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, FoldrunnerWarning, stacklevel=level)
 

@@ -6,6 +6,7 @@ A task's payload is three pickles in a row: the script, the values laid over it,
 from __future__ import annotations
 
 import ast
+import builtins
 import importlib
 import linecache
 import os
@@ -78,6 +79,7 @@ def _replay(script: MainModule) -> types.ModuleType:
     main = types.ModuleType("__main__")
     main.__spec__ = _ReplaySpec(script.package)
     main.__package__ = script.package
+    vars(main)["__builtins__"] = builtins
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     sources = dict(script.cells)
     if script.file:

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.machine import GpuMachine
+from support.project import Project
+
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch, request):
+    """Every test works in an empty folder, and only those marked `gpu` see a real card."""
+    for name in ("project", "outputs"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    folder = Project(tmp_path / "project", tmp_path / "outputs")
+    yield folder
+    for process in folder.processes:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def stand_in_library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("driver") / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, TESTS / "support" / "stand_in_nvml.c"], check=True)
+    return library
+
+
+@pytest.fixture
+def gpus(project, stand_in_library, tmp_path, monkeypatch):
+    """A machine with the stand-in driver and no cards yet, for the processes that the test starts."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_library.parent), prepend=os.pathsep)
+    monkeypatch.setenv("STAND_IN_GPUS", str(tmp_path / "gpus"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    return GpuMachine(tmp_path / "gpus")
+
+
+@pytest.fixture(scope="session")
+def real_card():
+    from foldrunner.system.nvml import open_driver
+
+    with open_driver() as driver:
+        if not driver.cards:
+            pytest.skip(driver.why_no_cards)
+    if subprocess.run([sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]).returncode:
+        pytest.skip("this build of torch cannot use the card")

@@ -1,0 +1,101 @@
+"""Nothing outlives its trial, or the parent."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+from support.inside import marks, wait_for, wait_for_mark
+
+from foldrunner.system.processes import is_alive
+
+STRAYS = """
+import multiprocessing, signal
+STUBBORN = '''
+import os, signal, sys
+from support.inside import *
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if sys.argv[1] == "daemon" and os.fork():
+    os._exit(0)
+os.setpgrp() if sys.argv[1] == "group" else os.setsid()
+mark("pid-" + sys.argv[1], os.getpid())
+hang()
+'''
+
+def leave_strays():
+    for kind in ("group", "session", "daemon"):
+        subprocess.Popen([sys.executable, "-c", STUBBORN, kind], env={"PYTHONPATH": os.environ["PYTHONPATH"]})
+    wait_for(lambda: len(marks("pid-*")) == 3)
+"""
+
+
+def wait_for_end(processes, seconds):
+    try:
+        wait_for(lambda: not any(map(is_alive, processes)), seconds)
+    finally:
+        for process in filter(is_alive, processes):
+            process.kill()
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+def test_no_descendant_outlives_the_parent(project, name):
+    loader = """
+    import torch
+    batches = iter(torch.utils.data.DataLoader(range(100), num_workers=2))
+    """
+    script = project.write_study(
+        STRAYS
+        + f"""
+def train(trial):
+    if trial.fold == 0:
+        return 1
+    {loader if name == "SIGKILL" else ""}
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    leave_strays()
+    mark("ready")
+    hang()
+""",
+        "cv=3",
+    )
+    parent = project.start(
+        sys.executable, script, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    wait_for_mark("ready")
+    family = {*psutil.Process(parent.pid).children(recursive=True), *(psutil.Process(int(p)) for p in marks("pid-*"))}
+    assert len(family) >= (7 if name == "SIGKILL" else 5)
+
+    os.killpg(parent.pid, getattr(signal, name))  # the whole group, as a terminal does
+    wait_for_end(family, 3)
+    parent.finish(-getattr(signal, name))
+    project.cli("status", "run")
+    assert project.column("status")[:2] == ["done", "cancelled"]
+
+
+def test_a_trial_that_ends_normally_leaves_nothing(project):
+    project.study(STRAYS + "def train(trial):\n    leave_strays()\n    return 1")
+    assert project.column("status") == ["done"]
+    assert [pid for pid in marks("pid-*") if psutil.pid_exists(int(pid))] == []
+
+
+def test_a_killed_keeper_takes_its_trial_along(project):
+    parent = project.start_study(
+        STRAYS
+        + """
+def train(trial):
+    if trial.fold == 1:
+        return 1
+    leave_strays()
+    held = b"x" * 100 * MIB
+    wait_until_seen(trial, "ram", 100 * MIB)
+    mark("keeper", os.getppid())
+    hang()
+""",
+        "cv=2",
+    )
+    keeper = psutil.Process(int(wait_for_mark("keeper")))
+    family = keeper.children(recursive=True)
+    keeper.kill()
+    wait_for_end(family, 3)
+    parent.finish()
+    assert project.column("status") == ["crashed", "done"]
