@@ -45,6 +45,8 @@ def run_folds(
     cpus: int | None = None,
     timeout: float | str | timedelta | None = None,
     retries: int = 0,
+    on_oom: Sequence[Mapping[str, Any]] = (),
+    restarts: bool = True,
     fail_fast: bool = False,
     out: str | os.PathLike[str] | None = None,
     rerun: Literal["failed", "none", "all"] | Iterable[str] = "failed",
@@ -57,9 +59,9 @@ def run_folds(
     Args:
         task: A function of one `Trial`, `"module:function"`, or a `Command`. It returns a number, a mapping of
             names to numbers, or `None` for the values it last reported.
-        data: A sequence, array, DataFrame or map-style dataset, or `None`.
-        cv: A number of folds, a scikit-learn splitter, (train, val) index pairs or a column name. Default: the
-            data's own fold column, else 5.
+        data: A sequence, array, DataFrame or map-style dataset, the path of a data list, or `None`.
+        cv: A number of folds, a scikit-learn splitter, (train, val) index pairs, a column name or a splits file.
+            Default: the data's own folds, else 5.
         groups: Cases of a group stay on one side. A column name, a sequence or a function of one case.
         stratify: Classes to balance across folds, given like `groups`.
         allow_leakage: Run although a case or group is on both sides of a split.
@@ -72,6 +74,8 @@ def run_folds(
         cpus: Threads per trial. Default: the cores, divided among trials that run at once.
         timeout: Limit per attempt, in seconds or as in `"2h"`.
         retries: More attempts after a failure.
+        on_oom: Parameter changes to try in turn after running out of memory. Each adds to the one before.
+        restarts: Go on from the last checkpoint in a fresh process when memory runs short.
         fail_fast: Stop at the first failed trial.
         out: The run folder. Default: a new one under `runs/`.
         rerun: On resume: `"failed"`, `"none"`, `"all"` or trial ids.
@@ -95,6 +99,8 @@ def run_folds(
         cpus=cpus,
         timeout=timeout,
         retries=retries,
+        on_oom=on_oom,
+        restarts=restarts,
         fail_fast=fail_fast,
         n_jobs=n_jobs,
     )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from foldrunner.errors import ArgumentError, suggest
@@ -23,12 +23,14 @@ class Options:
     cpus: int | None = None
     timeout: float | None = None
     retries: int = 0
+    on_oom: list[dict[str, Any]] = field(default_factory=list)
+    restarts: bool = True
     fail_fast: bool = False
     n_jobs: int | None = None
 
     @classmethod
     def parse(cls, **given: Any) -> Options:
-        known = [field.name for field in fields(cls)]
+        known = [option.name for option in fields(cls)]
         for name in given.keys() - known:
             raise ArgumentError(f"There is no option {name!r}. {suggest(name, known)}")
         return cls(**{name: _PARSERS[name](value, name) for name, value in given.items() if value is not None})
@@ -77,6 +79,16 @@ def _gpu_memory(value: object, name: str) -> int | str:
     return f"{percent:g}%"
 
 
+def _ladder(value: object, name: str) -> list[dict[str, Any]]:
+    from foldrunner.plan.configs import plain_json
+
+    if not isinstance(value, Sequence) or not all(isinstance(step, Mapping) and step for step in value):
+        raise ArgumentError(
+            f"{name}={value!r} must be a list of parameter changes, as in [{{'amp': True}}, {{'batch_size': 2}}]."
+        )
+    return [plain_json(step, name) for step in value]
+
+
 _PARSERS: dict[str, Any] = {
     "gpus": _count,
     "gpu_memory": _gpu_memory,
@@ -84,6 +96,8 @@ _PARSERS: dict[str, Any] = {
     "cpus": whole_number,
     "timeout": parse_duration,
     "retries": _count,
+    "on_oom": _ladder,
+    "restarts": flag,
     "fail_fast": flag,
     "n_jobs": whole_number,
 }

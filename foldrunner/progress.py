@@ -17,8 +17,9 @@ from foldrunner import display
 from foldrunner.display import plain
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.gpus import GpuPool
+from foldrunner.scheduler.recovery import Job
 from foldrunner.store.logs import last_lines
-from foldrunner.store.records import FAILED, Manifest, Report, Result
+from foldrunner.store.records import FAILED, OUT_OF_MEMORY, Manifest, Report, Result
 from foldrunner.store.states import TrialState
 from foldrunner.units import format_duration, format_size, plural
 
@@ -108,17 +109,19 @@ class Progress:
             again = f", attempt {attempt.spec.number}" if attempt.spec.number > 1 else ""
             self._say(f"started {attempt.job.trial.describe()}{again}")
 
-    def ended(self, attempt: Attempt, result: Result, again: bool) -> None:
+    def ended(self, attempt: Attempt, result: Result, again: Job | None) -> None:
         trial = attempt.job.trial
         if not again:
             self._counts[result.status] += 1
             self.failed_now |= result.status in FAILED
         self._note_duration(trial.config.id, result)
-        if result.outgrew_guess:
-            if self._shown:
-                self._say(f"{trial.describe()} needs more than {format_size(attempt.spec.gpu_budget)}, and runs again.")
+        if again and result.sequel:
+            if self._shown or result.sequel == "on_oom":
+                self._say(f"{trial.describe()} {_sequel_text(attempt, result, again)}", "yellow")
         elif result.status in FAILED:
             self._say(f"{result.status} {trial.describe()}, attempt {attempt.spec.number}: {result.error}", "red")
+            if result.status in OUT_OF_MEMORY or (result.diagnosis or "").startswith("leak"):
+                self._say(f"  {result.diagnosis}", "yellow")
             for line in last_lines(attempt.folder.log, _TAIL_LINES):
                 self._say(f"  | {line}")
             self._say(f"  log: {attempt.folder.log}" + ("\n  It will be tried again." if again else ""))
@@ -191,6 +194,16 @@ class _View(Group):
         with console.capture() as capture:
             console.print(self)
         return {"text/plain": capture.get()}
+
+
+def _sequel_text(attempt: Attempt, result: Result, again: Job) -> str:
+    if result.sequel == "more room":
+        return f"needs more than {format_size(attempt.spec.gpu_budget)}, and runs again."
+    cause = (result.error or "").partition("\n")[0][:200]
+    if result.sequel == "restart":
+        return f"goes on from its checkpoint in a fresh process: {cause}."
+    changes = ", ".join(f"{name}={value!r}" for name, value in again.overrides.items())
+    return f"starts again with {changes}: {cause}.\n  {result.diagnosis}"
 
 
 def _step(report: Report | None) -> str:

@@ -121,10 +121,7 @@ def find_work(folder: RunFolder, old: Manifest | None, new: Manifest, code: Code
     for state in states:
         done, changed = state.status == "done", bool(state.latest and changes[state.result.code])
         if state.trial.config.requested and (policy.wants(state) or (done and changed and policy.on_change == "rerun")):
-            builds_on_old = changed and not done and policy.on_change == "keep"
-            start_empty = done or (changed and not builds_on_old)
-            inherits = state.result.code if builds_on_old else None
-            jobs.append(Job(state.trial, state.attempts + 1, start_empty=start_empty, inherits=inherits))
+            jobs.append(_next_job(state, changed, policy))
         elif state.trial.config.requested or state.trial.config.id in with_results:
             kept.append(state)
             if done and changed:
@@ -137,3 +134,15 @@ def find_work(folder: RunFolder, old: Manifest | None, new: Manifest, code: Code
             "or another folder as out."
         )
     return Work(manifest, current, jobs, kept)
+
+
+def _next_job(state: TrialState, changed: bool, policy: Policy) -> Job:
+    """Builds on the files of an earlier attempt only where they fit the code and parameters to come."""
+    result, job = state.result, Job(state.trial, state.attempts + 1)
+    back_to_first_rung = bool(result.overrides) and state.status in FAILED
+    tainted = result.sequel == "more room" and result.allocator_ooms > 0
+    if state.status == "done" or back_to_first_rung or tainted or (changed and policy.on_change != "keep"):
+        return replace(job, start_empty=True)
+    return replace(
+        job, inherits=result.code if changed else None, overrides=result.overrides, diagnosis=result.diagnosis
+    )

@@ -30,6 +30,8 @@ Memory = Annotated[str | None, typer.Option(help="Host memory per trial, as in 3
 Cpus = Annotated[int | None, typer.Option(help="Threads per trial.")]
 Timeout = Annotated[str | None, typer.Option(help="Limit per attempt, as in 90m or 1:30:00.")]
 Retries = Annotated[int | None, typer.Option(help="More attempts after a failure.")]
+OnOom = Annotated[list[str] | None, typer.Option(help="NAME=VALUE,NAME=VALUE: a step to try when out of memory.")]
+Restarts = Annotated[bool | None, typer.Option("--restarts/--no-restarts", help="Restart when memory runs short.")]
 FailFast = Annotated[bool | None, typer.Option("--fail-fast/--no-fail-fast", help="Stop at the first failed trial.")]
 NJobs = Annotated[int | None, typer.Option(help="Most trials at once.")]
 Rerun = Annotated[str, typer.Option(help="On resume: failed, none, all, or trial ids with commas.")]
@@ -78,6 +80,8 @@ def run(
     cpus: Cpus = None,
     timeout: Timeout = None,
     retries: Retries = None,
+    on_oom: OnOom = None,
+    restarts: Restarts = None,
     fail_fast: FailFast = None,
     n_jobs: NJobs = None,
     out: Out = None,
@@ -107,6 +111,8 @@ def resume(
     cpus: Cpus = None,
     timeout: Timeout = None,
     retries: Retries = None,
+    on_oom: OnOom = None,
+    restarts: Restarts = None,
     fail_fast: FailFast = None,
     n_jobs: NJobs = None,
     rerun: Rerun = "failed",

@@ -48,11 +48,13 @@ def start(
         "cv": int(cv) if cv and re.fullmatch(r"-?\d+", cv) else cv,
         "params": {name: parse_values(text, name) for name, text in axes.items()},
         "rerun": _rerun(rerun),
+        "on_oom": _ladder(rest["on_oom"]),
     }
     finish(lambda: run_folds(chosen, **{name: value for name, value in rest.items() if value is not None}), as_json)
 
 
 def go_on(folder: Path, rerun: str, as_json: bool, **rest: Any) -> None:
+    rest["on_oom"] = _ladder(rest["on_oom"])
     finish(lambda: resume_run(folder, rerun=_rerun(rerun), **rest), as_json)
 
 
@@ -74,6 +76,11 @@ def _rerun(text: str) -> str | list[str]:
     return text if text in ("failed", "none", "all") else [part.strip() for part in text.split(",")]
 
 
+def _ladder(steps: list[str] | None) -> list[dict[str, Any]] | None:
+    ladder = [_named(_split(step, "--on-oom"), "--on-oom", "batch_size=2") for step in steps or ()]
+    return [{name: _value(text, "--on-oom") for name, text in step.items()} for step in ladder] or None
+
+
 def _named(items: Sequence[str], option: str, example: str) -> dict[str, str]:
     named = {}
     for item in items:
@@ -87,25 +94,27 @@ def _named(items: Sequence[str], option: str, example: str) -> dict[str, str]:
 
 
 def parse_values(text: str, name: str) -> list[Any]:
-    """Values between commas. Commas inside quotes or brackets do not count."""
-    values, depth, current = [], 0, ""
+    return [_value(part, f"--param {name}") for part in _split(text, f"--param {name}")]
+
+
+def _split(text: str, option: str) -> list[str]:
+    """At commas, other than those inside quotes or brackets."""
+    parts, depth, current = [], 0, ""
     for token in re.findall(r'"(?:\\.|[^"\\])*"|.', text + ",", re.DOTALL):
         depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
         if token == "," and depth == 0:
-            values.append(_value(current.strip(), name))
+            parts.append(current.strip())
             current = ""
         else:
             current += token
     if current:
-        raise ArgumentError(
-            f"--param {name}={text} has a bracket without its partner. Put that value in double quotes."
-        )
-    return values
+        raise ArgumentError(f"{option}: {text} has a bracket without its partner. Put that value in double quotes.")
+    return parts
 
 
-def _value(text: str, name: str) -> Any:
+def _value(text: str, option: str) -> Any:
     if not text:
-        raise ArgumentError(f'--param {name} has an empty value. Remove the extra comma, or write "" for empty text.')
+        raise ArgumentError(f'{option} has an empty value. Remove the extra comma, or write "" for empty text.')
     if text.lower() in _WORDS and text not in ("none", "NONE"):  # as in --param norm=none,batch
         return _WORDS[text.lower()]
     if _NUMBER.fullmatch(text) and math.isfinite(float(text)):

@@ -21,7 +21,7 @@ from foldrunner.results.run import load_run
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import summary_table, trials_table
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED
+from foldrunner.store.records import FAILED, OUT_OF_MEMORY
 from foldrunner.store.states import TrialState
 from foldrunner.units import format_duration
 
@@ -100,6 +100,11 @@ def _status_view(snapshot: Snapshot) -> RenderableType:
     if snapshot.metric_names:
         parts += ["", summary_view(snapshot, _MOST_ROWS)]
     notes = [plain(f"{state.trial.id}: {state.result.error}", "red") for state in shown if state.status in FAILED]
+    notes += [
+        plain(f"{state.trial.id}: {state.result.diagnosis}", "yellow")
+        for state in shown
+        if state.status in OUT_OF_MEMORY or not (state.result.diagnosis or "unknown").startswith(("steady", "unknown"))
+    ]
     notes += [plain(note, "yellow") for note in (*writer.get("notices", []), *caveats(snapshot, of_unfinished=False))]
     return Group(*parts, "", *notes) if notes else Group(*parts)
 

@@ -29,7 +29,7 @@ def run_here(
     progress: Progress,
 ) -> str | None:
     """Gives the reason, if the run stopped before every job had ended."""
-    scheduler = Scheduler(Launcher(folder, manifest, uuid.uuid4().hex, lock), options, pool, progress)
+    scheduler = Scheduler(Launcher(folder, manifest, options, uuid.uuid4().hex, lock), pool, progress)
     for state in kept:
         scheduler.learn(state.trial.config.id, state.result)
     scheduler.submit(jobs)

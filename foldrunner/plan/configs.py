@@ -69,20 +69,20 @@ def make_configs(params: Any) -> list[Config]:
 
 
 def make_config(params: Mapping[str, Any]) -> Config:
-    plain = _plain(params, "params")
+    plain = plain_json(params, "params")
     digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
     return Config(f"c{digest[:11]}", plain)  # the letter keeps spreadsheets from reading it as a number
 
 
-def _plain(value: Any, where: str) -> Any:
+def plain_json(value: Any, where: str) -> Any:
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()
     if isinstance(value, Mapping):
         for key in (key for key in value if not isinstance(key, str)):
             raise ArgumentError(f"{where} has the key {key!r}, but keys must be text.")
-        return {key: _plain(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return {key: plain_json(item, f"{where}[{key!r}]") for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        items = [_plain(item, where) for item in value]
+        items = [plain_json(item, where) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value

@@ -55,5 +55,8 @@ def caveats(snapshot: Snapshot, *, of_unfinished: bool = True) -> Iterator[str]:
             "torch's allocator ran out of memory in trials that went on to finish. If their code catches that "
             f"error, they skipped batches; cuDNN's search for an algorithm also counts here. Counts:{_lines(refused)}"
         )
+    changed = [f"{state.trial.describe()}: {state.result.overrides}" for state in done if state.result.overrides]
+    if changed:
+        yield f"Some trials ran out of memory and finished with other parameters:{_lines(changed)}"
     if snapshot.mixed:
-        yield f"These configs are mixed, with results of other code than the run's: {listing(sorted(snapshot.mixed))}."
+        yield f"These configs are mixed, from differing code or parameters: {listing(sorted(snapshot.mixed))}."

@@ -86,7 +86,9 @@ class Run:
                 f"The best config, {row['config']}, is mixed: its trials did not all run the same code and parameters."
             )
         states = snapshot.done[row["config"]]
-        return Best(row["config"], states[0].trial.config.params, row["mean"], [state.folder.work for state in states])
+        return Best(
+            row["config"], snapshot.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]
+        )
 
     def wait(self) -> Run:
         """Return once no process works on the run any more.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from typing import Any
 
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import changed_parts
+from foldrunner.store.records import Config, changed_parts
 from foldrunner.store.states import TrialState, read_states
 
 
@@ -25,9 +26,14 @@ class Snapshot:
     def ok(self) -> bool:
         return all(state.status == "done" for state in self.requested)
 
+    def params(self, config: Config) -> dict[str, Any]:
+        """Those that all its done trials really used, or else those asked for."""
+        used = [state.params for state in self.done.get(config.id, ())]
+        return used[0] if used and all(params == used[0] for params in used) else config.params
+
     @functools.cached_property
     def param_names(self) -> list[str]:
-        return list(dict.fromkeys(name for config in self.manifest.configs for name in config.params))
+        return list(dict.fromkeys(name for state in self.states for name in state.params))
 
     @functools.cached_property
     def metric_names(self) -> list[str]:
@@ -35,11 +41,13 @@ class Snapshot:
 
     @functools.cached_property
     def mixed(self) -> set[str]:
-        """Configs with a done trial of other code than the run's, or than another of its trials."""
+        """Configs with a done trial of other code than the run's, or whose trials differ in code or parameters."""
         current = self.folder.code(self.manifest.code)
         mixed = set()
         for config, states in self.done.items():
             codes = [self.folder.code(name) for name in {state.result.code for state in states}]
             if any(changed_parts(code, other) for code in codes for other in (current, *codes)):
+                mixed.add(config)
+            if any(state.params != states[0].params for state in states):
                 mixed.add(config)
         return mixed

@@ -7,7 +7,6 @@ from typing import Any
 
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.statistics import estimate, overlap
-from foldrunner.store.records import Config
 
 _TRIAL_COLUMNS = "trial config repeat fold status attempts seconds peak_gpu_bytes peak_ram_bytes error diagnosis dir"
 _SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed"
@@ -19,8 +18,8 @@ class Table:
     rows: list[dict[str, Any]]  # a row may lack a column
 
 
-def _params(config: Config) -> dict[str, Any]:
-    return {f"params.{name}": value for name, value in config.params.items()}
+def _params(params: dict[str, Any]) -> dict[str, Any]:
+    return {f"params.{name}": value for name, value in params.items()}
 
 
 def trials_table(snapshot: Snapshot) -> Table:
@@ -36,15 +35,16 @@ def trials_table(snapshot: Snapshot) -> Table:
             "peak_gpu_bytes": state.result.peak_gpu_bytes,
             "peak_ram_bytes": state.result.peak_ram_bytes,
             "error": state.result.error,
-            "diagnosis": None,
+            "diagnosis": state.result.diagnosis,
+            "mixed": state.trial.config.id in snapshot.mixed,
             "dir": str(state.folder.work),
             "log": str(state.latest.log) if state.latest else None,
-            **_params(state.trial.config),
+            **_params(state.params),
             **{f"metrics.{name}": value for name, value in state.result.metrics.items()},
         }
         for state in snapshot.states
     ]
-    columns = [*_TRIAL_COLUMNS.split(), "log", *(f"params.{name}" for name in snapshot.param_names)]
+    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", *(f"params.{name}" for name in snapshot.param_names)]
     return Table([*columns, *(f"metrics.{name}" for name in snapshot.metric_names)], rows)
 
 
@@ -64,7 +64,7 @@ def summary_table(snapshot: Snapshot) -> Table:
                     "done": len(having),
                     "planned": len(splits),
                     "mixed": config.id in snapshot.mixed,
-                    **_params(config),
+                    **_params(snapshot.params(config)),
                 }
             )
     return Table([*_SUMMARY_COLUMNS.split(), *(f"params.{name}" for name in snapshot.param_names)], rows)

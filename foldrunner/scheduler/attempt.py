@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 
 from foldrunner.scheduler.gpus import Grant
+from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import AttemptSpec, Status
+from foldrunner.system.memory import kills_by_the_system
 from foldrunner.system.processes import ProcessTree
 
 
@@ -31,14 +34,28 @@ class Attempt:
     folder: AttemptFolder
     tree: ProcessTree
     port: int
+    recorder: Recorder
     grant: Grant | None = None
     usage: Usage = field(default_factory=Usage)
     stopped: tuple[Status, str] | None = None
+    kills_before: int = field(default_factory=kills_by_the_system)
+    peaks_told: dict[str, int] = field(default_factory=dict)
     began: float = field(default_factory=time.monotonic)
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.began
+
+    def follow(self) -> None:
+        """Keep up the timeline, and tell the task the peaks that it needs to decide on a restart."""
+        self.recorder.follow()
+        peaks = {name: peak for name, peak in (("gpu", self.usage.peak_gpu), ("ram", self.usage.peak_ram)) if peak}
+        if self.spec.restart_limits and any(
+            peak > 1.002 * self.peaks_told.get(name, 0) for name, peak in peaks.items()
+        ):
+            self.peaks_told = peaks
+            with contextlib.suppress(OSError):
+                self.folder.write_peaks(peaks)
 
     def stop(self, status: Status, reason: str) -> None:
         """The first reason stands. One that is out of memory gets no time to clean up: it endangers others."""

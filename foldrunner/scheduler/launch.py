@@ -7,16 +7,20 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from foldrunner.options import Options
 from foldrunner.plan import sources
 from foldrunner.plan.command import substitute
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.environment import attempt_environment
 from foldrunner.scheduler.gpus import Grant
 from foldrunner.scheduler.placement import allocator_cap
+from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import AttemptSpec, Manifest, changed_parts
+from foldrunner.store.records import AttemptSpec, CodePart, Manifest, changed_parts
+from foldrunner.store.timeline import Timeline
 from foldrunner.system.locks import FileLock
+from foldrunner.system.memory import available_bytes
 from foldrunner.system.processes import ProcessTree, python_running
 
 
@@ -24,6 +28,7 @@ from foldrunner.system.processes import ProcessTree, python_running
 class Launcher:
     folder: RunFolder
     manifest: Manifest
+    options: Options
     writer: str
     lock: FileLock
 
@@ -36,6 +41,13 @@ class Launcher:
             if job.start_empty or self.manifest.task.kind == "command":
                 trial.set_aside(left_over, trial.attempt(job.attempt - 1))
         budget = grant.budget if grant else None
+        timeline = Timeline(
+            gpu_budget=budget,
+            allocator_cap=allocator_cap(budget) if budget else None,
+            gpu_capacity=min(filter(None, (card.capacity for card in grant.cards)), default=None) if grant else None,
+            ram_budget=self.options.memory,
+            ram_capacity=available_bytes(),
+        )
         spec = AttemptSpec(
             config=job.trial.config,
             split=job.trial.split,
@@ -47,7 +59,9 @@ class Launcher:
             started=time.time(),
             cards=[card.uuid for card in grant.cards] if grant else [],
             gpu_budget=budget,
-            allocator_cap=allocator_cap(budget) if budget else None,
+            allocator_cap=timeline.allocator_cap,
+            overrides=job.overrides,
+            restart_limits=_restart_limits(timeline, grant) if self.options.restarts else {},
         )
         folder = trial.attempt(job.attempt)
         folder.create(spec)
@@ -60,13 +74,17 @@ class Launcher:
             locks=[self.lock.descriptor, *([grant.held.lock.descriptor] if grant else [])],
             on_exit=on_exit,
         )
-        return Attempt(job, spec, folder, tree, port, grant)
+        return Attempt(job, spec, folder, tree, port, Recorder(folder, timeline, spec.started), grant)
 
     def _code(self, job: Job) -> str:
         code = sources.refreshed(self.folder.code(self.manifest.code))
         if job.inherits:
             older = self.folder.code(job.inherits)
-            code |= {label: older[label] for label in changed_parts(older, code)}
+            # Begun by one version and finished by another, so equal to neither.
+            code |= {
+                label: CodePart(f"{older[label].digest[:16]}+", older[label].path)
+                for label in changed_parts(older, code)
+            }
         return self.folder.write_code(code)
 
     def _argv(self, job: Job) -> list[str]:
@@ -75,7 +93,7 @@ class Launcher:
             return python_running("foldrunner.worker.main", task.python)
         work = self.folder.trial(job.trial.id).work
         values = {
-            **job.trial.config.params,
+            **job.params,
             "fold": split.fold,
             "repeat": split.repeat,
             "seed": split.seed,
@@ -84,3 +102,10 @@ class Launcher:
         if data and data.case_format:
             values |= {side: self.folder.cases_file(split, side, data.case_format) for side in ("train", "val")}
         return substitute(task.argv, values)
+
+
+def _restart_limits(timeline: Timeline, grant: Grant | None) -> dict[str, int]:
+    free = min(filter(None, (grant.before[card.uuid].free for card in grant.cards)), default=None) if grant else None
+    gpu = timeline.gpu_budget or free
+    limits = {"gpu": gpu, "reserved": gpu and allocator_cap(gpu), "ram": timeline.ram_budget or timeline.ram_capacity}
+    return {name: limit for name, limit in limits.items() if limit}

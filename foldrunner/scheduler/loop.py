@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from foldrunner.errors import listing
-from foldrunner.options import AUTO, Options
+from foldrunner.options import AUTO
 from foldrunner.scheduler import placement, recovery, verdict
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.environment import thread_settings
@@ -35,7 +35,7 @@ class Observer(Protocol):
 
     def started(self, attempt: Attempt) -> None: ...
 
-    def ended(self, attempt: Attempt, result: Result, again: bool) -> None: ...
+    def ended(self, attempt: Attempt, result: Result, again: Job | None) -> None: ...
 
     def tick(self, running: Sequence[Attempt], queued: int, waiting_for: str | None) -> None: ...
 
@@ -43,11 +43,11 @@ class Observer(Protocol):
 class Scheduler:
     """`submit` and `run` may be called in turn as often as new trials turn up."""
 
-    def __init__(self, launcher: Launcher, options: Options, pool: GpuPool | None, observer: Observer) -> None:
+    def __init__(self, launcher: Launcher, pool: GpuPool | None, observer: Observer) -> None:
         self.stopped: str | None = None  # why no more attempts start
         self._launcher = launcher
         self._folder = launcher.folder
-        self._options = options
+        self._options = options = launcher.options
         self._pool = pool
         self._observer = observer
         self._queues: dict[str, deque[Job]] = {}  # by config, since a config's trials need the same room
@@ -117,6 +117,11 @@ class Scheduler:
                 raise watch.error
         if self._folder.cancel_requested(self._launcher.writer):
             self.stop("the run was cancelled")
+        for attempt in self._running:
+            attempt.follow()
+            diagnosis = attempt.recorder.diagnosis
+            if diagnosis and diagnosis.verdict == "leak":
+                self._notify(f"leak {attempt.job.trial.config.id}", f"{attempt.job.trial.describe()}: {diagnosis}")
         self._pass_on_notices()
         self._observer.tick(self._running, self._queued, self._waiting_for)
         if time.monotonic() - self._published > 1:
@@ -132,6 +137,9 @@ class Scheduler:
             "waiting_for": self._waiting_for,
             "notices": list(self._told.values()),
             "memory": {one.job.trial.id: {"gpu": one.usage.gpu, "ram": one.usage.ram} for one in self._running},
+            "diagnoses": {
+                one.job.trial.id: str(one.recorder.diagnosis) for one in self._running if one.recorder.diagnosis
+            },
         }
         with contextlib.suppress(OSError):  # it only informs
             self._folder.write_writer(state)
@@ -225,21 +233,25 @@ class Scheduler:
                 self._close(attempt, verdict.judge(attempt, attempt.tree.exit))
 
     def _close(self, attempt: Attempt, result: Result) -> None:
-        config, budget = attempt.job.trial.config.id, attempt.spec.gpu_budget
-        if self._guesses and budget and recovery.outgrew(result):
+        job, budget, checkpoints = attempt.job, attempt.spec.gpu_budget, attempt.folder.checkpoint_state()
+        config = job.trial.config.id
+        sequel = recovery.sequel(job, result, checkpoints, self._options, guessed=bool(self._guesses and budget))
+        if self._guesses and budget and sequel == "more room":
             self._guesses.outgrown(config, budget, result.peak_gpu_bytes)
-            result = replace(result, status="gpu_oom", metrics={}, outgrew_guess=True)
+            result = replace(result, status="gpu_oom", metrics={})
+        diagnosis = attempt.recorder.finish("running" if result.status == "cancelled" else result.status)
+        result = replace(result, sequel=sequel, diagnosis=recovery.trial_diagnosis(job, str(diagnosis)))
         self.learn(config, result)
-        self._record(attempt, result)
-        again = recovery.next_job(attempt.job, result, self._options.retries)
+        result = self._record(attempt, result)
+        again = recovery.next_job(job, result, checkpoints, self._options)
         if again:
             self._queues.setdefault(config, deque()).appendleft(again)
             self._queued += 1
         elif result.status in FAILED and self._options.fail_fast:
             self.stop(f"fail_fast stopped the run when {attempt.job.trial.id} failed")
-        self._observer.ended(attempt, result, again is not None)
+        self._observer.ended(attempt, result, again)
 
-    def _record(self, attempt: Attempt, result: Result) -> None:
+    def _record(self, attempt: Attempt, result: Result) -> Result:
         code = verdict.code_that_ran(self._folder.code(attempt.spec.code), result)
         edited = changed_parts(code, self._folder.code(self._launcher.manifest.code))
         if edited and not attempt.job.inherits:
@@ -247,10 +259,11 @@ class Scheduler:
                 "edited",
                 f"Edited since the run began: {listing(edited)}. Configs that ran the new code are marked mixed.",
             )
-        name = attempt.spec.code
+        result = replace(result, code=attempt.spec.code, imported={})
+        with contextlib.suppress(OSError):
+            result = replace(result, code=self._folder.write_code(code))
         try:
-            with contextlib.suppress(OSError):
-                name = self._folder.write_code(code)
-            attempt.folder.write_result(replace(result, code=name, imported={}))
+            attempt.folder.write_result(result)
         except OSError as error:  # what the worker wrote is still there
             self._notify("cannot record", f"The result of {attempt.job.trial.id} could not be completed: {error}.")
+        return result

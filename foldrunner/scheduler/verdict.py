@@ -9,21 +9,30 @@ from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.harvest import command_metrics
 from foldrunner.store.logs import last_lines
 from foldrunner.store.records import Code, Result
+from foldrunner.system.memory import kills_by_the_system
 from foldrunner.system.processes import Exit, signal_name
 from foldrunner.units import format_size
+from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import memory_failure
 from foldrunner.worker.metrics import MetricError
 
 _SIGNAL_HINTS = {
     "SIGSEGV": "a segmentation fault in native code",
     "SIGBUS": "a bus error, often from full shared memory: see `foldrunner doctor`",
-    "SIGKILL": "not by foldrunner; the system does this when host memory runs out",
+    "SIGKILL": "not by foldrunner",
     "SIGABRT": "an abort in native code",
 }
 
 
 def judge(attempt: Attempt, ended: Exit) -> Result:
     result = _outcome(attempt, ended)
+    restart = attempt.folder.checkpoint_state().restart
+    if restart and (result.status == "cancelled" or ended.returncode == Restart().code):
+        result = replace(result, status="cancelled", error=restart)
+    elif _was_killed(result, ended) and kills_by_the_system() > attempt.kills_before:
+        result = replace(
+            result, status="ram_oom", error="the system ran out of host memory and killed one of its processes"
+        )
     usage, own = attempt.usage, attempt.folder.allocator_reading()
     peak_gpu = max(filter(None, [usage.peak_gpu, *(own.peak_reserved if own else ())]), default=None)
     peak_ram = usage.peak_ram
@@ -41,7 +50,15 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
         peak_ram_bytes=peak_ram,
         allocator_ooms=own.ooms if own else 0,
         resident_peak=None,
+        overrides=attempt.spec.overrides,
     )
+
+
+def _was_killed(result: Result, ended: Exit) -> bool:
+    """By a SIGKILL to the process itself, to one under a shell, or to a loader worker."""
+    if result.status not in ("crashed", "error"):
+        return False
+    return ended.returncode in (-9, 128 + 9) or "killed by signal: Killed" in (result.error or "")
 
 
 def _outcome(attempt: Attempt, ended: Exit) -> Result:

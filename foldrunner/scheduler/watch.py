@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from foldrunner.errors import GpuError
-from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.attempt import Attempt, Usage
 from foldrunner.scheduler.gpus import Grant, Notify
 from foldrunner.system import memory
 from foldrunner.system.nvml import CardReading, Driver
@@ -106,6 +106,7 @@ class HostWatch(Watch):
                 held = min(held, memory.exact_bytes(pids))
             pace.next_exact = now + max(0.5, 100 * (time.monotonic() - now))
         usage.ram, usage.peak_ram = held, max(held, usage.peak_ram or 0)
+        attempt.recorder.add(ram=held)
         if self._limit is not None and held > self._limit:
             attempt.stop(
                 "ram_oom", f"it used {format_size(held)} of host memory, over its limit of {format_size(self._limit)}"
@@ -146,6 +147,7 @@ class GpuWatch(Watch):
             self._consider_blindness(attempt, bool(figures or usage.gpu) or _unexplained(grant, mine), mine)
         if usage.gpu is not None:
             usage.peak_gpu = max(usage.gpu, usage.peak_gpu or 0)
+        attempt.recorder.add(gpu=usage.gpu, gpu_others=_held_by_others(grant, mine, listed, usage))
 
         if grant.budget is None or (usage.gpu or 0) <= grant.budget:
             return
@@ -170,6 +172,18 @@ class GpuWatch(Watch):
                 "NVML cannot tell which process holds GPU memory here. Budgets rest on the cap on torch's allocator, "
                 "and figures on each trial's own readings. `foldrunner doctor` says how to get full enforcement.",
             )
+
+
+def _held_by_others(
+    grant: Grant, readings: dict[str, CardReading | None], listed: dict[str, dict[int, int | None]], usage: Usage
+) -> int | None:
+    """On the attempt's fullest card, if its own share of that card is known."""
+    own = usage.gpu_by_own_account or {uuid: sum(filter(None, one.values())) for uuid, one in listed.items()}
+    card = max(grant.cards, key=lambda card: own.get(card.uuid, 0))
+    reading = readings[card.uuid]
+    if usage.gpu is None or reading is None or reading.free is None or card.capacity is None:
+        return None
+    return max(0, card.capacity - reading.free - usage.gpu)
 
 
 def _unexplained(grant: Grant, readings: dict[str, CardReading | None]) -> bool:

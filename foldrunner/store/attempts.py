@@ -13,7 +13,16 @@ from pathlib import Path
 
 from foldrunner.store import files
 from foldrunner.store.logs import last_lines
-from foldrunner.store.records import AllocatorReading, AttemptSpec, Report, Result, decode_metrics, encode_metrics
+from foldrunner.store.records import (
+    AllocatorReading,
+    AttemptSpec,
+    CheckpointState,
+    Report,
+    Result,
+    decode_metrics,
+    encode_metrics,
+)
+from foldrunner.store.timeline import Finding, Timeline
 
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a damaged record raises
 
@@ -71,16 +80,58 @@ class AttemptFolder:
             return Result("crashed", error=f"its result file is truncated or damaged: {self.result_file}")
 
     def append_report(self, report: Report) -> None:
-        line = {"step": report.step, "time": report.time, "metrics": encode_metrics(report.metrics)}
+        line = {**vars(report), "metrics": encode_metrics(report.metrics)}
         with open(self._reports, "ab", buffering=0) as file:  # one write, so that ranks do not interleave
             file.write(files.to_json(line))
 
     def reports(self) -> Iterator[Report]:
+        return (report for report, _ in self.reports_from(0))
+
+    def reports_from(self, offset: int) -> Iterator[tuple[Report, int]]:
+        """Each with the offset to go on from."""
         with contextlib.suppress(FileNotFoundError), open(self._reports, "rb") as file:
-            yield from _parse_reports(file)
+            file.seek(offset)
+            for line in file:
+                offset += len(line)
+                for report in _parse_reports([line] if line.endswith(b"\n") else []):
+                    yield report, offset
 
     def last_report(self) -> Report | None:
         return next(_parse_reports(reversed(last_lines(self._reports, 2, width=None))), None)
+
+    def write_timeline(self, timeline: Timeline) -> None:
+        files.publish_json(self.path / "timeline.json", timeline.to_json(), durable=False)
+
+    def timeline(self) -> Timeline | None:
+        with contextlib.suppress(*DAMAGE):
+            return Timeline.from_json(files.read_json_if_sound(self.path / "timeline.json"))
+        return None
+
+    def write_findings(self, findings: Iterable[Finding]) -> None:
+        files.publish_json(self.path / "findings.json", {"findings": list(map(asdict, findings))}, durable=False)
+
+    def findings(self) -> list[Finding]:
+        return [Finding(**one) for one in files.read_json_if_sound(self.path / "findings.json").get("findings", [])]
+
+    def write_checkpoint_state(self, state: CheckpointState) -> None:
+        files.publish_json(self.path / "checkpoints.json", asdict(state), durable=False)
+
+    def checkpoint_state(self) -> CheckpointState:
+        return CheckpointState(**files.read_json_if_sound(self.path / "checkpoints.json"))
+
+    def write_peaks(self, peaks: dict[str, int]) -> None:
+        """From the parent to the task: what only the parent can read."""
+        files.publish_json(self.path / "peaks.json", peaks, durable=False)
+
+    def peaks(self) -> dict[str, int]:
+        return files.read_json_if_sound(self.path / "peaks.json")
+
+    def request_restart(self, reason: str) -> None:
+        """From the parent to the task: end after the next save."""
+        files.publish_json(self.path / "restart.json", {"reason": reason}, durable=False)
+
+    def restart_request(self) -> str | None:
+        return files.read_json_if_sound(self.path / "restart.json").get("reason")
 
     def write_allocator_reading(self, reading: AllocatorReading) -> None:
         files.publish_json(self.path / f"allocator-{os.getpid()}.json", asdict(reading), durable=False)
@@ -105,13 +156,16 @@ def _parse_reports(lines: Iterable[str | bytes]) -> Iterator[Report]:
     for line in lines:
         with contextlib.suppress(*DAMAGE):  # a kill or a full disk cuts a line short
             stored = json.loads(line)
-            yield Report(stored["step"], decode_metrics(stored["metrics"]), stored["time"])
+            yield Report(
+                stored["step"], decode_metrics(stored["metrics"]), stored["time"], stored["pid"], stored["memory"]
+            )
 
 
 class TrialFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.work = path / "files"  # trial.dir
+        self.checkpoint = self.work / "checkpoint.foldrunner"
         self.metrics_file = self.work / "metrics.json"
 
     def attempt(self, number: int) -> AttemptFolder:

@@ -6,8 +6,9 @@ import contextlib
 import errno
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 _RESERVE_BYTES = 16 * 1024
 
@@ -25,20 +26,30 @@ def reserve(path: Path) -> None:
     _draft(path).write_bytes(b" " * _RESERVE_BYTES)
 
 
-def publish(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
-    """Replace `path` atomically. One writer per path at a time; `durable` survives a power cut."""
+@contextlib.contextmanager
+def publishing(path: Path, *, durable: bool = True, private: bool = False) -> Iterator[BinaryIO]:
+    """Replace `path` atomically with what the block writes. One writer per path; `durable` survives a power cut."""
     draft = _draft(path)
     # No truncation on opening: that would hand back the blocks that `reserve` claimed.
     flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-    with open(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
-        file.write(content)
-        file.truncate()
-        file.flush()
-        if durable:
-            os.fsync(file.fileno())
+    try:
+        with open(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
+            yield file
+            file.truncate()
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
     os.replace(draft, path)
     if durable:
         _sync_folder(path.parent)
+
+
+def publish(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
+    with publishing(path, durable=durable, private=private) as file:
+        file.write(content)
 
 
 def _sync_folder(folder: Path) -> None:

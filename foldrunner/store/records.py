@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
 FORMAT = 1
@@ -12,6 +12,8 @@ ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt whe
 
 Status = Literal["pending", "running", "done", "error", "crashed", "timeout", "gpu_oom", "ram_oom", "cancelled"]
 FAILED: frozenset[Status] = frozenset({"error", "crashed", "timeout", "gpu_oom", "ram_oom"})
+OUT_OF_MEMORY: frozenset[Status] = frozenset({"gpu_oom", "ram_oom"})
+Sequel = Literal["more room", "restart", "on_oom"]  # ways for a trial to go on that are no failure of it
 
 _Record = TypeVar("_Record")
 
@@ -31,23 +33,23 @@ def decode_metrics(stored: dict[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in stored.items()}
 
 
-def _tag_tuples(value: Any) -> Any:
+def tag_tuples(value: Any) -> Any:
     if isinstance(value, tuple):
-        return {"__tuple__": [_tag_tuples(item) for item in value]}
+        return {"__tuple__": [tag_tuples(item) for item in value]}
     if isinstance(value, list):
-        return [_tag_tuples(item) for item in value]
+        return [tag_tuples(item) for item in value]
     if isinstance(value, dict):
-        return {key: _tag_tuples(item) for key, item in value.items()}
+        return {key: tag_tuples(item) for key, item in value.items()}
     return value
 
 
-def _restore_tuples(value: Any) -> Any:
+def restore_tuples(value: Any) -> Any:
     if isinstance(value, list):
-        return [_restore_tuples(item) for item in value]
+        return [restore_tuples(item) for item in value]
     if isinstance(value, dict):
         if value.keys() == {"__tuple__"}:
-            return tuple(_restore_tuples(value["__tuple__"]))
-        return {key: _restore_tuples(item) for key, item in value.items()}
+            return tuple(restore_tuples(value["__tuple__"]))
+        return {key: restore_tuples(item) for key, item in value.items()}
     return value
 
 
@@ -58,11 +60,11 @@ class Config:
     requested: bool = True  # False: only an earlier call asked for it, and its results are kept
 
     def to_json(self) -> dict[str, Any]:
-        return {"id": self.id, "params": _tag_tuples(self.params), "requested": self.requested}
+        return {"id": self.id, "params": tag_tuples(self.params), "requested": self.requested}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Config:
-        return _build(cls, stored, params=_restore_tuples(stored["params"]))
+        return _build(cls, stored, params=restore_tuples(stored["params"]))
 
     def describe(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.params.items())
@@ -161,7 +163,8 @@ class Manifest:
         return [TrialRef(config, split) for config in self.configs for split in self.splits]
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self), "configs": [config.to_json() for config in self.configs]}
+        converted = {"configs": [config.to_json() for config in self.configs], "options": tag_tuples(self.options)}
+        return {"format": FORMAT, **asdict(replace(self, configs=[])), **converted}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Manifest:
@@ -172,6 +175,7 @@ class Manifest:
             splits=[_build(SplitInfo, split) for split in stored["splits"]],
             configs=[Config.from_json(config) for config in stored["configs"]],
             task=_build(TaskSpec, stored["task"]),
+            options=restore_tuples(stored["options"]),
         )
 
 
@@ -190,13 +194,15 @@ class AttemptSpec:
     cards: list[str] = field(default_factory=list)
     gpu_budget: int | None = None
     allocator_cap: int | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)  # parameters that on_oom changed
+    restart_limits: dict[str, int] = field(default_factory=dict)  # by figure: gpu, reserved, ram
 
     @property
     def trial(self) -> TrialRef:
         return TrialRef(self.config, self.split)
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "config": self.config.to_json()}
+        return {**asdict(self), "config": self.config.to_json(), "overrides": tag_tuples(self.overrides)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> AttemptSpec:
@@ -205,6 +211,7 @@ class AttemptSpec:
             stored,
             config=Config.from_json(stored["config"]),
             split=_build(SplitInfo, stored["split"]),
+            overrides=restore_tuples(stored["overrides"]),
             task=_build(TaskSpec, stored["task"]),
         )
 
@@ -221,20 +228,25 @@ class Result:
     peak_ram_bytes: int | None = None
     allocator_ooms: int = 0
     code: str | None = None
-    outgrew_guess: bool = False  # ran out of an "auto" budget, which is no failure of the trial
+    diagnosis: str | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    sequel: Sequel | None = None
     # From the worker to the parent only: the project modules it imported, as [path, mtime, size],
     # and the kernel's high-water mark of its resident memory with the part that is mapped files.
     imported: dict[str, list[Any]] = field(default_factory=dict)
     resident_peak: list[int] | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self), "metrics": encode_metrics(self.metrics)}
+        converted = {"metrics": encode_metrics(self.metrics), "overrides": tag_tuples(self.overrides)}
+        return {"format": FORMAT, **vars(self), **converted}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Result:
         if stored["status"] not in FAILED | {"done", "cancelled"}:
             raise ValueError(f"unknown status {stored['status']!r}")
-        return _build(cls, stored, metrics=decode_metrics(stored["metrics"]))
+        return _build(
+            cls, stored, metrics=decode_metrics(stored["metrics"]), overrides=restore_tuples(stored["overrides"])
+        )
 
 
 @dataclass(frozen=True)
@@ -244,6 +256,17 @@ class Report:
     step: float
     metrics: dict[str, float]
     time: float
+    pid: int
+    memory: dict[str, int]
+
+
+@dataclass(frozen=True)
+class CheckpointState:
+    """What an attempt has done with checkpoints."""
+
+    resumable: bool = False  # it called load_checkpoint()
+    advanced: bool = False  # it saved one that is further on than the one it loaded
+    restart: str | None = None  # why it ended right after a save
 
 
 @dataclass(frozen=True)

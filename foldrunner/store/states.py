@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from foldrunner.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.store.folder import RunFolder
@@ -21,6 +22,11 @@ class TrialState:
         return self.result.status
 
     @property
+    def params(self) -> dict[str, Any]:
+        """Those really used, after `on_oom`."""
+        return self.trial.config.params | self.result.overrides
+
+    @property
     def attempts(self) -> int:
         return self.latest.number if self.latest else 0
 
@@ -34,20 +40,21 @@ def read_states(folder: RunFolder, manifest: Manifest, *, as_writer: bool = Fals
     for trial in manifest.trials():
         trial_folder = folder.trial(trial.id)
         if attempts := trial_folder.attempts():
-            states.append(TrialState(trial, trial_folder, _standing(attempts[-1], live_writer), attempts[-1]))
+            result = _standing(attempts[-1], live_writer, writer.get("diagnoses", {}))
+            states.append(TrialState(trial, trial_folder, result, attempts[-1]))
         else:
             states.append(TrialState(trial, trial_folder, unstarted))
     return states
 
 
-def _standing(attempt: AttemptFolder, live_writer: str | None) -> Result:
+def _standing(attempt: AttemptFolder, live_writer: str | None, diagnoses: dict[str, str]) -> Result:
     result = attempt.result()
     if result is None or result.code is None:  # the parent has not closed this attempt
         spec = attempt.spec_if_sound()
         if spec and spec.writer == live_writer:
-            return Result("running")
+            return Result("running", overrides=spec.overrides, diagnosis=diagnoses.get(spec.trial.id))
         result = result or Result("cancelled", error="the run was killed while it was running")
-        result = replace(result, code=spec.code if spec else None)
-    if result.outgrew_guess or (live_writer and result.status == "cancelled"):
+        result = replace(result, code=spec.code, overrides=spec.overrides) if spec else result
+    if result.sequel or (live_writer and result.status == "cancelled"):
         return replace(result, status="pending", error=None)
     return result

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 
 def _proc_sizes(pid: int | str, name: str) -> dict[str, int]:
@@ -20,6 +22,36 @@ def own_resident_peak() -> list[int] | None:
     """This process's high-water mark, which no polling can miss, and how much is mapped files now."""
     sizes = _proc_sizes("self", "status")
     return [sizes["VmHWM"], sizes["RssFile"]] if {"VmHWM", "RssFile"} <= sizes.keys() else None
+
+
+def own_bytes() -> int | None:
+    """Cheap enough for every training step."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, shared, *_ = file.read(256).split()
+    except OSError:
+        return None
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
+def available_bytes() -> int:
+    """What the machine has to spare, or the limit of this job or container if that is less."""
+    import psutil
+
+    limits = [psutil.virtual_memory().available]
+    with contextlib.suppress(OSError):
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((folder / "memory.max").read_text()))
+    return int(min(limits))
+
+
+def kills_by_the_system() -> int:
+    """How many processes the kernel has killed for memory since it started."""
+    with contextlib.suppress(OSError), open("/proc/vmstat") as file:
+        return next((int(line.split()[1]) for line in file if line.startswith("oom_kill ")), 0)
+    return 0
 
 
 @dataclass(frozen=True)

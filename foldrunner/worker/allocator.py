@@ -80,6 +80,16 @@ class AllocatorProbe:
         self._pid = None
 
 
+def allocator_figures() -> dict[str, int]:
+    """Of the current card. Empty until the user's code has started CUDA."""
+    torch = sys.modules.get("torch")
+    if not (torch and hasattr(torch, "cuda") and torch.cuda.is_initialized()):
+        return {}
+    figures = torch.cuda.memory_stats_as_nested_dict()  # much quicker than the flattened memory_stats()
+    allocated, reserved = figures["allocated_bytes"]["all"], figures["reserved_bytes"]["all"]
+    return {"allocated": allocated["current"], "reserved": reserved["current"], "peak_allocated": allocated["peak"]}
+
+
 @functools.cache
 def watch_allocator() -> AllocatorProbe:
     probe = AllocatorProbe(AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE])))

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from foldrunner.store.records import Result
+from foldrunner.store.records import OUT_OF_MEMORY, Result
 from foldrunner.system.memory import own_resident_peak
 from foldrunner.worker import payload
 from foldrunner.worker.allocator import watch_allocator
+from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import memory_failure
 from foldrunner.worker.imports import watch_imports
 from foldrunner.worker.metrics import MetricError, returned_metrics
@@ -42,10 +43,15 @@ def main() -> None:
     pid = os.getpid()
     try:
         result = Result("done", returned_metrics(load_task(trial)(trial), trial._reported))
+    except Restart:
+        result = Result("cancelled")
     except BaseException as error:
         if os.getpid() != pid:
             raise
         result = _failure(error)
+        if result.status in OUT_OF_MEMORY:
+            with contextlib.suppress(MemoryError):
+                trial._note_findings(trial._inspector.after_failure(error))
     if os.getpid() != pid:  # the task forked, and the child came back here too
         return
     if allocator:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,13 @@ from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.files import is_disk_full
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE, Report
-from foldrunner.worker import payload
+from foldrunner.store.timeline import Finding
+from foldrunner.system.memory import own_bytes
+from foldrunner.worker import payload, predictions
+from foldrunner.worker.allocator import allocator_figures
 from foldrunner.worker.cases import take
+from foldrunner.worker.checkpoints import Checkpoints
+from foldrunner.worker.holders import Inspector
 from foldrunner.worker.metrics import MetricError, as_metrics, as_number
 
 
@@ -44,11 +51,16 @@ class Trial:
         self._run = RunFolder(folder.run_path)
         self._spec = spec = folder.spec()
         self._reported: dict[str, float] = {}
+        self._step: float | None = None
+        self._inspector = Inspector()
+        self._findings: list[Finding] = []
+        self._peaks: dict[str, int] = {}
+        self._checkpoints = Checkpoints(folder, spec)
         self.id: str = spec.trial.id
         self.fold: int = spec.split.fold
         self.repeat: int = spec.split.repeat
         self.attempt: int = spec.number
-        self.params: dict[str, Any] = spec.config.params
+        self.params: dict[str, Any] = spec.config.params | spec.overrides
         self.seed: int = spec.split.seed
         self.device: str = "cuda:0" if spec.cards else "cpu"
         self.dir: Path = folder.trial.work
@@ -90,13 +102,67 @@ class Trial:
         position = as_number(step)
         if position is None or not math.isfinite(position):
             raise MetricError(f"report() takes the step first, as in report(epoch, loss=0.3), not {step!r}.")
-        report = Report(int(position) if position.is_integer() else position, as_metrics(metrics), time.time())
+        self._step = int(position) if position.is_integer() else position
+        report = Report(self._step, as_metrics(metrics), time.time(), os.getpid(), self._read_memory())
         self._reported.update(report.metrics)
-        try:
+        with _despite_full_disk():
             self._folder.append_report(report)
-        except OSError as error:
-            if not is_disk_full(error):  # a lost point on a curve is not worth the training
-                raise
+        self._note_findings(self._inspector.observe(report.step, report.memory))
+
+    def save_checkpoint(self, state: Any) -> None:
+        """Save `state` and the global random generators, atomically.
+
+        If memory is heading for its limit and the task has called `load_checkpoint()`, this does not return:
+        the task starts again in a fresh process, where `load_checkpoint()` gives `state`.
+
+        Example:
+            >>> trial.save_checkpoint({"epoch": epoch + 1, "model": model.state_dict(), "adam": adam.state_dict()})
+        """
+        self._read_memory()
+        outside = self._folder.peaks()
+        peaks = {name: max(outside.get(name, 0), self._peaks.get(name, 0)) for name in {*outside, *self._peaks}}
+        self._checkpoints.save(state, self._step, peaks)
+
+    def load_checkpoint(self) -> Any:
+        """The state last saved, or `None`. Restores the random generators, so call it right before the loop.
+
+        Example:
+            >>> if state := trial.load_checkpoint():
+            ...     model.load_state_dict(state["model"])
+        """
+        return self._checkpoints.load()
+
+    def save_predictions(self, values: Any) -> None:
+        """Keep one value per validation case, in order, for `Run.predictions()`.
+
+        Example:
+            >>> trial.save_predictions(model.predict(X[trial.val_indices]))
+        """
+        predictions.save_predictions(self._folder.trial, values, self.val_indices)
+
+    def _read_memory(self) -> dict[str, int]:
+        figures = allocator_figures()
+        if (ram := own_bytes()) is not None:
+            figures["ram"] = ram
+        for name, value in figures.items():
+            self._peaks[name] = max(value, self._peaks.get(name, 0))
+        return figures
+
+    def _note_findings(self, findings: list[Finding]) -> None:
+        if findings and os.environ.get("RANK", "0") == "0":
+            self._findings += findings
+            with _despite_full_disk():
+                self._folder.write_findings(self._findings)
+
+
+@contextlib.contextmanager
+def _despite_full_disk() -> Iterator[None]:
+    """A lost point on a curve is not worth the training."""
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
 
 
 @functools.cache

@@ -73,6 +73,12 @@ def pretend_cuda_starts(total, figures):
     torch.cuda.get_device_properties = lambda card: types.SimpleNamespace(total_memory=total)
     torch.cuda.set_per_process_memory_fraction = lambda fraction, card: fractions.update({card: fraction})
     torch.cuda.memory_stats = lambda card=None: figures
+    torch.cuda.is_initialized = lambda: True
+    torch.cuda.get_rng_state_all = list
+    torch.cuda.memory_stats_as_nested_dict = lambda card=None: {
+        kind: {"all": {when: figures.get(f"{kind}.all.{when}", 0) for when in ("current", "peak")}}
+        for kind in ("allocated_bytes", "reserved_bytes")
+    }
     for call, _ in torch.cuda._queued_calls:
         if call.__module__.startswith("foldrunner"):
             call()

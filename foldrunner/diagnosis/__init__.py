@@ -1,0 +1,1 @@
+"""Says why memory grew. Pure functions of a timeline."""

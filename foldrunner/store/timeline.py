@@ -1,0 +1,105 @@
+"""An attempt's memory over time, in a size that does not depend on how long it ran."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, astuple, dataclass, field
+from typing import Any
+
+MOST_BUCKETS = 256
+
+
+@dataclass
+class Bucket:
+    """Readings that follow one another. `first` and `last` are their positions; `low` and `high` are in bytes."""
+
+    first: float
+    last: float
+    count: int
+    low: int
+    high: int
+
+    def absorb(self, later: Bucket) -> None:
+        self.last, self.count = later.last, self.count + later.count
+        self.low, self.high = min(self.low, later.low), max(self.high, later.high)
+
+
+@dataclass
+class Series:
+    """Neighbouring buckets merge as it grows. That keeps the floor and the peaks, which a mean would lose."""
+
+    buckets: list[Bucket] = field(default_factory=list)
+
+    def add(self, position: float, value: int) -> None:
+        buckets, reading = self.buckets, Bucket(position, position, 1, value, value)
+        if len(buckets) > 1 and buckets[-1].count < buckets[0].count:
+            buckets[-1].absorb(reading)
+            return
+        if len(buckets) == MOST_BUCKETS:
+            for earlier, later in zip(buckets[::2], buckets[1::2], strict=True):
+                earlier.absorb(later)
+            del buckets[1::2]
+        buckets.append(reading)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a look inside the process found to be holding memory. `text` is a sentence for the user."""
+
+    kind: str
+    text: str
+    step: float
+    size: int
+
+
+@dataclass
+class Timeline:
+    """A figure that could not be read has no series.
+
+    `by_seconds` is read from outside, about ten times a second, for the whole process tree:
+        gpu         on the fullest of the attempt's cards
+        gpu_others  what everything else holds on that card
+        ram         host memory
+    `by_step` is read inside at each `report()`:
+        allocated, reserved   torch's CUDA allocator
+        peak_allocated        its high-water mark so far
+        gpu                   the latest outside reading at the time
+        ram                   host memory of the reporting process
+        ram_tree              the latest outside reading at the time
+    """
+
+    by_seconds: dict[str, Series] = field(default_factory=dict)
+    by_step: dict[str, Series] = field(default_factory=dict)
+    gpu_budget: int | None = None
+    allocator_cap: int | None = None
+    gpu_capacity: int | None = None
+    ram_budget: int | None = None
+    ram_capacity: int | None = None  # what the machine had available when the attempt began
+    first_step_seconds: float | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+    def add_outside(self, seconds: float, figures: Mapping[str, int | None]) -> None:
+        _add(self.by_seconds, round(seconds, 2), figures)
+
+    def add_step(self, step: float, figures: Mapping[str, int | None]) -> None:
+        _add(self.by_step, step, figures)
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {**vars(self), "findings": [asdict(finding) for finding in self.findings]}
+        for axis in ("by_seconds", "by_step"):
+            stored[axis] = {name: list(map(astuple, series.buckets)) for name, series in stored[axis].items()}
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Timeline:
+        values = {name: stored[name] for name in vars(cls()).keys() & stored.keys()}
+        for axis in ("by_seconds", "by_step"):
+            values[axis] = {name: Series([Bucket(*row) for row in rows]) for name, rows in stored[axis].items()}
+        values["findings"] = [Finding(**finding) for finding in stored["findings"]]
+        return cls(**values)
+
+
+def _add(axis: dict[str, Series], position: float, figures: Mapping[str, int | None]) -> None:
+    for name, value in figures.items():
+        if value is not None:
+            axis.setdefault(name, Series()).add(position, value)

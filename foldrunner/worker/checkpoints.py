@@ -1,0 +1,137 @@
+"""Checkpoints, and the decision to go on from one in a fresh process."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import pickle
+import sys
+import threading
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+from foldrunner.store import files
+from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.records import AttemptSpec, CheckpointState
+from foldrunner.units import format_size
+from foldrunner.worker.generators import generator_states, restore_generators
+
+_ZIP_MAGIC = b"PK"  # how torch.save's files begin
+
+
+class Restart(SystemExit):
+    """Ends the attempt after a save. Not an `Exception`, so a loop that skips bad batches lets it through."""
+
+    def __init__(self) -> None:
+        super().__init__(75)
+
+
+class Forecast:
+    """Whether memory will last until the next save, from its high-water marks at the saves so far."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._first: int | None = None
+        self._recent: deque[int] = deque(maxlen=4)
+
+    def runs_out(self, peak: int) -> bool:
+        self._first = peak if self._first is None else self._first
+        self._recent.append(peak)
+        rises = [after - before for before, after in itertools.pairwise(self._recent)]
+        # A process that has not grown since its first save would be no smaller after a restart.
+        if peak - self._first < 0.03 * self.limit or rises[-1] <= 0:
+            return False
+        return peak + 1.5 * max(rises) > 0.95 * self.limit
+
+
+class Checkpoints:
+    def __init__(self, folder: AttemptFolder, spec: AttemptSpec) -> None:
+        self._folder = folder
+        self._path = folder.trial.checkpoint
+        self._state = CheckpointState()
+        self._loaded: tuple[float | None, str] | None = None
+        self._forecasts = {name: Forecast(limit) for name, limit in spec.restart_limits.items()}
+        self._maps_to_cpu = not spec.cards
+
+    def load(self) -> Any:
+        self._update(resumable=True)
+        try:
+            with open(self._path, "rb") as file:
+                is_torch = file.read(2) == _ZIP_MAGIC
+                file.seek(0)
+                saved = self._load_torch(file) if is_torch else pickle.load(file)
+        except FileNotFoundError:
+            return None
+        self._loaded = self._loaded or (saved["step"], _fingerprint(saved["state"]))
+        restore_generators(saved["generators"])
+        return saved["state"]
+
+    def _load_torch(self, file: Any) -> Any:
+        import torch
+
+        return torch.load(file, map_location="cpu" if self._maps_to_cpu else None, weights_only=False)
+
+    def save(self, state: Any, step: float | None, peaks: dict[str, int]) -> None:
+        if os.environ.get("RANK", "0") != "0" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            return  # ranks hold the same state, and one file has one writer
+        with files.publishing(self._path) as file:
+            _dump({"state": state, "step": step, "generators": generator_states()}, file)
+        if not self._state.advanced and self._is_progress(state, step):
+            self._update(advanced=True)
+        reason = self._reason_to_restart(peaks)
+        if reason and self._state.resumable and self._state.advanced and _may_end_process():
+            self._update(restart=reason)
+            raise Restart
+
+    def _is_progress(self, state: Any, step: float | None) -> bool:
+        if self._loaded is None:
+            return True
+        loaded_step, fingerprint = self._loaded
+        return (step is not None and loaded_step is not None and step > loaded_step) or _fingerprint(
+            state
+        ) != fingerprint
+
+    def _reason_to_restart(self, peaks: dict[str, int]) -> str | None:
+        short = [name for name, forecast in self._forecasts.items() if name in peaks and forecast.runs_out(peaks[name])]
+        if short:
+            kind, limit = "host" if short[0] == "ram" else "GPU", self._forecasts[short[0]].limit
+            return f"its {kind} memory had reached {format_size(peaks[short[0]])} of {format_size(limit)}"
+        return self._folder.restart_request()
+
+    def _update(self, **changes: Any) -> None:
+        if (state := replace(self._state, **changes)) != self._state:
+            self._state = state
+            if os.environ.get("RANK", "0") == "0":
+                self._folder.write_checkpoint_state(state)
+
+
+def _may_end_process() -> bool:
+    """Other ranks would hang or crash on a rank that leaves, and a thread can end only itself."""
+    return int(os.environ.get("WORLD_SIZE", "1")) == 1 and threading.current_thread() is threading.main_thread()
+
+
+def _dump(value: Any, file: Any) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.save(value, file)
+    else:
+        pickle.dump(value, file)
+
+
+class _HashingFile:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+
+    def write(self, content: Any) -> int:
+        self.hash.update(content)
+        return len(content)
+
+    def flush(self) -> None:
+        pass
+
+
+def _fingerprint(state: Any) -> str:
+    file = _HashingFile()
+    _dump(state, file)
+    return file.hash.hexdigest()
