@@ -24,6 +24,12 @@ app = typer.Typer(
 
 Folder = Annotated[Path, typer.Argument(help="The run folder.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Cv = Annotated[str | None, typer.Option(help="A number of folds, a column of the data, or a splits file.")]
+Groups = Annotated[str | None, typer.Option(help="The column whose cases stay together.")]
+Stratify = Annotated[str | None, typer.Option(help="The column to balance across folds.")]
+AllowLeakage = Annotated[bool, typer.Option("--allow-leakage", help="Accept cases on both sides.")]
+Repeats = Annotated[int, typer.Option(help="How often to draw the folds.")]
+Seed = Annotated[int, typer.Option(help="Decides the folds and each trial's seed.")]
 Gpus = Annotated[int | None, typer.Option(help="GPUs per trial. Default: 1, or 0 without a card.")]
 GpuMemory = Annotated[str | None, typer.Option(help="Budget per trial and GPU: 6GiB, 50% or auto.")]
 Memory = Annotated[str | None, typer.Option(help="Host memory per trial, as in 32GiB.")]
@@ -66,12 +72,12 @@ def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -
 def run(
     task: Annotated[list[str], typer.Argument(metavar="MODULE:FUNCTION | -- COMMAND...", show_default=False)],
     data: Annotated[Path | None, typer.Option(help="A data list.")] = None,
-    cv: Annotated[str | None, typer.Option(help="A number of folds, or a column of the data.")] = None,
-    groups: Annotated[str | None, typer.Option(help="The column whose cases stay together.")] = None,
-    stratify: Annotated[str | None, typer.Option(help="The column to balance across folds.")] = None,
-    allow_leakage: Annotated[bool, typer.Option("--allow-leakage", help="Accept cases on both sides.")] = False,
-    repeats: Annotated[int, typer.Option(help="How often to draw the folds.")] = 1,
-    seed: Annotated[int, typer.Option(help="Decides the folds and each trial's seed.")] = 0,
+    cv: Cv = None,
+    groups: Groups = None,
+    stratify: Stratify = None,
+    allow_leakage: AllowLeakage = False,
+    repeats: Repeats = 1,
+    seed: Seed = 0,
     param: Annotated[list[str] | None, typer.Option(help="NAME=VALUE,VALUE: an axis of the grid.")] = None,
     metric: Annotated[list[str] | None, typer.Option(help="NAME=PATTERN: read from a command's output.")] = None,
     gpus: Gpus = None,
@@ -159,6 +165,28 @@ def cancel(folder: Folder) -> None:
     from foldrunner.cli.status import cancel_run
 
     cancel_run(folder)
+
+
+@app.command()
+def splits(
+    data: Annotated[Path, typer.Argument(help="A data list.", show_default=False)],
+    cv: Cv = None,
+    groups: Groups = None,
+    stratify: Stratify = None,
+    allow_leakage: AllowLeakage = False,
+    repeats: Repeats = 1,
+    seed: Seed = 0,
+    export: Annotated[Path | None, typer.Option(help="Write the splits to this file.")] = None,
+    export_format: Annotated[
+        str | None, typer.Option("--format", help="Of --export: csv, auto3dseg or nnunet.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Audit a data list's splits, show their balance, and export them."""
+    given = dict(locals())
+    from foldrunner.cli.splits import show_splits
+
+    show_splits(**given)
 
 
 @app.command()
