@@ -7,14 +7,17 @@ import io
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from foldrunner.errors import DataError, suggest
+from foldrunner.plan.datalists import DataList, read_datalist
+from foldrunner.plan.datalists.paths import resolved_rows
 from foldrunner.plan.digest import Digester
+from foldrunner.plan.names import quoted, simplified
 from foldrunner.plan.syntax import short_hash
 from foldrunner.worker.cases import take
 
@@ -24,14 +27,14 @@ _MOST_CASE_DIGESTS = 20_000
 
 class Cases:
     def __init__(self, data: Any) -> None:
+        self.datalist: DataList | None = None
         if isinstance(data, (str, bytes, os.PathLike)):
-            raise DataError(
-                f"data={data!r} is a path. Read the list yourself, as with pandas.read_csv(), and pass that."
-            )
+            self.datalist = read_datalist(data)
+            data = resolved_rows(self.datalist)
         if isinstance(data, Mapping) or not hasattr(data, "__getitem__"):
             raise DataError(
-                "data must be a sequence, array, DataFrame or map-style dataset with one item per case, "
-                f"not a {type(data).__name__}."
+                "data must be the path of a data list, or a sequence, array, DataFrame or map-style dataset with "
+                f"one item per case, not a {type(data).__name__}."
             )
         self.data = data
         try:
@@ -40,67 +43,93 @@ class Cases:
             raise DataError(f"data is a {type(data).__name__} without a length, so it cannot be split.") from None
         if self.count == 0:
             raise DataError("data is empty. If it comes from a file pattern, check the path.")
+        self._is_frame = _is_instance(data, "pandas", "DataFrame")
 
-    def _rows(self) -> Any:
+    @cached_property
+    def rows(self) -> Any:
         """The cases as they are listed, without loading or transforming any. `None` if that cannot be had."""
         data = self.data
-        if isinstance(data, getattr(sys.modules.get("monai.data"), "Dataset", ())):
+        if self.datalist:
+            return self.datalist.rows
+        if _is_instance(data, "monai.data", "Dataset"):
             data = getattr(data, "data", None)
             return data if isinstance(data, (list, tuple)) and len(data) == self.count else None
-        if isinstance(data, pd.DataFrame):
-            return data.to_dict("records")
-        if isinstance(data, pd.Series):
+        if self._is_frame:
+            return [dict(zip(data.columns, row, strict=True)) for row in data.itertuples(index=False, name=None)]
+        if _is_instance(data, "pandas", "Series"):
             return data.tolist()
         return data if isinstance(data, (list, tuple, range, np.ndarray)) else None
 
-    def _each(self) -> Any:
-        rows = self._rows()
+    def _each(self) -> Iterable[Any]:
+        rows = self.data if self.datalist else self.rows
         return (self.data[index] for index in range(self.count)) if rows is None else rows
 
+    def place(self, index: int) -> str:
+        """Where the user finds this case."""
+        return f"{self.datalist.path}, {self.datalist.place(index)}" if self.datalist else f"Case {index}"
+
+    @cached_property
     def columns(self) -> list[Any]:
-        if isinstance(self.data, pd.DataFrame):
+        if self._is_frame:
             return list(self.data.columns)
-        if isinstance(self.data, np.ndarray):
+        if isinstance(self.data, np.ndarray) and self.data.dtype != object:
             return list(self.data.dtype.names or ())
-        rows = self._rows()
-        return list(dict.fromkeys(key for row in rows or () if isinstance(row, Mapping) for key in row))
+        rows = () if self.rows is None else self.rows
+        return list(dict.fromkeys(key for row in rows if isinstance(row, Mapping) for key in row))
+
+    def find_column(self, name: str) -> Any:
+        """The column of this name, else the one that differs only in letter case and spaces, else `None`."""
+        if name in self.columns:
+            return name
+        alike = [column for column in self.columns if simplified(column) == simplified(name) != ""]
+        return alike[0] if len(alike) == 1 else None
+
+    def column(self, name: Any) -> list[Any]:
+        if self._is_frame:
+            return list(self.data.iloc[:, self.columns.index(name)].tolist())
+        if isinstance(self.data, np.ndarray) and self.data.dtype.names:
+            return list(self.data[name].tolist())
+        return [row.get(name) if isinstance(row, Mapping) else None for row in self.rows]
 
     def values(self, source: Any, argument: str) -> list[Any]:
         """One value per case, from a column name, a function of one case, or a sequence."""
         if isinstance(source, str):
-            values = self._column(source, argument)
+            values = self._named(source, argument)
         elif callable(source):
             values = []
             for index, case in enumerate(self._each()):
                 try:
                     values.append(source(case))
                 except Exception as error:
-                    raise DataError(f"The {argument} function failed on case {index}: {error!r}") from error
-        elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)):
-            values = source.tolist() if hasattr(source, "tolist") else list(source)
+                    raise DataError(f"{self.place(index)}: the {argument} function failed with {error!r}") from error
+        elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1):
+            values = list(source.to_numpy() if _is_instance(source, "pandas", "DataFrame") else source)
             if len(values) != self.count:
                 raise DataError(f"{argument} has {len(values)} values, but the data has {self.count} cases.")
         else:
-            raise DataError(f"{argument} must be a column name, a sequence or a function of one case, not {source!r}.")
+            raise DataError(
+                f"{argument} must be a column name, a sequence or a function of one case, not {quoted(source)}."
+            )
         values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-        for index, value in enumerate(values):
-            if not isinstance(value, (list, tuple)) and (pd.isna(value) or str(value).strip() == ""):
-                raise DataError(
-                    f"Case {index} has no value for {argument}" + (f"={source!r}." if isinstance(source, str) else ".")
-                )
+        if missing := [index for index, value in enumerate(values) if is_missing(value)]:
+            wanted = f"{argument}={quoted(source)}" if isinstance(source, str) else argument
+            more = f" It is the first of {len(missing):,} such cases." if len(missing) > 1 else ""
+            raise DataError(f"{self.place(missing[0])} has no value for {wanted}.{more} Fill it in, or drop the case.")
         return values
 
-    def _column(self, name: str, argument: str) -> list[Any]:
-        columns = self.columns()
-        if name in columns and isinstance(self.data, (pd.DataFrame, np.ndarray)):
-            return list(self.data[name].tolist())
-        if name in columns:
-            return [row.get(name) if isinstance(row, Mapping) else None for row in self._rows()]
-        if columns:
-            raise DataError(f"{argument}={name!r} is not a column of the data. {suggest(name, columns)}")
-        if self._rows() is None and isinstance(first := self.data[0], Mapping) and name in first:
+    def _named(self, name: str, argument: str) -> list[Any]:
+        if (column := self.find_column(name)) is not None:
+            if self.columns.count(column) > 1:
+                raise DataError(f"{argument}={quoted(name)} names several columns of the data. Rename all but one.")
+            return self.column(column)
+        if self.columns:
+            owner = self.datalist.path if self.datalist else "the data"
+            raise DataError(f"{argument}={quoted(name)} is not a column of {owner}. {suggest(name, self.columns)}")
+        if self.rows is None and isinstance(first := self.data[0], Mapping):
+            if name not in first:
+                raise DataError(f"{argument}={quoted(name)} is not a key of the cases. {suggest(name, first)}")
             return [case.get(name) for case in self._each()]
-        raise DataError(f"{argument}={name!r} names a column, but the cases have none. Pass one value per case.")
+        raise DataError(f"{argument}={quoted(name)} names a column, but the cases have none. Pass one value per case.")
 
     def digests(self) -> tuple[str, str]:
         """Of the whole, and of each case in a row if there are few enough."""
@@ -112,24 +141,44 @@ class Cases:
             except (TypeError, ValueError):
                 return digester.digest(value)
 
-        rows = self._rows() if self.count <= _MOST_CASE_DIGESTS else None
+        rows = self.rows if self.count <= _MOST_CASE_DIGESTS else None
         each = "".join(digest(row)[:CASE_DIGEST_LENGTH] for row in (() if rows is None else rows))
-        return digest(self.data), each
+        return digest(self.datalist.rows if self.datalist else self.data), each
 
     @property
     def file_format(self) -> str:
-        return "csv" if isinstance(self.data, pd.DataFrame) else "json"
+        if self.datalist:
+            return self.datalist.format
+        return "csv" if self._is_frame else "json"
 
     def file_content(self, indices: Sequence[int]) -> bytes:
-        """These cases, for a command to read."""
-        if isinstance(self.data, pd.DataFrame):
-            text = io.StringIO()
-            self.data.iloc[list(indices)].to_csv(text, index=False, quoting=csv.QUOTE_MINIMAL)
-            return text.getvalue().encode()
-        rows = self._rows()
-        return json.dumps(
-            list(take(self.data if rows is None else rows, list(indices))), default=_for_json, indent=1
-        ).encode()
+        """These cases, for a command to read. Values stay exactly as they are, since no spreadsheet opens this."""
+        if self._is_frame:
+            return str(self.data.iloc[list(indices)].to_csv(index=False)).encode()
+        chosen = take(self.data if self.datalist or self.rows is None else self.rows, list(indices))
+        if self.file_format == "json":
+            try:
+                return json.dumps(list(chosen), default=_for_json, indent=1).encode()
+            except TypeError as error:
+                raise DataError(f"{{train}} and {{val}} are JSON files, which cannot hold a case: {error}.") from None
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(chosen)
+        return text.getvalue().encode()
+
+
+def is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, (float, np.floating)):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: if nobody has, no value is of its class."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _for_json(value: Any) -> Any:

@@ -5,18 +5,24 @@ from __future__ import annotations
 import hashlib
 import itertools
 import numbers
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.errors import ArgumentError, DataError, listing
+from foldrunner.errors import ArgumentError, DataError
 from foldrunner.options import whole_number
+from foldrunner.plan import folds as own
 from foldrunner.plan.cases import Cases
 from foldrunner.plan.configs import MAX_TRIALS, limit_trials
+from foldrunner.plan.names import quoted
+from foldrunner.plan.splitfile import read_splits_file
 from foldrunner.store.records import SplitInfo
+from foldrunner.units import plural
 
 Indices = NDArray[np.int64]
 _DEFAULT_FOLDS = 5
@@ -47,64 +53,124 @@ def splits_without_data(cv: Any, repeats: int, configs: int) -> list[Split]:
     return [Split(repeat, fold) for repeat in range(repeats) for fold in range(folds)]
 
 
-def make_splits(
-    cases: Cases, cv: Any, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int, configs: int
-) -> list[Split]:
-    if cv is None:
-        cv = next((name for name in cases.columns() if str(name).casefold() in ("fold", "kfold")), _DEFAULT_FOLDS)
-    if isinstance(cv, numbers.Number):
-        folds = whole_number(cv, "cv", least=2)
-        limit_trials(configs, folds * repeats)
-        pairs: Iterable[Any] = _shuffled(cases.count, folds, groups, classes, repeats, seed)
-    elif repeats != 1:
-        raise ArgumentError(f"repeats={repeats} needs cv to be a number of folds: given splits cannot be drawn again.")
-    elif isinstance(cv, str):
-        pairs = _from_column(cases.values(cv, "cv"), cv)
-    elif hasattr(cv, "split") and not isinstance(cv, type):
-        pairs = _from_splitter(cv, cases, groups, classes)
-        repeats = getattr(cv, "n_repeats", 1)
-    elif isinstance(cv, Iterable):
-        pairs = cv
-    else:
-        raise ArgumentError(f"cv must be a number, a splitter, a column name or (train, val) pairs, not {cv!r}.")
+@dataclass(frozen=True)
+class Division:
+    """The splits of some data, and how they came about."""
 
-    checked = []
+    sides: list[tuple[Indices, Indices]]
+    repeats: int
+    source: str
+    is_holdout: bool  # the data sets its validation cases apart, so the others are not meant to be validated
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def splits(self) -> list[Split]:
+        folds = len(self.sides) // self.repeats
+        return [Split(*divmod(number, folds), *pair) for number, pair in enumerate(self.sides)]
+
+
+def divide(
+    cases: Cases, cv: Any, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int, configs: int
+) -> Division:
+    given = _given(cases, cv)
+    pairs: Iterable[Any]
+    if given is None and (cv is None or isinstance(cv, numbers.Number)):
+        folds = whole_number(_DEFAULT_FOLDS if cv is None else cv, "cv", least=2)
+        limit_trials(configs, folds * repeats)
+        name = ("Stratified" if classes is not None else "") + ("Group" if groups is not None else "") + "KFold"
+        source, pairs = f"{name} with seed {seed}", _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
+    elif repeats != 1:
+        raise ArgumentError(
+            f"repeats={repeats} needs cv to be a number of folds: "
+            f"the splits from {given.source if given else 'a splitter'} cannot be drawn again."
+        )
+    elif given:
+        source, pairs = given.source, given.pairs
+    else:
+        source, pairs = type(cv).__name__, _split(cv, _features(cases), groups, classes)
+        repeats = getattr(cv, "n_repeats", 1)
+
+    sides = []
     for number, pair in enumerate(itertools.islice(pairs, MAX_TRIALS + 1)):
         limit_trials(configs, number + 1)
-        checked.append(_checked_pair(pair, number, cases.count))
-    if not checked:
+        sides.append(_checked_pair(pair, f"Split {number} from {source}", cases.count))
+    if not sides:
         raise DataError("cv gave no splits. A generator of splits can be used only once.")
-    folds = len(checked) // repeats
-    return [Split(*divmod(number, folds), train, val) for number, (train, val) in enumerate(checked)]
+
+    notes = []
+    if cv is not None and (ignored := own.overridden_folds(cases, sides)):
+        notes.append(
+            f"The data has its own folds in {ignored}, but these splits come from {source}. "
+            "To use its own, leave cv out."
+        )
+    if given and classes is not None:
+        notes.append(
+            f"stratify does not change the splits from {source}: their balance is only checked. "
+            "To draw stratified folds, pass a number as cv."
+        )
+    is_repeated = isinstance(repeats, int) and repeats > 0 and len(sides) % repeats == 0
+    return Division(sides, repeats if is_repeated else 1, source, bool(given and given.is_holdout), notes)
 
 
-def _labels(values: list[Any] | None) -> NDArray[Any] | None:
-    """As scikit-learn would see them, except that mixed types and tuples become text."""
-    if values is None:
+def _given(cases: Cases, cv: Any) -> own.Given | None:
+    """The splits that exist already. `None` if they are to be drawn."""
+    if cv is None:
+        return own.own_folds(cases)
+    if isinstance(cv, str) and (cases.find_column(cv) is not None or not _is_meant_as_path(cv)):
+        return own.from_column(cases, cv)
+    if isinstance(cv, (str, os.PathLike)):
+        return own.Given(os.fspath(cv), read_splits_file(cv, cases))
+    if isinstance(cv, numbers.Number) or (hasattr(cv, "split") and not isinstance(cv, (type, bytes))):
         return None
+    if isinstance(cv, Iterable) and not isinstance(cv, (bytes, Mapping)):
+        return own.Given("cv", cv)
+    raise ArgumentError(
+        "cv must be a number, a splitter such as KFold(5), a column name, a splits file or (train, val) pairs, "
+        f"not {quoted(cv)}."
+    )
+
+
+def _is_meant_as_path(text: str) -> bool:
+    return os.sep in text or text.lower().endswith((".json", ".pkl", ".csv")) or os.path.isfile(text)
+
+
+def group_labels(values: list[Any]) -> NDArray[Any]:
+    """As scikit-learn would see them, except that mixed types and tuples become text: 7 and "7" are one group."""
     kinds = {type(value) for value in values}
-    plain = kinds <= {int, float, bool} or kinds in ({str}, {list})
-    return np.asarray(values if plain else [repr(value) for value in values])
+    return np.asarray(values if kinds <= {int, float, bool} else [str(value) for value in values])
+
+
+def _class_labels(values: list[Any]) -> NDArray[Any]:
+    """Several labels per case stay a matrix, which multi-label splitters take."""
+    is_matrix = all(isinstance(value, list) for value in values) and len(set(map(len, values))) == 1
+    return np.asarray(values) if is_matrix else group_labels(values)
 
 
 def _shuffled(
-    count: int, folds: int, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int
+    name: str, count: int, folds: int, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int
 ) -> Iterator[Any]:
+    units, noun = (count, "case") if groups is None else (len(np.unique(group_labels(groups))), "group")
+    if units < folds:
+        raise DataError(f"cv={folds} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds.")
+    if classes is not None and (at := next((at for at, value in enumerate(classes) if is_measure(value)), -1)) >= 0:
+        raise DataError(f"stratify needs classes, but case {at} has {classes[at]}. Put the values into bins first.")
     from sklearn import model_selection
 
-    units, noun = (count, "cases") if groups is None else (len(set(map(repr, groups))), "groups")
-    if units < folds:
-        raise DataError(f"cv={folds} needs at least {folds} {noun}, but there are {units}. Use fewer folds.")
-    name = ("Stratified" if classes is not None else "") + ("Group" if groups is not None else "") + "KFold"
     generator = np.random.RandomState(seed)
     for _ in range(repeats):
         splitter = getattr(model_selection, name)(folds, shuffle=True, random_state=generator)
         yield from _split(splitter, np.zeros(count), groups, classes)
 
 
-def _from_splitter(splitter: Any, cases: Cases, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
-    features = cases.data if hasattr(cases.data, "shape") else np.arange(cases.count)
-    return _split(splitter, features, groups, classes)
+def is_measure(value: Any) -> bool:
+    return isinstance(value, float) and not value.is_integer()
+
+
+def _features(cases: Cases) -> Any:
+    """What a splitter gets as `X`. A dataset gives way to its list or to positions, so that nothing is loaded."""
+    if hasattr(cases.data, "shape") or cases.datalist:
+        return cases.data
+    return np.arange(cases.count) if cases.rows is None else cases.rows
 
 
 def _split(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
@@ -113,51 +179,43 @@ def _split(splitter: Any, features: Any, groups: list[Any] | None, classes: list
         raise ArgumentError(f"{name} needs each case's class. Pass it as stratify.")
     if "Group" in name and groups is None:
         raise ArgumentError(f"{name} needs each case's group. Pass it as groups.")
+    labels = None if classes is None else _class_labels(classes), None if groups is None else group_labels(groups)
+
+    def start() -> Iterator[Any]:
+        yield from splitter.split(features, *labels)
+
+    pairs = start()
+    while True:
+        try:
+            with warnings.catch_warnings():  # the audit says the same, and names the fold
+                warnings.filterwarnings("ignore", "The least populated class|The groups parameter is ignored")
+                pair = next(pairs)
+        except StopIteration:
+            return
+        except (ValueError, TypeError) as error:
+            raise DataError(f"{name} cannot split this data: {error}") from None
+        yield pair
+
+
+def _checked_pair(pair: Any, subject: str, count: int) -> tuple[Indices, Indices]:
     try:
-        yield from splitter.split(features, _labels(classes), _labels(groups))
-    except ValueError as error:
-        raise DataError(f"{name} cannot split this data: {error}") from None
-
-
-def _from_column(values: list[Any], column: str) -> Iterator[Any]:
-    names, codes = np.unique(np.asarray(_labels(values)), return_inverse=True)
-    if len(names) < 2:
-        raise DataError(f"The fold column {column!r} has the one value {values[0]!r}, so there is nothing to train on.")
-    for code in range(len(names)):
-        yield np.flatnonzero(codes != code), np.flatnonzero(codes == code)
-
-
-def _checked_pair(pair: Any, number: int, count: int) -> tuple[Indices, Indices]:
-    try:
-        train, val = (np.asarray(side) for side in pair)
+        train, val = (np.asarray(sorted(side) if isinstance(side, (set, frozenset)) else side) for side in pair)
     except (TypeError, ValueError):
-        raise DataError(f"Split {number} of cv is not a pair of training and validation indices.") from None
-    return _checked_side(train, f"Split {number}'s training side", count), _checked_side(
-        val, f"Split {number}'s validation side", count
-    )
+        raise DataError(f"{subject} is {quoted(pair)}, not a pair of training and validation indices.") from None
+    train, val = _checked_side(train, subject, "training", count), _checked_side(val, subject, "validation", count)
+    indices, counts = np.unique(val, return_counts=True)
+    if counts.max() > 1:  # on the training side that is oversampling
+        raise DataError(f"{subject} validates case {indices[counts.argmax()]} more than once. List it once.")
+    return train, val
 
 
-def _checked_side(side: NDArray[Any], subject: str, count: int) -> Indices:
+def _checked_side(side: NDArray[Any], subject: str, name: str, count: int) -> Indices:
     if side.dtype == bool and side.shape == (count,):
         side = np.flatnonzero(side)
     if side.size == 0:
-        raise DataError(f"{subject} is empty.")
+        raise DataError(f"{subject} has an empty {name} side. Use fewer folds, or give that one cases.")
     if side.ndim != 1 or side.dtype.kind not in "iu":
-        raise DataError(f"{subject} must be a flat list of whole numbers, the positions of cases.")
+        raise DataError(f"{subject}: the {name} side must be a flat list of whole numbers, the positions of cases.")
     if (outside := side[(side < 0) | (side >= count)]).size:
-        raise DataError(f"{subject} has the index {outside[0]}, but the cases are 0 to {count - 1}.")
+        raise DataError(f"{subject} has the {name} index {outside[0]}, but the cases are 0 to {count - 1}.")
     return side.astype(np.int64)
-
-
-def refuse_leakage(splits: list[Split], groups: list[Any] | None) -> None:
-    labels = _labels(groups)
-    for split in splits:
-        assert split.train is not None and split.val is not None
-        noun, shared = "cases", np.intersect1d(split.train, split.val)
-        if not shared.size and labels is not None:
-            noun, shared = "groups", np.intersect1d(labels[split.train], labels[split.val])
-        if shared.size:
-            raise DataError(
-                f"Fold {split.fold} has {noun} on both its training and its validation side: {listing(shared, 5)}. "
-                "That inflates the scores. Use splits that keep them apart, or pass allow_leakage=True."
-            )

@@ -1,0 +1,54 @@
+"""What the name of a column, or of a file, says about it."""
+
+from __future__ import annotations
+
+import os
+import re
+import reprlib
+import unicodedata
+
+_PERSON = r"(patient|pat|subject|subj|sub|participant|person|individual|donor|animal)"
+_NUMBER = r"(id|uid|identifier|no|nr|num|number|code|name)"
+_PATIENT = re.compile(rf"{_PERSON}{_NUMBER}?|p(t)?id|mrn|case{_NUMBER}")
+_ID = re.compile(r"(.*[\W_])?(?i:u?id|case|name)|.*[a-z](Id|U?ID)")
+_ENDING = re.compile(r"(?<=[^\s.])\.([a-z][a-z0-9]{1,5}|[A-Z][A-Z0-9]{2,3})(\.gz|\.GZ)?$")
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 120
+
+
+def quoted(value: object) -> str:
+    """For a message: short, and with nothing left in it that steers a terminal."""
+    return _short.repr(value)
+
+
+def simplified(name: object) -> str:
+    """Equal for names that differ only in letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
+
+
+def is_fold_name(name: object) -> bool:
+    return simplified(name) in ("fold", "kfold")
+
+
+def is_patient_name(name: object) -> bool:
+    return bool(_PATIENT.fullmatch(simplified(name)))
+
+
+def is_id_name(name: object) -> bool:
+    return is_patient_name(name) or bool(_ID.fullmatch(str(name)))
+
+
+def is_file_name(value: object) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and bool(_ENDING.search(value[-16:])))
+
+
+def stem(path: str) -> str:
+    """`scans/a.nii.gz` gives `a`."""
+    return _ENDING.sub("", re.split(r"[/\\]", path.rstrip("/\\"))[-1])
+
+
+def natural_order(value: object) -> list[tuple[int, str]]:
+    """A sort key that puts `fold2` before `fold10`."""
+    parts = re.split(r"([0-9]+)", str(value))
+    return [(len(part) if position % 2 else 0, part) for position, part in enumerate(parts)]
