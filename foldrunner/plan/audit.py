@@ -11,8 +11,9 @@ import numpy as np
 
 from foldrunner.errors import DataError, listing
 from foldrunner.plan.cases import Cases, is_missing
+from foldrunner.plan.datalists.decathlon import SIDES
 from foldrunner.plan.identity import fingerprint, fingerprints
-from foldrunner.plan.names import is_patient_name, quoted
+from foldrunner.plan.names import is_patient_name, is_side_name, quoted, simplified
 from foldrunner.plan.splits import Division, Indices, group_labels, is_measure
 from foldrunner.units import plural
 
@@ -68,6 +69,7 @@ def audit_splits(
         *_never_validated(cases, division),
         *(_missing_classes(division, classes) if classes else []),
         *_test_cases_in_training(cases, prints, group_column),
+        *_marked_test_cases(cases, division),
         *_crossing_patients(cases, division, group_column),
         *(_two_spellings("groups", groups) if groups else []),
         *(_two_spellings("classes", classes) if classes else []),
@@ -160,6 +162,19 @@ def _test_cases_in_training(cases: Cases, prints: list[str | None], group_column
             if shared := sorted(in_tests.intersection(map(str, cases.column(name)))):
                 examples = listing(map(quoted, shared), _EXAMPLES)
                 yield f"Test cases share their {quoted(name)} with cases in training: {examples}. {harm}"
+
+
+def _marked_test_cases(cases: Cases, division: Division) -> Iterator[str]:
+    for column in filter(is_side_name, cases.columns):
+        marked = np.array([SIDES.get(simplified(str(value))) == "test" for value in cases.column(column)])
+        trained = np.zeros(cases.count, bool)
+        for train, _ in division.sides:
+            trained[train] = True
+        if (both := np.flatnonzero(marked & trained)).size:
+            yield (
+                f"The column {quoted(column)} marks test cases that are also in training: {_some_cases(cases, both)}. "
+                "Take them out of the data."
+            )
 
 
 def _crossing_patients(cases: Cases, division: Division, group_column: Any) -> Iterator[str]:

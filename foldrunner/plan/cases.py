@@ -78,11 +78,7 @@ class Cases:
         return list(dict.fromkeys(key for row in rows if isinstance(row, Mapping) for key in row))
 
     def find_column(self, name: str) -> Any:
-        """The column of this name, else the one that differs only in letter case and spaces, else `None`."""
-        if name in self.columns:
-            return name
-        alike = [column for column in self.columns if simplified(column) == simplified(name) != ""]
-        return alike[0] if len(alike) == 1 else None
+        return _matching(name, self.columns)
 
     def column(self, name: Any) -> list[Any]:
         if self._is_frame:
@@ -102,7 +98,7 @@ class Cases:
                     values.append(source(case))
                 except Exception as error:
                     raise DataError(f"{self.place(index)}: the {argument} function failed with {error!r}") from error
-        elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1):
+        elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1) > 0:
             values = list(source.to_numpy() if _is_instance(source, "pandas", "DataFrame") else source)
             if len(values) != self.count:
                 raise DataError(f"{argument} has {len(values)} values, but the data has {self.count} cases.")
@@ -126,9 +122,9 @@ class Cases:
             owner = self.datalist.path if self.datalist else "the data"
             raise DataError(f"{argument}={quoted(name)} is not a column of {owner}. {suggest(name, self.columns)}")
         if self.rows is None and isinstance(first := self.data[0], Mapping):
-            if name not in first:
+            if (key := _matching(name, list(first))) is None:
                 raise DataError(f"{argument}={quoted(name)} is not a key of the cases. {suggest(name, first)}")
-            return [case.get(name) for case in self._each()]
+            return [case.get(key) for case in self._each()]
         raise DataError(f"{argument}={quoted(name)} names a column, but the cases have none. Pass one value per case.")
 
     def digests(self) -> tuple[str, str]:
@@ -174,6 +170,14 @@ def is_missing(value: Any) -> bool:
     if isinstance(value, (float, np.floating)):
         return bool(value != value)
     return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def _matching(name: str, columns: list[Any]) -> Any:
+    """The column of this name, else the one that differs only in letter case and spaces, else `None`."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if simplified(column) == simplified(name) != ""]
+    return alike[0] if len(alike) == 1 else None
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from foldrunner.errors import DataError, listing
 from foldrunner.plan.cases import Cases, is_missing
 from foldrunner.plan.datalists.decathlon import SIDES
-from foldrunner.plan.names import is_fold_name, natural_order, quoted, simplified
+from foldrunner.plan.names import is_fold_name, is_side_name, natural_order, quoted, simplified
 
 _TRAINING_ONLY = -1  # as in scikit-learn's PredefinedSplit
 _MOST_LIKELY_FOLDS = 20
@@ -76,7 +76,7 @@ def _likely_fold_column(cases: Cases) -> Any:
             )
             or (word[:1] in "fk" and bool(difflib.get_close_matches(word, ("fold", "kfold"), cutoff=0.75)))
         )
-        if not (is_near or word in ("split", "set", "subset", "partition")):
+        if not (is_near or is_side_name(name)):
             continue
         values = [value for value in cases.column(name) if not is_missing(value)]
         distinct = {str(_as_fold(value)) for value in values}
@@ -101,7 +101,7 @@ def from_column(cases: Cases, name: str) -> Given:
     if is_fold_name(name):
         _refuse_strays(cases, source, values)
     numbered = all(type(value) is int for value in values)
-    keys = values if numbered else [str(value) for value in values]
+    keys: list[Any] = values if numbered else [str(value) for value in values]
     folds = sorted(set(keys) - {_TRAINING_ONLY}) if numbered else sorted(set(keys), key=natural_order)
     if len(set(keys)) < 2:
         raise DataError(

@@ -70,8 +70,8 @@ def _files(value: Any) -> str | None:
 
 def fingerprints(cases: Cases) -> list[str | None]:
     # A large table of measurements is spared the walk through its rows.
-    is_frame = hasattr(cases.data, "itertuples")
-    has_no_files = is_frame and fingerprint(dict(cases.data.iloc[0].items())) is None
+    is_frame = hasattr(cases.data, "itertuples") and len(set(cases.columns)) == len(cases.columns) > 0
+    has_no_files = is_frame and fingerprint(cases.data.head(1).to_dict("records")[0]) is None
     if has_no_files or cases.rows is None:
         return [None] * cases.count
     return [fingerprint(row) for row in cases.rows]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import reprlib
 import unicodedata
+from typing import Any
 
 _PERSON = r"(patient|pat|subject|subj|sub|participant|person|individual|donor|animal)"
 _NUMBER = r"(id|uid|identifier|no|nr|num|number|code|name)"
@@ -22,13 +24,19 @@ def quoted(value: object) -> str:
     return _short.repr(value)
 
 
-def simplified(name: object) -> str:
+@functools.lru_cache(maxsize=1024, typed=True)  # asked of each key of each case
+def simplified(name: Any) -> str:
     """Equal for names that differ only in letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
 def is_fold_name(name: object) -> bool:
     return simplified(name) in ("fold", "kfold")
+
+
+def is_side_name(name: object) -> bool:
+    """Of a column that may mark cases as train, val or test."""
+    return simplified(name) in ("split", "set", "subset", "partition")
 
 
 def is_patient_name(name: object) -> bool:

@@ -26,6 +26,7 @@ from foldrunner.units import plural
 
 Indices = NDArray[np.int64]
 _DEFAULT_FOLDS = 5
+_MAX_INDICES = 200_000_000  # 1.5 GiB
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,13 @@ def divide(
         source, pairs = type(cv).__name__, _split(cv, _features(cases), groups, classes)
         repeats = getattr(cv, "n_repeats", 1)
 
-    sides = []
+    sides, indices = [], 0
     for number, pair in enumerate(itertools.islice(pairs, MAX_TRIALS + 1)):
         limit_trials(configs, number + 1)
         sides.append(_checked_pair(pair, f"Split {number} from {source}", cases.count))
+        indices += sum(map(len, sides[-1]))
+        if indices > _MAX_INDICES:
+            raise DataError(f"The splits from {source} list over {_MAX_INDICES:,} cases in all. Use fewer folds.")
     if not sides:
         raise DataError("cv gave no splits. A generator of splits can be used only once.")
 

@@ -38,6 +38,8 @@ def read_bytes(path: Path) -> bytes:
         refuse_large(path, path.stat().st_size)
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)  # a pipe has no size
+    except DataError:
+        raise
     except FileNotFoundError:
         near = suggest(path.name, (other.name for other in path.parent.glob("*")))
         raise DataError(f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}") from None
@@ -70,7 +72,7 @@ def decode(path: Path, content: bytes) -> str:
             f"{path}, line {line}: the encoding is not UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8."
         ) from None
     if "\0" in text:
-        raise DataError(f"{path} is not text. A data list is a CSV, TSV, xlsx or JSON file.")
+        raise DataError(f"{path} holds NUL bytes, so it is not text. Save the list as CSV, TSV, xlsx or JSON.")
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     if not text or text.isspace():
         raise DataError(f"{path} is empty. Export the list again.")

@@ -49,6 +49,11 @@ def read_table(path: Path, lines: list[Line], separator: str | None) -> DataList
 
     numbers = [line.number for line in body]
     values, warnings = [], []
+    if any(line.filled >= max(2, header.filled - 1) for line in lines[:at]):  # wide enough to be part of the table
+        warnings.append(
+            f"{path}: the column names are taken from row {header.number}, {header.shown()}, and the rows above it "
+            "are left out. Remove those rows, or name every column in the first."
+        )
     for position, name in names.items():
         column, doubt = columns.read_column(name, [line.cell(position) for line in body], separator)
         values.append(column)
@@ -75,7 +80,7 @@ def _has_values(line: Line) -> bool:
 
 
 def _find_header(lines: list[Line]) -> int:
-    """A title is narrower than the table. Of the wide rows above the values, the fullest holds the names."""
+    """A title is narrower than the table. Of the wide rows without values, the fullest holds the names."""
     sample = lines[:_SAMPLE_ROWS]
     width = sorted(line.filled for line in sample[len(sample) // 2 :])[len(sample) // 4]
     wide = [at for at, line in enumerate(lines[:MOST_TITLE_ROWS]) if line.filled > width / 2 or _is_indexed(line)]
@@ -84,16 +89,13 @@ def _find_header(lines: list[Line]) -> int:
     best = wide[0]
     for at in wide[1:]:
         line, rival = lines[at], lines[best]
-        if _has_known_name(line) and not _has_known_name(rival):
-            is_better = not any(is_file_name(cell) or columns.is_number(cell) for cell in line.cells)
-        else:
-            is_better = line.filled > rival.filled + _is_indexed(rival) and (
-                _has_known_name(line) or not (_has_values(line) or _has_known_name(rival))
-            )
-        if is_better:
+        if any(is_file_name(cell) or columns.is_number(cell) for cell in line.cells):
+            continue
+        is_fuller = line.filled > rival.filled + _is_indexed(rival)
+        starts_block = line.number > lines[at - 1].number + 1 and not _has_values(line)
+        known, rival_known = _has_known_name(line), _has_known_name(rival)
+        if (is_fuller and (known or not rival_known)) or (starts_block and known and not rival_known):
             best = at
-        elif _has_values(line) and line.filled >= width and at > 0 and width > 2:
-            break
     return best
 
 
@@ -103,11 +105,13 @@ def _is_indexed(line: Line) -> bool:
 
 
 def _refuse_case_as_header(path: Path, header: Line, first: Line) -> None:
-    def is_like(name: str, value: str) -> bool:
+    def is_alike(name: str, value: str) -> bool:
         shape = re.sub(r"\d", "0", name)
-        return ("0" in shape and shape == re.sub(r"\d", "0", value)) or (is_file_name(name) and is_file_name(value))
+        return "0" in shape and shape == re.sub(r"\d", "0", value)
 
-    if not _has_known_name(header) and any(map(is_like, header.cells, first.cells)):
+    pairs = list(zip(header.cells, first.cells, strict=False))
+    has_file = any(is_file_name(name) and Path(name).suffix == Path(value).suffix for name, value in pairs)
+    if has_file or (not _has_known_name(header) and any(is_alike(*pair) for pair in pairs)):
         raise DataError(
             f"{path}, row {header.number} looks like a case, not like column names: {header.shown()}. "
             "Put a row with a name for every column above the cases."
