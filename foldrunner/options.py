@@ -27,6 +27,7 @@ class Options:
     restarts: bool = True
     fail_fast: bool = False
     n_jobs: int | None = None
+    start_method: str = "spawn"
 
     @classmethod
     def parse(cls, **given: Any) -> Options:
@@ -100,4 +101,5 @@ _PARSERS: dict[str, Any] = {
     "restarts": flag,
     "fail_fast": flag,
     "n_jobs": whole_number,
+    "start_method": lambda value, name: choice(value, name, ("spawn", "forkserver")),
 }

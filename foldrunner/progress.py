@@ -37,21 +37,29 @@ class _Console(Console):
 class Progress:
     """With `shown=False`, only failures and notices."""
 
-    def __init__(self, manifest: Manifest, kept: Sequence[TrialState], *, shown: bool) -> None:
-        self.failed_now = False
-        self._manifest = manifest
+    def __init__(self, *, shown: bool) -> None:
         self._shown = shown
-        self._labels = display.Labels(manifest.configs, manifest.splits)
         self._console = _Console(stderr=True, highlight=False)
         self._live: Live | None = None
         self._notebook: Any = None
-        self._counts = Counter(state.status for state in kept if state.trial.config.requested)
-        self._total = sum(config.requested for config in manifest.configs) * len(manifest.splits)
+        self._counts: Counter[str] = Counter()
+        self._total = 0
+        self._configs: set[str] = set()
+        self._splits: set[str] = set()
         self._seconds: dict[str | None, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))  # None: any config
-        for state in kept:
-            self._note_duration(state.trial.config.id, state.result)
         self._drawn = self._heartbeat = time.monotonic()
         self._told_of_wait = False
+
+    def expect(self, manifest: Manifest, jobs: Sequence[Job], kept: Sequence[TrialState]) -> None:
+        self._manifest = manifest
+        self._labels = display.Labels(manifest.configs, manifest.splits)
+        for trial in [job.trial for job in jobs] + [state.trial for state in kept]:
+            self._total += 1
+            self._configs.add(trial.config.id)
+            self._splits.add(trial.split.name)
+        for state in kept:
+            self._counts[state.status] += 1
+            self._note_duration(state.trial.config.id, state.result)
 
     def __enter__(self) -> Progress:
         if self._shown and self._console.is_jupyter:
@@ -78,18 +86,15 @@ class Progress:
         with _despite_closed_terminal():
             self._console.print(plain(text, style), soft_wrap=True)
 
-    def announce(self, folder: Path, to_run: int, pool: GpuPool | None) -> None:
+    def announce(self, folder: Path, pool: GpuPool | None) -> None:
         if not self._shown:
             return
-        configs = sum(config.requested for config in self._manifest.configs)
-        splits = len(self._manifest.splits)
-        self._say(
-            f"{plural(configs, 'config')} x {plural(splits, 'split')} = {plural(self._total, 'trial')} in {folder}",
-            "bold",
-        )
-        if to_run < self._total:
-            self._say(f"Resuming: {self._counts['done']:,} done already, {to_run:,} to run.")
-        if earlier := len(self._manifest.configs) - configs:
+        configs, splits = len(self._configs), len(self._splits)
+        grid = f"{plural(configs, 'config')} x {plural(splits, 'split')} = " if configs * splits == self._total else ""
+        self._say(f"{grid}{plural(self._total, 'trial')} in {folder}", "bold")
+        if kept := self._counts.total():
+            self._say(f"Resuming: {self._counts['done']:,} done already, {self._total - kept:,} to run.")
+        if earlier := sum(not config.requested for config in self._manifest.configs):
             self._say(f"The tables also keep the results of {plural(earlier, 'config')} from earlier calls.")
         if pool is None:
             self._say("Trials run on the CPU.")
@@ -111,10 +116,9 @@ class Progress:
 
     def ended(self, attempt: Attempt, result: Result, again: Job | None) -> None:
         trial = attempt.job.trial
-        if not again:
+        if not again and not trial.is_prepare:
             self._counts[result.status] += 1
-            self.failed_now |= result.status in FAILED
-        self._note_duration(trial.config.id, result)
+            self._note_duration(trial.config.id, result)
         if again and result.sequel:
             if self._shown or result.sequel == "on_oom":
                 self._say(f"{trial.describe()} {_sequel_text(attempt, result, again)}", "yellow")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from foldrunner.plan import sources
 from foldrunner.plan.cases import CASE_DIGEST_LENGTH, Cases
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED, Code, DataInfo, Manifest, SplitInfo, changed_parts
+from foldrunner.store.records import FAILED, PREPARE, Code, Config, DataInfo, Manifest, SplitInfo, changed_parts
 from foldrunner.store.states import TrialState, read_states
 from foldrunner.units import plural
 from foldrunner.worker.cases import take
@@ -42,11 +42,23 @@ class Policy:
 
 
 @dataclass(frozen=True)
+class Call:
+    """What is asked for now. `adds_to_batch`: the folder's other configs were dealt with earlier in this call."""
+
+    manifest: Manifest
+    code: Code
+    prepare_code: Code
+    adds_to_batch: bool = False
+
+
+@dataclass(frozen=True)
 class Work:
     manifest: Manifest
     code: Code
+    prepare_code: Code
     jobs: list[Job]
-    kept: list[TrialState]
+    kept: list[TrialState]  # asked for, but not to be run
+    prepare: Job | None = None  # to be done before any job
 
 
 def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases: Cases | None) -> None:
@@ -96,44 +108,72 @@ def _split_difference(old: Sequence[SplitInfo], new: Sequence[SplitInfo]) -> str
     )
 
 
-def find_work(folder: RunFolder, old: Manifest | None, new: Manifest, code: Code, policy: Policy) -> Work:
+def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Policy) -> Work:
     """Writes nothing, so a refusal leaves the folder as it was."""
-    requested = {config.id for config in new.configs}
-    earlier = [
-        replace(config, requested=False) for config in (old.configs if old else []) if config.id not in requested
-    ]
-    # A config that an earlier call left out may still have its trials here.
-    states = read_states(folder, replace(new, configs=[*earlier, *new.configs]), as_writer=True)
-    with_results = {state.trial.config.id for state in states if state.status == "done"}
-    manifest = replace(new, configs=[*(config for config in earlier if config.id in with_results), *new.configs])
-
-    ids = [state.trial.id for state in states if state.trial.config.requested]
-    for unknown in sorted(policy.rerun.difference(ids)) if isinstance(policy.rerun, frozenset) else ():
-        raise ArgumentError(f"rerun names {unknown!r}, which is no trial of this run. {suggest(unknown, ids)}")
+    asked = {trial.id for trial in call.manifest.trials()}
+    for unknown in (
+        sorted(policy.rerun - asked) if isinstance(policy.rerun, frozenset) and not call.adds_to_batch else ()
+    ):
+        raise ArgumentError(f"rerun names {unknown!r}, which is no trial of this run. {suggest(unknown, asked)}")
+    manifest = replace(call.manifest, configs=_merged_configs(old.configs if old else [], call))
+    examined = [trial for trial in manifest.trials() if trial.id in asked] if call.adds_to_batch else None
+    states = read_states(folder, manifest, as_writer=True, only=examined)
+    if not call.adds_to_batch:
+        with_results = {state.trial.config.id for state in states if state.status == "done"}
+        manifest = replace(manifest, configs=[c for c in manifest.configs if c.requested or c.id in with_results])
 
     names = {state.result.code for state in states if state.latest}
-    # Modules that trials imported by a computed name are known only from their records.
-    imported = {label: part for name in names for label, part in folder.code(name).items() if part.path}
-    current = sources.refreshed(imported) | code
+    earlier = [old.code] if old and call.adds_to_batch else []
+    current = _with_imported(folder, call.code, [*earlier, *names])
     changes = {name: changed_parts(folder.code(name), current) for name in names}
 
     jobs, kept, stale = [], [], []
     for state in states:
-        done, changed = state.status == "done", bool(state.latest and changes[state.result.code])
-        if state.trial.config.requested and (policy.wants(state) or (done and changed and policy.on_change == "rerun")):
-            jobs.append(_next_job(state, changed, policy))
-        elif state.trial.config.requested or state.trial.config.id in with_results:
-            kept.append(state)
-            if done and changed:
-                stale.append(state)
+        done = state.status == "done"
+        changed = (
+            [*changes.get(state.result.code, ()), *["its composed config"] * state.input_changed]
+            if state.latest
+            else []
+        )
+        if state.trial.id in asked and (policy.wants(state) or (done and changed and policy.on_change == "rerun")):
+            jobs.append(_next_job(state, bool(changed), policy))
+            continue
+        kept += [state] * (state.trial.id in asked)
+        stale += [changed] * bool(done and changed)
     if stale and policy.on_change == "refuse":
-        parts = sorted({part for state in stale for part in changes[state.result.code]})
         raise FolderError(
-            f"{plural(len(stale), 'done trial')} in {folder.path} came from other code. Changed: {listing(parts)}.\n"
+            f"{plural(len(stale), 'done trial')} in {folder.path} came from other code. "
+            f"Changed: {listing(sorted(set().union(*stale)))}.\n"
             "Pass on_change='rerun' to train them again, on_change='keep' to keep them marked as mixed, "
             "or another folder as out."
         )
-    return Work(manifest, current, jobs, kept)
+    prepare = _prepare_job(folder, manifest, call.prepare_code) if jobs and manifest.prepare else None
+    return Work(manifest, current, call.prepare_code, jobs, kept, prepare)
+
+
+def _merged_configs(earlier: list[Config], call: Call) -> list[Config]:
+    """In the order of their first appearance."""
+    configs = {config.id: config if call.adds_to_batch else replace(config, requested=False) for config in earlier}
+    for config in call.manifest.configs:
+        known = configs.get(config.id)
+        inputs = config.inputs and ((known and known.inputs) or {}) | config.inputs
+        configs[config.id] = replace(config, inputs=inputs)
+    return list(configs.values())
+
+
+def _with_imported(folder: RunFolder, code: Code, names: Iterable[str | None]) -> Code:
+    """Modules that attempts imported by a computed name are known only from their records."""
+    imported = {label: part for name in names for label, part in folder.code(name).items() if part.path}
+    return sources.refreshed(imported) | code
+
+
+def _prepare_job(folder: RunFolder, manifest: Manifest, code: Code) -> Job | None:
+    (state,) = read_states(folder, manifest, as_writer=True, only=[PREPARE])
+    if state.status == "done" and state.folder.shared_file.exists():
+        ran = state.result.code
+        if not changed_parts(folder.code(ran), _with_imported(folder, code, [ran])):
+            return None
+    return Job(PREPARE, state.attempts + 1)
 
 
 def _next_job(state: TrialState, changed: bool, policy: Policy) -> Job:
@@ -141,7 +181,13 @@ def _next_job(state: TrialState, changed: bool, policy: Policy) -> Job:
     result, job = state.result, Job(state.trial, state.attempts + 1)
     back_to_first_rung = bool(result.overrides) and state.status in FAILED
     tainted = result.sequel == "more room" and result.allocator_ooms > 0
-    if state.status == "done" or back_to_first_rung or tainted or (changed and policy.on_change != "keep"):
+    if (
+        state.status == "done"
+        or state.input_changed
+        or back_to_first_rung
+        or tainted
+        or (changed and policy.on_change != "keep")
+    ):
         return replace(job, start_empty=True)
     return replace(
         job, inherits=result.code if changed else None, overrides=result.overrides, diagnosis=result.diagnosis

@@ -40,6 +40,7 @@ OnOom = Annotated[list[str] | None, typer.Option(help="NAME=VALUE,NAME=VALUE: a 
 Restarts = Annotated[bool | None, typer.Option("--restarts/--no-restarts", help="Restart when memory runs short.")]
 FailFast = Annotated[bool | None, typer.Option("--fail-fast/--no-fail-fast", help="Stop at the first failed trial.")]
 NJobs = Annotated[int | None, typer.Option(help="Most trials at once.")]
+StartMethod = Annotated[str | None, typer.Option(help="spawn, or forkserver for short trials.")]
 Rerun = Annotated[str, typer.Option(help="On resume: failed, none, all, or trial ids with commas.")]
 OnChange = Annotated[str, typer.Option(help="For done trials of other code: refuse, rerun or keep.")]
 ShowProgress = Annotated[bool, typer.Option(help="Show progress on stderr.")]
@@ -80,6 +81,7 @@ def run(
     seed: Seed = 0,
     param: Annotated[list[str] | None, typer.Option(help="NAME=VALUE,VALUE: an axis of the grid.")] = None,
     metric: Annotated[list[str] | None, typer.Option(help="NAME=PATTERN: read from a command's output.")] = None,
+    prepare: Annotated[str | None, typer.Option(help="MODULE:FUNCTION to run once, for trial.shared.")] = None,
     gpus: Gpus = None,
     gpu_memory: GpuMemory = None,
     memory: Memory = None,
@@ -90,6 +92,7 @@ def run(
     restarts: Restarts = None,
     fail_fast: FailFast = None,
     n_jobs: NJobs = None,
+    start_method: StartMethod = None,
     out: Out = None,
     rerun: Rerun = "failed",
     on_change: OnChange = "refuse",
@@ -121,6 +124,7 @@ def resume(
     restarts: Restarts = None,
     fail_fast: FailFast = None,
     n_jobs: NJobs = None,
+    start_method: StartMethod = None,
     rerun: Rerun = "failed",
     on_change: OnChange = "refuse",
     progress: ShowProgress = True,

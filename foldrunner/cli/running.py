@@ -35,11 +35,11 @@ def start(
     **rest: Any,
 ) -> None:
     patterns = _named(metric or [], "--metric", "'dice=Dice: ([0-9.]+)'")
+    sys.path.insert(0, os.getcwd())
     chosen: str | Command
     if len(task) == 1 and re.fullmatch(r"[^\s]+:[\w.]+", task[0]):
         if patterns:
             raise ArgumentError("--metric reads a command's output. A function returns its metrics instead.")
-        sys.path.insert(0, os.getcwd())
         chosen = task[0]
     else:
         chosen = Command(task, metrics=patterns)

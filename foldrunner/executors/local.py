@@ -2,39 +2,53 @@
 
 from __future__ import annotations
 
+import contextlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 
+from foldrunner.executors.base import Order, Outcome
 from foldrunner.options import Options
 from foldrunner.progress import Progress
-from foldrunner.scheduler.gpus import GpuPool
+from foldrunner.resume import Work
+from foldrunner.scheduler.gpus import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.loop import Scheduler
-from foldrunner.scheduler.recovery import Job
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Manifest
-from foldrunner.store.states import TrialState
 from foldrunner.system.host import signals_deferred
-from foldrunner.system.locks import FileLock
 
 
-def run_here(
-    folder: RunFolder,
-    lock: FileLock,
-    manifest: Manifest,
-    jobs: Sequence[Job],
-    kept: Sequence[TrialState],
-    options: Options,
-    pool: GpuPool | None,
-    progress: Progress,
-) -> str | None:
-    """Gives the reason, if the run stopped before every job had ended."""
-    scheduler = Scheduler(Launcher(folder, manifest, options, uuid.uuid4().hex, lock), pool, progress)
-    for state in kept:
-        scheduler.learn(state.trial.config.id, state.result)
-    scheduler.submit(jobs)
-    with signals_deferred(lambda: scheduler.stop("the run was interrupted")), progress:
-        scheduler.run()
-        if scheduler.stopped:
-            progress.notice(f"Stopped: {scheduler.stopped}. To go on: foldrunner resume {folder.path}")
-    return scheduler.stopped
+class Local:
+    @contextlib.contextmanager
+    def open(self, options: Options) -> Iterator[LocalRunner]:
+        with open_pool(options) as pool:
+            yield LocalRunner(options, pool)
+
+
+@dataclass(frozen=True)
+class LocalRunner:
+    options: Options
+    pool: GpuPool | None
+
+    def run(self, order: Order) -> Outcome:
+        progress = Progress(shown=order.show_progress)
+        launcher = Launcher(order.folder, order.work.manifest, self.options, uuid.uuid4().hex, order.lock)
+        scheduler = Scheduler(launcher, self.pool, progress, order.on_end)
+
+        def take(work: Work) -> None:
+            launcher.manifest = work.manifest
+            progress.expect(work.manifest, work.jobs, work.kept)
+            for state in work.kept:
+                scheduler.learn(state.trial.config.id, state.result)
+            scheduler.submit(work.jobs)
+
+        def take_more() -> None:
+            while work := order.more():
+                take(work)
+
+        take(order.work)
+        progress.announce(order.folder.path, self.pool)
+        with signals_deferred(lambda: scheduler.stop("the run was interrupted")), progress:
+            scheduler.run(take_more, prepare=order.work.prepare)
+            if scheduler.stopped:
+                progress.notice(f"Stopped: {scheduler.stopped}. To go on: foldrunner resume {order.folder.path}")
+        return Outcome(scheduler.stopped, scheduler.fatal)

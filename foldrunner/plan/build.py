@@ -12,7 +12,7 @@ from foldrunner.plan.audit import audit_splits
 from foldrunner.plan.cases import Cases
 from foldrunner.plan.configs import count_configs, make_configs
 from foldrunner.plan.splits import Division, Split, divide, splits_without_data
-from foldrunner.plan.task import PlannedTask, plan_task
+from foldrunner.plan.task import PlannedTask, plan_prepare, plan_task
 from foldrunner.store.folder import content_name
 from foldrunner.store.records import Config, DataInfo
 
@@ -27,6 +27,9 @@ class Plan:
     data: DataInfo | None
     allow_leakage: bool
     audit: dict[str, Any] = field(default_factory=dict)
+    prepare: PlannedTask | None = None
+    inputs: dict[str, bytes] = field(default_factory=dict)  # by trial id, for configs that have `inputs`
+    splits_may_grow: bool = False  # as when a sweep names its folds one by one
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ def make_plan(
     repeats: int = 1,
     seed: int = 0,
     params: Any = None,
+    prepare: Any = None,
 ) -> Plan:
     repeats, seed = whole_number(repeats, "repeats"), _checked_seed(seed)
     allow_leakage = flag(allow_leakage, "allow_leakage")
@@ -102,13 +106,14 @@ def make_plan(
 
     configs = make_configs(params)
     planned = plan_task(task, cases and cases.data, configs)
+    preparation = None if prepare is None else plan_prepare(prepare, cases and cases.data)
     info = None
     if cases and planned.data_payload:
         case_format = None
         if isinstance(task, command.Command) and command.uses_case_files(task):
             case_format = cases.file_format
             cases.file_content(range(cases.count))  # raises now if a case does not fit the format
-        info = DataInfo(cases.count, *cases.digests(), content_name(planned.data_payload), case_format)
+        info = DataInfo(cases.count, *cases.digests(), content_name(*planned.data_payload), case_format)
     for message in audit["warnings"]:
         warn(message)
-    return Plan(seed, configs, splits, planned, cases, info, allow_leakage, audit)
+    return Plan(seed, configs, splits, planned, cases, info, allow_leakage, audit, preparation)

@@ -20,6 +20,7 @@ from pathlib import PurePath
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from foldrunner.errors import TaskError, warn
 from foldrunner.plan import syntax
@@ -35,6 +36,7 @@ from foldrunner.plan.script import Script, calling_line
 from foldrunner.plan.sources import ModuleFinder
 from foldrunner.store.records import Code, CodePart
 from foldrunner.system.project import is_project_file
+from foldrunner.worker import mapped
 from foldrunner.worker.payload import MainModule, Overlay, fill_main_function, new_main_function
 
 _FUNCTION_ATTRIBUTES = (
@@ -52,13 +54,14 @@ _SETTING_TYPES = (type(None), int, float, str, list, tuple, dict, set, PurePath)
 @dataclass(frozen=True)
 class Packed:
     task: bytes
-    data: bytes | None
+    data: mapped.Chunks | None
     code: Code
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, packer: Packer) -> None:
-        super().__init__(file)
+    def __init__(self, file: Any, packer: Packer, buffers: mapped.Buffers | None = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers and buffers.take)
+        self._maps = buffers is not None
         self._packer = packer
         self._secrets = secrets_in_environment()
 
@@ -73,7 +76,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.FunctionType) and self._packer.sends_main and is_in_main(value):
             state = ({name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}, closure_of(value))
             return new_main_function, (value.__code__,), state, None, None, fill_main_function
-        return super().reducer_override(value)
+        reduced = mapped.reduce_for_mapping(value) if self._maps else NotImplemented
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
 class _Discard:
@@ -102,8 +106,8 @@ class Packer:
             and self._script.rebuilds(value.__qualname__.partition(".")[0])
         )
 
-    def pack(self, task: Any, data: Any, finder: ModuleFinder) -> Packed:
-        """`task` may also be a `module:function` name."""
+    def pack(self, task: Any, data: Any, finder: ModuleFinder, *, with_data: bool = True) -> Packed:
+        """`task` may also be a `module:function` name. `with_data=False` sends only what the data's classes need."""
         self._code["task"] = CodePart(self._digester.digest(task))
         for name, value in captured_by(task).items():
             if self._digester.digest(value) != self._code["task"].digest:
@@ -121,10 +125,13 @@ class Packer:
         main = MainModule(self._script and self._script.source, self._file(), package, self._cells())  # type: ignore[arg-type]
         overlay = Overlay(self._values, self._class_attributes, self._submodules())
         self._code |= finder.project_code([*self._digester.modules, *overlay.submodules])
-        return Packed(self._dump("The task", main, overlay, task), self.pack_data(data), self._code)
+        return Packed(
+            self._dump("The task", main, overlay, task), self.pack_data(data) if with_data else None, self._code
+        )
 
-    def pack_data(self, data: Any) -> bytes | None:
-        return None if data is None else self._dump("The data", data)
+    def pack_data(self, data: Any) -> mapped.Chunks | None:
+        buffers = mapped.Buffers()
+        return None if data is None else list(buffers.after(self._dump("The data", data, buffers=buffers)))
 
     def _file(self) -> str | None:
         return self._script.file if self._script else self._main.get("__file__")
@@ -224,9 +231,9 @@ class Packer:
             return error
         return None
 
-    def _dump(self, subject: str, *values: Any) -> bytes:
+    def _dump(self, subject: str, *values: Any, buffers: mapped.Buffers | None = None) -> bytes:
         buffer = io.BytesIO()
-        pickler = _Pickler(buffer, self)
+        pickler = _Pickler(buffer, self, buffers)
         try:
             for value in values:
                 pickler.dump(value)
@@ -249,7 +256,9 @@ class Packer:
 
 
 def _is_plain(data: Any) -> bool:
-    """A quick way past a long list of paths and numbers."""
+    """A quick way past a long list of paths and numbers, or a large array."""
+    if type(data) is np.ndarray:
+        return not data.dtype.hasobject
 
     class Plain(pickle.Pickler):
         def reducer_override(self, value: Any) -> Any:

@@ -9,7 +9,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from foldrunner.errors import TaskError, suggest, warn
@@ -19,6 +19,7 @@ from foldrunner.plan.payload import Packer
 from foldrunner.plan.script import main_script
 from foldrunner.store.folder import content_name
 from foldrunner.store.records import Code, Config, TaskSpec
+from foldrunner.worker.mapped import Chunks
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ class PlannedTask:
     spec: TaskSpec
     code: Code
     payload: bytes | None
-    data_payload: bytes | None
+    data_payload: Chunks | None
 
 
-def plan_task(task: Any, data: Any, configs: Sequence[Config]) -> PlannedTask:
+def plan_task(task: Any, data: Any, configs: Sequence[Config], *, with_data: bool = True) -> PlannedTask:
     import_path = [os.path.abspath(entry) for entry in sys.path]
     place: dict[str, Any] = {"cwd": os.getcwd(), "python": sys.executable, "import_path": import_path}
     if isinstance(task, Command):
@@ -44,13 +45,32 @@ def plan_task(task: Any, data: Any, configs: Sequence[Config]) -> PlannedTask:
         _check_name(task, finder)
     else:
         _check_callable(task)
-    packed = Packer(main_script()).pack(task, data, finder)
+    packed = Packer(main_script()).pack(task, data, finder, with_data=with_data)
     place |= {"argv": list(sys.argv), "payload": content_name(packed.task)}
     if isinstance(task, str):
         code = packed.code | finder.project_code([task.partition(":")[0]])
         return PlannedTask(TaskSpec("name", task, **place), code, packed.task, packed.data)
     name = getattr(task, "__qualname__", type(task).__name__)
     return PlannedTask(TaskSpec("callable", name, **place), packed.code, packed.task, packed.data)
+
+
+def plan_prepare(prepare: Any, data: Any) -> PlannedTask:
+    if not isinstance(prepare, str) and not _takes_one_argument(prepare):
+        raise TaskError(f"prepare must be a function of one argument, the data, or 'module:function', not {prepare!r}.")
+    planned = plan_task(prepare, data, [], with_data=False)
+    # Its parts join the task's in one record, where these labels would clash.
+    own = {"task": "prepare"} | {label: f"{label} of prepare" for label in planned.code if label.startswith("captured")}
+    return replace(planned, code={own.get(label, label): part for label, part in planned.code.items()})
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except ValueError:  # a built-in without a signature
+        return True
+    except TypeError:
+        return False
+    return True
 
 
 def _check_callable(task: Any) -> None:
@@ -60,16 +80,9 @@ def _check_callable(task: Any) -> None:
     name = getattr(task, "__name__", "the task")
     if inspect.iscoroutinefunction(task) or inspect.isgeneratorfunction(task):
         raise TaskError(f"{name} must be a plain function that returns its metrics, without async or yield.")
-    try:
+    if not _takes_one_argument(task):
         signature = inspect.signature(task, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return
-    try:
-        signature.bind(None)
-    except TypeError:
-        raise TaskError(
-            f"{name}{signature} must take one argument, the Trial. Parameters arrive as trial.params."
-        ) from None
+        raise TaskError(f"{name}{signature} must take one argument, the Trial. Parameters arrive as trial.params.")
 
 
 def _check_name(name: str, finder: sources.ModuleFinder) -> None:

@@ -9,6 +9,12 @@ from pathlib import Path
 from foldrunner.store.records import ATTEMPT_VARIABLE
 
 _STARTUP_FOLDER = str(Path(__file__).parents[1] / "worker" / "startup")
+# With these, Lightning, torch and others take a trial for one rank of a larger launch and wait for the rest.
+_RANK_VARIABLES = {
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"),
+    *("SLURM_STEP_NUM_TASKS", "SLURM_TASKS_PER_NODE", "PMI_RANK", "PMI_SIZE", "PMIX_RANK"),
+}
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -32,7 +38,7 @@ def attempt_environment(
     environment = {
         "PYTHONUNBUFFERED": "1",  # so that the log is whole after a crash
         "PYTHONHASHSEED": "0",  # so that the order of a set is the same in every attempt
-        **inherited,
+        **{name: value for name, value in inherited.items() if name not in _RANK_VARIABLES},
         **threads,
         ATTEMPT_VARIABLE: str(attempt),
         "CUDA_VISIBLE_DEVICES": ",".join(cards),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,20 +18,23 @@ from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import AttemptSpec, CodePart, Manifest, changed_parts
+from foldrunner.store.records import AttemptSpec, CodePart, Manifest, TaskSpec, changed_parts
 from foldrunner.store.timeline import Timeline
 from foldrunner.system.locks import FileLock
 from foldrunner.system.memory import available_bytes
 from foldrunner.system.processes import ProcessTree, python_running
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launcher:
     folder: RunFolder
     manifest: Manifest
     options: Options
     writer: str
     lock: FileLock
+
+    def task(self, job: Job) -> TaskSpec:
+        return self.manifest.prepare if job.trial.is_prepare and self.manifest.prepare else self.manifest.task
 
     def start(
         self, job: Job, grant: Grant | None, port: int, threads: Mapping[str, str], on_exit: Callable[[], None]
@@ -45,18 +49,20 @@ class Launcher:
             gpu_budget=budget,
             allocator_cap=allocator_cap(budget) if budget else None,
             gpu_capacity=min(filter(None, (card.capacity for card in grant.cards)), default=None) if grant else None,
-            ram_budget=self.options.memory,
+            ram_budget=None if job.trial.is_prepare else self.options.memory,
             ram_capacity=available_bytes(),
         )
         spec = AttemptSpec(
             config=job.trial.config,
             split=job.trial.split,
             number=job.attempt,
-            task=self.manifest.task,
+            task=self.task(job),
             data_payload=self.manifest.data.payload if self.manifest.data else None,
             code=self._code(job),
             writer=self.writer,
             started=time.time(),
+            host=socket.gethostname(),
+            has_shared=self.manifest.prepare is not None and not job.trial.is_prepare,
             cards=[card.uuid for card in grant.cards] if grant else [],
             gpu_budget=budget,
             allocator_cap=timeline.allocator_cap,
@@ -77,7 +83,9 @@ class Launcher:
         return Attempt(job, spec, folder, tree, port, Recorder(folder, timeline, spec.started), grant)
 
     def _code(self, job: Job) -> str:
-        code = sources.refreshed(self.folder.code(self.manifest.code))
+        code = sources.refreshed(
+            self.folder.code(self.manifest.prepare_code if job.trial.is_prepare else self.manifest.code)
+        )
         if job.inherits:
             older = self.folder.code(job.inherits)
             # Begun by one version and finished by another, so equal to neither.
@@ -88,7 +96,7 @@ class Launcher:
         return self.folder.write_code(code)
 
     def _argv(self, job: Job) -> list[str]:
-        task, split, data = self.manifest.task, job.trial.split, self.manifest.data
+        task, split, data = self.task(job), job.trial.split, self.manifest.data
         if task.kind != "command":
             return python_running("foldrunner.worker.main", task.python)
         work = self.folder.trial(job.trial.id).work

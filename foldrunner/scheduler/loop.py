@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -24,7 +24,7 @@ from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.recovery import Job
 from foldrunner.scheduler.watch import GpuWatch, HostWatch, Watch
 from foldrunner.store.files import is_disk_full
-from foldrunner.store.records import FAILED, Result, changed_parts
+from foldrunner.store.records import FAILED, PREPARE, Result, TrialRef, changed_parts
 from foldrunner.system import host
 
 _TICK_SECONDS = 0.2
@@ -43,8 +43,19 @@ class Observer(Protocol):
 class Scheduler:
     """`submit` and `run` may be called in turn as often as new trials turn up."""
 
-    def __init__(self, launcher: Launcher, pool: GpuPool | None, observer: Observer) -> None:
+    def __init__(
+        self,
+        launcher: Launcher,
+        pool: GpuPool | None,
+        observer: Observer,
+        on_end: Callable[[TrialRef, Result], None] = lambda trial, result: None,
+    ) -> None:
         self.stopped: str | None = None  # why no more attempts start
+        self.fatal = False  # fail_fast fired, or prepare failed
+        self._on_end = on_end
+        self._prepare: Job | None = None
+        self._drain_until: float | None = None
+        self._drain_reason = ""
         self._launcher = launcher
         self._folder = launcher.folder
         self._options = options = launcher.options
@@ -69,6 +80,7 @@ class Scheduler:
         for job in jobs:
             self._queues.setdefault(job.trial.config.id, deque()).append(job)
             self._queued += 1
+        self._at_once = max(self._at_once, self._queued + len(self._running))
 
     def learn(self, config: str, result: Result) -> None:
         """Take in a done trial, of this call or an earlier one."""
@@ -79,8 +91,15 @@ class Scheduler:
         """Safe in a signal handler."""
         self.stopped = self.stopped or reason
 
-    def run(self) -> None:
-        self._at_once = self._queued
+    def drain(self, reason: str, seconds: float) -> None:
+        """Start nothing more, and stop trials at their next checkpoint or after `seconds`. Safe in a signal handler."""
+        self._drain_reason = reason
+        self._drain_until = self._drain_until or time.monotonic() + seconds
+
+    def run(self, take_more: Callable[[], None] = lambda: None, prepare: Job | None = None) -> None:
+        """`take_more` is called on every round, and may `submit`."""
+        self._prepare = prepare
+        self.submit([prepare] if prepare else [])
         with contextlib.ExitStack() as stack:
             options = self._options
             watches: list[Watch] = [HostWatch(self._attempts, self._notify, options.memory, options.timeout)]
@@ -90,13 +109,27 @@ class Scheduler:
                 stack.enter_context(watch)
             stack.callback(self._wind_up)
             self._publish()
-            while (self._queued or self._running) and not self.stopped:
+            while not self.stopped:
                 self._wake.clear()
                 self._collect()
-                self._fill()
+                take_more()
+                if not (self._queued or self._running):
+                    break
+                if self._drain_until is None:
+                    self._fill()
+                else:
+                    self._go_on_draining(self._drain_until)
                 self._look_around(watches)
-                if self._running or self._queued:
+                if not self.stopped:
                     self._wake.wait(_TICK_SECONDS)
+
+    def _go_on_draining(self, deadline: float) -> None:
+        for attempt in self._running:
+            if attempt.folder.restart_request() is None:
+                with contextlib.suppress(OSError):
+                    attempt.folder.request_restart(self._drain_reason)
+        if not self._running or time.monotonic() > deadline:
+            self.stop(self._drain_reason)
 
     def _attempts(self) -> list[Attempt]:
         return list(self._running)
@@ -165,7 +198,7 @@ class Scheduler:
         no_room: set[int | None] = set()
         if self._pool:
             self._pool.note_usage({one.tree.root: one.usage.gpu_by_own_account for one in self._running})
-        for config in list(self._queues):
+        for config in [PREPARE.config.id] if self._prepare else list(self._queues):
             while config in self._queues:
                 if self.stopped or len(self._running) == most:
                     return
@@ -184,6 +217,8 @@ class Scheduler:
     def _try_to_start(self, config: str, guess: int | None) -> bool:
         pool, grant = self._pool, None
         at_once = min(self._at_once, self._options.n_jobs or (self._at_once if pool else 1))
+        if self._prepare:
+            at_once = 1
         try:
             if pool:
                 budgets = pool.same_budget(guess) if self._guesses else pool.fixed_budgets
@@ -247,9 +282,19 @@ class Scheduler:
         if again:
             self._queues.setdefault(config, deque()).appendleft(again)
             self._queued += 1
+        elif job.trial.is_prepare:
+            self._prepare = None
+            if result.status in FAILED:
+                self._fail(f"prepare failed: {result.error}")
         elif result.status in FAILED and self._options.fail_fast:
-            self.stop(f"fail_fast stopped the run when {attempt.job.trial.id} failed")
+            self._fail(f"fail_fast stopped the run when {job.trial.id} failed")
         self._observer.ended(attempt, result, again)
+        if not again and not job.trial.is_prepare:
+            self._on_end(job.trial, result)
+
+    def _fail(self, reason: str) -> None:
+        self.fatal = self.fatal or not self.stopped
+        self.stop(reason)
 
     def _record(self, attempt: Attempt, result: Result) -> Result:
         code = verdict.code_that_ran(self._folder.code(attempt.spec.code), result)

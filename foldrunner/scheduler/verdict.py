@@ -51,6 +51,7 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
         allocator_ooms=own.ooms if own else 0,
         resident_peak=None,
         overrides=attempt.spec.overrides,
+        input_digest=attempt.spec.trial.input_digest,
     )
 
 

@@ -78,7 +78,7 @@ class HostWatch(Watch):
                 self._check_memory(attempt, pids, self._paces[attempt.tree.root])
 
     def _check_time(self, attempt: Attempt, pace: _Pace) -> None:
-        if self._timeout is not None and attempt.seconds > self._timeout:
+        if self._timeout is not None and not attempt.job.trial.is_prepare and attempt.seconds > self._timeout:
             attempt.stop("timeout", f"it ran past its timeout of {format_duration(self._timeout)}")
         if pace.finished_at is None and attempt.folder.result_file.exists():
             pace.finished_at = attempt.seconds
@@ -91,25 +91,26 @@ class HostWatch(Watch):
             attempt.tree.stop()
 
     def _check_memory(self, attempt: Attempt, pids: set[int], pace: _Pace) -> None:
+        limit = None if attempt.job.trial.is_prepare else self._limit  # prepare holds all the data at once
         usage, quick = attempt.usage, memory.quick_reading(pids)
         usage.peak_mapped_files = max(usage.peak_mapped_files, quick.mapped_files)
         held = quick.at_most
         if len(pids) > 1:
             now = time.monotonic()
             grown = held - pace.at_most_then
-            may_be_over = self._limit is not None and (usage.ram or 0) + grown > self._limit
+            may_be_over = limit is not None and (usage.ram or 0) + grown > limit
             if now < pace.next_exact and not may_be_over:
                 return
             pace.at_most_then, held = held, memory.exact_bytes(pids)
-            if self._limit is not None and held > self._limit:
+            if limit is not None and held > limit:
                 # Shares of a page add up to more than one if a process ends between two of the readings.
                 held = min(held, memory.exact_bytes(pids))
             pace.next_exact = now + max(0.5, 100 * (time.monotonic() - now))
         usage.ram, usage.peak_ram = held, max(held, usage.peak_ram or 0)
         attempt.recorder.add(ram=held)
-        if self._limit is not None and held > self._limit:
+        if limit is not None and held > limit:
             attempt.stop(
-                "ram_oom", f"it used {format_size(held)} of host memory, over its limit of {format_size(self._limit)}"
+                "ram_oom", f"it used {format_size(held)} of host memory, over its limit of {format_size(limit)}"
             )
 
 

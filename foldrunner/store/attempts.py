@@ -165,8 +165,14 @@ class TrialFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.work = path / "files"  # trial.dir
+        self.input_file = path / "input.pickle"
+        self.shared_file = self.work / "shared.pickle"  # of the one that stands for prepare
         self.checkpoint = self.work / "checkpoint.foldrunner"
         self.metrics_file = self.work / "metrics.json"
+
+    def write_input(self, content: bytes) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        files.publish(self.input_file, content, private=True)
 
     def attempt(self, number: int) -> AttemptFolder:
         return AttemptFolder(self.path / f"attempt-{number}")

@@ -18,11 +18,15 @@ from foldrunner.store.attempts import DAMAGE, TrialFolder
 from foldrunner.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo
 from foldrunner.system.locks import FileLock, is_held
 
+_OWN_NAMES = {"trials", "payloads", "splits", "code", "report.html", "writer.json", "cancel.json"}
 _LOCK_PATIENCE_SECONDS = 4.0  # a killed writer's trials hold the lock until they are gone
 
 
-def content_name(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def content_name(*chunks: bytes | memoryview) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()[:16]
 
 
 def _code_file_content(code: Code) -> bytes:
@@ -62,12 +66,13 @@ class RunFolder:
     # The one writer
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[FileLock]:
+    def writing(self, *, beside_others: bool = False) -> Iterator[FileLock]:
         """Become the folder's only writer. Refuses a folder that holds anything but a run."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             names = set(os.listdir(self.path))
-            if names and not names & {self._lock.name, self._manifest.name}:
+            in_the_way = names & _OWN_NAMES if beside_others else names
+            if in_the_way and not names & {self._lock.name, self._manifest.name}:
                 raise FolderError(
                     f"{self.path} is not empty and is not a run folder, so it is left alone. "
                     "Pass a new or empty folder as out."
@@ -135,20 +140,26 @@ class RunFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         """Call last: it makes the files that it names current, and drops payloads that it does not name."""
         files.publish_json(self._manifest, manifest.to_json())
-        wanted = {manifest.task.payload, manifest.data and manifest.data.payload}
+        wanted = {
+            manifest.task.payload,
+            manifest.data and manifest.data.payload,
+            manifest.prepare and manifest.prepare.payload,
+        }
         for path in (self.path / "payloads").glob("*.pickle"):
             if path.stem not in wanted:
                 path.unlink()
 
-    def _add(self, path: Path, content: bytes, *, private: bool = False) -> None:
+    def _add(self, path: Path, *chunks: bytes | memoryview, private: bool = False) -> None:
         path.parent.mkdir(exist_ok=True)
-        files.publish(path, content, private=private)
+        with files.publishing(path, private=private) as file:
+            file.writelines(chunks)
 
     def payload_file(self, name: str) -> Path:
         return self.path / "payloads" / f"{name}.pickle"
 
-    def write_payload(self, name: str, content: bytes) -> None:
-        self._add(self.payload_file(name), content, private=True)
+    def write_payload(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
+        if not self.payload_file(name).exists():  # named after its content
+            self._add(self.payload_file(name), *chunks, private=True)
 
     def _split_file(self, split: SplitInfo) -> Path:
         return self.path / "splits" / f"{split.name}.json"

@@ -58,9 +58,12 @@ class Config:
     id: str
     params: dict[str, Any]
     requested: bool = True  # False: only an earlier call asked for it, and its results are kept
+    # Where each trial has an input of its own, as a Hydra job has its composed config: that input's digest, by
+    # the name of the split. The config then has only those splits.
+    inputs: dict[str, str] | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"id": self.id, "params": tag_tuples(self.params), "requested": self.requested}
+        return {**vars(self), "params": tag_tuples(self.params)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Config:
@@ -95,10 +98,23 @@ class TrialRef:
     def id(self) -> str:
         return f"{self.config.id}-{self.split.name}"
 
+    @property
+    def input_digest(self) -> str | None:
+        return (self.config.inputs or {}).get(self.split.name)
+
+    @property
+    def is_prepare(self) -> bool:
+        return self.config.id == PREPARE.config.id
+
     def describe(self) -> str:
+        if self.is_prepare:
+            return "prepare"
         repeat = f"repeat {self.split.repeat}, " if self.split.repeat else ""
         params = f", {self.config.describe()}" if self.config.params else ""
         return f"{self.id} ({repeat}fold {self.split.fold}{params})"
+
+
+PREPARE = TrialRef(Config("prepare", {}), SplitInfo(0, 0, seed=0))  # runs, logs and fails as a trial does
 
 
 @dataclass(frozen=True)
@@ -158,9 +174,17 @@ class Manifest:
     version: str
     allow_leakage: bool = False
     audit: dict[str, Any] = field(default_factory=dict)  # of the splits
+    provenance: dict[str, str] = field(default_factory=dict)
+    prepare: TaskSpec | None = None
+    prepare_code: str | None = None
 
     def trials(self) -> list[TrialRef]:
-        return [TrialRef(config, split) for config in self.configs for split in self.splits]
+        return [
+            TrialRef(config, split)
+            for config in self.configs
+            for split in self.splits
+            if config.inputs is None or split.name in config.inputs
+        ]
 
     def to_json(self) -> dict[str, Any]:
         converted = {"configs": [config.to_json() for config in self.configs], "options": tag_tuples(self.options)}
@@ -175,6 +199,7 @@ class Manifest:
             splits=[_build(SplitInfo, split) for split in stored["splits"]],
             configs=[Config.from_json(config) for config in stored["configs"]],
             task=_build(TaskSpec, stored["task"]),
+            prepare=stored["prepare"] and _build(TaskSpec, stored["prepare"]),
             options=restore_tuples(stored["options"]),
         )
 
@@ -191,6 +216,8 @@ class AttemptSpec:
     code: str
     writer: str
     started: float
+    host: str
+    has_shared: bool = False
     cards: list[str] = field(default_factory=list)
     gpu_budget: int | None = None
     allocator_cap: int | None = None
@@ -230,6 +257,7 @@ class Result:
     code: str | None = None
     diagnosis: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
+    input_digest: str | None = None
     sequel: Sequel | None = None
     # From the worker to the parent only: the project modules it imported, as [path, mtime, size],
     # and the kernel's high-water mark of its resident memory with the part that is mapped files.

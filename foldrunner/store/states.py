@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,17 +28,23 @@ class TrialState:
         return self.trial.config.params | self.result.overrides
 
     @property
+    def input_changed(self) -> bool:
+        return self.latest is not None and self.result.input_digest != self.trial.input_digest
+
+    @property
     def attempts(self) -> int:
         return self.latest.number if self.latest else 0
 
 
-def read_states(folder: RunFolder, manifest: Manifest, *, as_writer: bool = False) -> list[TrialState]:
+def read_states(
+    folder: RunFolder, manifest: Manifest, *, as_writer: bool = False, only: Sequence[TrialRef] | None = None
+) -> list[TrialState]:
     """`as_writer`: the caller holds the lock itself, so nothing is running."""
     writer = folder.writer()
     live_writer = writer.get("id") if not as_writer and folder.has_writer() else None
     unstarted = Result("cancelled", error=writer["stopped"]) if writer.get("stopped") else Result("pending")
     states = []
-    for trial in manifest.trials():
+    for trial in manifest.trials() if only is None else only:
         trial_folder = folder.trial(trial.id)
         if attempts := trial_folder.attempts():
             result = _standing(attempts[-1], live_writer, writer.get("diagnoses", {}))
@@ -54,7 +61,11 @@ def _standing(attempt: AttemptFolder, live_writer: str | None, diagnoses: dict[s
         if spec and spec.writer == live_writer:
             return Result("running", overrides=spec.overrides, diagnosis=diagnoses.get(spec.trial.id))
         result = result or Result("cancelled", error="the run was killed while it was running")
-        result = replace(result, code=spec.code, overrides=spec.overrides) if spec else result
+        result = (
+            replace(result, code=spec.code, overrides=spec.overrides, input_digest=spec.trial.input_digest)
+            if spec
+            else result
+        )
     if result.sequel or (live_writer and result.status == "cancelled"):
         return replace(result, status="pending", error=None)
     return result

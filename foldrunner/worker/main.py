@@ -31,8 +31,19 @@ def load_task(trial: Trial) -> Callable[..., Any]:
     sys.path[:] = task.import_path
     sys.argv[:] = task.argv
     seed_everything(trial.seed)
-    loaded = payload.load_task(trial._run.payload_file(task.payload)) if task.payload else None
-    return payload.find_by_name(task.name) if task.kind == "name" or loaded is None else loaded
+    file = trial._run.payload_file(task.payload) if task.payload else trial._folder.trial.input_file
+    loaded = payload.load_task(file)
+    return payload.find_by_name(task.name) if task.kind == "name" else loaded
+
+
+def _run(trial: Trial) -> dict[str, float]:
+    task = load_task(trial)
+    if not trial._spec.trial.is_prepare:
+        return returned_metrics(task(trial), trial._reported)
+    from foldrunner.worker.preparing import run_prepare
+
+    run_prepare(task, trial._data, trial._folder.trial.shared_file)
+    return {}
 
 
 def main() -> None:
@@ -42,7 +53,7 @@ def main() -> None:
     imported = watch_imports()
     pid = os.getpid()
     try:
-        result = Result("done", returned_metrics(load_task(trial)(trial), trial._reported))
+        result = Result("done", _run(trial))
     except Restart:
         result = Result("cancelled")
     except BaseException as error:

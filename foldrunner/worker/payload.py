@@ -20,6 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.errors import TaskError
+from foldrunner.worker import mapped
+
+replayed_names: set[str] = set()  # that the script bound in this process
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ def _replay(script: MainModule) -> types.ModuleType:
             if isinstance(statement, ast.If) and is_guard(statement):
                 statement.test = _Imported().visit(statement.test)
         exec(compile(tree, script.file, "exec", dont_inherit=True), vars(main))
+        replayed_names.update(vars(main))
     return main
 
 
@@ -105,6 +109,7 @@ def load_task(path: Path) -> Callable[..., Any]:
         for name in overlay.submodules:
             importlib.import_module(name)
         vars(main).update(overlay.values)
+        replayed_names.difference_update(overlay.values)
         for name, attributes in overlay.class_attributes.items():
             for attribute, value in attributes.items():
                 setattr(getattr(main, name), attribute, value)
@@ -113,8 +118,7 @@ def load_task(path: Path) -> Callable[..., Any]:
 
 
 def load_data(path: Path) -> Any:
-    with open(path, "rb") as file:
-        return _Unpickler(file).load()
+    return mapped.load(path, _Unpickler)
 
 
 def find_by_name(name: str) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from foldrunner.errors import FoldrunnerError
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.files import is_disk_full
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import ATTEMPT_VARIABLE, Report
+from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Report
 from foldrunner.store.timeline import Finding
 from foldrunner.system.memory import own_bytes
 from foldrunner.worker import payload, predictions
@@ -96,6 +96,11 @@ class Trial:
     def val(self) -> Any:
         """The validation cases, in the kind of container given; `None` in a run without data."""
         return None if self._data is None else take(self._data, self.val_indices)
+
+    @functools.cached_property
+    def shared(self) -> Any:
+        """What `prepare` returned, or `None`. All trials map one copy; what a trial writes stays its own."""
+        return payload.load_data(self._run.trial(PREPARE.id).shared_file) if self._spec.has_shared else None
 
     def report(self, step: float, **metrics: Any) -> None:
         """Record progress. If the task returns `None`, the last value of each metric is its result."""

@@ -1,0 +1,181 @@
+"""Takes plans through the store to an executor. Every front end goes through here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from foldrunner import __version__
+from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, warn
+from foldrunner.executors.base import Executor, Order, Outcome, Runner
+from foldrunner.executors.local import Local
+from foldrunner.options import Options
+from foldrunner.plan import sources
+from foldrunner.plan.build import Plan
+from foldrunner.results import caveats
+from foldrunner.results.run import Run
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.resume import Call, Policy, Work, find_work, refuse_other_identity
+from foldrunner.store.folder import RunFolder, code_name
+from foldrunner.store.records import ATTEMPT_VARIABLE, Manifest, Result, TrialRef
+from foldrunner.system.locks import FileLock
+from foldrunner.system.provenance import provenance
+
+
+def refuse_recursion() -> None:
+    if ATTEMPT_VARIABLE in os.environ:
+        raise TaskError(
+            "run_folds() was called inside a trial, which would start runs without end. "
+            'If a module makes the call as it is imported, put it under: if __name__ == "__main__":'
+        )
+
+
+@contextlib.contextmanager
+def conduct(
+    out: str | os.PathLike[str] | None,
+    options: Options,
+    policy: Policy,
+    *,
+    progress: bool = True,
+    executor: Executor | None = None,
+    beside_others: bool = False,
+) -> Iterator[Conductor]:
+    """Holds the run folder for the block. `beside_others`: it may hold other files, as a Hydra sweep's does."""
+    refuse_recursion()
+    if out is not None and not (isinstance(out, (str, os.PathLike)) and os.fspath(out)):
+        raise ArgumentError(f"out={out!r} must be the path of a folder.")
+    with (executor or Local()).open(options) as runner:
+        folder = RunFolder.new_under(Path("runs")) if out is None else RunFolder(out)
+        with folder.writing(beside_others=beside_others) as lock:
+            if not lock.supported:
+                warn(f"The file system of {folder.path} has no locks, so a second run on it would go unnoticed.")
+            yield Conductor(folder, lock, runner, options, policy, progress)
+
+
+class Conductor:
+    """`run` may be called once per batch of a sweep. The batches add up to one run."""
+
+    def __init__(
+        self, folder: RunFolder, lock: FileLock, runner: Runner, options: Options, policy: Policy, progress: bool
+    ) -> None:
+        self.folder = folder
+        self._lock = lock
+        self._runner = runner
+        self._options = options
+        self._policy = policy
+        self._progress = progress
+        self._manifest = folder.manifest() if folder.has_manifest() else None
+        self._is_first_batch = True
+        self._outcome = Outcome()
+
+    def run(
+        self,
+        plan: Plan,
+        *,
+        more: Callable[[], Plan | None] = lambda: None,
+        on_end: Callable[[TrialRef, Result], None] = lambda trial, result: None,
+    ) -> Outcome:
+        """`more` is polled for further plans while trials run. `on_end` hears of kept trials too."""
+
+        def admit(plan: Plan) -> Work:
+            work = self._admit(plan)
+            for state in work.kept:
+                on_end(state.trial, state.result)
+            return work
+
+        def more_work() -> Work | None:
+            further = more()
+            return None if further is None else admit(further)
+
+        self._outcome = self._runner.run(Order(self.folder, self._lock, admit(plan), self._progress, more_work, on_end))
+        return self._outcome
+
+    def resume(self) -> Outcome:
+        """Go on with the task and data that the folder holds."""
+        old = self.folder.manifest()
+        for needed in (old.task.cwd, *([] if old.task.kind == "command" else [old.task.python])):
+            if not os.path.exists(needed):
+                raise FolderError(f"The run used {needed}, which is not there now. Make the same call again to resume.")
+        new = replace(
+            old, configs=[config for config in old.configs if config.requested], options=asdict(self._options)
+        )
+        code, prepare_code = (
+            sources.refreshed(self.folder.code(name)) if name else {} for name in (old.code, old.prepare_code)
+        )
+        work = self._store(find_work(self.folder, old, Call(new, code, prepare_code), self._policy))
+        self._outcome = self._runner.run(Order(self.folder, self._lock, work, self._progress))
+        return self._outcome
+
+    def conclude(self) -> Run:
+        """The run, after warning of whatever bears on its tables."""
+        run, snapshot = Run(self.folder.path), Snapshot(self.folder, as_writer=True)
+        if self._outcome.fatal:
+            raise RunFailed(f"{self._outcome.stopped}. {caveats.unfinished(snapshot.requested)}", run)
+        if not any(state.status == "done" for state in snapshot.requested):
+            raise RunFailed(f"No trial is done in {self.folder.path}. {caveats.unfinished(snapshot.requested)}", run)
+        run._warn_of_caveats(as_writer=True)
+        return run
+
+    def _admit(self, plan: Plan) -> Work:
+        old, new = self._manifest, self._manifest_of(plan)
+        if old and plan.splits_may_grow and not old.data:
+            splits = {split.name: split for split in (*old.splits, *new.splits)}.values()
+            new = replace(new, splits=sorted(splits, key=lambda split: (split.repeat, split.fold)))
+            old = replace(old, splits=new.splits)
+        if old:
+            refuse_other_identity(self.folder, old, new, plan.cases)
+        prepare_code = plan.prepare.code if plan.prepare else {}
+        call = Call(new, plan.task.code | prepare_code, prepare_code, adds_to_batch=not self._is_first_batch)
+        return self._store(find_work(self.folder, old, call, self._policy), plan)
+
+    def _manifest_of(self, plan: Plan) -> Manifest:
+        known = self._manifest.provenance if self._manifest and not self._is_first_batch else None
+        return Manifest(
+            seed=plan.seed,
+            data=plan.data,
+            splits=[split.info(plan.seed) for split in plan.splits],
+            configs=plan.configs,
+            task=plan.task.spec,
+            code=code_name(plan.task.code),
+            options=asdict(self._options),
+            version=__version__,
+            allow_leakage=plan.allow_leakage,
+            audit=plan.audit,
+            provenance=known or provenance(plan.task.spec.cwd),
+            prepare=plan.prepare.spec if plan.prepare else None,
+        )
+
+    def _store(self, work: Work, plan: Plan | None = None) -> Work:
+        folder = self.folder
+        try:
+            if plan:
+                self._store_plan(plan, work)
+            prepare_code = folder.write_code(work.prepare_code) if work.manifest.prepare else None
+            self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
+            folder.write_manifest(self._manifest)
+        except OSError as error:
+            raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
+        self._is_first_batch = False
+        return replace(work, manifest=self._manifest)
+
+    def _store_plan(self, plan: Plan, work: Work) -> None:
+        folder = self.folder
+        for task in filter(None, (plan.task, plan.prepare)):
+            if task.payload and task.spec.payload:
+                folder.write_payload(task.spec.payload, [task.payload])
+        for job in work.jobs:
+            if job.trial.id in plan.inputs:
+                folder.trial(job.trial.id).write_input(plan.inputs[job.trial.id])
+        if not (plan.data and plan.cases and plan.task.data_payload and self._is_first_batch):
+            return
+        folder.write_payload(plan.data.payload, plan.task.data_payload)
+        for split in plan.splits:
+            assert split.train is not None and split.val is not None
+            info, sides = split.info(plan.seed), {"train": split.train.tolist(), "val": split.val.tolist()}
+            folder.write_indices(info, **sides)
+            if plan.data.case_format:
+                for side, indices in sides.items():
+                    folder.write_cases(info, side, plan.data.case_format, plan.cases.file_content(indices))
