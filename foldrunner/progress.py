@@ -27,6 +27,7 @@ _REDRAW_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 300.0  # of a log, which has no table
 _TAIL_LINES = 15
 _RECENT = 20
+_STARTUP_WORTH_A_WORD = 3.0  # seconds
 
 
 class _Console(Console):
@@ -44,6 +45,7 @@ class Progress:
         self._notebook: Any = None
         self._counts: Counter[str] = Counter()
         self._total = 0
+        self._startup = self._busy = 0.0
         self._configs: set[str] = set()
         self._splits: set[str] = set()
         self._seconds: dict[str | None, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))  # None: any config
@@ -81,6 +83,15 @@ class Progress:
                 self._notebook.update(plain(""))
         if self._shown:
             self._say(self._tally())
+            self._mention_startup()
+
+    def _mention_startup(self) -> None:
+        is_spawn = self._manifest.options["start_method"] == "spawn"
+        if is_spawn and self._startup > max(self._busy / 3, _STARTUP_WORTH_A_WORD) and self._total > 1:
+            self._say(
+                f"Starting processes took {self._startup / self._busy:.0%} of the trials' time. "
+                'start_method="forkserver" imports the libraries only once.'
+            )
 
     def _say(self, text: str, style: str = "") -> None:
         with _despite_closed_terminal():
@@ -116,6 +127,8 @@ class Progress:
 
     def ended(self, attempt: Attempt, result: Result, again: Job | None) -> None:
         trial = attempt.job.trial
+        self._startup += result.startup_seconds or 0
+        self._busy += result.seconds or 0
         if not again and not trial.is_prepare:
             self._counts[result.status] += 1
             self._note_duration(trial.config.id, result)

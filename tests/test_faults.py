@@ -57,8 +57,9 @@ def bus_error(trial):
         pytest.param(lambda t: bytearray(2**60), "ram_oom", "MemoryError", id="MemoryError"),
     ],
 )
-def test_a_fault(fault, status, cause, capsys):
-    row = run_with_fault(fault)
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_fault(fault, status, cause, method, capsys):
+    row = run_with_fault(fault, start_method=method)
     assert row["status"] == status
     assert cause in row["error"]
     shown = capsys.readouterr().err

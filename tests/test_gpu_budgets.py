@@ -12,7 +12,8 @@ CARD = "def train(trial):\n    mark(f'card-{trial.fold}', os.environ['CUDA_VISIB
 BLIND = "NVML cannot tell which process holds GPU memory"
 
 
-def test_a_trial_over_budget_is_stopped_in_half_a_second_and_its_neighbour_goes_on(project, gpus):
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_trial_over_budget_is_stopped_in_half_a_second_and_its_neighbour_goes_on(project, gpus, method):
     gpus.add()
     process = project.start_study(
         """
@@ -35,7 +36,7 @@ def test_a_trial_over_budget_is_stopped_in_half_a_second_and_its_neighbour_goes_
                 os._exit(0)
             hang()
         """,
-        "cv=2, gpu_memory='2GiB'",
+        f"cv=2, gpu_memory='2GiB', start_method={method!r}",
     )
 
     pid, over_at = wait_for_mark("over").split()
@@ -53,6 +54,14 @@ def test_only_inherited_cards_are_leased_and_by_uuid(project, gpus, monkeypatch,
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{cards[2][:14]},{cards[0]}" if visible == "uuids" else visible)
     project.study(CARD, "cv=4")
     assert set(marks("card-*")) == {cards[0], cards[2]}
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_script_that_chooses_its_cards_does_not_undo_the_lease(project, gpus, method):
+    cards = [gpus.add() for _ in range(3)]
+    body = CARD.replace("return 1", "meet('both', trial.fold, 2)\n    return 1")
+    project.study("os.environ['CUDA_VISIBLE_DEVICES'] = '1,2'\n" + body, f"cv=2, start_method={method!r}")
+    assert sorted(marks("card-*")) == sorted(cards[1:])
 
 
 def test_gpus_0_hides_the_cards_and_needs_no_working_driver(project, gpus):

@@ -38,8 +38,13 @@ def wait_for_end(processes, seconds):
             process.kill()
 
 
+@pytest.fixture(params=["spawn", "forkserver"])
+def method(request):
+    return f"start_method={request.param!r}"
+
+
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
-def test_no_descendant_outlives_the_parent(project, name):
+def test_no_descendant_outlives_the_parent(project, name, method):
     loader = """
     import torch
     batches = iter(torch.utils.data.DataLoader(range(100), num_workers=2))
@@ -56,7 +61,7 @@ def train(trial):
     mark("ready")
     hang()
 """,
-        "cv=3",
+        f"cv=3, {method}",
     )
     parent = project.start(
         sys.executable, script, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -72,13 +77,13 @@ def train(trial):
     assert project.column("status")[:2] == ["done", "cancelled"]
 
 
-def test_a_trial_that_ends_normally_leaves_nothing(project):
-    project.study(STRAYS + "def train(trial):\n    leave_strays()\n    return 1")
+def test_a_trial_that_ends_normally_leaves_nothing(project, method):
+    project.study(STRAYS + "def train(trial):\n    leave_strays()\n    return 1", method)
     assert project.column("status") == ["done"]
     assert [pid for pid in marks("pid-*") if psutil.pid_exists(int(pid))] == []
 
 
-def test_a_killed_keeper_takes_its_trial_along(project):
+def test_a_killed_keeper_takes_its_trial_along(project, method):
     parent = project.start_study(
         STRAYS
         + """
@@ -91,7 +96,7 @@ def train(trial):
     mark("keeper", os.getppid())
     hang()
 """,
-        "cv=2",
+        f"cv=2, {method}",
     )
     keeper = psutil.Process(int(wait_for_mark("keeper")))
     family = keeper.children(recursive=True)

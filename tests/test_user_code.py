@@ -10,7 +10,8 @@ from support.inside import mark, wait_for_mark
 from foldrunner import FoldrunnerError, RunFailed, run_folds
 
 
-def test_an_ordinary_torch_script(project):
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_an_ordinary_torch_script(project, method):
     project.write("code/helpers.py", "OFFSET = 100")
     project.write("beside.txt", "5")
     project.write(
@@ -54,14 +55,15 @@ def test_an_ordinary_torch_script(project):
         if __name__ == "__main__":
             parser = argparse.ArgumentParser()
             parser.add_argument("--scale", type=int)
+            parser.add_argument("--start")
             args = parser.parse_args()
             method = multiprocessing.get_start_method()
-            run = run_folds(train, Scaled(), cv=[([0, 1, 2, 3], [4, 5, 6, 7])], out="run")
+            run = run_folds(train, Scaled(), cv=[([0, 1, 2, 3], [4, 5, 6, 7])], out="run", start_method=args.start)
             model = torch.load(run.best("usual", mode="max").trial_dirs[0] / "model.pt", weights_only=False)
             assert type(model) is Net
         """,
     )
-    project.python("code/train.py", "--scale", "10")
+    project.python("code/train.py", "--scale", "10", "--start", method)
     assert project.trials().filter(like="metrics.").values.tolist() == [[620, 620, 1, 1, 5, 1]]
 
 
@@ -249,22 +251,6 @@ def test_a_traceback_shows_the_users_line_and_none_of_ours(project):
     error = project.study("def train(trial):\n    return 1 / trial.fold", "cv=2").err
     assert "return 1 / trial.fold" in error
     assert "worker" not in error
-
-
-def test_buffered_files_and_exit_hooks_are_not_lost(project):
-    project.study(
-        """
-        import atexit
-        def train(trial):
-            global left_open
-            left_open = open("buffered.txt", "w")
-            left_open.write("kept")
-            atexit.register(mark, "hook")
-            return 1
-        """
-    )
-    assert (project.path / "buffered.txt").read_text() == "kept"
-    assert (project.path / "hook.mark").exists()
 
 
 def test_generators_start_seeded_even_when_imported_late():

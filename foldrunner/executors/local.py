@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foldrunner.executors.base import Order, Outcome
 from foldrunner.options import Options
@@ -14,24 +14,28 @@ from foldrunner.resume import Work
 from foldrunner.scheduler.gpus import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.loop import Scheduler
+from foldrunner.scheduler.starters import Starters
 from foldrunner.system.host import signals_deferred
 
 
 class Local:
     @contextlib.contextmanager
     def open(self, options: Options) -> Iterator[LocalRunner]:
-        with open_pool(options) as pool:
-            yield LocalRunner(options, pool)
+        with open_pool(options) as pool, contextlib.closing(Starters(options.start_method)) as starters:
+            yield LocalRunner(options, pool, starters)
 
 
 @dataclass(frozen=True)
 class LocalRunner:
     options: Options
     pool: GpuPool | None
+    starters: Starters = field(default_factory=lambda: Starters("spawn"))
 
     def run(self, order: Order) -> Outcome:
         progress = Progress(shown=order.show_progress)
-        launcher = Launcher(order.folder, order.work.manifest, self.options, uuid.uuid4().hex, order.lock)
+        launcher = Launcher(
+            order.folder, order.work.manifest, self.options, uuid.uuid4().hex, order.lock, self.starters
+        )
         scheduler = Scheduler(launcher, self.pool, progress, order.on_end)
 
         def take(work: Work) -> None:

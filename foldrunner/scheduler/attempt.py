@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from foldrunner.scheduler.gpus import Grant
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
+from foldrunner.scheduler.starters import Setting
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import AttemptSpec, Status
 from foldrunner.system.memory import kills_by_the_system
@@ -34,6 +35,7 @@ class Attempt:
     folder: AttemptFolder
     tree: ProcessTree
     port: int
+    setting: Setting
     recorder: Recorder
     grant: Grant | None = None
     usage: Usage = field(default_factory=Usage)

@@ -32,18 +32,18 @@ def thread_settings(inherited: Mapping[str, str], cpus: int | None, cores: int, 
     return {name: str(max(1, cores // at_once)) for name in _THREAD_VARIABLES if name not in inherited}
 
 
-def attempt_environment(
-    inherited: Mapping[str, str], attempt: Path, cards: Sequence[str], port: int, threads: Mapping[str, str]
-) -> dict[str, str]:
+def own_environment(attempt: Path, port: int) -> dict[str, str]:
+    """What no library reads as it loads, so that a process which was started early can still be given it."""
+    return {ATTEMPT_VARIABLE: str(attempt), "MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}  # PET: torchrun
+
+
+def base_environment(inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str]) -> dict[str, str]:
     environment = {
         "PYTHONUNBUFFERED": "1",  # so that the log is whole after a crash
         "PYTHONHASHSEED": "0",  # so that the order of a set is the same in every attempt
         **{name: value for name, value in inherited.items() if name not in _RANK_VARIABLES},
         **threads,
-        ATTEMPT_VARIABLE: str(attempt),
         "CUDA_VISIBLE_DEVICES": ",".join(cards),
-        "MASTER_PORT": str(port),
-        "PET_MASTER_PORT": str(port),  # torchrun's --master-port
     }
     if cards:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited.get("PYTHONPATH")]))

@@ -5,24 +5,24 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from foldrunner.options import Options
 from foldrunner.plan import sources
 from foldrunner.plan.command import substitute
 from foldrunner.scheduler.attempt import Attempt
-from foldrunner.scheduler.environment import attempt_environment
+from foldrunner.scheduler.environment import base_environment, own_environment
 from foldrunner.scheduler.gpus import Grant
 from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
+from foldrunner.scheduler.starters import Setting, Starters
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import AttemptSpec, CodePart, Manifest, TaskSpec, changed_parts
 from foldrunner.store.timeline import Timeline
 from foldrunner.system.locks import FileLock
 from foldrunner.system.memory import available_bytes
-from foldrunner.system.processes import ProcessTree, python_running
 
 
 @dataclass
@@ -32,13 +32,20 @@ class Launcher:
     options: Options
     writer: str
     lock: FileLock
+    starters: Starters = field(default_factory=lambda: Starters("spawn"))
+    inherited: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+    def setting(self, job: Job, cards: Sequence[str], threads: Mapping[str, str]) -> Setting:
+        return self.starters.setting(self.task(job), base_environment(self.inherited, cards, threads))
+
+    def is_ready(self, job: Job, setting: Setting) -> bool:
+        # A template would take as long to start as the one process that prepare needs.
+        return self.task(job).kind == "command" or job.trial.is_prepare or self.starters.is_ready(setting)
 
     def task(self, job: Job) -> TaskSpec:
         return self.manifest.prepare if job.trial.is_prepare and self.manifest.prepare else self.manifest.task
 
-    def start(
-        self, job: Job, grant: Grant | None, port: int, threads: Mapping[str, str], on_exit: Callable[[], None]
-    ) -> Attempt:
+    def start(self, job: Job, grant: Grant | None, port: int, setting: Setting) -> Attempt:
         trial = self.folder.trial(job.trial.id)
         if job.attempt > 1:
             left_over = trial.work if job.start_empty else trial.metrics_file
@@ -71,16 +78,12 @@ class Launcher:
         )
         folder = trial.attempt(job.attempt)
         folder.create(spec)
-        tree = ProcessTree(
-            self._argv(job),
-            cwd=spec.task.cwd,
-            env=attempt_environment(os.environ, folder.path, spec.cards, port, threads),
-            log=folder.log,
-            result=folder.result_file,
-            locks=[self.lock.descriptor, *([grant.held.lock.descriptor] if grant else [])],
-            on_exit=on_exit,
-        )
-        return Attempt(job, spec, folder, tree, port, Recorder(folder, timeline, spec.started), grant)
+        own, lock = own_environment(folder.path, port), self.lock.descriptor
+        if spec.task.kind == "command":
+            tree = self.starters.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
+        else:
+            tree = self.starters.start(setting, own, folder, lock)
+        return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant)
 
     def _code(self, job: Job) -> str:
         code = sources.refreshed(
@@ -97,8 +100,6 @@ class Launcher:
 
     def _argv(self, job: Job) -> list[str]:
         task, split, data = self.task(job), job.trial.split, self.manifest.data
-        if task.kind != "command":
-            return python_running("foldrunner.worker.main", task.python)
         work = self.folder.trial(job.trial.id).work
         values = {
             **job.params,

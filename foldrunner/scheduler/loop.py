@@ -71,6 +71,8 @@ class Scheduler:
         self._published = 0.0
         self._cores = host.usable_cores()
         self._at_once = 1
+        self._starters = launcher.starters
+        self._starters.notify, self._starters.wake = self._notify, self._wake.set
         self._guesses = None
         if pool and options.gpu_memory == AUTO:
             capacities = sorted((card.capacity or 0 for card in pool.driver.cards), reverse=True)
@@ -117,6 +119,7 @@ class Scheduler:
                     break
                 if self._drain_until is None:
                     self._fill()
+                    self._start_successors_early()
                 else:
                     self._go_on_draining(self._drain_until)
                 self._look_around(watches)
@@ -182,6 +185,7 @@ class Scheduler:
             self.stop("the run was interrupted")
         for attempt in self._running:
             attempt.stop("cancelled", self.stopped or "")
+        self._starters.dismiss_standbys()
         while self._running:
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
@@ -228,6 +232,10 @@ class Scheduler:
                     return False
                 at_once = min(at_once, placement.slots(pool.driver.cards, pool.count, budgets))
             attempt = self._start(self._queues[config][0], grant, at_once)
+            if attempt is None:
+                if grant:
+                    grant.held.release()
+                return False
         except OSError as error:
             if grant:
                 grant.held.release()
@@ -243,10 +251,26 @@ class Scheduler:
         self._observer.started(attempt)
         return True
 
-    def _start(self, job: Job, grant: Grant | None, at_once: int) -> Attempt:
+    def _start(self, job: Job, grant: Grant | None, at_once: int) -> Attempt | None:
+        """`None` while a fork server is still importing."""
+        launcher = self._launcher
+        threads = thread_settings(launcher.inherited, self._options.cpus, self._cores, at_once)
+        setting = launcher.setting(job, [card.uuid for card in grant.cards] if grant else [], threads)
+        if not launcher.is_ready(job, setting):
+            if self._pool and self._pool.count == 1:  # let the other cards' templates import meanwhile
+                for card in self._pool.driver.cards[:at_once]:
+                    launcher.is_ready(job, launcher.setting(job, [card.uuid], threads))
+            return None
         port = grant.held.lease.port if grant else host.free_port({attempt.port for attempt in self._running})
-        threads = thread_settings(os.environ, self._options.cpus, self._cores, at_once)
-        return self._launcher.start(job, grant, port, threads, self._wake.set)
+        return launcher.start(job, grant, port, setting)
+
+    def _start_successors_early(self) -> None:
+        """The next attempt will most likely get the cards and threads of one that is running now."""
+        settings = [attempt.setting for attempt in self._running if not attempt.job.trial.is_prepare]
+        current = [
+            one for one in settings if one == self._starters.setting(self._launcher.manifest.task, dict(one.env))
+        ]
+        self._starters.stand_by(current[: self._queued], self._folder.path, self._launcher.lock.descriptor)
 
     def _cannot_start(self, error: OSError) -> None:
         """Running trials may free what is missing as they end, so they are never stopped for this."""
@@ -270,6 +294,8 @@ class Scheduler:
     def _close(self, attempt: Attempt, result: Result) -> None:
         job, budget, checkpoints = attempt.job, attempt.spec.gpu_budget, attempt.folder.checkpoint_state()
         config = job.trial.config.id
+        if attempt.setting.libraries and (reason := attempt.folder.cold_start()):
+            self._starters.stop_preloading(reason)
         sequel = recovery.sequel(job, result, checkpoints, self._options, guessed=bool(self._guesses and budget))
         if self._guesses and budget and sequel == "more room":
             self._guesses.outgrown(config, budget, result.peak_gpu_bytes)

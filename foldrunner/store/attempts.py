@@ -126,6 +126,13 @@ class AttemptFolder:
     def peaks(self) -> dict[str, int]:
         return files.read_json_if_sound(self.path / "peaks.json")
 
+    def note_cold_start(self, reason: str) -> None:
+        """From the task to the parent: its libraries must not be imported ahead of its code."""
+        files.publish_json(self.path / "cold-start.json", {"reason": reason}, durable=False)
+
+    def cold_start(self) -> str | None:
+        return files.read_json_if_sound(self.path / "cold-start.json").get("reason")
+
     def request_restart(self, reason: str) -> None:
         """From the parent to the task: end after the next save."""
         files.publish_json(self.path / "restart.json", {"reason": reason}, durable=False)
@@ -150,6 +157,11 @@ class AttemptFolder:
                     total.ooms + one.ooms,
                 )
         return total
+
+
+def new_standby_log(run: Path) -> Path:
+    """For a process that does not know its attempt yet. It is renamed to that attempt's log."""
+    return run / "trials" / f".standby-{os.urandom(8).hex()}.log"
 
 
 def _parse_reports(lines: Iterable[str | bytes]) -> Iterator[Report]:

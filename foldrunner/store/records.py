@@ -138,6 +138,7 @@ class TaskSpec:
     argv: list[str]  # a command's template, or else the caller's sys.argv
     payload: str | None = None
     patterns: dict[str, str] = field(default_factory=dict)
+    libraries: list[str] = field(default_factory=list)  # that can be imported ahead of the user's code
 
 
 @dataclass(frozen=True)
@@ -251,6 +252,7 @@ class Result:
     metrics: dict[str, float] = field(default_factory=dict)
     error: str | None = None
     seconds: float | None = None
+    startup_seconds: float | None = None
     peak_gpu_bytes: int | None = None
     peak_ram_bytes: int | None = None
     allocator_ooms: int = 0

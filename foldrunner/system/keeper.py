@@ -3,13 +3,15 @@
 On Linux it adopts orphans, so nothing escapes by `setsid` or a double fork. It outlives a killed parent
 just long enough to clean up.
 
-Standard input: a line of JSON with the order, then `KILL` to end the tree at once, or end of file to ask
-first. Standard output: a line of JSON with how the child ended. Standard error is the attempt's log.
+Standard input, in lines: the order as JSON; for a child that was started early, more JSON once it is to begin;
+then `KILL` to end the tree at once, or end of file to ask first. Standard output: JSON with how the child
+ended. Standard error is the attempt's log.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -17,17 +19,34 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, BinaryIO, NoReturn
 
-KILL = b"k"
+KILL = b"kill\n"
 _GRACE_SECONDS = 1.5
 _CONFIRM_SECONDS = 30.0  # a process stuck in the kernel does not die even of SIGKILL
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def die_with_parent() -> None:
+    if _LIBC:
+        _LIBC.prctl(_PR_SET_PDEATHSIG, 9, 0, 0, 0)
+
+
+def _adopt_orphans() -> None:
+    if _LIBC:
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 class _Keeper:
-    def __init__(self, order: dict[str, Any]) -> None:
+    def __init__(
+        self, order: dict[str, Any], orders: BinaryIO, pid: int, child: subprocess.Popen[bytes] | None
+    ) -> None:
         self.order = order
+        self.orders = orders
+        self.pid = pid
+        self.child = child
         self.wake = threading.Event()
         self.asked_to_stop = False
         self.kill_now = False
@@ -35,53 +54,39 @@ class _Keeper:
         self.returncode: int | None = None
         self.childless = threading.Event()
 
-    def run(self) -> dict[str, Any]:
-        # A plain handler, unlike "ignore", is not inherited by the child.
+    def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._on_signal)
-        try:
-            self.child = self._start()
-        except OSError as error:
-            return {"error": f"{error.filename or self.order['argv'][0]}: {error.strerror}"}
         for watch in (self._listen, self._reap):
             threading.Thread(target=watch, daemon=True).start()
-        while not self.wake.wait(0.25) and not self.asked_to_stop and os.getppid() == self.order["parent"]:
+        while not self.wake.wait(0.25) and not self.asked_to_stop and self._parent_lives():
             if sys.platform != "linux":
                 self._living()  # orphans are not adopted here, so note them while they are still in the tree
 
         # A task may catch SIGTERM and return half-trained numbers. Those are no result.
-        interrupted = self.returncode is None and not os.path.exists(self.order["result"])
+        result = self.order["result"] or ""
+        interrupted = self.returncode is None and not os.path.exists(result)
         self._end_tree()
         if interrupted:
             with contextlib.suppress(OSError):
-                os.unlink(self.order["result"])
-        return {"returncode": self.returncode, "interrupted": interrupted}
+                os.unlink(result)
+        _finish({"returncode": self.returncode, "interrupted": interrupted})
 
     def _on_signal(self, *_: object) -> None:
         self.asked_to_stop = True
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        die_with_keeper = None
+    def _parent_lives(self) -> bool:
+        """End of file says so sooner, unless the parent has forked and its fork holds the pipe."""
         if sys.platform == "linux":
-            import ctypes
-
-            prctl = ctypes.CDLL(None).prctl
-            prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-            def die_with_keeper() -> None:
-                prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-
-        return subprocess.Popen(
-            self.order["argv"],
-            cwd=self.order["cwd"],
-            env=self.order["env"],
-            stdin=subprocess.DEVNULL,
-            stdout=sys.stderr,
-            start_new_session=True,  # `kill 0` in a shell script must not reach the keeper
-            preexec_fn=die_with_keeper,
-        )
+            return os.path.exists(f"/proc/{self.order['parent']}")
+        return sys.platform == "win32" or bool(os.getppid() == self.order["parent"])
 
     def _listen(self) -> None:
-        self.kill_now = os.read(0, 1) == KILL
+        while (line := self.orders.readline()).startswith(b"{") and line.endswith(b"\n"):
+            self.order |= json.loads(line)
+            if self.child and self.child.stdin:
+                with contextlib.suppress(OSError), self.child.stdin as begin:
+                    begin.write(line)
+        self.kill_now = line == KILL
         self.wake.set()
 
     def _reap(self) -> None:
@@ -89,11 +94,11 @@ class _Keeper:
             with contextlib.suppress(ChildProcessError):
                 while True:
                     pid, status = os.wait()
-                    if pid == self.child.pid:
-                        self.returncode = self.child.returncode = os.waitstatus_to_exitcode(status)
+                    if pid == self.pid:
+                        self.returncode = os.waitstatus_to_exitcode(status)
                         self.wake.set()
             self.childless.set()
-        else:
+        elif self.child:
             self.returncode = self.child.wait()
             self.wake.set()
 
@@ -106,11 +111,11 @@ class _Keeper:
         return list(self.known)
 
     def _end_tree(self) -> None:
-        if self.returncode is not None and self.childless.wait(0.02):
-            return
         if self.kill_now and self.returncode is None and sys.platform != "win32":
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.child.pid, signal.SIGKILL)  # before the slower search for strays
+                os.killpg(self.pid, signal.SIGKILL)  # before the slower search for strays
+        if (self.kill_now or self.returncode is not None) and self.childless.wait(0.02):
+            return
         if not self.kill_now:
             self._signal_all("terminate")
             self._wait_for_end(_GRACE_SECONDS)
@@ -135,15 +140,46 @@ class _Keeper:
         return not psutil.wait_procs(self._living(), seconds)[1]
 
 
-def main() -> None:
-    line = b""
-    while not line.endswith(b"\n"):
-        if not (chunk := os.read(0, 65536)):
-            return
-        line += chunk
-        if line.endswith(b"\n" + KILL):  # stopped before it began
-            return
-    outcome = _Keeper(json.loads(line)).run()
+def _finish(outcome: dict[str, Any]) -> NoReturn:
     with contextlib.suppress(OSError):
         os.write(1, json.dumps(outcome).encode())
     os._exit(0)
+
+
+def main() -> None:
+    orders = sys.stdin.buffer
+    line = orders.readline()
+    if not line.endswith(b"\n"):
+        return
+    order = json.loads(line)
+    _adopt_orphans()
+    try:
+        child = subprocess.Popen(
+            order["argv"],
+            cwd=order["cwd"],
+            env=order["env"],
+            stdin=subprocess.DEVNULL if order["result"] else subprocess.PIPE,
+            stdout=sys.stderr,
+            start_new_session=True,  # `kill 0` in a shell script must not reach the keeper
+            preexec_fn=die_with_parent if _LIBC else None,
+        )
+    except OSError as error:
+        _finish({"error": f"{error.filename or order['argv'][0]}: {error.strerror}"})
+    _Keeper(order, orders, child.pid, child).run()
+
+
+def keep_a_fork(order: dict[str, Any], fork: Callable[[], int]) -> None:
+    """This process becomes the keeper. Returns only in its child, which is set up as a spawned one is."""
+    _adopt_orphans()
+    if pid := fork():
+        _Keeper(order, open(0, "rb"), pid, None).run()  # noqa: SIM115
+    if sys.platform != "win32":
+        os.setsid()
+    die_with_parent()
+    os.dup2(2, 1)
+    close_input()
+
+
+def close_input() -> None:
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)

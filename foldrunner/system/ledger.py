@@ -1,6 +1,6 @@
 """GPU leases of all runs on this machine, whoever started them, so that no memory is promised twice.
 
-A lease is a file that counts while it is locked. The parent and the attempt's keeper both hold the lock.
+A lease is a file that counts while it is locked.
 """
 
 from __future__ import annotations
@@ -31,19 +31,19 @@ class Lease:
 class HeldLease:
     def __init__(self, path: Path, lease: Lease) -> None:
         self._path = path
-        self.lock = FileLock(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-        self.lock.acquire()
+        self._lock = FileLock(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        self._lock.acquire()
         path.chmod(0o644)
         self.write(lease)
 
     def write(self, lease: Lease) -> None:
         """Only during a turn, since this is not atomic."""
         self.lease = lease
-        os.lseek(self.lock.descriptor, 1, os.SEEK_SET)  # Windows forbids reading the locked first byte
-        os.write(self.lock.descriptor, json.dumps(asdict(lease)).ljust(1024).encode())
+        os.lseek(self._lock.descriptor, 1, os.SEEK_SET)  # Windows forbids reading the locked first byte
+        os.write(self._lock.descriptor, json.dumps(asdict(lease)).ljust(1024).encode())
 
     def release(self) -> None:
-        self.lock.close()
+        self._lock.close()
         with contextlib.suppress(OSError):
             self._path.unlink()
 

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from foldrunner.system.processes import python_running
+from foldrunner.system.interpreter import python_running
 
 _PATIENCE_SECONDS = 30.0
 

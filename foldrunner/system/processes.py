@@ -13,21 +13,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 
+from foldrunner.system.interpreter import python_running
 from foldrunner.system.keeper import KILL
-
-_PACKAGE_PARENT = str(Path(__file__).parents[2])
-
-
-def python_running(module: str, python: str = sys.executable) -> list[str]:
-    """A command that calls `main()` of one of our modules, with nothing of the user's on the import path yet."""
-    code = (
-        f"import sys; sys.path.insert(0, {_PACKAGE_PARENT!r}); import foldrunner; "
-        f"sys.path[:] = [p for p in sys.path[1:] if p]; from {module} import main; main()"
-    )
-    return [python, "-c", code]
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -96,40 +87,27 @@ class ProcessTree:
     """A command and all that it starts, under a keeper. Ends when this process does."""
 
     def __init__(
-        self,
-        argv: Sequence[str],
-        *,
-        cwd: str,
-        env: Mapping[str, str],
-        log: Path,
-        result: Path,
-        locks: Sequence[int],
-        on_exit: Callable[[], None],
+        self, root: int, orders: IO[bytes], replies: IO[bytes], reap: Callable[[], int], on_exit: Callable[[], None]
     ) -> None:
-        with open(log, "ab") as output:
-            self._keeper = subprocess.Popen(
-                python_running("foldrunner.system.keeper"),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=output,
-                bufsize=0,
-                pass_fds=() if sys.platform == "win32" else locks,
-                start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops trials in order
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
-        self.root = self._keeper.pid
+        self.root = root  # the keeper
         self.exit: Exit | None = None
+        self._orders = orders
         self._members: dict[int, psutil.Process] = {}
         self._stopping = threading.Lock()
-        order = {"argv": list(argv), "cwd": cwd, "env": dict(env), "result": str(result), "parent": os.getpid()}
+        self._waiter = threading.Thread(target=self._wait, args=(replies, reap, on_exit), daemon=True)
+        self._waiter.start()
+
+    def order(self, **order: object) -> None:
         self._send(json.dumps(order).encode() + b"\n")
-        threading.Thread(target=self._wait, args=(on_exit,), daemon=True).start()
+
+    def begin(self, env: Mapping[str, str], result: Path) -> None:
+        """Tell a process that was started early which attempt it is."""
+        self.order(env=dict(env), result=str(result))
 
     def _send(self, message: bytes) -> None:
-        assert self._keeper.stdin is not None
         with contextlib.suppress(OSError, ValueError):  # the keeper has ended, or was told already
             while message:
-                message = message[self._keeper.stdin.write(message) :]
+                message = message[self._orders.write(message) :]
 
     def remember(self, pids: Iterable[int]) -> None:
         """Note the tree's present members, to be ended from here should the keeper be killed."""
@@ -140,18 +118,19 @@ class ProcessTree:
         self._members = members
 
     def stop(self, *, at_once: bool = False) -> None:
-        assert self._keeper.stdin is not None
         with self._stopping:
             if at_once:
                 self._send(KILL)
             with contextlib.suppress(OSError):
-                self._keeper.stdin.close()
+                self._orders.close()
 
-    def _wait(self, on_exit: Callable[[], None]) -> None:
-        assert self._keeper.stdout is not None
-        with self._keeper.stdout as output:
-            said = output.read()
-        returncode = self._keeper.wait()
+    def wait(self) -> None:
+        self._waiter.join()
+
+    def _wait(self, replies: IO[bytes], reap: Callable[[], int], on_exit: Callable[[], None]) -> None:
+        with replies:
+            said = replies.read()
+        returncode = reap()
         self.stop()
         if not said:
             for process in self._members.values():
@@ -159,3 +138,30 @@ class ProcessTree:
                     process.kill()  # psutil checks that the pid has not been recycled
         self.exit = Exit(**json.loads(said)) if said else Exit(returncode or None, interrupted=not returncode)
         on_exit()
+
+
+def start_tree(
+    argv: Sequence[str],
+    cwd: str,
+    env: Mapping[str, str],
+    log: Path,
+    result: Path | None,
+    locks: Sequence[int],
+    on_exit: Callable[[], None],
+) -> ProcessTree:
+    """Without a `result`, the process gets a pipe on which to wait for `begin`. `locks` last as long as the tree."""
+    with open(log, "ab") as output:
+        keeper = subprocess.Popen(
+            python_running("foldrunner.system.keeper"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            bufsize=0,
+            pass_fds=() if sys.platform == "win32" else locks,
+            start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops trials in order
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+    assert keeper.stdin and keeper.stdout
+    tree = ProcessTree(keeper.pid, keeper.stdin, keeper.stdout, keeper.wait, on_exit)
+    tree.order(argv=list(argv), cwd=cwd, env=dict(env), result=result and str(result), parent=os.getpid())
+    return tree

@@ -4,56 +4,86 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import json
 import os
+import select
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
-from foldrunner.store.records import OUT_OF_MEMORY, Result
+from foldrunner.store.records import ATTEMPT_VARIABLE, OUT_OF_MEMORY, Result
+from foldrunner.system.interpreter import python_running
+from foldrunner.system.keeper import close_input
 from foldrunner.system.memory import own_resident_peak
 from foldrunner.worker import payload
 from foldrunner.worker.allocator import watch_allocator
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import memory_failure
 from foldrunner.worker.imports import watch_imports
+from foldrunner.worker.leaving import leave
 from foldrunner.worker.metrics import MetricError, returned_metrics
+from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
 from foldrunner.worker.seeding import seed_everything
 from foldrunner.worker.trial import Trial, current_trial
 
 _MAX_ERROR_CHARACTERS = 2000
 
 
-def load_task(trial: Trial) -> Callable[..., Any]:
+def adopt(start: dict[str, Any]) -> None:
+    """Look like the caller's process."""
+    sys.path[:], sys.argv[:] = start["import_path"], start["argv"]
+    watch_imports()
+
+
+def load_task(
+    trial: Trial, preloaded: Sequence[str] = (), start_over: Callable[[str], object] = lambda reason: None
+) -> Callable[..., Any]:
     task = trial._spec.task
-    sys.path[:] = task.import_path
-    sys.argv[:] = task.argv
     seed_everything(trial.seed)
-    file = trial._run.payload_file(task.payload) if task.payload else trial._folder.trial.input_file
-    loaded = payload.load_task(file)
-    return payload.find_by_name(task.name) if task.kind == "name" else loaded
-
-
-def _run(trial: Trial) -> dict[str, float]:
-    task = load_task(trial)
-    if not trial._spec.trial.is_prepare:
-        return returned_metrics(task(trial), trial._reported)
-    from foldrunner.worker.preparing import run_prepare
-
-    run_prepare(task, trial._data, trial._folder.trial.shared_file)
-    return {}
+    with loading_user_code(preloaded, start_over):
+        loaded = payload.load_task(
+            trial._run.payload_file(task.payload) if task.payload else trial._folder.trial.input_file
+        )
+        return payload.find_by_name(task.name) if task.kind == "name" else loaded
 
 
 def main() -> None:
     faulthandler.enable()  # a segfault then leaves its Python stack in the log
-    trial = current_trial()
+    start, environment = json.loads(sys.argv[1]), dict(os.environ)
+    is_early = ATTEMPT_VARIABLE not in environment
+    adopt(start)
+    # Also when not started early, so that results never depend on how a process was started.
+    unfit = preload(start["libraries"], has_time=lambda: is_early and not select.select([0], [], [], 0)[0])
+    if is_early:
+        if (has_started_cuda() and not select.select([0], [], [], 0)[0]) or not (order := sys.stdin.readline()):
+            os._exit(0)
+        close_input()
+        own = json.loads(order)["env"]
+        os.environ.update(own)
+        environment |= own
+    run_attempt(start, environment, unfit)
+
+
+def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str | None = None) -> NoReturn:
+    faulthandler.enable()
+    trial, pid, first_line = current_trial(), os.getpid(), None
+
+    def start_over(reason: str) -> None:
+        trial._folder.note_cold_start(reason)
+        os.chdir(trial._spec.task.cwd)
+        command = [*python_running(__name__), json.dumps(start | {"libraries": []})]
+        os.execve(command[0], command, environment)
+
+    if unfit:
+        start_over(unfit)
     allocator = watch_allocator() if trial._spec.cards else None
-    imported = watch_imports()
-    pid = os.getpid()
     try:
-        result = Result("done", _run(trial))
+        tasks = [load_task(trial, start["libraries"], start_over)]
+        first_line = time.time()
+        result = Result("done", _run(tasks.pop(), trial))  # popped, so that its objects are finalized before the exit
     except Restart:
         result = Result("cancelled")
     except BaseException as error:
@@ -64,14 +94,32 @@ def main() -> None:
             with contextlib.suppress(MemoryError):
                 trial._note_findings(trial._inspector.after_failure(error))
     if os.getpid() != pid:  # the task forked, and the child came back here too
-        return
+        sys.exit(0)
     if allocator:
         allocator.write_reading()
-    seconds = time.time() - trial._spec.started
+    imported, started = dict(watch_imports()), trial._spec.started
     trial._folder.write_result(
-        replace(result, seconds=seconds, imported=dict(imported), resident_peak=own_resident_peak())
+        replace(
+            result,
+            seconds=time.time() - started,
+            startup_seconds=first_line and first_line - started,
+            imported=imported,
+            resident_peak=own_resident_peak(),
+        )
     )
-    sys.exit(0 if result.status == "done" else 1)
+    status = int(result.status != "done")
+    if sys.platform == "win32":
+        sys.exit(status)
+    leave(status, imported)
+
+
+def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
+    if not trial._spec.trial.is_prepare:
+        return returned_metrics(task(trial), trial._reported)
+    from foldrunner.worker.preparing import run_prepare
+
+    run_prepare(task, trial._data, trial._folder.trial.shared_file)
+    return {}
 
 
 def _failure(error: BaseException) -> Result:

@@ -5,11 +5,14 @@ multiprocessing does that for spawned loader workers, and Lightning for further 
 
 import sys
 
-from foldrunner.worker.main import load_task
+from foldrunner.worker.main import adopt, load_task
 from foldrunner.worker.trial import current_trial
 
-if __name__ == "__main__":
-    load_task(current_trial())(current_trial())  # another rank: the first one writes the result
-elif __name__ == "__mp_main__":
-    load_task(current_trial())
-    globals().update(vars(sys.modules["__main__"]))
+if __name__ in ("__main__", "__mp_main__"):
+    _trial = current_trial()
+    adopt({"import_path": _trial._spec.task.import_path, "argv": _trial._spec.task.argv})
+    _task = load_task(_trial)
+    if __name__ == "__main__":
+        _task(_trial)  # another rank: the first one writes the result
+    else:
+        globals().update(vars(sys.modules["__main__"]))

@@ -1,0 +1,121 @@
+"""Measures what isolation costs. `python benchmarks/speed [PART...]`; use an idle Linux machine and Python 3.11+."""
+
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from contenders import CONTENDERS, TRIALS
+
+from foldrunner import load_run, run_folds
+
+HERE = Path(__file__).absolute().parent
+ROUNDS = 3
+
+
+def show(what: str, figure: str, target: str = "", met: bool | None = None) -> None:
+    print(f"{what:<58} {figure:>14}  {target:<14} {'' if met is None else 'met' if met else 'MISSED'}", flush=True)
+
+
+def at_most(what: str, value: float, limit: float, unit: str) -> None:
+    show(what, f"{value:.3g}{unit}", f"<= {limit:g}{unit}", value <= limit)
+
+
+def timed(*argv: object, **options) -> tuple[float, str]:
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, argv)], capture_output=True, text=True, **options)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return time.perf_counter() - began, done.stdout
+
+
+def sweep() -> None:
+    seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    losses = set()
+    for round_, name in itertools.product(range(ROUNDS), CONTENDERS):
+        if round_ == 0 or not name.endswith("spawn"):  # those take minutes
+            took, output = timed(HERE / "contenders.py", name)
+            seconds[name].append(took)
+            losses.add(tuple(json.loads(output)))
+    assert len(losses) == 1, "the contenders did not compute the same"
+    median = {name: statistics.median(times) for name, times in seconds.items()}
+    for name, times in seconds.items():
+        show(f"{TRIALS} UNet trials: {name}", f"{median[name]:.1f} s", " ".join(f"{one:.1f}" for one in times))
+    if overlay := os.environ.get("HYDRA_PEER"):  # a folder with Hydra 1.4 and its joblib launcher
+        options = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.launcher.backend=multiprocessing"]
+        options.append("hydra.launcher.maxtasksperchild=1")
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([overlay, str(HERE)])}
+        took, _ = timed(HERE / "hydra_app.py", "-m", f"+fold=range({TRIALS})", *options, env=environment)
+        show(f"{TRIALS} UNet trials: Hydra's joblib launcher", f"{took:.1f} s")
+    at_most("forkserver / joblib", median["foldrunner, forkserver"] / median["joblib, reused workers"], 1.05, "x")
+    at_most("spawn / ProcessPoolExecutor", median["foldrunner, spawn"] / median["ProcessPoolExecutor, spawn"], 1, "x")
+
+
+def gap() -> None:
+    unaided, _ = timed("-c", "import unet")
+    table = run_folds("unet:wait_on_device", cv=4, params={"seconds": unaided + 2}, gpus=0, progress=False).trials()
+    gaps = table["metrics.first_line"].to_numpy()[1:] - table["metrics.returned"].to_numpy()[:-1]
+    show("a new interpreter imports MONAI in", f"{unaided:.1f} s")
+    at_most("spawn: longest gap from a return to the next first line", gaps.max(), 0.2, " s")
+
+
+def sharing() -> None:
+    for kind in ("arrays", "meta_tensors"):
+        with contextlib.chdir(tempfile.mkdtemp(dir=".")):
+            options = {"cv": 4, "n_jobs": 4, "gpus": 0, "start_method": "forkserver", "progress": False}
+            table = run_folds("sharing:read_all", prepare=f"sharing:{kind}", **options).trials()
+            at_most(f"1 GiB of {kind}: times prepared", len(list(Path().glob("prepared-*"))), 1, "")
+        at_most(f"1 GiB of {kind}: slowest opening of 4", table["metrics.opening"].max(), 0.2, " s")
+        at_most(f"1 GiB of {kind}: copies in memory", table["metrics.share"].sum() / 2**30, 1.2, "")
+
+
+def scale() -> None:
+    each = {}
+    for count in (1000, 10_000):
+        call = f"run_folds('idle:empty', cv=10, params={{'n': range({count // 10})}}, n_jobs=2, gpus=0, "
+        call += f"start_method='forkserver', out='{count}')"
+        peak = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        took, output = timed("-c", f"from foldrunner import run_folds; assert {call}.ok; {peak}")
+        each[count] = took / count
+    show("10,000 empty trials, forkserver", f"{1 / each[10_000]:.0f} a second", ">= 50", each[10_000] <= 1 / 50)
+    at_most("time per trial, 10,000 / 1,000", each[10_000] / each[1000], 1.2, "x")
+    at_most("the parent's peak", int(output) / 1024, 300, " MiB")
+    at_most("status", timed("-m", "foldrunner", "status", "10000")[0], 3, " s")
+
+
+def watching() -> None:
+    call = "run_folds('idle:report_slowly', cv=8, params={'seconds': 30}, n_jobs=8, gpus=0, out='watched')"
+    with psutil.Popen([sys.executable, "-c", f"from foldrunner import *; {call}"], stderr=subprocess.DEVNULL) as parent:
+        while len(list(Path("watched").glob("trials/*/*/reports.jsonl"))) < 8:
+            time.sleep(0.2)
+        watchers = [psutil.Process(parent.pid), *parent.children()]  # and the keepers
+        before = sum(sum(process.cpu_times()[:2]) for process in watchers)
+        time.sleep(20)
+        used = sum(sum(process.cpu_times()[:2]) for process in watchers) - before
+    assert load_run("watched").ok
+    at_most("watching 8 trials, share of a core", used / 20 * 100, 3, "%")
+
+
+def imports() -> None:
+    for what, argv, limit in [
+        ("python -c 'import foldrunner'", ["-c", "import foldrunner"], 0.1),
+        ("foldrunner --help", ["-m", "foldrunner", "--help"], 0.4),
+    ]:
+        at_most(what, statistics.median(timed(*argv)[0] for _ in range(9)), limit, " s")
+
+
+PARTS = {part.__name__: part for part in (imports, gap, sharing, watching, scale, sweep)}
+
+if __name__ == "__main__":
+    os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=str(HERE))
+    sys.path[0] = str(HERE)
+    for part in [PARTS[name] for name in sys.argv[1:] or PARTS]:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            part()
