@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import statistics
+import sys
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from foldrunner.display import plain
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.gpus import GpuPool
 from foldrunner.scheduler.recovery import Job
-from foldrunner.store.logs import last_lines
+from foldrunner.store.logs import last_lines, printable
 from foldrunner.store.records import FAILED, OUT_OF_MEMORY, Manifest, Report, Result
 from foldrunner.store.states import TrialState
 from foldrunner.units import format_duration, format_size, plural
@@ -40,7 +41,7 @@ class Progress:
 
     def __init__(self, *, shown: bool) -> None:
         self._shown = shown
-        self._console = _Console(stderr=True, highlight=False)
+        self._console = _Console(stderr=True, highlight=False, force_jupyter=False)
         self._live: Live | None = None
         self._notebook: Any = None
         self._counts: Counter[str] = Counter()
@@ -64,7 +65,7 @@ class Progress:
             self._note_duration(state.trial.config.id, state.result)
 
     def __enter__(self) -> Progress:
-        if self._shown and self._console.is_jupyter:
+        if self._shown and Console().is_jupyter:
             from IPython.display import display as show  # type: ignore[import-not-found,unused-ignore]
 
             self._notebook = show(plain(""), display_id=True)  # type: ignore[no-untyped-call,unused-ignore]
@@ -95,7 +96,10 @@ class Progress:
 
     def _say(self, text: str, style: str = "") -> None:
         with _despite_closed_terminal():
-            self._console.print(plain(text, style), soft_wrap=True)
+            if self._console.is_terminal:
+                self._console.print(plain(text, style), soft_wrap=True)
+            elif sys.stderr:
+                print(printable(text), file=sys.stderr, flush=True)
 
     def announce(self, folder: Path, pool: GpuPool | None) -> None:
         if not self._shown:

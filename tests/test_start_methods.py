@@ -190,3 +190,23 @@ def test_nothing_buffered_is_lost_at_the_exit(project, method):
     assert [(project.path / name).read_text() for name in ("plain.txt", "native.txt")] == ["kept", "kept"]
     assert gzip.decompress((project.path / "packed.gz").read_bytes()) == zipfile.ZipFile("archive.zip").read("name")
     assert [wait_for_mark(name) for name in ("finalizer", "thread", "hook")] == [""] * 3
+
+
+def test_an_early_process_waits_out_a_slow_release_of_its_card(project, library, gpus, monkeypatch):
+    library()
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"), prepend=os.pathsep)
+    gpus.add()
+    body = """
+        def train(trial):
+            import library
+            if trial.fold == 0:
+                hold(GIB, lists=COMPUTE | EVEN_DEAD)
+                wait_until_seen(trial, "gpu", GIB)
+                wait_for(lambda: len(marks("import-*")) == 2)
+            return len(marks("import-*"))
+    """
+    process = project.start_study(body, "cv=2")
+    wait_for(lambda: "done" in process.err and "Waiting for" in process.err)
+    next((gpus.folder / "held").iterdir()).unlink()
+    process.finish()
+    assert project.column("metrics.score") == [2, 2]

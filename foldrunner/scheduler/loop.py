@@ -267,10 +267,7 @@ class Scheduler:
     def _start_successors_early(self) -> None:
         """The next attempt will most likely get the cards and threads of one that is running now."""
         settings = [attempt.setting for attempt in self._running if not attempt.job.trial.is_prepare]
-        current = [
-            one for one in settings if one == self._starters.setting(self._launcher.manifest.task, dict(one.env))
-        ]
-        self._starters.stand_by(current[: self._queued], self._folder.path, self._launcher.lock.descriptor)
+        self._starters.stand_by(settings, self._queued, self._folder.path, self._launcher.lock.descriptor)
 
     def _cannot_start(self, error: OSError) -> None:
         """Running trials may free what is missing as they end, so they are never stopped for this."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,7 @@ class Starters:
         self._preloads = self._stands_by = sys.platform != "win32"
         self._templates: dict[Setting, Template] = {}
         self._standbys: list[_Standby] = []
+        self._expected: list[Setting] = []
 
     def setting(self, task: TaskSpec, env: Mapping[str, str]) -> Setting:
         libraries = tuple(task.libraries) if self._preloads else ()
@@ -96,6 +98,8 @@ class Starters:
                 self._standbys.remove(standby)
                 standby.tree.begin(own_env, folder.result_file)
                 return standby.tree
+        for standby in [standby for standby in self._standbys if standby.setting not in self._expected]:
+            self._dismiss(standby)  # it waited for a lease that did not come
         return self.start_command(setting.worker_command(), setting.cwd, dict(setting.env) | own_env, folder, lock)
 
     def start_command(
@@ -103,16 +107,15 @@ class Starters:
     ) -> ProcessTree:
         return start_tree(argv, cwd, env, folder.log, folder.result_file, [lock], self.wake)
 
-    def stand_by(self, settings: Sequence[Setting], run: Path, lock: int) -> None:
-        """Have a process waiting for each of these settings, and no others."""
+    def stand_by(self, settings: Sequence[Setting], most: int, run: Path, lock: int) -> None:
+        """Have a process waiting for each of these settings. One whose card is still being released stays too."""
         self._drop_dead_standbys()
-        wanted = [one for one in settings if one.libraries and self._stands_by and not self.forks][:_MOST_STANDBYS]
-        for standby in list(self._standbys):
-            if standby.setting in wanted:
-                wanted.remove(standby.setting)
-            else:
-                self._dismiss(standby)
-        for setting in wanted:
+        most = min(most, _MOST_STANDBYS)
+        self._expected = [one for one in settings if one.libraries and self._preloads and self._stands_by]
+        for standby in self._standbys[most:]:
+            self._dismiss(standby)
+        lacking = Counter(self._expected) - Counter(standby.setting for standby in self._standbys)
+        for setting in [] if self.forks else list(lacking.elements())[: most - len(self._standbys)]:
             with contextlib.suppress(OSError):  # the attempt will start the usual way, and report what fails
                 log = new_standby_log(run)
                 tree = start_tree(

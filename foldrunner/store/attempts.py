@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -30,10 +31,22 @@ DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a dam
 class AttemptFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.log = path / "output.log"
-        self.result_file = path / "result.json"
-        self._spec = path / "spec.json"
-        self._reports = path / "reports.jsonl"
+
+    @functools.cached_property
+    def log(self) -> Path:
+        return self.path / "output.log"
+
+    @functools.cached_property
+    def result_file(self) -> Path:
+        return self.path / "result.json"
+
+    @functools.cached_property
+    def _spec(self) -> Path:
+        return self.path / "spec.json"
+
+    @functools.cached_property
+    def _reports(self) -> Path:
+        return self.path / "reports.jsonl"
 
     @property
     def number(self) -> int:
@@ -52,7 +65,7 @@ class AttemptFolder:
         self.path.mkdir(exist_ok=True)
         self.log.touch()
         files.reserve(self.result_file)
-        files.publish_json(self._spec, spec.to_json())
+        files.publish_json(self._spec, spec.to_json(), durable=False)  # a result stands without it
 
     @property
     def exists(self) -> bool:
@@ -176,11 +189,28 @@ def _parse_reports(lines: Iterable[str | bytes]) -> Iterator[Report]:
 class TrialFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.work = path / "files"  # trial.dir
-        self.input_file = path / "input.pickle"
-        self.shared_file = self.work / "shared.pickle"  # of the one that stands for prepare
-        self.checkpoint = self.work / "checkpoint.foldrunner"
-        self.metrics_file = self.work / "metrics.json"
+
+    @property
+    def work(self) -> Path:
+        """`trial.dir`."""
+        return self.path / "files"
+
+    @property
+    def input_file(self) -> Path:
+        return self.path / "input.pickle"
+
+    @property
+    def shared_file(self) -> Path:
+        """Of the trial that stands for `prepare`."""
+        return self.work / "shared.pickle"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.work / "checkpoint.foldrunner"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.work / "metrics.json"
 
     def write_input(self, content: bytes) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

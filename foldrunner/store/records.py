@@ -230,7 +230,8 @@ class AttemptSpec:
         return TrialRef(self.config, self.split)
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "config": self.config.to_json(), "overrides": tag_tuples(self.overrides)}
+        parts = {"config": self.config.to_json(), "split": vars(self.split), "task": vars(self.task)}
+        return {**vars(self), **parts, "overrides": tag_tuples(self.overrides)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> AttemptSpec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -38,13 +39,18 @@ def available_bytes() -> int:
     """What the machine has to spare, or the limit of this job or container if that is less."""
     import psutil
 
-    limits = [psutil.virtual_memory().available]
+    return int(min([psutil.virtual_memory().available, *_group_limits()]))
+
+
+@functools.cache
+def _group_limits() -> list[int]:
+    limits = []
     with contextlib.suppress(OSError):
         group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
         for folder in (group, *group.parents):
             with contextlib.suppress(OSError, ValueError):
                 limits.append(int((folder / "memory.max").read_text()))
-    return int(min(limits))
+    return limits
 
 
 def kills_by_the_system() -> int:
