@@ -164,6 +164,21 @@ def logs(
 
 
 @app.command()
+def report(
+    folder: Folder,
+    table: Annotated[str | None, typer.Option(help="Print the summary instead, as csv, markdown or latex.")] = None,
+    compare: Annotated[str | None, typer.Option(help="Print the comparison of configs on this metric.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write to this file. Default: report.html in the folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the HTML report, or export a table."""
+    given = dict(locals())
+    from foldrunner.cli.report import make_report
+
+    make_report(**given)
+
+
+@app.command()
 def cancel(folder: Folder) -> None:
     """Stop a run, from any terminal. Done trials are kept."""
     from foldrunner.cli.status import cancel_run
