@@ -1,0 +1,88 @@
+"""A trial's predictions file: one line of JSON, then the bytes of its arrays. Nothing in it is ever unpickled."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foldrunner.errors import FolderError
+from foldrunner.store import files
+from foldrunner.store.attempts import DAMAGE, TrialFolder
+from foldrunner.store.records import FORMAT
+
+
+@dataclass(frozen=True)
+class RawArray:
+    """Numbers in row-major order. `dtype` is as NumPy writes it, such as `<f4`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes | memoryview
+
+
+def predictions_file(folder: TrialFolder) -> Path:
+    """Among the trial's own files, so that a rerun sets it aside with them."""
+    return folder.work / "predictions.foldrunner"
+
+
+def write_predictions(folder: TrialFolder, indices: Sequence[int], values: Sequence[Any]) -> None:
+    """`values` are made of `None`, numbers, text, lists, dicts and `RawArray`s."""
+    own_files = f"{folder.work}{os.sep}"
+    arrays: list[RawArray] = []
+
+    def encode(value: Any) -> Any:
+        """Every JSON object is a tag, so that no dict of the user's can pass for one."""
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if isinstance(value, str) and value.startswith(own_files):
+            return {"file": value.removeprefix(own_files)}  # so that the run folder can move
+        if isinstance(value, RawArray):
+            arrays.append(value)
+            return {"array": len(arrays) - 1}
+        if isinstance(value, dict):
+            return {"pairs": [[key, encode(item)] for key, item in value.items()]}
+        return [encode(item) for item in value] if isinstance(value, list) else value
+
+    encoded = [encode(value) for value in values]
+    layout = [[array.dtype, array.shape, len(array.data)] for array in arrays]
+    with files.publishing(predictions_file(folder)) as file:
+        file.write(files.to_json({"format": FORMAT, "indices": indices, "values": encoded, "arrays": layout}))
+        file.writelines(array.data for array in arrays)
+
+
+def read_predictions(folder: TrialFolder, make_array: Callable[[RawArray], Any]) -> list[tuple[int, Any]] | None:
+    """Each case's index with its value, or `None` if the trial saved none."""
+    path = predictions_file(folder)
+    arrays: list[Any] = []
+
+    def decode(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [decode(item) for item in value] if isinstance(value, list) else value
+        if "float" in value:
+            return float(value["float"])
+        if "file" in value:
+            return f"{folder.work}{os.sep}{value['file']}"
+        if "array" in value:
+            return arrays[value["array"]]
+        return {key: decode(item) for key, item in value["pairs"]}
+
+    try:
+        with open(path, "rb") as file:
+            stored, rest = json.loads(file.readline()), memoryview(file.read())
+        if stored["format"] > FORMAT:
+            raise FolderError(f"{path} has format {stored['format']}. Upgrade foldrunner to read it.")
+        for dtype, shape, size in stored["arrays"]:
+            arrays.append(make_array(RawArray(dtype, tuple(shape), rest[:size])))
+            rest = rest[size:]
+        return list(zip(map(int, stored["indices"]), map(decode, stored["values"]), strict=True))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise FolderError(f"Cannot read {path}: {error.strerror}.") from None
+    except (*DAMAGE, IndexError, RecursionError) as error:
+        raise FolderError(f"{path} is damaged ({type(error).__name__}: {error}). Rerun that trial.") from None
