@@ -63,7 +63,7 @@ class Labels:
             for name in names
             if any(repr(config.params.get(name, ...)) != repr(first.get(name, ...)) for config in configs)
         }
-        self._repeated = splits[-1].repeat > 0
+        self._repeated = any(split.repeat for split in splits)
 
     def config(self, config: Config) -> str:
         return " ".join(f"{name}={value}" for name, value in config.params.items() if name in self._varying)

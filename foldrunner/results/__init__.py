@@ -1,1 +1,1 @@
-"""Tables and statistics. Reads the store and nothing else."""
+"""Tables, statistics, exports and the report. Reads the store and nothing else."""

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from foldrunner.errors import listing
 from foldrunner.results.snapshot import Snapshot
+from foldrunner.store.logs import printable
 from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
 
 
 def _lines(items: Sequence[str]) -> str:
-    return "\n  " + listing(items, separator="\n  ")
+    return "\n  " + printable(listing(items, separator="\n  "))
 
 
 def unfinished(states: Sequence[TrialState]) -> str:
@@ -22,6 +23,10 @@ def unfinished(states: Sequence[TrialState]) -> str:
         cause = (state.result.error or "").partition("\n")[0][:200]
         lines.append(f"{state.trial.describe()}: {state.status}" + (f": {cause}" if cause else ""))
     return f"{len(missing):,} of {len(states):,} trials are not done:{_lines(lines)}"
+
+
+def uncovered(gaps: Sequence[str]) -> str:
+    return f"The predictions do not cover every case exactly once:{_lines(gaps)}"
 
 
 def caveats(snapshot: Snapshot, *, of_unfinished: bool = True) -> Iterator[str]:

@@ -9,9 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from foldrunner.errors import ArgumentError, FoldrunnerError, suggest, warn
+from foldrunner.errors import FoldrunnerError, warn
 from foldrunner.options import choice
-from foldrunner.results.caveats import caveats
+from foldrunner.results.caveats import caveats, uncovered
+from foldrunner.results.comparison import comparison_table
+from foldrunner.results.export import export_table
+from foldrunner.results.output import write_text
+from foldrunner.results.predictions import predictions_table
+from foldrunner.results.report import notebook_table, write_report
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import Table, summary_table, trials_table
 from foldrunner.store.folder import RunFolder
@@ -43,6 +48,9 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.dir}>"
 
+    def _repr_html_(self) -> str:
+        return notebook_table(Snapshot(self._folder))
+
     @property
     def ok(self) -> bool:
         """Whether every trial that the latest call asked for is done."""
@@ -65,6 +73,56 @@ class Run:
         """
         return _frame(summary_table(self._warn_of_caveats()))
 
+    def compare(self, metric: str) -> pd.DataFrame:
+        """One row per pair of configs: a minus b over the splits done in both, by the corrected paired t-test.
+
+        `p` is two-sided, and `p_holm` is adjusted for the number of pairs.
+
+        Example:
+            >>> run.compare("dice").query("p_holm < 0.05")
+        """
+        return _frame(comparison_table(self._warn_of_caveats(), metric))
+
+    def predictions(self) -> pd.DataFrame:
+        """What done trials gave to `save_predictions`: one row per config, repeat and case, in the data's order.
+
+        Warns unless each config and repeat predicts every case exactly once.
+
+        Example:
+            >>> best = run.best("accuracy", mode="max")
+            >>> run.predictions().query("config == @best.config")["prediction"]
+        """
+        table, gaps = predictions_table(self._warn_of_caveats())
+        if gaps:
+            warn(uncovered(gaps))
+        return _frame(table, dtype=object).infer_objects()  # or else a None among numbers would become NaN
+
+    def export(
+        self,
+        format: Literal["csv", "markdown", "latex"],
+        path: str | os.PathLike[str] | None = None,
+        *,
+        compare: str | None = None,
+    ) -> str:
+        """The summary as text, or the comparison on the metric `compare`. Also writes it to `path`, if given.
+
+        Example:
+            >>> run.export("latex", "paper/results.tex")
+            >>> print(run.export("markdown", compare="dice"))
+        """
+        text = export_table(self._warn_of_caveats(), format, compare)
+        if path is not None:
+            write_text(path, text)
+        return text
+
+    def write_report(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write the HTML report and return its path. Default: `report.html` in the run folder.
+
+        Example:
+            >>> webbrowser.open(run.write_report().as_uri())
+        """
+        return write_report(Snapshot(self._folder), path)
+
     def best(self, metric: str, *, mode: Literal["max", "min"]) -> Best:
         """The config with the best mean, among those with a number from every split.
 
@@ -74,8 +132,7 @@ class Run:
         """
         pick = max if choice(mode, "mode", ("max", "min")) == "max" else min
         snapshot = Snapshot(self._folder)
-        if metric not in snapshot.metric_names:
-            raise ArgumentError(f"No done trial has the metric {metric!r}. {suggest(metric, snapshot.metric_names)}")
+        snapshot.require_metric(metric)
         rows = [row for row in summary_table(snapshot).rows if row["metric"] == metric]
         complete = [row for row in rows if row["done"] == row["planned"] and not math.isnan(row["mean"])]
         if not complete:
@@ -119,10 +176,10 @@ class Run:
         return snapshot
 
 
-def _frame(table: Table) -> pd.DataFrame:
+def _frame(table: Table, dtype: type | None = None) -> pd.DataFrame:
     import pandas as pd
 
-    return pd.DataFrame(table.rows, columns=table.columns)
+    return pd.DataFrame(table.rows, columns=table.columns, dtype=dtype)
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

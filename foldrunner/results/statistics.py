@@ -1,4 +1,4 @@
-"""Means and intervals over splits whose training sets overlap."""
+"""Means, intervals and tests over splits whose training sets overlap."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foldrunner.store.records import SplitInfo
 
@@ -17,6 +18,14 @@ class Estimate:
     std: float = math.nan
     ci_low: float = math.nan
     ci_high: float = math.nan
+
+
+@dataclass(frozen=True)
+class PairedTest:
+    n: int
+    difference: float = math.nan
+    t: float = math.nan
+    p: float = math.nan
 
 
 def overlap(splits: Sequence[SplitInfo], folds: int) -> float:
@@ -32,12 +41,43 @@ def corrected_error(std: float, count: int, overlap: float) -> float:
     return std * math.sqrt(1 / count + overlap)
 
 
+def _mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
+    """In plain Python, which is quicker than NumPy on a handful of folds."""
+    if not math.isfinite(total := sum(values)):
+        return total, math.nan
+    if min(values) == max(values):  # rounding must not turn no spread into a tiny one
+        return values[0], 0.0
+    mean = math.fsum(values) / len(values)
+    return mean, math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
+
+
 def estimate(values: Sequence[float], overlap: float) -> Estimate:
     if len(values) < 2:
         return Estimate(*values)
     from scipy.special import stdtrit
 
-    with np.errstate(invalid="ignore", over="ignore"):
-        mean, std = float(np.mean(values)), float(np.std(values, ddof=1))
+    mean, std = _mean_and_deviation(values)
     half = float(stdtrit(len(values) - 1, 0.975)) * corrected_error(std, len(values), overlap)
     return Estimate(mean, std, mean - half, mean + half)
+
+
+def paired_test(differences: Sequence[float], overlap: float) -> PairedTest:
+    """The corrected resampled t-test, two-sided."""
+    count = len(differences)
+    if count < 2:
+        return PairedTest(count, *differences)
+    from scipy.special import stdtr
+
+    mean, std = _mean_and_deviation(differences)
+    error = corrected_error(std, count, overlap)
+    t = mean / error if error else mean * math.inf  # NaN where the two agree on every split
+    return PairedTest(count, mean, t, 2 * float(stdtr(count - 1, -abs(t))))
+
+
+def holm(p_values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Holm's step-down adjustment. A NaN is no test: it stays NaN, and does not count against the others."""
+    tests = np.count_nonzero(~np.isnan(p_values))
+    order = np.argsort(p_values)[:tests]  # NaN sorts last
+    adjusted = np.full(len(p_values), np.nan)
+    adjusted[order] = np.minimum(np.maximum.accumulate(p_values[order] * np.arange(tests, 0, -1)), 1)
+    return adjusted

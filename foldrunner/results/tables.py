@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from foldrunner.results.snapshot import Snapshot
@@ -48,21 +49,20 @@ def trials_table(snapshot: Snapshot) -> Table:
     return Table([*columns, *(f"metrics.{name}" for name in snapshot.metric_names)], rows)
 
 
-def summary_table(snapshot: Snapshot) -> Table:
-    splits = snapshot.manifest.splits
+def summary_table(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> Table:
     rows = []
-    for config in snapshot.manifest.configs:
-        for metric in snapshot.metric_names:
-            having = [state for state in snapshot.done.get(config.id, ()) if metric in state.result.metrics]
+    for config in snapshot.configs:
+        for metric in snapshot.metric_names if metrics is None else metrics:
+            having = snapshot.having(config.id, metric)
             values = [state.result.metrics[metric] for state in having]
-            share = overlap([state.trial.split for state in having], folds=splits[-1].fold + 1)
+            share = overlap([state.trial.split for state in having], snapshot.folds[config.id])
             rows.append(
                 {
                     "config": config.id,
                     "metric": metric,
-                    **asdict(estimate(values, share)),
+                    **vars(estimate(values, share)),
                     "done": len(having),
-                    "planned": len(splits),
+                    "planned": len(snapshot.by_config[config.id]),
                     "mixed": config.id in snapshot.mixed,
                     **_params(snapshot.params(config)),
                 }

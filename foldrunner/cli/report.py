@@ -1,0 +1,80 @@
+"""`report`: the HTML report, or a table for a paper."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+from pathlib import Path
+
+from foldrunner import display
+from foldrunner.cli.status import print_json, terminal
+from foldrunner.errors import ArgumentError, warn
+from foldrunner.options import choice
+from foldrunner.results.caveats import caveats
+from foldrunner.results.comparison import comparison_table
+from foldrunner.results.export import FORMATS, export_table, readable_comparison
+from foldrunner.results.output import write_text
+from foldrunner.results.report import write_report
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.tables import summary_table
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.logs import printable
+
+_SUFFIXES = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json"}
+
+
+def make_report(folder: Path, table: str | None, compare: str | None, out: Path | None, as_json: bool) -> None:
+    file_format = _choose_format(table, compare, out, as_json)
+    snapshot = Snapshot(RunFolder(folder))
+    if compare is not None:
+        snapshot.require_metric(compare)
+    for message in (*snapshot.manifest.audit.get("leaks", ()), *caveats(snapshot)):
+        warn(printable(message))
+
+    if file_format == "html":
+        path = write_report(snapshot, out)
+        if as_json:
+            print_json({"report": str(path), "summary": summary_table(snapshot).rows})
+        else:
+            _print(f"Wrote {path}\n")
+    elif file_format == "terminal" and compare is not None:
+        readable = readable_comparison(snapshot, compare)
+        rows = [[_encodable(str(cell)) for cell in row] for row in readable.rows]
+        terminal().print(display.table(list(map(_encodable, readable.headers)), rows, flexible=("a", "b")))
+    else:
+        text = _as_json(snapshot, compare) if file_format == "json" else export_table(snapshot, file_format, compare)
+        _print(text if out is None else f"Wrote {write_text(out, text)}\n")
+
+
+def _choose_format(table: str | None, compare: str | None, out: Path | None, as_json: bool) -> str:
+    if table is not None:
+        if as_json:
+            raise ArgumentError("--table and --json each name a format. Give one of them.")
+        return choice(table.lower(), "--table", FORMATS)
+    if as_json and compare is not None:
+        return "json"
+    if out is not None and out.suffix.lower() in _SUFFIXES:
+        return _SUFFIXES[out.suffix.lower()]
+    if compare is None:
+        return "html"
+    if out is not None:
+        raise ArgumentError(f"The name {out.name!r} does not tell the format. Add --table csv, markdown or latex.")
+    return "terminal"
+
+
+def _as_json(snapshot: Snapshot, compare: str | None) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        if compare is None:
+            print_json({"summary": summary_table(snapshot).rows})
+        else:
+            print_json({"metric": compare, "comparison": comparison_table(snapshot, compare).rows})
+    return text.getvalue()
+
+
+def _encodable(text: str) -> str:
+    return text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+
+
+def _print(text: str) -> None:
+    sys.stdout.write(_encodable(printable(text) if sys.stdout.isatty() else text))

@@ -1,0 +1,68 @@
+"""Memory over time against the budget, with a trial's attempts laid end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from foldrunner.results.report.charts import Line, LineChart, thinned, time_unit
+from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.records import OUT_OF_MEMORY
+from foldrunner.store.states import TrialState
+from foldrunner.store.timeline import Timeline
+from foldrunner.units import GIB, MIB, format_size
+
+_MOST_TRIALS = 12
+_MOST_ATTEMPTS = 12
+_MOST_POINTS = 200
+
+
+@dataclass(frozen=True)
+class TrialMemory:
+    state: TrialState
+    charts: list[LineChart]
+    attempts: int  # how many of the latest are drawn
+
+
+def memory_timelines(states: Sequence[TrialState]) -> list[TrialMemory]:
+    """For trials that ran out of memory, then those with a telling diagnosis, then the highest peaks."""
+
+    def urgency(state: TrialState) -> tuple[bool, bool, int, int]:
+        result = state.result
+        telling = not (result.diagnosis or "unknown").startswith(("steady", "unknown"))
+        return state.status in OUT_OF_MEMORY, telling, result.peak_gpu_bytes or 0, result.peak_ram_bytes or 0
+
+    chosen = sorted((state for state in states if state.latest), key=urgency, reverse=True)[:_MOST_TRIALS]
+    return [memory for memory in map(_trial_memory, chosen) if memory.charts]
+
+
+def _trial_memory(state: TrialState) -> TrialMemory:
+    attempts = state.folder.attempts()[-_MOST_ATTEMPTS:]
+    timelines = [(attempt, timeline) for attempt in attempts if (timeline := attempt.timeline())]
+    charts = [_chart(timelines, figure, name) for figure, name in (("gpu", "GPU memory"), ("ram", "Host memory"))]
+    return TrialMemory(state, [chart for chart in charts if chart], len(timelines))
+
+
+def seconds_covered(timeline: Timeline) -> float:
+    return max((series.buckets[-1].last for series in timeline.by_seconds.values() if series.buckets), default=0.0)
+
+
+def _chart(timelines: Sequence[tuple[AttemptFolder, Timeline]], figure: str, name: str) -> LineChart | None:
+    lines, start = [], 0.0
+    for attempt, timeline in timelines:
+        end = start + seconds_covered(timeline)
+        for key, style, label in ((f"{figure}_others", "others", "other processes"), (figure, "used", "this trial")):
+            buckets = timeline.by_seconds[key].buckets if key in timeline.by_seconds else []
+            if peak := max((bucket.high for bucket in buckets), default=0):
+                points = thinned([(start + bucket.last, bucket.high) for bucket in buckets], _MOST_POINTS)
+                lines.append(Line(points, style, f"attempt {attempt.number}, {label}: up to {format_size(peak)}"))
+        if budget := timeline.gpu_budget if figure == "gpu" else timeline.ram_budget:
+            lines.append(Line([(start, budget), (end, budget)], "budget", f"budget: {format_size(budget)}"))
+        start = end
+    if not any(line.style == "used" for line in lines):
+        return None
+    highest = max(value for line in lines for _, value in line.points)
+    size_name, size = ("GiB", GIB) if highest >= GIB else ("MiB", MIB)
+    time_name, seconds = time_unit(start)
+    scaled = [Line([(x / seconds, y / size) for x, y in line.points], line.style, line.title) for line in lines]
+    return LineChart(f"{name}, {size_name}", time_name, scaled, from_zero=True)

@@ -1,0 +1,82 @@
+"""Gathers what the report's template shows."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from foldrunner.display import metrics_text
+from foldrunner.results.caveats import caveats
+from foldrunner.results.report.curves import learning_curves
+from foldrunner.results.report.memory import memory_timelines
+from foldrunner.results.report.ranking import Ranking, rankings
+from foldrunner.results.report.schedule import schedule
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.store.logs import last_lines
+from foldrunner.store.records import FAILED
+from foldrunner.store.states import TrialState
+
+_MOST_FAILURES = 30
+_MOST_TRIAL_ROWS = 1000
+_LOG_LINES = 25
+_COLOURS = 8  # as many as the style sheet has
+
+
+@dataclass(frozen=True)
+class Failure:
+    state: TrialState
+    log_tail: str
+
+
+def headline(snapshot: Snapshot) -> dict[str, Any]:
+    """What nobody should read a score without."""
+    return {
+        "name": snapshot.folder.path.name,
+        "counts": Counter(state.status for state in snapshot.states),
+        "leaks": snapshot.manifest.audit.get("leaks", []),
+        "caveats": list(caveats(snapshot)),
+    }
+
+
+def page_content(snapshot: Snapshot) -> dict[str, Any]:
+    manifest = snapshot.manifest
+    ranked = rankings(snapshot)
+    configs = _best_first(snapshot, ranked)
+    failed = _varied_first([state for state in snapshot.states if state.status in FAILED])
+    others = [state for config in configs for state in snapshot.by_config[config] if state.status not in FAILED]
+    ordered = [*failed, *others]
+    colours = {config: str(position) for position, config in enumerate(configs[:_COLOURS])}
+    return headline(snapshot) | {
+        "snapshot": snapshot,
+        "manifest": manifest,
+        "split_count": len({state.trial.split.name for state in snapshot.states}),
+        "notices": snapshot.folder.writer().get("notices", []),
+        "colours": colours,
+        "rankings": ranked,
+        "curves": learning_curves(ordered, colours),
+        "memory": memory_timelines(ordered),
+        "schedule": schedule(snapshot.states, colours),
+        "failed_count": len(failed),
+        "failures": [
+            Failure(state, "\n".join(last_lines(state.latest.log, _LOG_LINES)) if state.latest else "")
+            for state in failed[:_MOST_FAILURES]
+        ],
+        "trials": [(state, metrics_text(state.result.metrics, 4)) for state in ordered[:_MOST_TRIAL_ROWS]],
+        "provenance": {"foldrunner": manifest.version, **getattr(manifest, "provenance", {})},
+        "written": time.strftime("%Y-%m-%d %H:%M %Z"),
+    }
+
+
+def _best_first(snapshot: Snapshot, ranked: list[Ranking]) -> list[str]:
+    return ranked[0].order if ranked else list(snapshot.by_config)
+
+
+def _varied_first(failed: list[TrialState]) -> list[TrialState]:
+    """One of each kind in turn, so that a thousand equal failures do not hide a different one."""
+    kinds: dict[tuple[str, str], list[TrialState]] = {}
+    for state in failed:
+        kinds.setdefault((state.status, (state.result.error or "").partition(":")[0][:20]), []).append(state)
+    return [state for turn in zip_longest(*kinds.values()) for state in turn if state]

@@ -1,0 +1,83 @@
+"""Configs in order of their mean, with a dot per split and the interval."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from foldrunner.results.report.charts import Axis, drawable
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.tables import summary_table
+
+_MOST_METRICS = 12
+_MOST_ROWS = 1000  # over all metrics
+_LEFT, _RIGHT = 18, 362  # inside the template's 380 pixels
+_COSTS = re.compile(
+    r"\w*loss|err(or)?s?|r?mse|mae|mape|nll|ece|brier|perplexity|hd|hausdorff|ass?d|distance|seconds|time"
+)
+
+
+@dataclass(frozen=True)
+class RankedConfig:
+    rank: int | None  # none for a config that `best` would pass over
+    summary: dict[str, Any]
+    dots: list[float]
+    mean: float | None
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    metric: str
+    lowest_first: bool
+    order: list[str]  # all configs
+    rows: list[RankedConfig]  # those shown
+    axis: Axis
+
+
+def is_cost(metric: str) -> bool:
+    """A guess from the name, as a run does not record which way is better. The page says which it took."""
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", metric)
+    return "neg" not in words and any(_COSTS.fullmatch(word.lower()) for word in words)
+
+
+def rankings(snapshot: Snapshot) -> list[Ranking]:
+    by_metric = defaultdict(list)
+    metrics = snapshot.metric_names[:_MOST_METRICS]
+    for row in summary_table(snapshot, metrics).rows:
+        by_metric[row["metric"]].append(row)
+    return [_ranking(snapshot, metric, rows, _MOST_ROWS // len(metrics)) for metric, rows in by_metric.items()]
+
+
+def _ranking(snapshot: Snapshot, metric: str, rows: list[dict[str, Any]], most: int) -> Ranking:
+    def is_complete(row: dict[str, Any]) -> bool:
+        return bool(row["done"] == row["planned"]) and not math.isnan(row["mean"])
+
+    lowest_first = is_cost(metric)
+    complete = sorted(filter(is_complete, rows), key=lambda row: row["mean"], reverse=not lowest_first)
+    ranked: list[tuple[int | None, dict[str, Any]]] = list(enumerate(complete, start=1))
+    unranked: list[tuple[int | None, dict[str, Any]]] = [(None, row) for row in rows if not is_complete(row)]
+    order = [row["config"] for _, row in ranked + unranked]
+    if len(order) > most:
+        unranked = unranked[: max(most // 5, most - len(ranked))]
+        if len(ranked) > (room := most - len(unranked)):  # both ends, in case the guess at the direction is wrong
+            ranked = ranked[: room - room // 5] + ranked[-(room // 5) :]
+    shown = [
+        (rank, row, [state.result.metrics[metric] for state in snapshot.having(row["config"], metric)])
+        for rank, row in ranked + unranked
+    ]
+    # The interval of a config that lacks most of its splits can be so wide that it would flatten the others.
+    bounds = [row[end] for rank, row, _ in shown if rank or not ranked for end in ("ci_low", "ci_high")]
+    axis = Axis([*bounds, *(value for _, _, values in shown for value in values)], _LEFT, _RIGHT)
+    return Ranking(metric, lowest_first, order, [_placed(*config, axis) for config in shown], axis)
+
+
+def _placed(rank: int | None, row: dict[str, Any], values: list[float], axis: Axis) -> RankedConfig:
+    dots = sorted({axis.at(value) for value in values if drawable(value)})
+    interval = None
+    if drawable(row["ci_low"]) and drawable(row["ci_high"]):
+        interval = max(axis.at(row["ci_low"]), 0), min(axis.at(row["ci_high"]), _LEFT + _RIGHT)
+    return RankedConfig(rank, row, dots, axis.at(row["mean"]) if drawable(row["mean"]) else None, interval)
