@@ -8,6 +8,7 @@ from pathlib import Path
 
 from foldrunner.errors import FolderError
 from foldrunner.store.files import publish
+from foldrunner.store.folder import RunFolder
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> Path:
@@ -18,6 +19,8 @@ def write_text(path: str | os.PathLike[str], text: str) -> Path:
     try:
         if target.exists() and not target.is_file():
             raise FolderError(f"{path} is {'a folder' if target.is_dir() else 'not a file'}. Name the file to write.")
+        if target == RunFolder(target.parent)._manifest:
+            raise FolderError(f"{path} is the name of the plan, which belongs to the run. Name another file.")
         target.parent.mkdir(parents=True, exist_ok=True)
         publish(own, text.encode(errors="backslashreplace"), durable=False)
         try:

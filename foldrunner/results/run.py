@@ -95,7 +95,7 @@ class Run:
         table, gaps = predictions_table(self._warn_of_caveats())
         if gaps:
             warn(uncovered(gaps))
-        return _frame(table, dtype=object).infer_objects()  # or else a None among numbers would become NaN
+        return _frame(table)
 
     def export(
         self,
@@ -176,10 +176,10 @@ class Run:
         return snapshot
 
 
-def _frame(table: Table, dtype: type | None = None) -> pd.DataFrame:
+def _frame(table: Table) -> pd.DataFrame:
     import pandas as pd
 
-    return pd.DataFrame(table.rows, columns=table.columns, dtype=dtype)
+    return pd.DataFrame(table.rows, columns=table.columns)
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

@@ -28,16 +28,19 @@ class Curves:
 def learning_curves(states: Sequence[TrialState], colours: Mapping[str, str]) -> Curves:
     """`states` are in order of interest."""
     started = [state for state in states if state.latest]
+    failed = [state for state in started if state.status in FAILED]
+    others = [state for state in started if state.status not in FAILED]
+    half = _MOST_TRIALS // 2  # many failures must leave room for the best configs
     lines: dict[str, list[Line]] = defaultdict(list)
     trials_read = reports_read = 0
-    for state in started[:_MOST_TRIALS]:
+    for state in [*failed[:half], *others, *failed[half:]][:_MOST_TRIALS]:
         if reports_read > _MOST_REPORTS:
             break
         reports = _reports(state)
         trials_read, reports_read = trials_read + 1, reports_read + len(reports)
         style = f"c{colours.get(state.trial.config.id, '')}" + " broken" * (state.status in FAILED)
         for metric, points in _series(reports).items():
-            title = f"{state.trial.describe()}: {state.status}"
+            title = f"{state.trial.describe()[:200]}: {state.status}"
             lines[metric].append(Line(thinned(points, _MOST_POINTS), style, title))
     # The first line is drawn last, on top.
     charts = [LineChart(metric, "step", lines[metric][::-1]) for metric in list(lines)[:_MOST_METRICS]]
