@@ -10,7 +10,7 @@ from support.stored import scored
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning
 from foldrunner.results import snapshot
-from foldrunner.results.statistics import critical_t, holm
+from foldrunner.results.statistics import holm
 
 
 def corrected_t(differences, ratio):
@@ -40,11 +40,6 @@ def test_the_interval_counts_done_trials_and_corrects_for_overlap(sizes, ratio):
     std = np.std(values, ddof=1)
     interval = stats.t.interval(0.95, 4, np.mean(values), std * math.sqrt(1 / 5 + ratio))
     assert row[["std", "ci_low", "ci_high", "done", "planned"]].tolist() == pytest.approx([std, *interval, 5, 6])
-
-
-def test_the_critical_value_is_scipys():
-    freedoms = [*range(1, 120), 1000, 99_999]
-    assert list(map(critical_t, freedoms)) == pytest.approx(stats.t.ppf(0.975, freedoms), rel=1e-9)
 
 
 def test_pairs_use_the_splits_done_in_both():

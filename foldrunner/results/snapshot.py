@@ -80,6 +80,6 @@ class Snapshot:
             codes = [self.folder.code(name) for name in {state.result.code for state in states}]
             if any(changed_parts(code, other) for code in codes for other in (current, *codes)):
                 mixed.add(config)
-            if any(state.params != states[0].params for state in states):
+            if any(state.params != states[0].params or state.input_changed for state in states):
                 mixed.add(config)
         return mixed

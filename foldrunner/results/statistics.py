@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,33 +51,13 @@ def _mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
     return mean, math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
 
 
-@functools.cache
-def critical_t(freedom: int) -> float:
-    """Student's t for a 95% interval. Every run ends with a report, and importing SciPy would double its cost."""
-    # With t = sqrt(freedom) tan(angle), the density is a power of cos(angle). Newton's method finds the angle.
-    scale = 2 * math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
-    angle, step = 0.0, 1.0
-    while step > 1e-12:
-        step = (0.95 - _mass_within(angle, freedom)) / (scale * math.cos(angle) ** (freedom - 1))
-        angle += step
-    return math.sqrt(freedom) * math.tan(angle)
-
-
-def _mass_within(angle: float, freedom: int) -> float:
-    """A finite series, as the degrees of freedom are whole."""
-    odd, cosine = freedom % 2, math.cos(angle)
-    total, term = 0.0, math.sin(angle) * cosine**odd
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= cosine * cosine * (power + 1) / (power + 2)
-    return (angle + total) * 2 / math.pi if odd else total
-
-
 def estimate(values: Sequence[float], overlap: float) -> Estimate:
     if len(values) < 2:
         return Estimate(*values)
+    from scipy.special import stdtrit
+
     mean, std = _mean_and_deviation(values)
-    half = critical_t(len(values) - 1) * corrected_error(std, len(values), overlap)
+    half = float(stdtrit(len(values) - 1, 0.975)) * corrected_error(std, len(values), overlap)
     return Estimate(mean, std, mean - half, mean + half)
 
 

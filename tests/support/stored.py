@@ -30,7 +30,9 @@ class StoredRun:
         attempt = folder.attempt(len(folder.attempts()) + 1)
         attempt.path.mkdir(parents=True)
         folder.work.mkdir(exist_ok=True)
-        spec = AttemptSpec(trial.config, trial.split, attempt.number, _TASK, None, self._code, "writer", started)
+        spec = AttemptSpec(
+            trial.config, trial.split, attempt.number, _TASK, None, self._code, "writer", started, "node"
+        )
         (attempt.path / "spec.json").write_text(json.dumps(replace(spec, cards=list(cards)).to_json()))
         outcome = Result(status, **{"seconds": 1.0, "code": self._code} | result)
         attempt.result_file.write_text(json.dumps(outcome.to_json()))

@@ -65,7 +65,7 @@ def page_content(snapshot: Snapshot) -> dict[str, Any]:
             for state in failed[:_MOST_FAILURES]
         ],
         "trials": [(state, metrics_text(state.result.metrics, 4)) for state in ordered[:_MOST_TRIAL_ROWS]],
-        "provenance": {"foldrunner": manifest.version, **getattr(manifest, "provenance", {})},
+        "provenance": {"foldrunner": manifest.version, **manifest.provenance},
         "written": time.strftime("%Y-%m-%d %H:%M %Z"),
     }
 

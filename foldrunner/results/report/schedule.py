@@ -66,11 +66,10 @@ def _bars(state: TrialState, colours: Mapping[str, str]) -> Iterator[Bar]:
             timeline = attempt.timeline()
             seconds = seconds_covered(timeline) if timeline else 0.0
         status = (result.sequel or result.status) if result else "cancelled"
-        host = getattr(spec, "host", None)
         yield Bar(
             spec.started,
             spec.started + max(seconds, 0.0),
-            [f"{host}: {card}" if host else card for card in spec.cards or ["CPU"]],
+            [f"{spec.host}: {card}" for card in spec.cards or ["CPU"]],
             "failed" if status in FAILED else f"c{colours.get(state.trial.config.id, '')}",
             f"{state.trial.describe()[:200]}, attempt {spec.number}: {status}, {format_duration(seconds)}",
         )
