@@ -132,3 +132,22 @@ def test_a_changed_script_or_module_is_noticed(project, argv):
     project.edit("study/train.py", "Dice: 1", "Dice: 22")
     with pytest.raises(FoldrunnerError, match=r"Changed: .*train.*, module (study\.)?net"):
         run_folds(command, out="run")
+
+
+def test_what_a_command_reaches_indirectly_counts_as_its_code(project):
+    project.write("run.sh", f"{sys.executable} train.py")
+    project.write("train.py", "import sys\nsys.path.append('src')\nimport net\nprint('Dice: 1')")
+    project.write("src/net.py", "WIDTH = 1")
+    project.write("fold0.yaml", "lr: 1")
+    command = Command(["sh", "run.sh", "fold{fold}.yaml"], metrics=DICE)
+    run_folds(command, out="run")
+    for file in ("train.py", "src/net.py", "fold0.yaml"):
+        project.edit(file, "1", "22")
+    with pytest.raises(FoldrunnerError, match=r"Changed: file fold0.yaml, file train.py, module net\."):
+        run_folds(command, out="run")
+
+
+def test_a_command_that_exits_cleanly_on_a_sigterm_to_the_whole_job_is_not_done():
+    script = "trap 'echo Dice: 0.1; exit 0' TERM; kill $PPID $$; sleep 60"
+    with pytest.raises(RunFailed, match="SIGTERM from outside"):
+        run_folds(Command(["sh", "-c", script], metrics=DICE))

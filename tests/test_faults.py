@@ -104,6 +104,15 @@ def test_numbers_returned_because_of_a_stop_are_no_result():
     assert marked("asked")
 
 
+def test_nor_are_they_when_the_sigterm_came_from_elsewhere():
+    def gives_up_gracefully(trial):
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.kill(os.getpid(), signal.SIGTERM)
+        return 0.1
+
+    assert "returned after a SIGTERM" in run_with_fault(gives_up_gracefully)["error"]
+
+
 def test_gigabytes_of_log_output(project):
     process = project.start_study(
         """

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 
 import pytest
@@ -379,3 +380,35 @@ def test_doctor(project, gpus, stand_in_library, monkeypatch, settings, enforcem
     shown = project.cli("doctor").out
     assert ("--pid=host" in shown) == bool(settings)
     assert all(part in shown for part in ("7.00 GiB", "Shared memory", "SLURM"))
+
+
+def test_a_command_that_chooses_a_card_stays_on_its_lease(project, gpus):
+    cards = [gpus.add(16 * GIB), gpus.add()]
+    code = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '1'; from support.inside import *; "
+    code += "mark('card', os.environ['CUDA_VISIBLE_DEVICES'])"
+    assert "CUDA_VISIBLE_DEVICES=1, which is ignored" in project.cli("run", "--", sys.executable, "-c", code).err
+    assert marks("card") == cards[:1]
+
+
+def test_a_shell_that_gets_past_its_lease_is_still_held_to_its_budget(project, gpus):
+    _, other = gpus.add(16 * GIB), gpus.add()
+    words = [
+        "env",
+        f"CUDA_VISIBLE_DEVICES={other}",
+        sys.executable,
+        "-c",
+        "from support.inside import *; hold(GIB * 2); hang()",
+    ]
+    assert "not leased to it" in project.cli("run", "--gpu-memory", "1g", "--out", "run", "--", *words, expected=1).err
+    assert project.column("status") == ["gpu_oom"]
+
+
+def test_a_lease_ends_while_the_runs_other_trials_go_on(project, gpus):
+    gpus.add(), gpus.add()
+    body = LINGERING.replace("return 1", "return trial.fold and len(wait_for_mark('card-0'))")
+    first = project.start_study(body, "cv=2", name="first.py", out="first")
+    wait_for(lambda: "done" in first.err)
+    next((gpus.folder / "held").iterdir()).unlink()
+    project.study(CARD)
+    first.finish()
+    assert project.column("status", "first") == ["done", "done"]

@@ -275,3 +275,17 @@ def test_killing_the_parent_at_random_moments_changes_nothing(project):
     assert interrupted >= 3
     assert attempts_when_done.items() <= project.trials().set_index("trial")["attempts"].to_dict().items()
     pd.testing.assert_frame_equal(load_run("run").summary(), load_run("whole").summary())
+
+
+def test_a_module_that_is_generated_in_a_temporary_folder_is_not_the_projects():
+    def train(trial):
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as folder:
+            with open(f"{folder}/generated.py", "w") as file:
+                file.write("VALUE = 1")
+            sys.path.append(folder)
+            return __import__("generated").VALUE
+
+    assert not run_folds(train, cv=2, out="run").summary()["mixed"].any()
+    assert attempts(run_folds(train, cv=2, out="run")) == [1, 1]

@@ -279,3 +279,28 @@ def test_secrets_of_the_environment_are_not_written(project, monkeypatch):
     run = run_folds(lambda trial: len(key) + len(environment["HARMLESS_NAME"]), out="run")
     assert run.trials()["metrics.score"].tolist() == [28]
     assert [path for path in run.dir.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()] == []
+
+
+def test_spawned_children_draw_their_own_numbers_and_the_same_in_every_run(project):
+    body = """
+        import multiprocessing, random
+        def draw(queue):
+            queue.put(random.random())
+        def train(trial):
+            context = multiprocessing.get_context("spawn")
+            queue = context.Queue()
+            for _ in range(2):
+                context.Process(target=draw, args=[queue]).start()
+            return abs(queue.get() - queue.get())
+    """
+    project.study(body, "params={'again': [0, 1]}")
+    first, second = project.column("metrics.score")
+    assert first == second != 0
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_script_that_changes_its_directory(project, absolute):
+    project.write("data/value.txt", "4")
+    script = project.write_study("os.chdir('data')\ntrain = lambda trial: int(open('value.txt').read())")
+    project.python(script if absolute else "study.py")
+    assert project.column("metrics.score", "data/run") == [4]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from json import dumps
 from typing import Any
 
@@ -142,14 +143,14 @@ def code_of(command: Command, configs: Sequence[Config]) -> Code:
         "command line": CodePart(syntax.short_hash(*line)),
         "metric patterns": CodePart(syntax.short_hash(dumps(command.metrics, sort_keys=True))),
     }
-    built_in = dict.fromkeys(BUILT_IN, "")
+    built_in = {name: "*" if name in ("fold", "repeat") else "" for name in BUILT_IN}
     arguments = {word for config in configs for word in substitute(command.argv, {**built_in, **config.params})}
-    # A script may also be named inside an argument: --config=a.yaml, or bash -c "python train.py".
-    words = arguments.union(*(re.split(r"[\s=;&|]+", argument) for argument in arguments))
     program = shutil.which(command.argv[0])
-    files = {word for word in words if word.lower().endswith(_SOURCE_SUFFIXES) and is_project_file(word)}
+    files = _source_files(arguments)
     if program and os.path.dirname(command.argv[0]) and is_project_file(program) and line[0] == command.argv[0]:
         files.add(command.argv[0])
+    scripts = [file for file in files if file.endswith((".sh", ".bash")) or "." not in os.path.basename(file)]
+    files |= _source_files(line for file in scripts for line in _lines_of_script(file))
     import_path = [os.getcwd(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     for file in sorted(files):
         label, path = f"file {file}", os.path.abspath(file)
@@ -161,6 +162,18 @@ def code_of(command: Command, configs: Sequence[Config]) -> Code:
         if option == "-m":
             code |= _code_of_main_module(module, sources.ModuleFinder(import_path))
     return code
+
+
+def _source_files(texts: Iterable[str]) -> set[str]:
+    """Also those named inside a text, as in --config=a.yaml or bash -c "python train.py"."""
+    words = {word for text in texts for word in (text, *re.split(r"""[\s=;&|"']+""", text))}
+    named = [word for word in words if word.lower().endswith(_SOURCE_SUFFIXES)]
+    return {file for word in named for file in (glob.glob(word) if "*" in word else [word]) if is_project_file(file)}
+
+
+def _lines_of_script(file: str) -> list[str]:
+    with open(file, errors="replace") as text:
+        return [line for line in text.read(2**20).splitlines() if not line.lstrip().startswith("#")]
 
 
 def _code_of_main_module(module: str, finder: sources.ModuleFinder) -> Code:

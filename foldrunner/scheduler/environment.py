@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from foldrunner.store.records import ATTEMPT_VARIABLE
+from foldrunner.store.records import ATTEMPT_VARIABLE, PARENT_CARDS_VARIABLE
 
 _STARTUP_FOLDER = str(Path(__file__).parents[1] / "worker" / "startup")
 # With these, Lightning, torch and others take a trial for one rank of a larger launch and wait for the rest.
@@ -37,7 +37,9 @@ def own_environment(attempt: Path, port: int) -> dict[str, str]:
     return {ATTEMPT_VARIABLE: str(attempt), "MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}  # PET: torchrun
 
 
-def base_environment(inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str]) -> dict[str, str]:
+def base_environment(
+    inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str], is_command: bool
+) -> dict[str, str]:
     environment = {
         "PYTHONUNBUFFERED": "1",  # so that the log is whole after a crash
         "PYTHONHASHSEED": "0",  # so that the order of a set is the same in every attempt
@@ -45,7 +47,9 @@ def base_environment(inherited: Mapping[str, str], cards: Sequence[str], threads
         **threads,
         "CUDA_VISIBLE_DEVICES": ",".join(cards),
     }
-    if cards:
+    if "CUDA_VISIBLE_DEVICES" in inherited:
+        environment[PARENT_CARDS_VARIABLE] = inherited["CUDA_VISIBLE_DEVICES"]
+    if cards or is_command:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited.get("PYTHONPATH")]))
     if len(cards) > 1:
         environment["MASTER_ADDR"] = "127.0.0.1"

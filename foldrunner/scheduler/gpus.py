@@ -55,7 +55,7 @@ class GpuPool:
         return {card.uuid: budget for card in self.driver.cards}
 
     def lease(self, budgets: Mapping[str, int | None], notify: Notify) -> Grant | None:
-        self._release_drained(notify)
+        self.release_drained(notify)
         with self._ledger.turn():
             leases = self._ledger.leases()
             self._table.refresh()
@@ -118,9 +118,9 @@ class GpuPool:
         """The driver can go on charging a dead process for some seconds, so the lease lasts until it stops."""
         grant.release_by = time.monotonic() + RELEASE_PATIENCE_SECONDS
         self._draining.append(grant)
-        self._release_drained(notify)
+        self.release_drained(notify)
 
-    def _release_drained(self, notify: Notify) -> None:
+    def release_drained(self, notify: Notify) -> None:
         for grant in list(self._draining):
             if self._still_charged(grant):
                 if time.monotonic() < grant.release_by:

@@ -36,7 +36,8 @@ class Launcher:
     inherited: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
     def setting(self, job: Job, cards: Sequence[str], threads: Mapping[str, str]) -> Setting:
-        return self.starters.setting(self.task(job), base_environment(self.inherited, cards, threads))
+        task = self.task(job)
+        return self.starters.setting(task, base_environment(self.inherited, cards, threads, task.kind == "command"))
 
     def is_ready(self, job: Job, setting: Setting) -> bool:
         # A template would take as long to start as the one process that prepare needs.

@@ -160,8 +160,16 @@ class Scheduler:
                 self._notify(f"leak {attempt.job.trial.config.id}", f"{attempt.job.trial.describe()}: {diagnosis}")
         self._pass_on_notices()
         self._observer.tick(self._running, self._queued, self._waiting_for)
+        if self._pool:
+            self._pool.release_drained(self._notify)
         if time.monotonic() - self._published > 1:
+            for attempt in self._running:
+                self._hear(attempt)
             self._publish()
+
+    def _hear(self, attempt: Attempt) -> None:
+        for text in attempt.folder.notices():
+            self._notify(text, text)
 
     def _publish(self) -> None:
         self._published = time.monotonic()
@@ -291,6 +299,7 @@ class Scheduler:
     def _close(self, attempt: Attempt, result: Result) -> None:
         job, budget, checkpoints = attempt.job, attempt.spec.gpu_budget, attempt.folder.checkpoint_state()
         config = job.trial.config.id
+        self._hear(attempt)
         if attempt.setting.libraries and (reason := attempt.folder.cold_start()):
             self._starters.stop_preloading(reason)
         sequel = recovery.sequel(job, result, checkpoints, self._options, guessed=bool(self._guesses and budget))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 
 from foldrunner.plan import sources
@@ -50,6 +51,7 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
         peak_ram_bytes=peak_ram,
         allocator_ooms=own.ooms if own else 0,
         resident_peak=None,
+        imported=attempt.folder.imported() | result.imported,
         overrides=attempt.spec.overrides,
         input_digest=attempt.spec.trial.input_digest,
     )
@@ -98,5 +100,6 @@ def code_that_ran(planned: Code, result: Result) -> Code:
     code = dict(planned)
     for name, (path, *stamp) in result.imported.items():
         label = sources.module_label(name)
-        code[label] = sources.file_part(label, path, stamp)
+        if label in planned or os.path.exists(path):  # libraries generate modules in temporary folders
+            code[label] = sources.file_part(label, path, stamp)
     return code

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from foldrunner.scheduler.gpus import Grant, Notify
 from foldrunner.system import memory
 from foldrunner.system.nvml import CardReading, Driver
 from foldrunner.system.processes import ProcessTable, process_name
+from foldrunner.system.visibility import Card
 from foldrunner.units import MIB, format_duration, format_size
 
 _PERIOD_SECONDS = 0.1
@@ -118,6 +120,7 @@ class GpuWatch(Watch):
     def __init__(self, attempts: Callable[[], Sequence[Attempt]], notify: Notify, driver: Driver) -> None:
         super().__init__(attempts, notify)
         self._driver = driver
+        self._next_stray_check = 0.0
         self._blind_since: dict[int, float] = {}
 
     def look(self, trees: Sequence[tuple[Attempt, set[int]]]) -> None:
@@ -131,6 +134,21 @@ class GpuWatch(Watch):
         for attempt, pids in trees:
             if attempt.grant:
                 self._check(attempt, attempt.grant, pids, readings)
+        if time.monotonic() >= self._next_stray_check:
+            self._next_stray_check = time.monotonic() + 1
+            for card in self._driver.cards:
+                with contextlib.suppress(GpuError):
+                    self._check_strays(trees, card, readings.get(card.uuid) or self._driver.read(card))
+
+    def _check_strays(self, trees: Sequence[tuple[Attempt, set[int]]], card: Card, reading: CardReading) -> None:
+        """A shell script can choose its own card, out of reach of `pin_cards`."""
+        for attempt, pids in trees:
+            used = sum(reading.usage[pid] or 0 for pid in pids & reading.usage.keys())
+            if used and attempt.grant and card not in attempt.grant.cards:
+                advice = "a card that is not leased to it. Remove CUDA_VISIBLE_DEVICES from the command"
+                self.notify("stray", f"{attempt.job.trial.id} uses {advice}.")
+                if used > (attempt.grant.budget or used) and not pids & reading.mps_clients:
+                    attempt.stop("gpu_oom", f"it holds {format_size(used)}, over its budget, on {advice}")
 
     def _check(self, attempt: Attempt, grant: Grant, pids: set[int], readings: dict[str, CardReading | None]) -> None:
         mine = {card.uuid: readings[card.uuid] for card in grant.cards}

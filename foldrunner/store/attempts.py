@@ -7,10 +7,12 @@ import functools
 import json
 import os
 import re
+import weakref
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from foldrunner.store import files
 from foldrunner.store.logs import last_lines
@@ -94,8 +96,14 @@ class AttemptFolder:
 
     def append_report(self, report: Report) -> None:
         line = {**vars(report), "metrics": encode_metrics(report.metrics)}
-        with open(self._reports, "ab", buffering=0) as file:  # one write, so that ranks do not interleave
-            file.write(files.to_json(line))
+        os.write(self._reports_descriptor, files.to_json(line))  # one write, so that ranks do not interleave
+
+    @functools.cached_property
+    def _reports_descriptor(self) -> int:
+        """Kept open: on NFS, opening a file for every step costs a round trip."""
+        descriptor = os.open(self._reports, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
+        weakref.finalize(self, os.close, descriptor).atexit = False  # an exit hook may still report
+        return descriptor
 
     def reports(self) -> Iterator[Report]:
         return (report for report, _ in self.reports_from(0))
@@ -138,6 +146,25 @@ class AttemptFolder:
 
     def peaks(self) -> dict[str, int]:
         return files.read_json_if_sound(self.path / "peaks.json")
+
+    def leave_notice(self, text: str) -> None:
+        """From any process of the attempt, for the parent to show."""
+        files.publish_json(self.path / f"notice-{os.getpid()}.json", {"text": text}, durable=False)
+
+    def notices(self) -> list[str]:
+        return [text for one in self._per_process("notice-") if (text := one.get("text"))]
+
+    def write_imported(self, modules: dict[str, list[Any]]) -> None:
+        """From each Python process of a command: the project modules that it imported."""
+        files.publish_json(self.path / f"imported-{os.getpid()}.json", modules, durable=False)
+
+    def imported(self) -> dict[str, list[Any]]:
+        return {name: where for one in self._per_process("imported-") for name, where in one.items()}
+
+    def _per_process(self, prefix: str) -> Iterator[dict[str, Any]]:
+        with contextlib.suppress(OSError):
+            for name in sorted(name for name in os.listdir(self.path) if name.startswith(prefix)):
+                yield files.read_json_if_sound(self.path / name)
 
     def note_cold_start(self, reason: str) -> None:
         """From the task to the parent: its libraries must not be imported ahead of its code."""

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 FORMAT = 1
 MAX_METRIC_BYTES = 2**20
 ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt where its folder is
+PARENT_CARDS_VARIABLE = "FOLDRUNNER_PARENT_CARDS"  # the CUDA_VISIBLE_DEVICES that the leases are from
 
 Status = Literal["pending", "running", "done", "error", "crashed", "timeout", "gpu_oom", "ram_oom", "cancelled"]
 FAILED: frozenset[Status] = frozenset({"error", "crashed", "timeout", "gpu_oom", "ram_oom"})

@@ -49,6 +49,7 @@ class _Keeper:
         self.child = child
         self.wake = threading.Event()
         self.asked_to_stop = False
+        self.cut_short = False
         self.kill_now = False
         self.known: set[Any] = set()
         self.returncode: int | None = None
@@ -64,7 +65,7 @@ class _Keeper:
 
         # A task may catch SIGTERM and return half-trained numbers. Those are no result.
         result = self.order["result"] or ""
-        interrupted = self.returncode is None and not os.path.exists(result)
+        interrupted = self.cut_short or (self.returncode is None and not os.path.exists(result))
         self._end_tree()
         if interrupted:
             with contextlib.suppress(OSError):
@@ -72,7 +73,9 @@ class _Keeper:
         _finish({"returncode": self.returncode, "interrupted": interrupted})
 
     def _on_signal(self, *_: object) -> None:
+        """Sent to a whole job, it has reached the child too, which may well be gone before the loop wakes."""
         self.asked_to_stop = True
+        self.cut_short = self.cut_short or not os.path.exists(self.order["result"] or "")
 
     def _parent_lives(self) -> bool:
         """End of file says so sooner, unless the parent has forked and its fork holds the pipe."""

@@ -28,7 +28,9 @@ from foldrunner.worker.leaving import leave
 from foldrunner.worker.metrics import MetricError, returned_metrics
 from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
 from foldrunner.worker.seeding import seed_everything
+from foldrunner.worker.signals import watch_for_sigterm
 from foldrunner.worker.trial import Trial, current_trial
+from foldrunner.worker.variables import pin_cards
 
 _MAX_ERROR_CHARACTERS = 2000
 
@@ -44,7 +46,6 @@ def load_task(
     trial: Trial, preloaded: Sequence[str] = (), start_over: Callable[[str], object] = lambda reason: None
 ) -> Callable[..., Any]:
     task = trial._spec.task
-    seed_everything(trial.seed)
     with loading_user_code(preloaded, start_over):
         loaded = payload.load_task(
             trial._run.payload_file(task.payload) if task.payload else trial._folder.trial.input_file
@@ -81,8 +82,11 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
 
     if unfit:
         start_over(unfit)
+    was_asked_to_stop = watch_for_sigterm()
+    pin_cards(trial._folder)
     allocator = watch_allocator() if trial._spec.cards else None
     try:
+        seed_everything(trial.seed)
         tasks = [load_task(trial, start["libraries"], start_over)]
         first_line = time.time()
         result = Result("done", _run(tasks.pop(), trial))  # popped, so that its objects are finalized before the exit
@@ -97,6 +101,8 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
                 trial._note_findings(trial._inspector.after_failure(error))
     if os.getpid() != pid:  # the task forked, and the child came back here too
         sys.exit(0)
+    if result.status == "done" and was_asked_to_stop():
+        result = Result("crashed", error="it returned after a SIGTERM, so its numbers may be of unfinished training")
     if allocator:
         allocator.write_reading()
     imported, started = dict(watch_imports()), trial._spec.started
@@ -120,7 +126,7 @@ def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
         return returned_metrics(task(trial), trial._reported)
     from foldrunner.worker.preparing import run_prepare
 
-    run_prepare(task, trial._data, trial._folder.trial.shared_file)
+    run_prepare(task, trial.data, trial._folder.trial.shared_file)
     return {}
 
 

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import importlib
 import linecache
 import os
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -96,9 +97,26 @@ def _replay(script: MainModule) -> types.ModuleType:
         for statement in tree.body:
             if isinstance(statement, ast.If) and is_guard(statement):
                 statement.test = _Imported().visit(statement.test)
-        exec(compile(tree, script.file, "exec", dont_inherit=True), vars(main))
+        with _where_it_was_launched(script.file):
+            exec(compile(tree, script.file, "exec", dont_inherit=True), vars(main))
         replayed_names.update(vars(main))
     return main
+
+
+@contextlib.contextmanager
+def _where_it_was_launched(file: str) -> Iterator[None]:
+    """The working directory is the one at the call, which a script's own `os.chdir` has led to already."""
+    at_call, usual_chdir = os.getcwd(), os.chdir
+    as_typed = os.sep + os.path.normpath(sys.argv[0])
+    if file.endswith(as_typed):
+        os.chdir(file.removesuffix(as_typed) or os.sep)
+    else:
+        os.chdir = lambda path: None
+    try:
+        yield
+    finally:
+        os.chdir = usual_chdir
+        os.chdir(at_call)
 
 
 def load_task(path: Path) -> Callable[..., Any]:

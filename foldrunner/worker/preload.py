@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from typing import Any
 
-_LEASED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "MASTER_PORT")
+from foldrunner.worker.variables import filters
 
 
 def preload(libraries: Sequence[str], has_time: Callable[[], bool]) -> str | None:
@@ -39,45 +39,28 @@ def has_started_cuda() -> bool:
 
 @contextlib.contextmanager
 def loading_user_code(preloaded: Sequence[str], start_over: Callable[[str], object]) -> Iterator[None]:
-    """Calls `start_over` if the code sets up a library that it has yet to import, but that is loaded already.
-
-    Also keeps the lease's variables. The parent has obeyed a script's choice of cards, and picked among them.
-    """
+    """Calls `start_over` if the code sets up a library that it has yet to import, but that is loaded already."""
     early = {name.partition(".")[0] for name in preloaded}
-    unimported, path_before = set(early), list(sys.path)
-    usual_import, usual_class = builtins.__import__, type(os.environ)
-    active = True
+    unimported, path_before, usual_import = set(early), list(sys.path), builtins.__import__
 
     def noting_import(name: str, *arguments: Any, **keywords: Any) -> Any:
         unimported.discard(name.partition(".")[0])
         return usual_import(name, *arguments, **keywords)
 
-    def before_change(name: str, value: str | None) -> bool:
-        if not active:
-            return True
-        if name in _LEASED_VARIABLES:
-            return False
+    def before_change(name: str, value: str | None) -> str | None:
+        if name == "MASTER_PORT":  # a fixed one at the top of a script would be every trial's
+            return os.environ.get(name, value)
         if unimported and os.environ.get(name) != value:
             start_over(f"it sets {name} before it imports {min(unimported)}")
-        return True
+        return value
 
-    class Watched(usual_class):  # type: ignore[misc,valid-type]
-        def __setitem__(self, name: str, value: str) -> None:
-            if before_change(name, value):
-                super().__setitem__(name, value)
-
-        def __delitem__(self, name: str) -> None:
-            if before_change(name, None):
-                super().__delitem__(name)
-
-    os.environ.__class__ = Watched
+    filters().append(before_change)
     if early:
         builtins.__import__ = noting_import
     try:
         yield
     finally:
-        active = False
-        os.environ.__class__ = usual_class
+        filters().remove(before_change)
         if builtins.__import__ is noting_import:
             builtins.__import__ = usual_import
     added = [entry for entry in sys.path if entry not in path_before and sys.path.index(entry) < len(path_before)]

@@ -73,7 +73,8 @@ class Trial:
         return self._run.indices(self._spec.split) if self._spec.data_payload else {"train": None, "val": None}
 
     @functools.cached_property
-    def _data(self) -> Any:
+    def data(self) -> Any:
+        """All cases. Its arrays are mapped, whereas `train` and `val` of one large array are copies."""
         name = self._spec.data_payload
         return payload.load_data(self._run.payload_file(name)) if name else None
 
@@ -90,12 +91,12 @@ class Trial:
     @functools.cached_property
     def train(self) -> Any:
         """The training cases, in the kind of container given; `None` in a run without data."""
-        return None if self._data is None else take(self._data, self.train_indices)
+        return None if self.data is None else take(self.data, self.train_indices)
 
     @functools.cached_property
     def val(self) -> Any:
         """The validation cases, in the kind of container given; `None` in a run without data."""
-        return None if self._data is None else take(self._data, self.val_indices)
+        return None if self.data is None else take(self.data, self.val_indices)
 
     @functools.cached_property
     def shared(self) -> Any:

@@ -1,4 +1,4 @@
-"""Brings the allocator cap to every Python process of a GPU trial: commands, torchrun ranks, subprocesses.
+"""Brings `guest` to every Python process of a command or a GPU trial: scripts, torchrun ranks, subprocesses.
 
 This folder is on their PYTHONPATH. It may be any Python, with or without foldrunner installed.
 """
@@ -16,9 +16,9 @@ def _start() -> None:
             __import__("foldrunner")
         finally:
             del sys.path[0]
-        from foldrunner.worker.allocator import watch_allocator
+        from foldrunner.worker.guest import move_in
 
-        watch_allocator()
+        move_in()
 
     ours = sys.modules.pop(__name__)
     try:
