@@ -1,14 +1,29 @@
-"""From a timeline to a verdict."""
+"""From a timeline to a verdict: the rules, in the order in which they are tried."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal
 
+from foldrunner.diagnosis import wording
+from foldrunner.diagnosis.gauges import Gauge, Memory, count_reports
+from foldrunner.diagnosis.shape import FEWEST_READINGS, Growth
 from foldrunner.store.records import Status
 from foldrunner.store.timeline import Timeline
+from foldrunner.units import MIB
 
 Verdict = Literal["leak", "spike", "cache", "too_big", "neighbour", "steady", "unknown"]
+
+# A cache that is filling looks exactly like a leak until it stops. So growth alone is called a leak in a running
+# attempt only once it has used this share of the room that it began with.
+_ROOM_USED_TO_WARN = 0.6
+_ROOM_USED_TO_BLAME = 0.25
+_NEARLY_FULL = 0.85
+_ENOUGH_REPORTS = 10
+# From outside, imports and loading look like a leak too. Nothing shorter than this is judged.
+_START_UP_SECONDS = {"host": 10.0, "GPU": 4.0}
+_SETTLED_SECONDS = 30.0
+_LONG_STEPS_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -22,4 +37,130 @@ class Diagnosis:
 
 def diagnose(timeline: Timeline, status: Status) -> Diagnosis:
     """`status` is "running" for an attempt that is still going, or that ended for a restart."""
-    return Diagnosis("unknown", "too few readings.")
+    gpu, host = Memory(timeline, "GPU"), Memory(timeline, "host")
+    reports = count_reports(timeline)
+    if status in ("gpu_oom", "ram_oom"):
+        short, other = (gpu, host) if status == "gpu_oom" else (host, gpu)
+        cause = _why_it_ran_out(short, reports)
+        return Diagnosis(cause.verdict, cause.explanation + wording.not_the_cause(other))
+    memories = [memory for memory in (gpu, host) if reports >= FEWEST_READINGS or _is_past_start_up(memory)]
+    for memory in memories:
+        if diagnosis := _leak(memory, running=status == "running"):
+            return diagnosis
+    if diagnosis := _cache(gpu, ran_out=False):
+        return diagnosis
+    return _without_a_fault([memory for memory in memories if memory.gauges], reports, status)
+
+
+def _why_it_ran_out(memory: Memory, reports: int) -> Diagnosis:
+    if not memory.is_read and not 0 < reports < FEWEST_READINGS:
+        return Diagnosis("unknown", wording.never_read(memory))
+    gauge, growth = _growth(memory, ran_out=True)
+    if gauge and growth and gauge.share_of_room_used(growth) >= _ROOM_USED_TO_BLAME:
+        return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
+    garbage = [finding.size for finding in memory.findings if finding.kind == "garbage"]
+    if len(garbage) > 1 or sum(garbage) > 0.1 * memory.peak:
+        return Diagnosis("leak", wording.garbage(memory))
+    if taken := _taken_by_others(memory):
+        return Diagnosis("neighbour", wording.neighbour(memory, taken))
+    if diagnosis := _cache(memory, ran_out=True):
+        return diagnosis
+    if reports < FEWEST_READINGS and not _had_settled(memory, reports):
+        return Diagnosis("too_big", wording.too_big(memory, reports))
+    if not memory.gauges:
+        return Diagnosis("unknown", wording.never_read(memory))
+    # Far from its limit, growth is still the likelier cause, unless the swings are wider than all of it.
+    if gauge and growth and growth.rise > memory.peak - growth.end and growth.rise > 0.2 * growth.start:
+        return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
+    return Diagnosis("spike", wording.spike(memory, ran_out=True))
+
+
+def _leak(memory: Memory, *, running: bool) -> Diagnosis | None:
+    kinds = [finding.kind for finding in memory.findings]
+    gauge, growth = _growth(memory, ran_out=False)
+    if gauge and growth:
+        pressing = gauge.share_of_room_used(growth) >= _ROOM_USED_TO_WARN
+        if gauge.unit == "second":
+            convincing = gauge.length(growth) >= (_SETTLED_SECONDS / 2 if pressing else 2 * _SETTLED_SECONDS)
+        else:
+            convincing = pressing or growth.readings >= _ENOUGH_REPORTS
+        if "graph" in kinds or (convincing and (pressing or not running)):
+            return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=False))
+    # The collections that found the garbage also took it out of the series.
+    return Diagnosis("leak", wording.garbage(memory)) if kinds.count("garbage") > 1 else None
+
+
+def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[None, None]:
+    for gauge in memory.gauges:
+        if gauge.unit != "second" or _is_past_start_up(memory):
+            full = gauge.limit is not None and gauge.shape.peak + gauge.unseen_swing >= _NEARLY_FULL * gauge.limit
+            if growth := gauge.shape.growth(memory.noise(gauge), lenient=ran_out or full):
+                return gauge, growth
+    return None, None
+
+
+def _cache(memory: Memory, *, ran_out: bool) -> Diagnosis | None:
+    """Reserved memory grows, and neither the tensors that stay nor those that come and go account for it."""
+    reserved, allocated = memory.allocator("reserved"), memory.allocator("allocated")
+    if not (reserved and allocated):
+        return None
+    needed = memory.allocator("peak_allocated") or allocated
+    grown = reserved.record_since(0.1)
+    idle = reserved.peak - needed.peak
+    if grown < max(128 * MIB, 0.1 * reserved.peak) or idle < 0.15 * reserved.peak:
+        return None
+    if max(needed.record_since(0.1), allocated.rise_since(0)) > 0.6 * grown:
+        return None
+    at_its_cap = reserved.peak >= _NEARLY_FULL * (memory.timeline.allocator_cap or memory.limit or float("inf"))
+    still_growing = len(reserved.buckets) >= 2 * _ENOUGH_REPORTS and reserved.record_since(0.6) >= 0.1 * grown
+    if ran_out or at_its_cap or still_growing:
+        return Diagnosis("cache", wording.cache(reserved.peak - grown, reserved.peak, allocated.floor, needed.peak))
+    return None
+
+
+def _taken_by_others(memory: Memory) -> int | None:
+    """What others held as the attempt failed, if that left it less than it was entitled to."""
+    if not (memory.capacity and memory.limit) or memory.peak >= 0.9 * memory.limit:
+        return None
+    if memory.kind == "GPU":
+        others = memory.timeline.by_seconds.get("gpu_others")
+        # Two readings, since in the very last one the attempt's own memory may have lost its owner.
+        taken = min(bucket.high for bucket in others.buckets[-2:]) if others else 0
+        if others and others.buckets[-1].count > 1:
+            taken = max(taken, others.buckets[-1].high)
+    else:
+        left = memory.timeline.ram_left
+        taken = memory.capacity - left if left is not None and memory.peak >= 0.5 * left else 0
+    return taken if memory.capacity - taken < 0.85 * memory.limit and taken > 0.1 * memory.capacity else None
+
+
+def _had_settled(memory: Memory, reports: int) -> bool:
+    """Whether an attempt with hardly any reports was nonetheless well past its first steps."""
+    if not memory.gauges or memory.seconds < (_LONG_STEPS_SECONDS if reports else _SETTLED_SECONDS):
+        return False
+    shape = memory.gauges[-1].shape
+    halfway = shape.floors[len(shape.floors) // 2]
+    return halfway >= 0.2 * memory.peak and halfway >= 0.8 * shape.floor
+
+
+def _is_past_start_up(memory: Memory) -> bool:
+    return memory.seconds >= _START_UP_SECONDS[memory.kind]
+
+
+def _without_a_fault(memories: list[Memory], reports: int, status: Status) -> Diagnosis:
+    if not memories or (reports < _ENOUGH_REPORTS and max(one.seconds for one in memories) < _SETTLED_SECONDS):
+        return Diagnosis("unknown", wording.too_few(reports))
+    for memory in memories:
+        gauge, growth = _growth(memory, ran_out=False)
+        if gauge and growth:
+            return Diagnosis("unknown", wording.still_rising(memory, gauge, growth, running=status == "running"))
+    for memory in memories:
+        for gauge in memory.gauges:
+            shape, limit = gauge.shape, gauge.limit
+            if limit and shape.peak >= 0.9 * limit and shape.peak - shape.usual_high >= 0.15 * limit:
+                return Diagnosis("spike", wording.spike(memory, ran_out=False))
+    for memory in memories:
+        gauge = memory.gauges[0]
+        if min(gauge.shape.rise_since(0.8), gauge.shape.record_since(0.8)) >= memory.noise(gauge):
+            return Diagnosis("unknown", wording.uneven(gauge))
+    return Diagnosis("steady", wording.steady(memories))

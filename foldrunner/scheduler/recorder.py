@@ -13,6 +13,7 @@ from foldrunner.diagnosis.verdict import Diagnosis, diagnose
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import Status
 from foldrunner.store.timeline import Timeline
+from foldrunner.system.memory import available_bytes
 
 _AS_STEP_SERIES = {"gpu": "gpu", "ram": "ram_tree"}
 _RECENT_READINGS = 600
@@ -55,6 +56,8 @@ class Recorder:
         self._assess("running", save)
 
     def finish(self, status: Status) -> Diagnosis:
+        if status == "ram_oom":
+            self._timeline.ram_left = available_bytes()
         return self._assess(status, save=True)
 
     def _assess(self, status: Status, save: bool) -> Diagnosis:
@@ -62,8 +65,7 @@ class Recorder:
             recent = {name: list(readings) for name, readings in self._recent.items()}
         self._read_steps(recent)
         with self._lock:
-            stored = self._timeline.to_json()
-        timeline = Timeline.from_json(stored)  # a copy, so that the watch threads need not wait
+            timeline = self._timeline.copy()  # so that the watch threads need not wait
         if save:
             with contextlib.suppress(OSError):
                 self._folder.write_timeline(timeline)

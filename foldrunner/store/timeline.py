@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
 MOST_BUCKETS = 256
+
+MemoryKind = Literal["host", "GPU"]
 
 
 @dataclass
@@ -22,6 +24,9 @@ class Bucket:
     def absorb(self, later: Bucket) -> None:
         self.last, self.count = later.last, self.count + later.count
         self.low, self.high = min(self.low, later.low), max(self.high, later.high)
+
+    def row(self) -> tuple[float, float, int, int, int]:
+        return self.first, self.last, self.count, self.low, self.high
 
 
 @dataclass
@@ -44,12 +49,17 @@ class Series:
 
 @dataclass(frozen=True)
 class Finding:
-    """What a look inside the process found to be holding memory. `text` is a sentence for the user."""
+    """What a look inside the process found to be holding memory. `text` is a sentence for the user.
+
+    `kind` is "holder" (a variable that grows), "graph" (one whose autograd graph grows), "garbage" (what a
+    collection freed) or "largest" (the biggest variable when memory ran out).
+    """
 
     kind: str
     text: str
     step: float
     size: int
+    memory: MemoryKind = "host"
 
 
 @dataclass
@@ -77,6 +87,7 @@ class Timeline:
     ram_capacity: int | None = None  # what the machine had available when the attempt began
     first_step_seconds: float | None = None
     findings: list[Finding] = field(default_factory=list)
+    ram_left: int | None = None  # what the machine had available once the attempt had run out of host memory
 
     def add_outside(self, seconds: float, figures: Mapping[str, int | None]) -> None:
         _add(self.by_seconds, round(seconds, 2), figures)
@@ -84,10 +95,13 @@ class Timeline:
     def add_step(self, step: float, figures: Mapping[str, int | None]) -> None:
         _add(self.by_step, step, figures)
 
+    def copy(self) -> Timeline:
+        return replace(self, by_seconds=_copy(self.by_seconds), by_step=_copy(self.by_step))
+
     def to_json(self) -> dict[str, Any]:
         stored = {**vars(self), "findings": [asdict(finding) for finding in self.findings]}
         for axis in ("by_seconds", "by_step"):
-            stored[axis] = {name: list(map(astuple, series.buckets)) for name, series in stored[axis].items()}
+            stored[axis] = {name: list(map(Bucket.row, series.buckets)) for name, series in stored[axis].items()}
         return stored
 
     @classmethod
@@ -97,6 +111,10 @@ class Timeline:
             values[axis] = {name: Series([Bucket(*row) for row in rows]) for name, rows in stored[axis].items()}
         values["findings"] = [Finding(**finding) for finding in stored["findings"]]
         return cls(**values)
+
+
+def _copy(axis: dict[str, Series]) -> dict[str, Series]:
+    return {name: Series([Bucket(*bucket.row()) for bucket in series.buckets]) for name, series in axis.items()}
 
 
 def _add(axis: dict[str, Series], position: float, figures: Mapping[str, int | None]) -> None:

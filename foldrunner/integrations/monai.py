@@ -1,0 +1,144 @@
+"""Reporting, checkpoints and resume for a MONAI or Ignite engine."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sized
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from foldrunner.errors import ArgumentError
+from foldrunner.worker.checkpoints import Restart
+from foldrunner.worker.engine_state import EngineState
+from foldrunner.worker.metrics import as_number
+from foldrunner.worker.trial import Trial, current_trial
+
+__all__ = ["TrialHandler"]
+
+_CHECKPOINTED: weakref.WeakSet[Trial] = weakref.WeakSet()
+
+
+class TrialHandler:
+    """Reports an engine's loss and metrics, saves a checkpoint after each epoch, and resumes from it.
+
+    It saves the network, optimizer and gradient scaler of a MONAI trainer, whatever its other handlers keep (such as
+    a scheduler or an evaluator), and the random states of the loaders and their transforms.
+
+    Args:
+        trial: By default, `current_trial()`.
+        save: More objects with `state_dict` and `load_state_dict`, by name. A plain Ignite engine does not know
+            its model and optimizer, so give them here.
+        evaluator: An engine whose metrics are reported too. That of a `ValidationHandler` is found by itself.
+        report_every: Iterations between two reports of the loss. The step is always the iteration.
+        checkpoint_every: Epochs between two checkpoints, or `None` for reports alone.
+        loss: Takes the engine's output and gives the loss, if it is not the output itself or under `"loss"`.
+
+    Example:
+        >>> SupervisedTrainer(..., train_handlers=[TrialHandler(trial)]).run()
+        >>> TrialHandler(trial, save={"model": model, "adam": adam}).attach(ignite_engine)
+    """
+
+    def __init__(
+        self,
+        trial: Trial | None = None,
+        *,
+        save: Mapping[str, Any] | None = None,
+        evaluator: Engine | None = None,
+        report_every: int = 1,
+        checkpoint_every: int | None = 1,
+        loss: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if report_every < 1 or (checkpoint_every is not None and checkpoint_every < 1):
+            raise ArgumentError("report_every and checkpoint_every must be 1 or more.")
+        self._trial = trial or current_trial()
+        self._save = dict(save or {})
+        self._evaluator = evaluator
+        self._report_every = report_every
+        self._checkpoint_every = checkpoint_every
+        self._loss = loss or _usual_loss
+        self._last_loss: dict[str, float] = {}
+        self._has_started = False
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, self._go_last)
+
+    def _go_last(self, engine: Engine) -> None:
+        """Behind every other handler: a checkpoint must hold what they did, and override weights that they load."""
+        if not self._has_started:
+            self._has_started = True
+            engine.add_event_handler(Events.STARTED, self._resume)
+            engine.add_event_handler(Events.ITERATION_COMPLETED(every=self._report_every), self._report_loss)
+            engine.add_event_handler(Events.EPOCH_COMPLETED, self._end_epoch)
+            self._state = EngineState(engine, self._save, self._evaluator)
+            self._may_resume = self._checkpoint_every is not None
+
+    def _resume(self, engine: Engine) -> None:
+        if not self._may_resume:
+            return
+        self._may_resume = False  # a second run() goes on from where the first one ended
+        if not self._state.has_weights:
+            raise ArgumentError(
+                "TrialHandler found no model to save. Pass save={'model': model, 'optimizer': optimizer}, "
+                "or checkpoint_every=None for reports alone."
+            )
+        if self._trial in _CHECKPOINTED:
+            raise ArgumentError(
+                "A trial has one checkpoint, and another TrialHandler already uses it. Pass checkpoint_every=None "
+                "to all of them, or give each engine a trial of its own."
+            )
+        _CHECKPOINTED.add(self._trial)
+        if saved := self._trial.load_checkpoint():
+            self._state.restore(saved["engine"])
+            self._last_loss = saved["loss"]
+            if saved["stopped"] or engine.state.epoch == engine.state.max_epochs:
+                self._report_metrics(engine)  # no epoch follows, and they may be the trial's result
+            if saved["stopped"]:
+                engine.terminate()
+
+    def _report_loss(self, engine: Engine) -> None:
+        loss = as_number(self._loss(engine.state.output))
+        self._last_loss = {} if loss is None else {"loss": loss}
+        self._trial.report(engine.state.iteration, **self._last_loss)
+
+    def _report_metrics(self, engine: Engine) -> None:
+        metrics = dict(self._last_loss)
+        taken: set[str] = set()
+        for one in self._state.engines:
+            numbers = {name: as_number(value) for name, value in one.state.metrics.items()}
+            for name, number in numbers.items():
+                if number is not None:
+                    is_taken = name in taken or name == "step" or (one is not engine and name in metrics)
+                    metrics[f"val_{name}" if is_taken else name] = number
+            taken.update(numbers)
+        self._trial.report(engine.state.iteration, **metrics)
+
+    def _end_epoch(self, engine: Engine) -> None:
+        self._report_metrics(engine)
+        if self._checkpoint_every is None or engine.state.epoch % self._checkpoint_every:
+            return
+        _finish_the_pass(engine)
+        state = {"engine": self._state.capture(), "loss": self._last_loss, "stopped": bool(engine.should_terminate)}
+        try:
+            self._trial.save_checkpoint(state)
+        except Restart:
+            # Ignite would log it as an error and hand it to these, which may swallow it or save a "final" model.
+            engine._event_handlers.pop(Events.EXCEPTION_RAISED, None)
+            engine.logger.disabled = True
+            raise
+
+
+def _finish_the_pass(engine: Engine) -> None:
+    """Ignite runs a loader's iterator out only in the next epoch, and a sampler draws random numbers as it ends."""
+    loader: Any = engine.state.dataloader
+    batches = engine._dataloader_iter
+    has_exact_length = isinstance(loader, Sized) and isinstance(getattr(loader, "sampler", None), Sized)
+    if batches is not None and has_exact_length and getattr(batches, "_num_yielded", None) == len(loader):
+        next(batches, None)
+
+
+def _usual_loss(output: Any) -> Any:
+    """MONAI gives a dict, or one for each case of the batch, all with the same loss."""
+    if isinstance(output, list) and output and isinstance(output[0], Mapping):
+        output = output[0]
+    return output.get("loss") if isinstance(output, Mapping) else output

@@ -1,0 +1,100 @@
+"""Runs a garbage collection, and measures what it frees."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import weakref
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from foldrunner.store.timeline import MemoryKind
+from foldrunner.system.memory import own_bytes
+from foldrunner.units import format_size
+from foldrunner.worker.allocator import allocator_figures
+from foldrunner.worker.buffers import buffer_of
+
+_MOST_OBJECTS = 100_000
+_Buffers = dict[int, tuple["weakref.ref[Any]", int, MemoryKind]]
+
+
+@dataclass
+class Garbage:
+    freed: Counter[str] = field(default_factory=Counter)  # by kind of memory
+    hub: str | None = None  # the class at the heart of the cycles
+    figures: dict[str, int] = field(default_factory=dict)  # read afterwards
+
+    def describe(self, kind: MemoryKind) -> str:
+        what = f"old {self.hub} objects" if self.hub else "old objects"
+        return f"A garbage collection frees it ({format_size(self.freed[kind])}): reference cycles keep {what} alive."
+
+
+def collect_garbage() -> Garbage:
+    """Only what Python was free to do at this moment anyway, so nothing if the task has turned the collector off."""
+    if not gc.isenabled():
+        return Garbage()
+    before = _figures()
+    buffers, hub = _survey(_unreachable())
+    gc.collect()
+    garbage = Garbage(hub=hub, figures=_figures())
+    # The process often keeps the pages of what it frees, so its size alone would understate this.
+    for owner, size, memory in buffers.values():
+        garbage.freed[memory] += size if owner() is None else 0
+    for kind, name in (("GPU", "allocated"), ("host", "ram")):
+        garbage.freed[kind] = max(garbage.freed[kind], before.get(name, 0) - garbage.figures.get(name, 0))
+    return garbage
+
+
+def _figures() -> dict[str, int]:
+    ram = own_bytes()
+    return allocator_figures() | ({} if ram is None else {"ram": ram})
+
+
+def _unreachable() -> list[Any]:
+    flags, known = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        gc.collect()
+        return gc.garbage[known:]
+    finally:
+        gc.set_debug(flags)
+        del gc.garbage[known:]
+
+
+def _survey(unreachable: list[Any]) -> tuple[_Buffers, str | None]:
+    objects = unreachable[:_MOST_OBJECTS]
+    return _buffers_in(objects), _hub_of(objects)
+
+
+def _buffers_in(garbage: list[Any]) -> _Buffers:
+    objects, seen = list(garbage), set()
+    buffers: _Buffers = {}
+    for one in objects:  # grows as it goes: the collector does not list arrays, or containers of nothing else
+        with contextlib.suppress(Exception):
+            if buffer := buffer_of(one):
+                buffers[buffer.address] = weakref.ref(buffer.owner), buffer.size, buffer.memory
+        for part in gc.get_referents(one):
+            if not gc.is_tracked(part) and id(part) not in seen and len(seen) < _MOST_OBJECTS:
+                seen.add(id(part))
+                objects.append(part)
+    return buffers
+
+
+def _hub_of(garbage: list[Any]) -> str | None:
+    """Peels off what only hangs from a cycle, and names the class that most of the rest refers to."""
+    classes = {id(one): type(one) for one in garbage}
+    parts = {id(one): {id(part) for part in gc.get_referents(one) if id(part) in classes} for one in garbage}
+    holders = defaultdict(list)
+    for key, held in parts.items():
+        for part in held:
+            holders[part].append(key)
+    loose = [key for key, held in parts.items() if not held]
+    for key in loose:
+        for holder in holders[key]:
+            parts[holder].remove(key)
+            if not parts[holder]:
+                loose.append(holder)
+    references = Counter(classes[part] for held in parts.values() for part in held)
+    named = (cls for cls, _ in references.most_common() if cls.__module__ not in ("builtins", "collections"))
+    return next((cls.__name__ for cls in named), None)

@@ -1,0 +1,100 @@
+"""Each example, on host memory, on the stand-in driver and on a real card."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from foldrunner import load_run
+from foldrunner.store.folder import RunFolder
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+pytestmark = pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")
+
+
+class Example:
+    def __init__(self, project, request):
+        self.kind = "host" if request.param == "host" else "GPU"
+        self.oom = "ram_oom" if request.param == "host" else "gpu_oom"
+        self._project, self._is_mirrored = project, request.param == "stand-in"
+
+    def run(self, name):
+        script = EXAMPLES / f"{name}.py"
+        if self._is_mirrored:
+            script = self._project.write(
+                "study.py",
+                f"""
+                import contextlib, sys
+                sys.path.insert(0, {str(EXAMPLES)!r})
+                import foldrunner, {name} as example
+                from support.mirror import mirrored
+                if __name__ == "__main__":
+                    with contextlib.suppress(foldrunner.RunFailed):
+                        foldrunner.run_folds(mirrored(example.train), **example.options())
+                """,
+            )
+        self.err = self._project.start(sys.executable, script).finish().err
+        (self.path,) = Path("runs").iterdir()
+        return load_run(self.path).trials()
+
+    def attempts(self, row):
+        return RunFolder(self.path).trial(row["trial"]).attempts()
+
+
+@pytest.fixture(params=["host", "stand-in", pytest.param("card", marks=pytest.mark.gpu)])
+def example(request, project):
+    if request.param == "card":
+        request.getfixturevalue("real_card")
+    elif request.param == "stand-in":
+        machine = request.getfixturevalue("gpus")
+        machine.add(), machine.add()
+    return Example(project, request)
+
+
+def test_rebuilt_trainer(example):
+    (diagnosis,) = example.run("rebuilt_trainer")["diagnosis"]
+    assert diagnosis.startswith(f"leak: {example.kind} memory")
+    assert "A garbage collection frees it" in diagnosis
+    assert "SupervisedTrainer" in diagnosis
+
+
+def test_attached_loss(example):
+    for diagnosis, variable in zip(example.run("attached_loss")["diagnosis"], ["total_error", "errors"], strict=True):
+        assert diagnosis.startswith(f"leak: {example.kind} memory")
+        assert float(re.search(r"([\d.]+) MiB per step", diagnosis)[1]) == pytest.approx(2, rel=0.15)
+        assert re.search(rf"`{variable}` in train\(\) in \S*attached_loss\.py: .* still attached", diagnosis)
+
+
+def test_slow_climb(example):
+    rows = example.run("slow_climb").to_dict("records")
+    assert {row["status"] for row in rows} == {"done"}
+    assert rows[0]["attempts"] >= 2
+    assert rows[0]["diagnosis"].startswith(f"leak: {example.kind} memory")
+    assert f"in a fresh process: its {example.kind} memory had reached" in example.err
+    steps = {report.step for attempt in example.attempts(rows[0]) for report in attempt.reports()}
+    assert steps == set(range(3000))
+    if example.kind == "GPU":
+        assert rows[1]["diagnosis"].startswith("cache:")
+        assert "expandable_segments:True" in rows[1]["diagnosis"]
+
+
+def test_leak_or_too_big(example):
+    rows = example.run("leak_or_too_big").to_dict("records")
+    assert {row["status"] for row in rows} == {example.oom}
+    assert [row["diagnosis"].partition(":")[0] for row in rows] == ["leak", "leak", "too_big"]
+    assert "`evaluator.predictions` in train()" in rows[0]["diagnosis"]
+    assert rows[2]["diagnosis"] in example.err
+    warning = re.search(r"batch_size=2\): leak: .* at about step ([\d,]+)", example.err)
+    reached = example.attempts(rows[1])[0].last_report().step
+    assert int(warning[1].replace(",", "")) == pytest.approx(reached, rel=0.15)
+
+
+def test_multi_scale(example):
+    (row,) = example.run("multi_scale").to_dict("records")
+    assert (row["status"], row["params.amp"]) == ("done", True)
+    first = example.attempts(row)[0].result()
+    assert first.status == example.oom
+    assert re.match(rf"spike: {example.kind} memory .*flat floor", first.diagnosis)
+    assert ("It was not host memory" in first.diagnosis) == (example.kind == "GPU")
+    assert row["diagnosis"].startswith("spike:")
