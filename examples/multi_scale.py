@@ -21,7 +21,7 @@ def train(trial):
     if cards > 1:
         model = nn.DataParallel(model)
     for step in range(25):
-        side = 128 if step == 20 else random.choice([8, 12, 16, 24])
+        side = 128 if step == 20 else random.choice([4, 6, 8, 12])
         images = torch.rand(cards * trial.params["batch_size"], 3, side, side, device=device)
         with torch.autocast(device.type, enabled=trial.params["amp"]):
             loss = model(images).float().square().mean()

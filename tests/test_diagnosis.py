@@ -100,6 +100,13 @@ def test_a_neighbour_is_blamed_only_if_it_took_from_the_budget(others, verdict):
     assert diagnose(timeline, "gpu_oom").verdict == verdict
 
 
+def test_a_slight_drift_is_not_blamed_for_a_spike():
+    timeline = reported([170 + 4 * n for n in range(20)], ram_budget=800 * MIB)
+    for tick in range(30):
+        timeline.add_outside(tick / 10, {"ram": (200 if tick < 8 else 790) * MIB})
+    assert [diagnose(timeline, status).verdict for status in ("running", "ram_oom")] == ["unknown", "spike"]
+
+
 def test_a_near_miss_is_a_spike():
     timeline = reported([950 if n % 37 == 36 else 400 for n in range(200)], ram_budget=1000 * MIB)
     assert diagnose(timeline, "done").verdict == "spike"

@@ -58,13 +58,20 @@ def test_the_innermost_name_is_given(keep, name):
     assert f"`{name}` in test_the_innermost_name_is_given() in {__file__}" in finding.text
 
 
+def test_calling_vars_on_something_does_not_hide_a_function():
+    kept = [vars(Trainer())]
+    _, findings = watch(lambda step: kept.append(block()))
+    assert "`kept` in test_calling" in findings[0].text
+
+
 def test_a_global():
     _, findings = watch(lambda step: HISTORY.append(block()))
     HISTORY.clear()
     assert f"the global `HISTORY` in {__file__}" in findings[0].text
 
 
-def test_cycles_are_found_twice_and_then_left_alone():
+def test_cycles_are_found_twice_and_then_left_alone(monkeypatch):
+    monkeypatch.setattr("foldrunner.worker.garbage.own_bytes", lambda: None)
     old = []
 
     def rebuild(step):

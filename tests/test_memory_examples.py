@@ -43,7 +43,8 @@ class Example:
 
 
 @pytest.fixture(params=["host", "stand-in", pytest.param("card", marks=pytest.mark.gpu)])
-def example(request, project):
+def example(request, project, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if request.param == "card":
         request.getfixturevalue("real_card")
     elif request.param == "stand-in":

@@ -109,18 +109,15 @@ class Memory:
 
     def _own_gauge(self) -> Gauge:
         shape, unit = Shape(self._own), _unit(self._own)
-        level = max(bucket.high for bucket in self._own[-1 - len(self._own) // 10 :])
         if self.kind == "host":
             # Loader workers and the passing needs of a step show only from outside.
-            recent = self._training[-1 - len(self._training) // 10 :]
-            unseen = max((bucket.high for bucket in recent), default=0) - level
-            return Gauge("host memory", shape, unit, self.limit, self.limit_name, max(0, unseen))
+            return Gauge("host memory", shape, unit, self.limit, self.limit_name, _usual_excess(self._whole, self._own))
         # A high-water mark that has stopped moving dates from start-up, and says nothing of a step today.
         peaks = self.allocator("peak_allocated")
-        unseen = peaks.peak - self._own[-1].low if peaks and peaks.record_since(0.75) else 0
+        unseen = _usual_excess(peaks.buckets, self._own) if peaks and peaks.record_since(0.75) else 0
         cap = self.timeline.allocator_cap
         limit, name = (cap, "torch's share of the budget") if cap else (self.limit, self.limit_name)
-        return Gauge("GPU memory allocated by torch", shape, unit, limit, name, max(0, unseen))
+        return Gauge("GPU memory allocated by torch", shape, unit, limit, name, unseen)
 
     def _allocator_explains_the_rest(self) -> bool:
         reserved = self.allocator("reserved")
@@ -134,6 +131,13 @@ def count_reports(timeline: Timeline) -> int:
 
 def _buckets(series: Series | None) -> Sequence[Bucket]:
     return series.buckets if series else ()
+
+
+def _usual_excess(upper: Sequence[Bucket], lower: Sequence[Bucket]) -> int:
+    """A median over the later half, so that one spike does not pass for what every step needs."""
+    pairs = zip(reversed(upper), reversed(lower[len(lower) // 2 :]), strict=False)
+    excess = sorted(above.high - below.low for above, below in pairs)
+    return max(0, excess[len(excess) // 2]) if excess else 0
 
 
 def _unit(buckets: Sequence[Bucket]) -> Literal["step", "report"]:

@@ -90,7 +90,7 @@ class Shape:
             or thirds[2] < pace_kept * min(thirds[0], 3 * typical)
         ):
             return None
-        if not self._keeps_rising(start, rise / _LEVELS):
+        if rise < 0.4 * sum(thirds) or not self._keeps_rising(start, rise / _LEVELS):
             return None
         stretch = self.buckets[start : end + 1]
         swings = sorted(bucket.high - floor for bucket, floor in zip(stretch, self.floors[start:], strict=False))

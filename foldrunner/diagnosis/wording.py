@@ -56,9 +56,10 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
     peak = max(shape.peak, needed.peak) if needed else memory.peak
     evidence = f"{memory.gauges[0].label} has a flat floor of {format_size(shape.floor)}"
     if peak > 1.1 * shape.floor:
-        evidence += f", with peaks of up to {format_size(peak)}{_against(memory)}"
-    else:
-        evidence += f"{_against(memory)}, so one request, too brief to be read, took the rest"
+        evidence += f", with peaks of up to {format_size(peak)}"
+    evidence += _against(memory)
+    if ran_out and memory.limit and memory.peak < 0.8 * memory.limit:
+        evidence += "; the request that failed is in no reading"
     if not ran_out:
         return f"{evidence}. A slightly larger input would not fit: bound the input size, or allow more memory."
     fewer_workers = "fewer loader workers, " if memory.kind == "host" else ""

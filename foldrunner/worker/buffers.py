@@ -21,16 +21,19 @@ def is_tensor(value: Any) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_array(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
 def buffer_of(value: Any) -> Buffer | None:
     """A view counts as all that it keeps alive."""
     if is_tensor(value):
         storage = value.untyped_storage()
         size = 0 if storage.device.type == "meta" else storage.nbytes()
         return Buffer(storage, storage.data_ptr(), size, "host" if storage.device.type in HOST_DEVICES else "GPU")
-    array = getattr(sys.modules.get("numpy"), "ndarray", ())
-    if not issubclass(type(value), array):
+    if not is_array(value):
         return None
-    while issubclass(type(value.base), array):
+    while is_array(value.base):
         value = value.base
     if is_tensor(value.base):
         return buffer_of(value.base)

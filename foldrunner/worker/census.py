@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import inspect
 import itertools
 import os
@@ -26,7 +27,6 @@ _SAMPLE = 200
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
-_SHARES_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 
 
 class Place(NamedTuple):
@@ -100,7 +100,7 @@ def _locals(frames: Iterable[types.FrameType]) -> Iterator[tuple[Place, Any]]:
         code = frame.f_code
         # Before 3.13, reading f_locals refills the very dict that locals() gave the task, and leaves it filled.
         is_snapshot = sys.version_info < (3, 13)
-        if not code.co_flags & inspect.CO_OPTIMIZED or (is_snapshot and _SHARES_LOCALS.intersection(code.co_names)):
+        if not code.co_flags & inspect.CO_OPTIMIZED or (is_snapshot and _shares_its_locals(code)):
             continue
         names = frame.f_locals
         variables = list(names.items())
@@ -108,6 +108,15 @@ def _locals(frames: Iterable[types.FrameType]) -> Iterator[tuple[Place, Any]]:
             names.clear()  # or it would keep this step's batch alive
         for name, value in variables:
             yield Place(code.co_name, code.co_filename, (name,)), value
+
+
+def _shares_its_locals(code: types.CodeType) -> bool:
+    """Whether it uses locals(), exec() or a bare vars(). `vars(args)` and `model.exec` are harmless."""
+    return not {"locals", "exec", "vars"}.isdisjoint(code.co_names) and any(
+        one.opname == "LOAD_GLOBAL"
+        and (one.argval in ("locals", "exec") or (one.argval == "vars" and "CALL" in following.opname))
+        for one, following in itertools.pairwise(dis.get_instructions(code))
+    )
 
 
 class _Walk:

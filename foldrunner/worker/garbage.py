@@ -13,7 +13,7 @@ from foldrunner.store.timeline import MemoryKind
 from foldrunner.system.memory import own_bytes
 from foldrunner.units import format_size
 from foldrunner.worker.allocator import allocator_figures
-from foldrunner.worker.buffers import buffer_of
+from foldrunner.worker.buffers import buffer_of, is_array, is_tensor
 
 _MOST_OBJECTS = 100_000
 _Buffers = dict[int, tuple["weakref.ref[Any]", int, MemoryKind]]
@@ -82,16 +82,24 @@ def _buffers_in(garbage: list[Any]) -> _Buffers:
 
 
 def _hub_of(garbage: list[Any]) -> str | None:
-    """Peels off what only hangs from a cycle, and names the class that most of the rest refers to."""
+    """The class that is most referred to, among objects that are on a cycle and lead to a tensor or an array."""
     classes = {id(one): type(one) for one in garbage}
-    parts = {id(one): {id(part) for part in gc.get_referents(one) if id(part) in classes} for one in garbage}
     holders = defaultdict(list)
-    for key, held in parts.items():
-        for part in held:
-            holders[part].append(key)
-    loose = [key for key, held in parts.items() if not held]
-    for key in loose:
+    heavy = []
+    for one in garbage:
+        for part in gc.get_referents(one):
+            if id(part) in classes:
+                holders[id(part)].append(id(one))
+            if is_tensor(part) or is_array(part):
+                heavy.append(id(one))
+    parts: dict[int, set[int]] = {key: set() for key in heavy}
+    for key in (leading := list(parts)):
         for holder in holders[key]:
+            if holder not in parts:
+                leading.append(holder)
+            parts.setdefault(holder, set()).add(key)
+    for key in (loose := [key for key, held in parts.items() if not held]):  # peels off what only hangs from a cycle
+        for holder in set(holders[key]):
             parts[holder].remove(key)
             if not parts[holder]:
                 loose.append(holder)

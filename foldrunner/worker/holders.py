@@ -59,7 +59,7 @@ class Inspector:
     def __init__(self) -> None:
         self.looks = 0
         self._floors = {kind: Floor() for kind in _FIGURES}
-        self._rise_needed = _FIRST_RISE
+        self._rise_needed = dict.fromkeys(_FIGURES, _FIRST_RISE)
         self._census: Census | None = None
         self._figures_then: Mapping[str, int] = {}
         self._figures: Mapping[str, int] = {}
@@ -76,8 +76,7 @@ class Inspector:
             return []
         growing = None
         for kind, name in _FIGURES.items():
-            floor = self._floors[kind]
-            if name in figures and floor.add(figures[name]) and self._is_worth_a_look(floor):
+            if name in figures and self._floors[kind].add(figures[name]) and self._is_worth_a_look(kind):
                 growing = growing or kind
         if growing:
             self.looks += 1
@@ -99,30 +98,31 @@ class Inspector:
                 findings += self._largest(kind, census)
         return findings
 
-    def _is_worth_a_look(self, floor: Floor) -> bool:
+    def _is_worth_a_look(self, kind: MemoryKind) -> bool:
+        floor = self._floors[kind]
         base = floor.base or 0
-        return floor.rises >= _RISES_BEFORE_A_LOOK and floor.level - base >= max(self._rise_needed, base // 50)
+        return floor.rises >= _RISES_BEFORE_A_LOOK and floor.level - base >= max(self._rise_needed[kind], base // 50)
 
-    def _look(self, kind: MemoryKind, frames: list[FrameType]) -> list[Finding]:
-        census = take_census(frames)
-        grown = self._grown(kind)
-        findings = self._holders(kind, census)
-        freed = 0
-        if self._census is not None and sum(finding.size for finding in findings) < grown / 2:
+    def _look(self, growing: MemoryKind, frames: list[FrameType]) -> list[Finding]:
+        census, figures = take_census(frames), self._figures
+        found = {kind: self._holders(kind, census) for kind in _FIGURES}
+        if self._census is not None and sum(finding.size for finding in found[growing]) < self._grown(growing) / 2:
             garbage = collect_garbage()
-            if (freed := garbage.freed[kind]) >= max(grown / 2, _FIRST_RISE / 2):
-                findings = [Finding("garbage", garbage.describe(kind), self._step, freed, kind)]
-                self._collections += 1
+            figures = {**figures, **garbage.figures}
+            for kind in _FIGURES:
+                if garbage.freed[kind] >= max(self._grown(kind), _FIRST_RISE) / 2:
+                    found[kind] = [Finding("garbage", garbage.describe(kind), self._step, garbage.freed[kind], kind)]
+        findings = [finding for kind in _FIGURES for finding in found[kind]]
         kinds = {finding.kind for finding in findings}
         # Garbage may be left over from start-up. Only finding it a second time shows that it keeps coming.
+        self._collections += "garbage" in kinds
         self._is_settled = "graph" in kinds or self._collections > 1
         if self._census is not None and "garbage" not in kinds:
-            self._rise_needed *= 3
-        self._census, self._reports_since = census, 0
-        self._figures_then = {**self._figures, **(garbage.figures if freed else {})}
-        for other, name in _FIGURES.items():
-            if name in self._figures_then:
-                self._floors[other].begin_at(self._figures_then[name])
+            self._rise_needed[growing] *= 3
+        self._census, self._figures_then, self._reports_since = census, figures, 0
+        for kind, name in _FIGURES.items():
+            if name in figures:
+                self._floors[kind].begin_at(figures[name])
         return findings
 
     def _grown(self, kind: MemoryKind) -> int:
