@@ -4,7 +4,7 @@ python benchmarks/diagnosis.py generated --first-seed 100000 --count 900
 python benchmarks/diagnosis.py real
 python benchmarks/diagnosis.py overhead
 
-The rules were tuned on seeds below 10,000.
+The rules were tuned on seeds below 100,000.
 """
 
 from __future__ import annotations

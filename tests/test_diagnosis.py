@@ -68,6 +68,12 @@ def test_slow_imports_are_no_leak(status):
     assert diagnose(watched([2 * tick for tick in range(140)], ram_budget=400 * MIB), status).verdict == "unknown"
 
 
+@pytest.mark.parametrize("seconds", [12, 50])
+def test_slow_imports_and_then_a_huge_step_are_too_big(seconds):
+    imports = [30 * tick / seconds for tick in range(10 * seconds)]
+    assert diagnose(watched([*imports, 500, 700, 950], ram_budget=900 * MIB), "ram_oom").verdict == "too_big"
+
+
 @pytest.mark.parametrize("status", ["running", "done", "gpu_oom", "ram_oom", "crashed"])
 def test_nothing_read_is_unknown(status):
     assert diagnose(Timeline(), status).verdict == "unknown"
@@ -105,6 +111,13 @@ def test_a_slight_drift_is_not_blamed_for_a_spike():
     for tick in range(30):
         timeline.add_outside(tick / 10, {"ram": (200 if tick < 8 else 790) * MIB})
     assert [diagnose(timeline, status).verdict for status in ("running", "ram_oom")] == ["unknown", "spike"]
+
+
+def test_the_climb_within_one_slow_step_is_a_spike():
+    timeline = reported([170] * 20, ram_budget=800 * MIB, first_step_seconds=40)
+    for tick in range(450):
+        timeline.add_outside(tick / 10, {"ram": (170 + 13 * max(0, tick - 400)) * MIB})
+    assert diagnose(timeline, "ram_oom").verdict == "spike"
 
 
 def test_a_near_miss_is_a_spike():

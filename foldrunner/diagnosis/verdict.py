@@ -21,7 +21,7 @@ _ROOM_USED_TO_BLAME = 0.25
 _NEARLY_FULL = 0.85
 _ENOUGH_REPORTS = 10
 # From outside, imports and loading look like a leak too. Nothing shorter than this is judged.
-_START_UP_SECONDS = {"host": 10.0, "GPU": 4.0}
+_START_UP_SECONDS = {"host": 30.0, "GPU": 4.0}
 _SETTLED_SECONDS = 30.0
 _LONG_STEPS_SECONDS = 120.0
 
@@ -56,7 +56,8 @@ def _why_it_ran_out(memory: Memory, reports: int) -> Diagnosis:
     if not memory.is_read and not 0 < reports < FEWEST_READINGS:
         return Diagnosis("unknown", wording.never_read(memory))
     gauge, growth = _growth(memory, ran_out=True)
-    if gauge and growth and gauge.share_of_room_used(growth) >= _ROOM_USED_TO_BLAME:
+    # With no reports, slow imports and then one huge step draw a rising floor too, so it must explain more.
+    if gauge and growth and gauge.share_of_room_used(growth) >= _ROOM_USED_TO_BLAME * (1 if reports else 2):
         return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
     garbage = [finding.size for finding in memory.findings if finding.kind == "garbage"]
     if len(garbage) > 1 or sum(garbage) > 0.1 * memory.peak:
@@ -94,7 +95,10 @@ def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[No
     for gauge in memory.gauges:
         if gauge.unit != "second" or _is_past_start_up(memory):
             full = gauge.limit is not None and gauge.shape.peak + gauge.unseen_swing >= _NEARLY_FULL * gauge.limit
-            if growth := gauge.shape.growth(memory.noise(gauge), lenient=ran_out or full):
+            growth = gauge.shape.growth(memory.noise(gauge), lenient=ran_out or full)
+            # From outside, the climb within one large step is a rising floor as well.
+            shortest = _SETTLED_SECONDS if memory.timeline.by_step else _START_UP_SECONDS[memory.kind] / 2
+            if growth and (gauge.unit != "second" or gauge.length(growth) >= shortest):
                 return gauge, growth
     return None, None
 

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,11 +31,14 @@ class Garbage:
         return f"A garbage collection frees it ({format_size(self.freed[kind])}): reference cycles keep {what} alive."
 
 
-def collect_garbage() -> Garbage:
-    """Only what Python was free to do at this moment anyway, so nothing if the task has turned the collector off."""
+def collect_garbage(before: Mapping[str, int] | None = None) -> Garbage:
+    """Only what Python was free to do at this moment anyway, so nothing if the task has turned the collector off.
+
+    `before` are earlier figures to compare with: looking around can itself set off a small collection.
+    """
     if not gc.isenabled():
         return Garbage()
-    before = _figures()
+    before = before or _figures()
     buffers, hub = _survey(_unreachable())
     gc.collect()
     garbage = Garbage(hub=hub, figures=_figures())
@@ -42,7 +46,8 @@ def collect_garbage() -> Garbage:
     for owner, size, memory in buffers.values():
         garbage.freed[memory] += size if owner() is None else 0
     for kind, name in (("GPU", "allocated"), ("host", "ram")):
-        garbage.freed[kind] = max(garbage.freed[kind], before.get(name, 0) - garbage.figures.get(name, 0))
+        if name in before and name in garbage.figures:
+            garbage.freed[kind] = max(garbage.freed[kind], before[name] - garbage.figures[name])
     return garbage
 
 

@@ -107,7 +107,7 @@ class Inspector:
         census, figures = take_census(frames), self._figures
         found = {kind: self._holders(kind, census) for kind in _FIGURES}
         if self._census is not None and sum(finding.size for finding in found[growing]) < self._grown(growing) / 2:
-            garbage = collect_garbage()
+            garbage = collect_garbage(figures)
             figures = {**figures, **garbage.figures}
             for kind in _FIGURES:
                 if garbage.freed[kind] >= max(self._grown(kind), _FIRST_RISE) / 2:
