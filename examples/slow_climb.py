@@ -22,8 +22,8 @@ def train(trial):
         boxes = random.randint(100, 200) if random.random() < 0.02 else random.randint(1, 6)
         if trial.params["keep_masks"]:
             kept.append(torch.ones(boxes, 112, 112, device=trial.device))
-        elif step % 10 == 0:
-            proposals = 200 + step // 3  # more of them pass the threshold as the model learns
+        elif step % 50 == 0:
+            proposals = 200 + 45 * (step // 200)  # more of them pass the threshold as the model learns
             torch.ones(proposals, 112, 112, device=trial.device)
         state = {"step": step + 1, "boxes": state["boxes"] + boxes}
         trial.report(step, boxes=boxes)

@@ -73,7 +73,8 @@ def _survey(unreachable: list[Any]) -> tuple[_Buffers, str | None]:
 
 
 def _buffers_in(garbage: list[Any]) -> _Buffers:
-    objects, seen = list(garbage), set()
+    objects = list(garbage)
+    seen: set[int] = set()
     buffers: _Buffers = {}
     for one in objects:  # grows as it goes: the collector does not list arrays, or containers of nothing else
         with contextlib.suppress(Exception):
