@@ -93,7 +93,16 @@ def time_reports(trial: Trial) -> dict[str, float]:
 
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 3), torch.nn.ReLU(), torch.nn.Conv2d(32, 32, 3))
     adam = torch.optim.Adam(model.parameters())
-    steps, reporting, began = 400, 0.0, time.process_time()
+    observe, inspecting = trial._inspector.observe, []
+
+    def timed_observe(*arguments):
+        before = time.process_time()
+        findings = observe(*arguments)
+        inspecting.append(time.process_time() - before)
+        return findings
+
+    trial._inspector.observe = timed_observe
+    steps, reporting, began = 300, 0.0, time.process_time()
     for step in range(steps):
         loss = model(torch.rand(trial.params["batch"], 3, 64, 64)).square().mean()
         adam.zero_grad()
@@ -107,6 +116,7 @@ def time_reports(trial: Trial) -> dict[str, float]:
         "step_ms": training / steps * 1e3,
         "report_ms": reporting / steps * 1e3,
         "percent": 100 * reporting / training,
+        "inspector_ms": statistics.mean(inspecting) * 1e3,
         "looks": trial._inspector.looks,
     }
 
@@ -115,7 +125,7 @@ def overhead() -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = run_folds(time_reports, params={"batch": [2, 16]}, gpus=0, cpus=1, progress=False, out=f"{folder}/run")
         print(run.trials().filter(regex="params|metrics").round(3).to_string(index=False))
-    cases = [generate(seed) for seed in range(90)]
+    cases = [generate(seed) for seed in range(36)]
     for case in cases:
         list(case.play())
     for label, timelines in (("full", [case.timeline for case in cases]), ("empty", [Timeline()])):
