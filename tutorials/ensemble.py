@@ -17,7 +17,7 @@ from monai.networks.nets import UNet
 from monai.transforms import RandFlipd
 
 from foldrunner import Trial, run_folds
-from foldrunner.integrations.ensemble import load_ensemble
+from foldrunner.integrations.monai import load_ensemble
 
 SIDE = 16
 

@@ -9,12 +9,13 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from foldrunner.errors import ArgumentError
+from foldrunner.integrations.ensemble import FoldEnsemble, load_ensemble
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.engine_state import EngineState
 from foldrunner.worker.metrics import as_number
 from foldrunner.worker.trial import Trial, current_trial
 
-__all__ = ["TrialHandler"]
+__all__ = ["FoldEnsemble", "TrialHandler", "load_ensemble"]
 
 _CHECKPOINTED: weakref.WeakSet[Trial] = weakref.WeakSet()
 
