@@ -23,6 +23,7 @@ from foldrunner.worker.cases import take
 class Policy:
     rerun: str | frozenset[str]
     on_change: str
+    continues: bool = False  # the caller let go of the folder after earlier batches, and now adds to them
 
     @classmethod
     def parse(cls, rerun: Any, on_change: Any) -> Policy:
@@ -111,10 +112,12 @@ def _split_difference(old: Sequence[SplitInfo], new: Sequence[SplitInfo]) -> str
 def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Policy) -> Work:
     """Writes nothing, so a refusal leaves the folder as it was."""
     asked = {trial.id for trial in call.manifest.trials()}
-    for unknown in (
-        sorted(policy.rerun - asked) if isinstance(policy.rerun, frozenset) and not call.adds_to_batch else ()
-    ):
-        raise ArgumentError(f"rerun names {unknown!r}, which is no trial of this run. {suggest(unknown, asked)}")
+    call = replace(call, adds_to_batch=call.adds_to_batch or policy.continues)
+    if isinstance(policy.rerun, frozenset) and not call.adds_to_batch:
+        # A sweep may ask for the folder's other trials in a later batch.
+        known = asked | {trial.id for trial in (old.trials() if old else ()) if trial.input_digest}
+        for unknown in sorted(policy.rerun - known):
+            raise ArgumentError(f"rerun names {unknown!r}, which is no trial of this run. {suggest(unknown, known)}")
     manifest = replace(call.manifest, configs=_merged_configs(old.configs if old else [], call))
     examined = [trial for trial in manifest.trials() if trial.id in asked] if call.adds_to_batch else None
     states = read_states(folder, manifest, as_writer=True, only=examined)
@@ -155,8 +158,14 @@ def _merged_configs(earlier: list[Config], call: Call) -> list[Config]:
     """In the order of their first appearance."""
     configs = {config.id: config if call.adds_to_batch else replace(config, requested=False) for config in earlier}
     for config in call.manifest.configs:
-        known = configs.get(config.id)
-        inputs = config.inputs and ((known and known.inputs) or {}) | config.inputs
+        inputs = config.inputs
+        if inputs and config.id in configs:
+            # A fold of an earlier call joins this call's mean only if it had the same input.
+            inputs = {
+                split: digest
+                for split, digest in (configs[config.id].inputs or {}).items()
+                if call.adds_to_batch or digest in inputs.values()
+            } | inputs
         configs[config.id] = replace(config, inputs=inputs)
     return list(configs.values())
 

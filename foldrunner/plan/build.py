@@ -11,6 +11,7 @@ from foldrunner.plan import command
 from foldrunner.plan.audit import audit_splits
 from foldrunner.plan.cases import Cases
 from foldrunner.plan.configs import count_configs, make_configs
+from foldrunner.plan.payload import Packer
 from foldrunner.plan.splits import Division, Split, divide, splits_without_data
 from foldrunner.plan.task import PlannedTask, plan_prepare, plan_task
 from foldrunner.store.folder import content_name
@@ -80,6 +81,7 @@ def make_plan(
     seed: int = 0,
     params: Any = None,
     prepare: Any = None,
+    packer: Packer | None = None,
 ) -> Plan:
     repeats, seed = whole_number(repeats, "repeats"), _checked_seed(seed)
     allow_leakage = flag(allow_leakage, "allow_leakage")
@@ -105,7 +107,7 @@ def make_plan(
         cases, splits, audit = made.cases, made.division.splits, made.audit
 
     configs = make_configs(params)
-    planned = plan_task(task, cases and cases.data, configs)
+    planned = plan_task(task, cases and cases.data, configs, packer=packer)
     preparation = None if prepare is None else plan_prepare(prepare, cases and cases.data)
     info = None
     if cases and planned.data_payload:

@@ -22,6 +22,7 @@ import numpy as np
 
 from foldrunner.plan import syntax
 
+SHORTEST_SECRET = 8  # a shorter text turns up by chance
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
 _CLASS_NOISE = {
@@ -32,7 +33,11 @@ _CLASS_NOISE = {
 
 def secrets_in_environment() -> dict[str, str]:
     """Variable names by value. Such values are neither stored nor part of any digest."""
-    return {value: name for name, value in os.environ.items() if len(value) >= 8 and _SECRET_NAME.search(name)}
+    return {value: name for name, value in os.environ.items() if len(value) >= SHORTEST_SECRET and is_secret_name(name)}
+
+
+def is_secret_name(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable))
 
 
 def is_in_main(function: types.FunctionType) -> bool:

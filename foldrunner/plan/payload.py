@@ -86,10 +86,16 @@ class _Discard:
 
 
 class Packer:
-    """`sends_main=False` is for a command's data: a command has a `__main__` of its own."""
+    """Packs one task.
 
-    def __init__(self, script: Script | None, *, sends_main: bool = True) -> None:
+    Args:
+        sends_main: `False` where the receiver has a `__main__` of its own, as a command has.
+        in_inputs: What will travel in the trials' inputs. A trial gets the globals that its classes and functions use.
+    """
+
+    def __init__(self, script: Script | None, *, sends_main: bool = True, in_inputs: Any = None) -> None:
         self.sends_main = sends_main
+        self._in_inputs = in_inputs
         self._script = script
         self._main = vars(sys.modules["__main__"])
         self._digester = Digester(self.is_replayed)
@@ -115,6 +121,7 @@ class Packer:
         task_names = set(self._digester.main_names)
         if not _is_plain(data):
             self._digester.digest(data)  # for the classes and functions in it
+        self._digester.digest(self._in_inputs)
         self._require_guard()
         self._follow_globals(task_names)
         self._require_importable(finder)
@@ -132,6 +139,11 @@ class Packer:
     def pack_data(self, data: Any) -> mapped.Chunks | None:
         buffers = mapped.Buffers()
         return None if data is None else list(buffers.after(self._dump("The data", data, buffers=buffers)))
+
+    def pack_input(self, value: Any, subject: str) -> bytes:
+        """One trial's own input, in the format of data."""
+        buffers = mapped.Buffers()
+        return b"".join(buffers.after(self._dump(subject, value, buffers=buffers)))
 
     def _file(self) -> str | None:
         return self._script.file if self._script else self._main.get("__file__")

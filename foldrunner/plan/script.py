@@ -127,6 +127,12 @@ def main_script() -> Script | None:
     return _read(os.path.abspath(file), id(main))
 
 
+def guarded_script() -> Script | None:
+    """The script, if a replay would stop short of the present call. For callers that must not ask for a guard."""
+    script, line = main_script(), calling_line()
+    return script if script and (line is None or script.is_guarded(line)) else None
+
+
 @functools.cache
 def _read(file: str, main_identity: int) -> Script | None:
     """Cached: a second call, days later, must not pick up edits that the running script does not have."""

@@ -30,7 +30,9 @@ class PlannedTask:
     data_payload: Chunks | None
 
 
-def plan_task(task: Any, data: Any, configs: Sequence[Config], *, with_data: bool = True) -> PlannedTask:
+def plan_task(
+    task: Any, data: Any, configs: Sequence[Config], *, with_data: bool = True, packer: Packer | None = None
+) -> PlannedTask:
     import_path = [os.path.abspath(entry) for entry in sys.path]
     place: dict[str, Any] = {"cwd": os.getcwd(), "python": sys.executable, "import_path": import_path}
     if isinstance(task, Command):
@@ -45,7 +47,7 @@ def plan_task(task: Any, data: Any, configs: Sequence[Config], *, with_data: boo
         _check_name(task, finder)
     else:
         _check_callable(task)
-    packed = Packer(main_script()).pack(task, data, finder, with_data=with_data)
+    packed = (packer or Packer(main_script())).pack(task, data, finder, with_data=with_data)
     place |= {"argv": list(sys.argv), "payload": content_name(packed.task)}
     if isinstance(task, str):
         code = packed.code | finder.project_code([task.partition(":")[0]])

@@ -1,0 +1,1 @@
+"""The work behind `hydra/launcher=foldrunner`."""

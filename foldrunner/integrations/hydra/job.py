@@ -1,0 +1,86 @@
+"""What runs in a trial's process: Hydra's own `run_job`, on a config that the parent composed."""
+
+from __future__ import annotations
+
+import copy
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobStatus, run_job, setup_globals
+from hydra.experimental.callback import Callback
+from hydra.types import HydraContext, TaskFunction
+from hydra.utils import instantiate
+from omegaconf import DictConfig, OmegaConf, flag_override
+
+from foldrunner.integrations.hydra.handover import hand_over, load_input
+from foldrunner.store import files
+from foldrunner.worker.trial import Trial
+
+_FOLDERS_FILE = "hydra-job.json"
+
+
+@dataclass(frozen=True)
+class JobInput:
+    config: DictConfig  # unresolved, so that it holds no value of the environment
+    singletons: Any
+    context: HydraContext  # with `None` for each callback that the trial makes anew
+    hidden_variables: list[str]
+
+
+def run_app(trial: Trial, app: TaskFunction) -> dict[str, float] | None:
+    job: JobInput = load_input(trial)
+    return hand_over(trial, lambda: _run(trial, app, job), job.hidden_variables)
+
+
+def job_folders(trial_dir: Path) -> dict[str, str]:
+    """`output_dir` and `working_dir`, once the job has started."""
+    return files.read_json_if_sound(trial_dir / _FOLDERS_FILE)
+
+
+def change_config(config: DictConfig, changes: dict[str, Any]) -> None:
+    with flag_override(config, "readonly", False):
+        for key, value in changes.items():
+            OmegaConf.update(config, key, value)
+
+
+def _run(trial: Trial, app: TaskFunction, job: JobInput) -> Any:
+    setup_globals()
+    Singleton.set_state(job.singletons)
+    change_config(job.config, trial._spec.overrides)
+    callbacks = job.context.callbacks
+    callbacks.callbacks = [
+        _FolderNote(trial.dir),
+        *(_new_callback(job, index) if sent is None else sent for index, sent in enumerate(callbacks.callbacks)),
+    ]
+    ended = run_job(
+        hydra_context=job.context,
+        task_function=app,
+        config=job.config,
+        job_dir_key="hydra.sweep.dir",
+        job_subdir_key="hydra.sweep.subdir",
+    )
+    if ended.status != JobStatus.COMPLETED:
+        raise ended._return_value  # the property would print a line that the parent prints too
+    return ended.return_value
+
+
+def _new_callback(job: JobInput, index: int) -> Any:
+    config = copy.deepcopy(job.config)  # set_config makes it read-only
+    HydraConfig.instance().set_config(config)
+    allowed = getattr(job.context, "execution_whitelist", None)  # from Hydra 1.4
+    limits = {} if allowed is None else {"_execution_whitelist_": allowed}
+    return instantiate(list(config.hydra.callbacks.values())[index], **limits)
+
+
+class _FolderNote(Callback):
+    """Leads from a trial to its Hydra folder, whose name only `run_job` works out."""
+
+    def __init__(self, trial_dir: Path) -> None:
+        self._file = trial_dir / _FOLDERS_FILE
+
+    def on_job_start(self, config: DictConfig, **_: Any) -> None:
+        files.publish_json(self._file, {"output_dir": config.hydra.runtime.output_dir, "working_dir": os.getcwd()})

@@ -1,0 +1,146 @@
+"""One sweep: its batches add up to one run in `hydra.sweep.dir`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, setup_globals
+from hydra.experimental.callback import Callback
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from foldrunner.cli.status import summary_view, terminal
+from foldrunner.conductor import Conductor, conduct
+from foldrunner.errors import FolderError, FoldrunnerError
+from foldrunner.executors.base import Executor
+from foldrunner.integrations.hydra.composing import Composer, Job
+from foldrunner.integrations.hydra.numbering import Numbering
+from foldrunner.integrations.hydra.planning import Planner
+from foldrunner.integrations.hydra.returns import LauncherError, job_return
+from foldrunner.integrations.hydra.settings import Settings
+from foldrunner.results.caveats import caveats, unfinished
+from foldrunner.results.snapshot import Snapshot
+from foldrunner.resume import Policy
+from foldrunner.store.states import read_states
+from foldrunner.units import plural
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def reported_briefly() -> Iterator[None]:
+    try:
+        yield
+    except FoldrunnerError as error:
+        message = str(error)
+        if isinstance(error, FolderError):  # it speaks of run_folds' arguments
+            message = message.replace("as out", "as hydra.sweep.dir").replace("on_change=", "hydra.launcher.on_change=")
+        raise LauncherError(f"foldrunner: {message}") from None
+
+
+class Sweep:
+    def __init__(
+        self,
+        settings: dict[str, Any],
+        executor: Executor | None,
+        context: HydraContext,
+        app: TaskFunction,
+        master: DictConfig,
+    ) -> None:
+        self._settings = Settings.parse(settings)
+        self._policy = Policy.parse(self._settings.rerun, self._settings.on_change)
+        self._executor = executor
+        self._context = context
+        self._app = app
+        self._master = master
+        self._hold = _Hold()
+        context.callbacks.callbacks.append(self._hold)
+        weakref.finalize(self, self._hold.release)  # a sweeper that raises may never announce the end
+
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        return Planner(self._app, self._context, self._master, self._settings)
+
+    @functools.cached_property
+    def _composer(self) -> Composer:
+        return Composer(self._context.config_loader, self._master, self._settings, self._planner.splits)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+        setup_globals()
+        configure_log(self._master.hydra.hydra_logging, self._master.hydra.verbose)
+        try:
+            with reported_briefly():
+                returns = self._launch(job_overrides, first_number) if job_overrides else []
+        except BaseException:
+            self._hold.release()
+            raise
+        if any(one.status != JobStatus.COMPLETED for one in returns):
+            self._hold.conclude()  # most sweepers stop here
+        return returns
+
+    def _launch(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+        sweep_dir = str(self._master.hydra.sweep.dir)  # first, so that the jobs' configs get its ${now:...}
+        jobs = [self._composer.job(overrides) for overrides in job_overrides]
+        conductor = self._hold.conductor or self._open(sweep_dir)
+        self._number(jobs, Numbering(conductor.folder.path), first_number)
+        outcome = conductor.run(self._planner.plan(jobs))
+        self._policy = replace(self._policy, continues=True)
+
+        manifest, asked = conductor.folder.manifest(), {trial.id for job in jobs for trial in job.trials}
+        trials = [trial for trial in manifest.trials() if trial.id in asked]
+        states = {
+            state.trial.id: state for state in read_states(conductor.folder, manifest, as_writer=True, only=trials)
+        }
+        if outcome.stopped:  # raised, since a sweeper that puts up with failed jobs would go on
+            self._hold.conclude()
+            raise FoldrunnerError(f"{outcome.stopped}. {unfinished(list(states.values()))}")
+        return [job_return(job, [states[trial.id] for trial in job.trials], self._settings.metric) for job in jobs]
+
+    def _open(self, sweep_dir: str) -> Conductor:
+        options, progress = self._settings.options, self._settings.progress
+        return self._hold.take(
+            conduct(sweep_dir, options, self._policy, progress=progress, executor=self._executor, beside_others=True)
+        )
+
+    def _number(self, jobs: Sequence[Job], numbering: Numbering, first: int) -> None:
+        log.info(f"Launching {plural(len(jobs), 'job')} with foldrunner")
+        for job, number in zip(jobs, numbering.assign([job.name for job in jobs], first), strict=True):
+            job.set_number(number)
+            log.info(f"\t#{number} : {' '.join(filter_overrides(job.overrides))}")
+
+
+class _Hold(Callback):
+    """Keeps the folder between batches. It is a callback because nothing else tells a launcher of the sweep's end."""
+
+    def __init__(self) -> None:
+        self.conductor: Conductor | None = None
+        self._stack = contextlib.ExitStack()
+
+    def take(self, opening: contextlib.AbstractContextManager[Conductor]) -> Conductor:
+        self.conductor = self._stack.enter_context(opening)
+        return self.conductor
+
+    def release(self) -> None:
+        self.conductor = None
+        self._stack.close()
+
+    def conclude(self) -> None:
+        if self.conductor is None:
+            return
+        try:
+            snapshot = Snapshot(self.conductor.folder, as_writer=True)
+        finally:
+            self.release()
+        if snapshot.metric_names:
+            terminal().print(summary_view(snapshot))
+        for caveat in caveats(snapshot):
+            log.warning(caveat)
+
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
+        self.conclude()

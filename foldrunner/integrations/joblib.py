@@ -1,0 +1,258 @@
+"""Importing this module registers the joblib backend `"foldrunner"`: a fresh, budgeted process for every call.
+
+Example:
+    >>> with joblib.parallel_config(backend="foldrunner", gpu_memory="4GiB"):
+    ...     scores = cross_validate(model, X, y)
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import queue
+import random
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from joblib import register_parallel_backend
+from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBackend, ThreadingBackend
+
+from foldrunner.conductor import conduct, refuse_recursion
+from foldrunner.errors import ArgumentError, FoldrunnerError
+from foldrunner.integrations.hydra.handover import TrialFailed, failure_of, returned_value, run_input
+from foldrunner.options import Options, flag, whole_number
+from foldrunner.plan.build import Plan, make_plan
+from foldrunner.plan.payload import Packer
+from foldrunner.plan.splits import Split
+from foldrunner.resume import Policy
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import Result, TrialRef
+from foldrunner.store.states import TrialState
+from foldrunner.system.host import usable_cores
+
+_AS_MANY_AS_FIT = 2**20  # joblib takes only a number as the default of n_jobs
+_WITHOUT_MEANING = {"on_oom": "a call has no parameters to change", "fail_fast": "joblib always stops at a failure"}
+
+
+@dataclass(frozen=True)
+class _Settings:
+    options: Options
+    seed: int | None
+    out: Path | None
+    progress: bool
+
+
+class _Backend(ParallelBackendBase):  # type: ignore[misc]
+    default_n_jobs = _AS_MANY_AS_FIT
+    supports_retrieve_callback = True
+    supports_inner_max_num_threads = True
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """Never 1, at which joblib would make the calls in this process. The scheduler keeps to the real limit."""
+        return max(2, _most_at_once(n_jobs) or max(4, usable_cores()))
+
+
+class FoldrunnerBackend(_Backend):
+    """Takes `run_folds`' resource options, and `seed`, `out` and `progress`."""
+
+    def __init__(
+        self,
+        *,
+        nesting_level: int | None = None,
+        seed: int | None = None,
+        out: str | os.PathLike[str] | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(nesting_level=nesting_level)
+        for name in sorted(options.keys() & _WITHOUT_MEANING.keys()):
+            raise ArgumentError(f"The joblib backend takes no {name}: {_WITHOUT_MEANING[name]}.")
+        if out is not None and not isinstance(out, (str, os.PathLike)):
+            raise ArgumentError(f"out={out!r} must be the path of a folder.")
+        self._settings = _Settings(
+            Options.parse(**options),
+            None if seed is None else whole_number(seed, "seed", least=0),
+            None if out is None else Path(out).expanduser().absolute(),
+            flag(progress, "progress"),
+        )
+
+    def configure(
+        self, n_jobs: int = 1, parallel: Any = None, prefer: str | None = None, temp_folder: str | None = None, **_: Any
+    ) -> int:
+        """Hands each `Parallel` a backend of its own, since several may be at work in one `parallel_config`."""
+        most = _most_at_once(n_jobs)
+        if prefer == "threads":  # small calls, such as the trees of a forest that a search refits
+            raise FallbackToBackend((ThreadingBackend if most else SequentialBackend)(nesting_level=self.nesting_level))
+        refuse_recursion()
+        options = self._settings.options
+        options = replace(options, n_jobs=most, cpus=options.cpus or self.inner_max_num_threads)
+        temp_folder = temp_folder or os.environ.get("JOBLIB_TEMP_FOLDER")
+        raise FallbackToBackend(_ParallelsBackend(replace(self._settings, options=options), temp_folder))
+
+
+def _most_at_once(n_jobs: int | None) -> int | None:
+    if n_jobs == 0:
+        raise ArgumentError("n_jobs=0 allows no process. Pass 1 or more, -1 for one per core, or leave it out.")
+    if n_jobs is None or n_jobs == _AS_MANY_AS_FIT:
+        return None
+    return n_jobs if n_jobs > 0 else max(1, usable_cores() + 1 + n_jobs)
+
+
+class _ParallelsBackend(_Backend):
+    def __init__(self, settings: _Settings, temp_folder: str | None) -> None:
+        super().__init__(nesting_level=0)
+        self._settings = settings
+        self._temp_folder = temp_folder
+
+    def start_call(self) -> None:
+        self._run = _Run(self._settings, self._temp_folder)
+
+    def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], None]) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.add_done_callback(callback)
+        self._run.add(func, future)
+        return future
+
+    def retrieve_result_callback(self, out: Future[Any]) -> Any:
+        # Not future.result(): joblib drops the traceback of what is raised here, but not that of its cause.
+        if error := out.exception():
+            if error.__traceback__ and not isinstance(error, FoldrunnerError):
+                _keep_frames(error)
+            raise error
+        return out.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._run.close()
+
+    def stop_call(self) -> None:
+        self._run.close()
+
+
+class _TrialTraceback(Exception):
+    """Where in the trial's process the exception below was raised."""
+
+
+def _keep_frames(error: BaseException) -> None:
+    frames = _TrialTraceback(f"{type(error).__name__} in the trial's process").with_traceback(error.__traceback__)
+    frames.__context__, frames.__cause__ = error.__context__, error.__cause__
+    frames.__suppress_context__ = error.__suppress_context__
+    error.__cause__ = frames
+
+
+class _Closed(Exception):
+    """Leaves the scheduler, which ends its processes on the way out."""
+
+
+class _Run:
+    """The calls of one `Parallel`, as the folds of one config. The scheduler runs in a thread of its own."""
+
+    def __init__(self, settings: _Settings, temp_folder: str | None) -> None:
+        self._settings = settings
+        # As under joblib's own processes, what the script defines is sent and the script is not run again.
+        self._packer = Packer(None, sends_main=False)
+        seed = random.SystemRandom().getrandbits(32) if settings.seed is None else settings.seed
+        self._plan = replace(make_plan(run_input, seed=seed, packer=self._packer), splits_may_grow=True)
+        if settings.out:
+            self._folder = RunFolder.new_under(settings.out)
+        else:
+            self._folder = RunFolder(tempfile.mkdtemp(prefix="foldrunner-", dir=temp_folder))
+        self._keeps_folder = settings.out is not None
+        self._numbers = itertools.count()
+        self._futures: dict[int, Future[Any]] = {}
+        self._waiting: queue.SimpleQueue[tuple[Split, bytes]] = queue.SimpleQueue()
+        self._wake = threading.Event()
+        self._closed = False
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._serve, name="foldrunner", daemon=True)
+        self._thread.start()
+
+    def add(self, call: Callable[[], Any], future: Future[Any]) -> None:
+        try:
+            packed = self._packer.pack_input(call, "The call")
+        except FoldrunnerError as error:
+            future.set_exception(error)
+            return
+        number = next(self._numbers)
+        self._futures[number] = future
+        self._waiting.put((Split(0, number), packed))
+        self._wake.set()
+        self._fail_if_broken()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _serve(self) -> None:
+        options, progress = self._settings.options, self._settings.progress
+        try:
+            with conduct(self._folder.path, options, Policy("failed", "keep"), progress=progress) as conductor:
+                while self._wake.wait():
+                    self._wake.clear()
+                    plan = self._more()
+                    if plan and (stopped := conductor.run(plan, more=self._more, on_end=self._end).stopped):
+                        raise TrialFailed(f"The calls were not all made: {stopped}.")
+        except _Closed:
+            pass
+        except BaseException as error:
+            self._error = error
+            self._fail_if_broken()
+        finally:
+            self._clean_up()
+
+    def _more(self) -> Plan | None:
+        if self._closed:
+            raise _Closed
+        calls = [self._waiting.get() for _ in range(self._waiting.qsize())]
+        if not calls:
+            return None
+        splits = [split.info(self._plan.seed) for split, _ in calls]
+        # No call is ever resumed, so its place stands in for a digest of it.
+        config = replace(self._plan.configs[0], inputs={split.name: split.name for split in splits})
+        inputs = {TrialRef(config, split).id: packed for split, (_, packed) in zip(splits, calls, strict=True)}
+        return replace(self._plan, configs=[config], splits=[split for split, _ in calls], inputs=inputs)
+
+    def _end(self, trial: TrialRef, result: Result) -> None:
+        if self._closed or result.status == "cancelled":
+            return
+        folder, future = self._folder.trial(trial.id), self._futures.pop(trial.split.fold)
+        attempt = folder.attempts()[-1]
+        state = TrialState(trial, folder, result, attempt)
+        folder.input_file.unlink()  # it holds a copy of the data
+        try:
+            if result.status != "done":
+                self._keeps_folder = True  # for the log that the message names
+                raise failure_of(state)
+            value = returned_value(state)
+        except Exception as error:
+            future.set_exception(error)
+            return
+        with contextlib.suppress(OSError, ValueError), open(attempt.log, errors="replace") as output:
+            shutil.copyfileobj(output, sys.stderr)  # else a warning that a fit did not converge would go unseen
+        if self._settings.out is None:
+            shutil.rmtree(folder.work, ignore_errors=True)
+        future.set_result(value)
+
+    def _fail_if_broken(self) -> None:
+        with contextlib.suppress(KeyError):  # both threads take from it until it is empty
+            while self._error:
+                self._futures.popitem()[1].set_exception(self._error)
+
+    def _clean_up(self) -> None:
+        if not self._keeps_folder:
+            shutil.rmtree(self._folder.path, ignore_errors=True)
+        elif self._folder.has_manifest():
+            for trial in self._folder.manifest().trials():
+                self._folder.trial(trial.id).input_file.unlink(missing_ok=True)
+
+
+register_parallel_backend("foldrunner", FoldrunnerBackend)
