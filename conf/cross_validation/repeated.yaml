@@ -1,0 +1,6 @@
+defaults:
+  - by_patient
+  - _self_
+
+folds: 5
+repeats: 3
