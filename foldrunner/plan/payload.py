@@ -76,8 +76,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.FunctionType) and self._packer.sends_main and is_in_main(value):
             state = ({name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}, closure_of(value))
             return new_main_function, (value.__code__,), state, None, None, fill_main_function
+        if isinstance(value, types.CodeType):
+            # cloudpickle replaces the file's name, without which a traceback shows neither file nor lines.
+            maker, parts = cloudpickle.Pickler.dispatch_table[types.CodeType](value)
+            return maker, tuple(value.co_filename if _is_nameless(part) else part for part in parts)
         reduced = mapped.reduce_for_mapping(value) if self._maps else NotImplemented
         return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+def _is_nameless(part: object) -> bool:
+    return isinstance(part, str) and part == "<dynamic-code>"
 
 
 class _Discard:
