@@ -205,6 +205,11 @@ def test_edits_reach_neither_queued_jobs_nor_later_batches(project):
     assert values(running.finish()) == [10, 20, 30]
     assert running.out.count("95% interval") == 1
 
+    project.edit("config.yaml", "scale: 100", "scale: 10")
+    last = project.column("trial")[-1]
+    sweep(project, "lr=1,2,3", "hydra.sweeper.max_batch_size=2", f"hydra.launcher.rerun=[{last}]")
+    assert ran() == ["3/0"]
+
 
 def test_failures_show_at_once_and_fail_the_sweep(project):
     body = """
@@ -310,7 +315,7 @@ def test_no_value_of_the_environment_is_written(project, monkeypatch):
         hydra:
           callbacks: {post: {_target_: __main__.Post, url: "${url}"}}
         """
-    body = 'mark(f"ran-{os.getpid()}", cfg.lr)\nOmegaConf.resolve(cfg)\nreturn [cfg.url, cfg.token] if cfg.lr == 1 else cfg.absent'
+    body = "OmegaConf.resolve(cfg)\nreturn [cfg.url, cfg.token] if cfg.lr == 1 else cfg.absent"
     write_app(project, body, config, top)
     assert values(sweep(project, "lr=1,2", expected=1))[0] == ["db/plain-name-8Hq2", "secret-name-7Zp1"]
     assert marks("posted") == [""]

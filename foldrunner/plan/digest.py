@@ -64,7 +64,7 @@ def captured_by(value: Any) -> dict[str, Any]:
 def is_found_by_name(value: Any) -> bool:
     found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
     for name in getattr(value, "__qualname__", "<unnamed>").split("."):
-        found = getattr(found, name, None)
+        found = None if found is None else getattr(found, name, None)  # None has attributes too, such as __new__
     return found is value
 
 
