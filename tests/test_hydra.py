@@ -334,7 +334,7 @@ def test_no_value_of_the_environment_is_written(project, monkeypatch):
         ("hydra.launcher.gpu_memory=6", "gpu_memory=6 needs a unit"),
         ("+hydra.launcher.gpu_memroy=6GiB", "Did you mean 'gpu_memory'?"),
         ("hydra.launcher.cv=2 fold=0,1", "but the sweep sets it too"),
-        ("hydra.launcher.cv=2 ~fold", "has no key 'fold'"),
+        ("hydra.launcher.cv=2 --config-name=foldless", "has no key 'fold'"),
         ("hydra.launcher.fold_key=data.fold", "has no key 'data.fold'"),
         ("hydra.launcher.on_oom=[{batch:1}]", "on_oom changes 'batch', which is not a key"),
         ("hydra.launcher.cv=${lr} lr=2,3", "holds for the whole sweep"),
@@ -342,6 +342,7 @@ def test_no_value_of_the_environment_is_written(project, monkeypatch):
 )
 def test_bad_settings_get_one_line_before_any_job(project, overrides, message):
     write_app(project, COUNTED)
+    project.write("foldless.yaml", "lr: 1")
     error = sweep(project, *overrides.split(), expected=1).err
     assert message in error
     assert "Traceback" not in error

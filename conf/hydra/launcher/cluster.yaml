@@ -13,7 +13,7 @@ gres: null
 setup: []  # shell lines to run first, such as "module load cuda"
 sbatch: {}
 trials_per_job: 1
-max_requeues: 3
+max_requeues: 5
 
 gpus: 1
 cpus: 4
