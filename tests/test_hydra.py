@@ -32,6 +32,11 @@ from support.inside import *
 """
 # Shows what the sweeper gets, as a line of JSON for each job.
 SPY = """
+def shown(value):
+    kind = type(value)
+    assert kind.__module__ != "__main__" or kind is globals()[kind.__name__], "a copy of the script's class"
+    return repr(value)
+
 def spy():
     import json
     from hydra.core.plugins import Plugins
@@ -42,7 +47,7 @@ def spy():
         returns = launch(self, *args, **kwargs)
         for one in returns:
             seen = [one.status.name, one._return_value, os.path.relpath(one.hydra_cfg.hydra.runtime.output_dir)]
-            print("returned", json.dumps(seen, default=repr))
+            print("returned", json.dumps(seen, default=shown))
         return returns
     launcher.launch = watched
 """
@@ -262,6 +267,8 @@ def test_optuna_optimises_the_mean_and_gets_no_number_from_a_failed_fold(project
     assert set(trials.query("status == 'done'")["attempts"]) == {1}
     assert not load_run("run").ok
     assert OmegaConf.load("run/0/fold_1/.hydra/config.yaml").fold == 1
+
+    assert "another folder as hydra.sweep.dir" in sweep(project, "hydra.launcher.cv=3", expected=1).err
 
 
 def test_the_launcher_splits_data_and_a_nested_key_names_the_fold(project):
