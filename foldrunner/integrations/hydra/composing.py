@@ -75,8 +75,8 @@ class _ReadOnce:
 
 class Composer:
     def __init__(self, loader: ConfigLoader, master: DictConfig, settings: Settings, splits: list[Split]) -> None:
-        self._loader: Any = copy.copy(loader)
-        self._loader.repository = _ReadOnce(cast(Any, loader).repository, {})
+        self._loader = cast(Any, copy.copy(loader))
+        self._loader.repository = _ReadOnce(self._loader.repository, {})
         self._master = master
         self._settings = settings
         self._splits = splits
