@@ -150,7 +150,7 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
             "Pass on_change='rerun' to train them again, on_change='keep' to keep them marked as mixed, "
             "or another folder as out."
         )
-    prepare = _prepare_job(folder, manifest, call.prepare_code) if jobs and manifest.prepare else None
+    prepare = _prepare_job(folder, manifest, call, policy) if jobs and manifest.prepare else None
     return Work(manifest, current, call.prepare_code, jobs, kept, prepare)
 
 
@@ -176,11 +176,12 @@ def _with_imported(folder: RunFolder, code: Code, names: Iterable[str | None]) -
     return sources.refreshed(imported) | code
 
 
-def _prepare_job(folder: RunFolder, manifest: Manifest, code: Code) -> Job | None:
+def _prepare_job(folder: RunFolder, manifest: Manifest, call: Call, policy: Policy) -> Job | None:
     (state,) = read_states(folder, manifest, as_writer=True, only=[PREPARE])
-    if state.status == "done" and state.folder.shared_file.exists():
+    is_forced = policy.rerun == "all" and not call.adds_to_batch
+    if state.status == "done" and state.folder.shared_file.exists() and not is_forced:
         ran = state.result.code
-        if not changed_parts(folder.code(ran), _with_imported(folder, code, [ran])):
+        if not changed_parts(folder.code(ran), _with_imported(folder, call.prepare_code, [ran])):
             return None
     return Job(PREPARE, state.attempts + 1)
 

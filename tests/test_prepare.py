@@ -110,3 +110,18 @@ def test_when_prepare_fails_no_trial_starts(prepare, cause):
 def test_a_bad_prepare():
     with pytest.raises(FoldrunnerError, match="prepare must be a function of one argument"):
         run_folds(lambda trial: 1, prepare=lambda: 1)
+
+
+def test_rerunning_all_rebuilds_it_and_adding_it_is_a_change(project):
+    def call(**options):
+        return run_folds(lambda trial: trial.shared or 0, out="run", **options).trials()["metrics.score"][0]
+
+    def prepare(data):
+        return int(wait_for_mark("value"))
+
+    assert call() == 0
+    with pytest.raises(FoldrunnerError, match="Changed: prepare"):
+        call(prepare=prepare)
+    for value in (1, 2):
+        mark("value", value)
+        assert call(prepare=prepare, rerun="all") == value

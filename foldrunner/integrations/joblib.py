@@ -27,7 +27,6 @@ from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBa
 
 from foldrunner.conductor import conduct, refuse_recursion
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.integrations.hydra.handover import TrialFailed, failure_of, returned_value, run_input
 from foldrunner.options import Options, flag, whole_number
 from foldrunner.plan.build import Plan, make_plan
 from foldrunner.plan.payload import Packer
@@ -37,6 +36,7 @@ from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Result, TrialRef
 from foldrunner.store.states import TrialState
 from foldrunner.system.host import usable_cores
+from foldrunner.worker.handover import TrialFailed, failure_of, returned_value, run_input
 
 _AS_MANY_AS_FIT = 2**20  # joblib takes only a number as the default of n_jobs
 _WITHOUT_MEANING = {"on_oom": "a call has no parameters to change", "fail_fast": "joblib always stops at a failure"}

@@ -15,7 +15,7 @@ from foldrunner.plan.payload import Packer
 from foldrunner.plan.splits import Division, Split, divide, splits_without_data
 from foldrunner.plan.task import PlannedTask, plan_prepare, plan_task
 from foldrunner.store.folder import content_name
-from foldrunner.store.records import Config, DataInfo
+from foldrunner.store.records import CodePart, Config, DataInfo
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,7 @@ def make_plan(
 
     configs = make_configs(params)
     planned = plan_task(task, cases and cases.data, configs, packer=packer)
+    planned.code["prepare"] = CodePart("none")  # so that adding one is a change; its own digest replaces this
     preparation = None if prepare is None else plan_prepare(prepare, cases and cases.data)
     info = None
     if cases and planned.data_payload:

@@ -24,7 +24,7 @@ from foldrunner.plan import syntax
 
 SHORTEST_SECRET = 8  # a shorter text turns up by chance
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(?:(?<!LABEL_)(?<!IMAGE_)KEY|TOKEN|AUTH)(?![A-Z])|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _CLASS_NOISE = {
     *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "__static_attributes__"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"),

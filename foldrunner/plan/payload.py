@@ -1,28 +1,20 @@
-"""Packs a task and its data for another process, and says what their results depend on.
-
-A trial replays the script's top level. On top of that it gets the parent's value of each global that the task
-uses, wherever a replay would not give the same: the name is bound, or may be changed, under the guard.
-"""
+"""Packs a task and its data for another process, and says what their results depend on."""
 
 from __future__ import annotations
 
-import ast
-import enum
 import io
 import linecache
-import logging
 import os
 import pickle
 import sys
 import types
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from foldrunner.errors import TaskError, warn
+from foldrunner.errors import TaskError
 from foldrunner.plan import syntax
 from foldrunner.plan.digest import (
     Digester,
@@ -32,6 +24,7 @@ from foldrunner.plan.digest import (
     is_in_main,
     secrets_in_environment,
 )
+from foldrunner.plan.globals import Globals
 from foldrunner.plan.script import Script, calling_line
 from foldrunner.plan.sources import ModuleFinder
 from foldrunner.store.records import Code, CodePart
@@ -48,7 +41,6 @@ _FUNCTION_ATTRIBUTES = (
     "__kwdefaults__",
     "__dict__",
 )
-_SETTING_TYPES = (type(None), int, float, str, list, tuple, dict, set, PurePath)
 
 
 @dataclass(frozen=True)
@@ -56,6 +48,7 @@ class Packed:
     task: bytes
     data: mapped.Chunks | None
     code: Code
+    script: Script | None  # that trials replay
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -108,8 +101,7 @@ class Packer:
         self._main = vars(sys.modules["__main__"])
         self._digester = Digester(self.is_replayed)
         self._code: Code = {}
-        self._values: dict[str, Any] = {}
-        self._class_attributes: dict[str, dict[str, Any]] = {}
+        self._values: dict[str, Any] = {}  # of the globals that are sent
 
     def is_replayed(self, value: Any) -> bool:
         """Whether a trial has this function or class from its own replay of the script."""
@@ -131,17 +123,24 @@ class Packer:
             self._digester.digest(data)  # for the classes and functions in it
         self._digester.digest(self._in_inputs)
         self._require_guard()
-        self._follow_globals(task_names)
+        reached = Globals(self._script, self._digester, lambda value: self._why_unsendable(value) is None)
+        reached.follow(task_names)
+        self._code |= reached.code
+        self._values = reached.rebound | reached.changed
         self._require_importable(finder)
 
         package = self._main.get("__package__")
         if self._script:
             self._digester.modules |= syntax.modules_imported(self._script.replayed, package)
-        main = MainModule(self._script and self._script.source, self._file(), package, self._cells())  # type: ignore[arg-type]
-        overlay = Overlay(self._values, self._class_attributes, self._submodules())
+        source = self._script.source if self._script else None
+        main = MainModule(source, self._file(), package, self._cells(), reached.pinned)
+        overlay = Overlay(reached.rebound, reached.changed, reached.class_attributes, self._submodules())
         self._code |= finder.project_code([*self._digester.modules, *overlay.submodules])
         return Packed(
-            self._dump("The task", main, overlay, task), self.pack_data(data) if with_data else None, self._code
+            self._dump("The task", main, overlay, task),
+            self.pack_data(data) if with_data else None,
+            self._code,
+            self._script,
         )
 
     def pack_data(self, data: Any) -> mapped.Chunks | None:
@@ -168,52 +167,6 @@ class Packer:
                 '    if __name__ == "__main__":'
             )
         self._script = None  # a trial needs nothing of it
-
-    def _follow_globals(self, task_names: set[str]) -> None:
-        script, names = self._script, self._digester.main_names
-        touched: set[str] = set()
-        if script:
-            parent_only = script.parent_only(task_names)
-            touched = script.names_read(parent_only)
-            for setting in script.lost_settings(parent_only):
-                warn(
-                    f"{script.file}, line {setting.lineno}: {ast.unparse(setting)} is set in the parent only. "
-                    "For trials to have it, move it to the script's top level or into the task."
-                )
-            self._code["top-level settings"] = CodePart(syntax.syntax_digest(script.settings))
-            names |= script.names_read(script.settings)
-        followed = {"__name__", "__file__", "__package__", "__spec__", "__builtins__", "__doc__"}
-        while fresh := sorted((names & self._main.keys()) - followed):
-            followed.update(fresh)
-            for name in fresh:
-                self._follow(name, name in touched)
-
-    def _follow(self, name: str, touched: bool) -> None:
-        value, script = self._main[name], self._script
-        kind = "class" if isinstance(value, type) else "function" if hasattr(value, "__qualname__") else "value"
-        is_state = kind == "value" and not isinstance(value, (types.ModuleType, logging.Logger))
-        pieces = []
-        if script and script.rebuilds(name):
-            makers = [node for node in script.makers(name) if not isinstance(node, (ast.Import, ast.ImportFrom))]
-            self._digester.main_names |= script.names_read(makers)
-            self._digester.main_code.append(script.compile(makers))
-            pieces.append(syntax.syntax_digest(makers))
-            if touched and is_state and self._why_unsendable(value) is None:
-                self._values[name] = value
-            elif kind == "class" and self.is_replayed(value) and not issubclass(value, enum.Enum):
-                settings = {k: v for k, v in vars(value).items() if k[0] != "_" and isinstance(v, _SETTING_TYPES)}
-                pieces.append(self._digester.digest(settings))
-                if touched:
-                    self._class_attributes[name] = settings
-        else:
-            self._values[name] = value
-        # A model that each trial builds anew has other weights in the parent on every call.
-        self._digester.skip_weights = name not in self._values
-        pieces.append(self._digester.digest(value))
-        self._digester.skip_weights = False
-        self._code[f"{'import' if isinstance(value, types.ModuleType) else kind} {name}"] = CodePart(
-            syntax.short_hash(*pieces)
-        )
 
     def _require_importable(self, finder: ModuleFinder) -> None:
         for name in sorted(self._digester.modules - {"__main__"}):

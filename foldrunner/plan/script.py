@@ -9,16 +9,18 @@ import os
 import sys
 import threading
 import tokenize
+import traceback
 import types
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from foldrunner.plan import syntax
 from foldrunner.system.project import is_project_file
 from foldrunner.worker.payload import is_guard
 
-_SETTERS = ("set_", "use_deterministic")
+_TORCH_SETTERS = ("set_", "use_deterministic")
+_SETTERS_OF_ANY_MODULE = ("set_start_method", "basicConfig")
 
 
 class Script:
@@ -40,6 +42,8 @@ class Script:
 
         self.imported = {name for statement in self.replayed for name in syntax.imported_names(statement)}
         self._functions = {node.name: node for node in self.replayed if isinstance(node, ast.FunctionDef)}
+        self.definitions = {node.name for node in self.replayed if isinstance(node, syntax.Definition)}
+        self._words: dict[str, set[str]] = {}
         self._makers: dict[str, list[ast.stmt]] = defaultdict(list)
         self.settings: list[ast.stmt] = []
         self._sort_replayed()
@@ -52,10 +56,16 @@ class Script:
         variables = bound - self.imported - self._functions.keys()
         for statement in self.replayed:
             roots = {syntax.root_name(effect) or "" for effect in syntax.effects(statement)} - {"print"}
-            if roots - variables:
+            if roots - variables or self._calls_a_setup(statement):
                 self.settings.append(statement)
-            for name in syntax.bound_names(statement) | (roots & variables):
+            for name in syntax.bound_names(statement) | (roots & variables) | _star_imported(statement):
                 self._makers[name].append(statement)
+
+    def _calls_a_setup(self, statement: ast.stmt) -> bool:
+        """As in `device = setup(0)`, where the function also changes a library's state."""
+        called = {syntax.root_name(node) for node in syntax.in_scope(statement) if isinstance(node, ast.Call)}
+        functions = [function for name, function in self._functions.items() if name in called]
+        return any(syntax.root_name(effect) in self.imported for effect in self.effects(functions))
 
     def rebuilds(self, name: str) -> bool:
         """Whether a replay binds this name, and nothing that runs in the parent alone binds it again."""
@@ -75,30 +85,52 @@ class Script:
             warnings.simplefilter("ignore")  # Python has said it all when it compiled the script
             return compile(ast.Module(statements, []), self.file, "exec", dont_inherit=True)
 
-    def parent_only(self, task_functions: Collection[str]) -> list[ast.stmt]:
+    def words(self, statements: Iterable[ast.stmt]) -> set[str]:
+        """The names and attributes that these statements mention."""
+        nodes = (node for statement in statements for node in ast.walk(statement))
+        return {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}
+
+    def words_behind(self, name: str) -> set[str]:
+        """Those of the statements that make this name, and of the ones that make those, and so on."""
+        if name not in self._words:
+            words, fresh = set[str](), {name}
+            while fresh:
+                fresh = self.words(node for word in fresh for node in self._makers.get(word, ())) - words
+                words |= fresh
+            self._words[name] = words
+        return self._words[name]
+
+    def parent_only(self, task_functions: Collection[str], on_the_stack: Collection[str]) -> list[ast.stmt]:
         """The guarded statements and the functions that they reach, other than through the task."""
-        statements = [_without_task(statement) for statement in self.guarded]
+        statements = [_without_harmless_reads(statement) for statement in self.guarded]
         seen = set(task_functions)
-        while fresh := (self.names_read(statements) & self._functions.keys()) - seen:
+        while fresh := ({*self.names_read(statements), *on_the_stack} & self._functions.keys()) - seen:
             seen |= fresh
-            statements += [_without_task(self._functions[name]) for name in sorted(fresh)]
+            statements += [_without_harmless_reads(self._functions[name]) for name in sorted(fresh)]
         return statements
 
-    def lost_settings(self, parent_only: list[ast.stmt]) -> Iterator[ast.expr]:
-        """Changes to a module's state that no trial will see."""
-        for statement in parent_only:
+    def effects(self, statements: Iterable[ast.stmt]) -> Iterator[ast.expr]:
+        for statement in statements:
             for inner in statement.body if isinstance(statement, ast.FunctionDef) else [statement]:
-                for effect in syntax.effects(inner):
-                    root = syntax.root_name(effect)
-                    if root in self.imported and _is_lost_setting(effect, root):
-                        yield effect
+                yield from syntax.effects(inner)
+
+    def is_lost_setting(self, effect: ast.expr) -> bool:
+        """Whether it changes a module's state, which no trial will see if only the parent runs it."""
+        root = syntax.root_name(effect) or ""
+        module = getattr(sys.modules["__main__"], root, None)
+        if root not in self.imported or not isinstance(module, types.ModuleType) or module in (sys, os):
+            return False
+        if not isinstance(effect, ast.Call):
+            return not module.__name__.startswith("matplotlib")
+        function = getattr(effect.func, "attr", "")
+        return function in _SETTERS_OF_ANY_MODULE or (root == "torch" and function.startswith(_TORCH_SETTERS))
 
 
-def _is_lost_setting(effect: ast.expr, root: str) -> bool:
-    if isinstance(effect, ast.Call):
-        return root == "torch" and getattr(effect.func, "attr", "").startswith(_SETTERS)
-    module = getattr(sys.modules["__main__"], root, None)
-    return isinstance(effect, ast.Attribute) and isinstance(module, types.ModuleType) and module is not sys
+def _star_imported(statement: ast.stmt) -> set[str]:
+    if not (isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*" and not statement.level):
+        return set()
+    main, theirs = vars(sys.modules["__main__"]), getattr(sys.modules.get(statement.module or ""), "__dict__", {})
+    return {name for name, value in theirs.items() if name[0] != "_" and main.get(name, main) is value}
 
 
 def _true_on_import(test: ast.expr) -> bool:
@@ -109,12 +141,15 @@ def _true_on_import(test: ast.expr) -> bool:
         return False
 
 
-def _without_task(statement: ast.stmt) -> ast.stmt:
+def _without_harmless_reads(statement: ast.stmt) -> ast.stmt:
+    """Naming the task, or printing a variable, changes nothing."""
     statement = copy.deepcopy(statement)
     for node in ast.walk(statement):
         if isinstance(node, ast.Call) and syntax.is_run_folds_call(node):
             node.args = node.args[1:]
             node.keywords = [keyword for keyword in node.keywords if keyword.arg not in ("task", "prepare")]
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("print", "len", "repr", "str"):
+            node.args = [argument for argument in node.args if not isinstance(argument, (ast.Name, ast.JoinedStr))]
     return statement
 
 
@@ -156,3 +191,9 @@ def calling_line() -> int | None:
             line = frame.f_lineno
         frame = frame.f_back
     return line
+
+
+def calling_functions() -> set[str]:
+    """The script's functions that led here, even if only a decorator knows of them, as with click or Typer."""
+    main = vars(sys.modules["__main__"])
+    return {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is main}

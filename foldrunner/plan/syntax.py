@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import dis
 import hashlib
+import itertools
 import types
 from collections.abc import Iterable, Iterator
 
 Definition = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _OWN_SCOPE = (*Definition, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -97,7 +99,17 @@ def globals_read(code: types.CodeType) -> set[str]:
         instruction.argval
         for inner in nested_code(code)
         for instruction in dis.get_instructions(inner)
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+        if instruction.opname in _GLOBAL_LOADS
+    }
+
+
+def attributes_read(code: types.CodeType, name: str) -> set[str]:
+    """Of the global `name`. The empty text stands for any other use of it."""
+    return {
+        after.argval if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else ""
+        for inner in nested_code(code)
+        for load, after in itertools.pairwise(dis.get_instructions(inner))
+        if load.opname in _GLOBAL_LOADS and load.argval == name
     }
 
 

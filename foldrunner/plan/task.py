@@ -15,6 +15,7 @@ from typing import Any
 from foldrunner.errors import TaskError, suggest, warn
 from foldrunner.plan import command, sources, syntax
 from foldrunner.plan.command import Command
+from foldrunner.plan.libraries import libraries_of
 from foldrunner.plan.payload import Packer
 from foldrunner.plan.script import main_script
 from foldrunner.store.folder import content_name
@@ -48,7 +49,8 @@ def plan_task(
     else:
         _check_callable(task)
     packed = (packer or Packer(main_script())).pack(task, data, finder, with_data=with_data)
-    place |= {"argv": list(sys.argv), "payload": content_name(packed.task)}
+    libraries = libraries_of(task, packed.script, finder)
+    place |= {"argv": list(sys.argv), "payload": content_name(packed.task), "libraries": libraries}
     if isinstance(task, str):
         code = packed.code | finder.project_code([task.partition(":")[0]])
         return PlannedTask(TaskSpec("name", task, **place), code, packed.task, packed.data)

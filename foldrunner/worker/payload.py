@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import copy
 import importlib
 import linecache
 import os
@@ -34,13 +35,15 @@ class MainModule:
     file: str | None = None
     package: str | None = None
     cells: dict[str, list[str]] = field(default_factory=dict)  # notebook source, for tracebacks
+    pinned: dict[int, dict[str, Any]] = field(default_factory=dict)  # the parent's plain data, by the line that ends it
 
 
 @dataclass(frozen=True)
 class Overlay:
     """What the caller's `__main__` held that a replay of the script would not give."""
 
-    values: dict[str, Any]
+    rebound: dict[str, Any]
+    changed: dict[str, Any]
     class_attributes: dict[str, dict[str, Any]]
     submodules: list[str]
 
@@ -97,10 +100,50 @@ def _replay(script: MainModule) -> types.ModuleType:
         for statement in tree.body:
             if isinstance(statement, ast.If) and is_guard(statement):
                 statement.test = _Imported().visit(statement.test)
+        _pin_after_makers(tree, script.pinned, vars(main))
         with _where_it_was_launched(script.file):
             exec(compile(tree, script.file, "exec", dont_inherit=True), vars(main))
+        for values in script.pinned.values():
+            _take_over(vars(main), values)
         replayed_names.update(vars(main))
     return main
+
+
+def _pin_after_makers(tree: ast.Module, pinned: dict[int, dict[str, Any]], names: dict[str, Any]) -> None:
+    """What the script builds from a config file must be of the file as it was when the run began."""
+    names["__pin__"] = lambda line: _take_over(names, copy.deepcopy(pinned[line]))
+    for index, statement in reversed(list(enumerate(tree.body))):
+        if statement.end_lineno in pinned and any(isinstance(node, ast.Call) for node in ast.walk(statement)):
+            call = ast.Call(ast.Name("__pin__", ast.Load()), [ast.Constant(statement.end_lineno)], [])
+            tree.body.insert(index + 1, ast.fix_missing_locations(ast.copy_location(ast.Expr(call), statement)))
+
+
+def _take_over(names: dict[str, Any], values: dict[str, Any], deep: bool = True) -> None:
+    """In place where that can be done, so that other modules and objects that hold a value see the change too."""
+    for name, value in values.items():
+        own: Any = names.get(name)
+        kind: Any = type(value)
+        if own is value:
+            continue
+        if type(own) is not kind or isinstance(value, (types.ModuleType, type)):
+            names[name] = value
+        elif kind is dict and deep and list(own) == list(value):
+            _take_over(own, value, deep=False)
+        elif kind in (dict, set, list):
+            own.clear()
+            (own.extend if kind is list else own.update)(value)
+        elif deep and _is_only_its_attributes(value):
+            vars(own).clear()
+            vars(own).update(vars(value))
+        else:
+            names[name] = value
+
+
+def _is_only_its_attributes(value: Any) -> bool:
+    bases = type(value).__mro__[:-1]
+    return hasattr(value, "__dict__") and not any(
+        vars(base).get("__slots__") or "__new__" in vars(base) for base in bases
+    )
 
 
 @contextlib.contextmanager
@@ -126,8 +169,9 @@ def load_task(path: Path) -> Callable[..., Any]:
         overlay: Overlay = unpickler.load()
         for name in overlay.submodules:
             importlib.import_module(name)
-        vars(main).update(overlay.values)
-        replayed_names.difference_update(overlay.values)
+        _take_over(vars(main), overlay.changed)
+        vars(main).update(overlay.rebound)
+        replayed_names.difference_update(overlay.rebound)
         for name, attributes in overlay.class_attributes.items():
             for attribute, value in attributes.items():
                 setattr(getattr(main, name), attribute, value)

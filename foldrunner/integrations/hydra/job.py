@@ -16,8 +16,8 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from foldrunner.integrations.hydra.handover import hand_over, load_input
 from foldrunner.store import files
+from foldrunner.worker.handover import hand_over, load_input
 from foldrunner.worker.trial import Trial
 
 _FOLDERS_FILE = "hydra-job.json"

@@ -14,9 +14,9 @@ from omegaconf import flag_override
 
 from foldrunner.errors import FoldrunnerError, suggest
 from foldrunner.integrations.hydra.composing import Job
-from foldrunner.integrations.hydra.handover import TrialFailed, failure_of, returned_value
 from foldrunner.integrations.hydra.job import change_config, job_folders
 from foldrunner.store.states import TrialState
+from foldrunner.worker.handover import TrialFailed, failure_of, returned_value
 
 
 class LauncherError(CompactHydraException, FoldrunnerError):
