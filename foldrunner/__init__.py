@@ -10,6 +10,7 @@ __all__ = [
     "FoldrunnerWarning",
     "Run",
     "RunFailed",
+    "Slurm",
     "Trial",
     "current_trial",
     "load_run",
@@ -22,6 +23,7 @@ _HOMES = {
     "FoldrunnerWarning": "errors",
     "Run": "results.run",
     "RunFailed": "errors",
+    "Slurm": "executors.slurm.settings",
     "Trial": "worker.trial",
     "current_trial": "worker.trial",
     "load_run": "results.run",
@@ -31,6 +33,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from foldrunner.api import run_folds
     from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, RunFailed
+    from foldrunner.executors.slurm.settings import Slurm
     from foldrunner.plan.command import Command
     from foldrunner.results.run import Run, load_run
     from foldrunner.worker.trial import Trial, current_trial

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from foldrunner.conductor import conduct, refuse_recursion
+from foldrunner.executors.base import Executor
 from foldrunner.options import Options, flag
 from foldrunner.plan.build import make_plan
 from foldrunner.plan.command import Command
@@ -43,6 +44,7 @@ def run_folds(
     on_change: Literal["refuse", "rerun", "keep"] = "refuse",
     n_jobs: int | None = None,
     start_method: Literal["spawn", "forkserver"] = "spawn",
+    executor: Executor | None = None,
     progress: bool = True,
 ) -> Run:
     """Run every config on every split, each in a fresh process. The same call again resumes.
@@ -75,6 +77,7 @@ def run_folds(
         on_change: On resume, for done trials of other code: `"refuse"`, `"rerun"` or `"keep"`.
         n_jobs: Most trials at once. Default: as many as fit on the GPUs; 1 without a GPU.
         start_method: `"forkserver"` forks each attempt from a process that has done the imports, which is quicker.
+        executor: `Slurm(...)` runs the trials on a cluster. Default: this machine.
         progress: Show progress on stderr. Failures are shown either way.
 
     Raises:
@@ -113,7 +116,7 @@ def run_folds(
         params=params,
         prepare=prepare,
     )
-    with conduct(out, options, policy, progress=progress) as conductor:
+    with conduct(out, options, policy, progress=progress, executor=executor) as conductor:
         conductor.run(plan)
         return conductor.conclude()
 
@@ -123,12 +126,13 @@ def resume_run(
     *,
     rerun: Any = "failed",
     on_change: Any = "refuse",
+    executor: Executor | None = None,
     progress: bool = True,
     **changed: Any,
 ) -> Run:
     """Go on with the task and data that the folder holds, under its options unless they are `changed`."""
     stored = RunFolder(path).manifest().options
     options = Options.parse(**stored | {name: value for name, value in changed.items() if value is not None})
-    with conduct(path, options, Policy.parse(rerun, on_change), progress=progress) as conductor:
+    with conduct(path, options, Policy.parse(rerun, on_change), progress=progress, executor=executor) as conductor:
         conductor.resume()
         return conductor.conclude()

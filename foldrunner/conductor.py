@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import csv
+import io
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from foldrunner import __version__
-from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, warn
+from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, listing, warn
 from foldrunner.executors.base import Executor, Order, Outcome, Runner
 from foldrunner.executors.local import Local
 from foldrunner.options import Options
@@ -18,9 +20,12 @@ from foldrunner.plan.build import Plan
 from foldrunner.results import caveats
 from foldrunner.results.run import Run
 from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.tables import summary_table
 from foldrunner.resume import Call, Policy, Work, find_work, refuse_other_identity
 from foldrunner.store.folder import RunFolder, code_name
-from foldrunner.store.records import ATTEMPT_VARIABLE, Manifest, Result, TrialRef
+from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Manifest, Result, TrialRef, changed_parts
+from foldrunner.store.states import TrialState
+from foldrunner.store.tasks import Task
 from foldrunner.system.locks import FileLock
 from foldrunner.system.provenance import provenance
 
@@ -31,6 +36,18 @@ def refuse_recursion() -> None:
             "run_folds() was called inside a trial, which would start runs without end. "
             'If a module makes the call as it is imported, put it under: if __name__ == "__main__":'
         )
+
+
+def publish_results(snapshot: Snapshot) -> None:
+    """Writes what a finished run leaves for people to read. The last process to work on a run calls this."""
+    table, text = summary_table(snapshot), io.StringIO()
+    rows = csv.DictWriter(text, table.columns, lineterminator="\n")
+    rows.writeheader()
+    rows.writerows(table.rows)
+    try:
+        snapshot.folder.write_summary(text.getvalue().encode(errors="backslashreplace"))
+    except OSError as error:  # it can be rebuilt, so it must not cost the caller the run
+        warn(f"The summary could not be written to {snapshot.folder.path}: {error.strerror}.")
 
 
 @contextlib.contextmanager
@@ -47,9 +64,17 @@ def conduct(
     refuse_recursion()
     if out is not None and not (isinstance(out, (str, os.PathLike)) and os.fspath(out)):
         raise ArgumentError(f"out={out!r} must be the path of a folder.")
-    with (executor or Local()).open(options) as runner:
+    executor = Local() if executor is None else executor
+    if isinstance(executor, type) or not isinstance(executor, Executor):
+        raise ArgumentError(f"executor={executor!r} must be None, for this machine, or Slurm(...).")
+    with executor.open(options) as runner:
         folder = RunFolder.new_under(Path("runs")) if out is None else RunFolder(out)
         with folder.writing(beside_others=beside_others) as lock:
+            if isinstance(executor, Local) and folder.tasks.live():
+                raise FolderError(
+                    f"{folder.path} has trials that wait or run on SLURM. To wait for them: foldrunner resume "
+                    f"{folder.path}\nTo go on here instead, first stop them: foldrunner cancel {folder.path}"
+                )
             if not lock.supported:
                 warn(f"The file system of {folder.path} has no locks, so a second run on it would go unnoticed.")
             yield Conductor(folder, lock, runner, options, policy, progress)
@@ -83,7 +108,8 @@ class Conductor:
         def admit(plan: Plan) -> Work:
             work = self._admit(plan)
             for state in work.kept:
-                on_end(state.trial, state.result)
+                if state.status != "pending":
+                    on_end(state.trial, state.result)
             return work
 
         def more_work() -> Work | None:
@@ -95,6 +121,7 @@ class Conductor:
 
     def resume(self) -> Outcome:
         """Go on with the task and data that the folder holds."""
+        self._take_turn()
         old = self.folder.manifest()
         for needed in (old.task.cwd, *([] if old.task.kind == "command" else [old.task.python])):
             if not os.path.exists(needed):
@@ -105,13 +132,17 @@ class Conductor:
         code, prepare_code = (
             sources.refreshed(self.folder.code(name)) if name else {} for name in (old.code, old.prepare_code)
         )
-        work = self._store(find_work(self.folder, old, Call(new, code, prepare_code), self._policy))
+        work = self._store(self._find_work(old, Call(new, code, prepare_code)))
         self._outcome = self._runner.run(Order(self.folder, self._lock, work, self._progress))
         return self._outcome
 
     def conclude(self) -> Run:
         """The run, after warning of whatever bears on its tables."""
-        run, snapshot = Run(self.folder.path), Snapshot(self.folder, as_writer=True)
+        run = Run(self.folder.path)
+        if self._outcome.detached:
+            return run
+        snapshot = Snapshot(self.folder, as_writer=True)
+        publish_results(snapshot)
         if self._outcome.fatal:
             raise RunFailed(f"{self._outcome.stopped}. {caveats.unfinished(snapshot.requested)}", run)
         if not any(state.status == "done" for state in snapshot.requested):
@@ -119,7 +150,45 @@ class Conductor:
         run._warn_of_caveats(as_writer=True)
         return run
 
+    def _take_turn(self) -> None:
+        """A runner that waits for SLURM gives up the lock, so other calls may have written since."""
+        if not self._is_first_batch and self.folder.was_last_on_slurm():
+            self.folder.take_lock(self._lock)
+            self._manifest = self.folder.manifest()
+
+    def _find_work(self, old: Manifest | None, call: Call) -> Work:
+        # Before the states are read: else a trial that ends in between would seem neither done nor taken.
+        live = self.folder.tasks.live()
+        work = find_work(self.folder, old, call, self._policy)
+        return self._leave_to(live, work, old) if live and old else work
+
+    def _leave_to(self, live: list[Task], work: Work, old: Manifest) -> Work:
+        """Takes the trials that SLURM's tasks already have out of the work."""
+        folder = self.folder
+        codes = {task.submission.record.code for task in live}
+        changed = sorted({part for name in codes for part in changed_parts(folder.code(name), work.code)})
+        if changed and self._policy.on_change != "keep":
+            raise FolderError(
+                f"Trials of {folder.path} wait or run on SLURM with other code. Changed: {listing(changed)}.\n"
+                f"Stop them first with: foldrunner cancel {folder.path}\n"
+                "Or pass on_change='keep' to let them finish, marked as mixed."
+            )
+        taken = {trial for task in live for trial in task.trials}
+        attached = [job.trial for job in work.jobs if job.trial.id in taken]
+        # Configs that this call does not ask for stay in the tables, since their results are on the way.
+        unasked = {trial.config.id for trial in old.trials() if trial.id in taken}
+        unasked -= {config.id for config in work.manifest.configs}
+        configs = work.manifest.configs + [replace(one, requested=False) for one in old.configs if one.id in unasked]
+        return replace(
+            work,
+            manifest=replace(work.manifest, configs=configs),
+            jobs=[job for job in work.jobs if job.trial.id not in taken],
+            kept=work.kept + [TrialState(trial, folder.trial(trial.id), Result("pending")) for trial in attached],
+            prepare=None if PREPARE.id in taken else work.prepare,
+        )
+
     def _admit(self, plan: Plan) -> Work:
+        self._take_turn()
         old, new = self._manifest, self._manifest_of(plan)
         if old and plan.splits_may_grow and not old.data:
             splits = {split.name: split for split in (*old.splits, *new.splits)}.values()
@@ -129,7 +198,7 @@ class Conductor:
             refuse_other_identity(self.folder, old, new, plan.cases)
         prepare_code = plan.prepare.code if plan.prepare else {}
         call = Call(new, plan.task.code | prepare_code, prepare_code, adds_to_batch=not self._is_first_batch)
-        return self._store(find_work(self.folder, old, call, self._policy), plan)
+        return self._store(self._find_work(old, call), plan)
 
     def _manifest_of(self, plan: Plan) -> Manifest:
         known = self._manifest.provenance if self._manifest and not self._is_first_batch else None

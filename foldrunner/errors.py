@@ -38,6 +38,10 @@ class FolderError(FoldrunnerError):
     """The run folder cannot be read, written or resumed."""
 
 
+class SlurmError(FoldrunnerError):
+    """SLURM cannot be reached, or has refused a request."""
+
+
 class RunFailed(FoldrunnerError):
     """No trial is done, or `fail_fast` stopped the run. `run` holds what there is."""
 

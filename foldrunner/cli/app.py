@@ -45,6 +45,19 @@ Rerun = Annotated[str, typer.Option(help="On resume: failed, none, all, or trial
 OnChange = Annotated[str, typer.Option(help="For done trials of other code: refuse, rerun or keep.")]
 ShowProgress = Annotated[bool, typer.Option(help="Show progress on stderr.")]
 Out = Annotated[Path | None, typer.Option(help="The run folder; an existing run is resumed. Default: under runs/.")]
+OnSlurm = Annotated[bool | None, typer.Option("--slurm/--local", help="Run the trials on a SLURM cluster, or here.")]
+Partition = Annotated[str | None, typer.Option(help="SLURM: the partition.")]
+Time = Annotated[str | None, typer.Option(help="SLURM: limit per job, as in 4h or 1-12:00:00.")]
+Account = Annotated[str | None, typer.Option(help="SLURM: the account to charge.")]
+Qos = Annotated[str | None, typer.Option(help="SLURM: the quality of service.")]
+Constraint = Annotated[str | None, typer.Option(help="SLURM: features that nodes must have.")]
+Gres = Annotated[str | None, typer.Option(help="SLURM: generic resources, as in gpu:a100:1.")]
+Setup = Annotated[list[str] | None, typer.Option(help="SLURM: a shell line to run before the trials.")]
+Sbatch = Annotated[list[str] | None, typer.Option(help="SLURM: NAME=VALUE or NAME, any other option of sbatch.")]
+TrialsPerJob = Annotated[int | None, typer.Option(help="SLURM: trials to pack into one job. Default: 1.")]
+MaxRequeues = Annotated[int | None, typer.Option(help="SLURM: how often a job may be requeued. Default: 5.")]
+Detach = Annotated[bool, typer.Option("--detach", help="SLURM: return once the jobs are submitted.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="SLURM: print the scripts and submit nothing.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -93,6 +106,19 @@ def run(
     fail_fast: FailFast = None,
     n_jobs: NJobs = None,
     start_method: StartMethod = None,
+    slurm: OnSlurm = None,
+    partition: Partition = None,
+    time: Time = None,
+    account: Account = None,
+    qos: Qos = None,
+    constraint: Constraint = None,
+    gres: Gres = None,
+    setup: Setup = None,
+    sbatch: Sbatch = None,
+    trials_per_job: TrialsPerJob = None,
+    max_requeues: MaxRequeues = None,
+    detach: Detach = False,
+    dry_run: DryRun = False,
     out: Out = None,
     rerun: Rerun = "failed",
     on_change: OnChange = "refuse",
@@ -125,12 +151,25 @@ def resume(
     fail_fast: FailFast = None,
     n_jobs: NJobs = None,
     start_method: StartMethod = None,
+    slurm: OnSlurm = None,
+    partition: Partition = None,
+    time: Time = None,
+    account: Account = None,
+    qos: Qos = None,
+    constraint: Constraint = None,
+    gres: Gres = None,
+    setup: Setup = None,
+    sbatch: Sbatch = None,
+    trials_per_job: TrialsPerJob = None,
+    max_requeues: MaxRequeues = None,
+    detach: Detach = False,
+    dry_run: DryRun = False,
     rerun: Rerun = "failed",
     on_change: OnChange = "refuse",
     progress: ShowProgress = True,
     as_json: Json = False,
 ) -> None:
-    """Go on with a run. Options that are left out stay as they were."""
+    """Go on with a run, or attach to its SLURM jobs. Options that are left out stay as they were."""
     given = dict(locals())
     from foldrunner.cli.running import go_on
 

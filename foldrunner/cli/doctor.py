@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 from typing import Any
 
 import psutil
@@ -13,7 +12,7 @@ from foldrunner import display
 from foldrunner.cli.status import print_json, terminal
 from foldrunner.display import plain
 from foldrunner.errors import GpuError
-from foldrunner.system import host
+from foldrunner.system import host, slurm
 from foldrunner.system.ledger import Ledger
 from foldrunner.system.nvml import CardReading, Driver, open_driver
 from foldrunner.system.probe import context_on
@@ -87,7 +86,7 @@ def _examine() -> dict[str, Any]:
         "cores": host.usable_cores(),
         "memory": psutil.virtual_memory().total,
         "shared_memory": host.shared_memory_bytes(),
-        "slurm": shutil.which("sbatch"),
+        "slurm": slurm.sbatch_path(),
     }
 
 

@@ -27,11 +27,22 @@ def _choose(states: list[TrialState], wanted: str | None) -> TrialState:
     return matches[0]
 
 
+def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> None:
+    """Of a trial without an attempt. Its SLURM job may have failed before it, as in a set-up line."""
+    tasks = folder.tasks.look([state.trial.id])
+    log = tasks[-1].submission.log(tasks[-1].number) if tasks else None
+    if log is None:
+        raise ArgumentError(f"{state.trial.id} has not started, so it has no log.")
+    print(f"{state.trial.describe()} has not started. The log of its SLURM job: {log}", file=sys.stderr)
+    print("\n".join(last_lines(log, tail, width=None)) if tail else log.read_text(errors="replace").rstrip())
+
+
 def show_log(path: Path, trial: str | None, number: int | None, tail: int | None, follow: bool) -> None:
     folder = RunFolder(path)
     state = _choose(Snapshot(folder).states, trial)
     if state.latest is None:
-        raise ArgumentError(f"{state.trial.id} has not started, so it has no log.")
+        _show_job_log(folder, state, tail)
+        return
     attempt = state.latest if number is None else state.folder.attempt(number)
     if not attempt.exists:
         raise ArgumentError(f"{state.trial.id} has no attempt {number}; its latest is {state.attempts}.")

@@ -16,6 +16,7 @@ import typer
 from foldrunner.api import resume_run, run_folds
 from foldrunner.cli.status import as_document, print_json, summary_view, terminal
 from foldrunner.errors import ArgumentError, RunFailed
+from foldrunner.executors.slurm.settings import NAMED_OPTIONS, Slurm, from_stored
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
 from foldrunner.results.snapshot import Snapshot
@@ -23,6 +24,7 @@ from foldrunner.store.folder import RunFolder
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # so that 007 stays text
+_SLURM_OPTIONS = (*NAMED_OPTIONS, "time", "setup", "sbatch", "trials_per_job", "max_requeues", "detach", "dry_run")
 
 
 def start(
@@ -44,32 +46,57 @@ def start(
     else:
         chosen = Command(task, metrics=patterns)
     axes = _named(param or [], "--param", "lr=1e-3,1e-4")
+    executor = _take_executor(rest)
     rest |= {
+        "executor": executor,
         "cv": int(cv) if cv and re.fullmatch(r"-?\d+", cv) else cv,
         "params": {name: parse_values(text, name) for name, text in axes.items()},
         "rerun": _rerun(rerun),
         "on_oom": _ladder(rest["on_oom"]),
     }
-    finish(lambda: run_folds(chosen, **{name: value for name, value in rest.items() if value is not None}), as_json)
+    given = {name: value for name, value in rest.items() if value is not None}
+    finish(lambda: run_folds(chosen, **given), as_json, executor)
 
 
 def go_on(folder: Path, rerun: str, as_json: bool, **rest: Any) -> None:
     rest["on_oom"] = _ladder(rest["on_oom"])
-    finish(lambda: resume_run(folder, rerun=_rerun(rerun), **rest), as_json)
+    executor = _take_executor(rest, RunFolder(folder))
+    finish(lambda: resume_run(folder, rerun=_rerun(rerun), executor=executor, **rest), as_json, executor)
 
 
-def finish(work: Callable[[], Run], as_json: bool) -> None:
+def _take_executor(options: dict[str, Any], resumed: RunFolder | None = None) -> Slurm | None:
+    """Takes SLURM's options out of `options`. A resumed run stays where it last ran, with the same settings."""
+    on_slurm = options.pop("slurm")
+    taken = {name: options.pop(name) for name in _SLURM_OPTIONS}
+    given = {name: value for name, value in taken.items() if value is not None and value is not False and value != []}
+    if on_slurm is None and resumed:
+        resumed.manifest()
+        on_slurm = resumed.was_last_on_slurm()
+    if not on_slurm:
+        for name in given:
+            raise ArgumentError(f"--{name.replace('_', '-')} needs --slurm.")
+        return None
+    pairs = [item.partition("=") for item in given.get("sbatch", ())]
+    given["sbatch"] = {name: value if equals else True for name, equals, value in pairs}
+    given["wait"] = not given.pop("detach", False)
+    return from_stored(resumed.submissions.settings() if resumed else {}, given)
+
+
+def finish(work: Callable[[], Run], as_json: bool, executor: Slurm | None = None) -> None:
     try:
         run = work()
     except RunFailed as failure:
         print(f"Error: {failure}", file=sys.stderr)
         run = failure.run
+    if executor and executor.dry_run:
+        return
     snapshot = Snapshot(RunFolder(run.dir))
+    is_under_way = executor and not executor.wait and snapshot.folder.has_writer()
     if as_json:
         print_json(as_document(snapshot))
     elif snapshot.metric_names:
         terminal().print(summary_view(snapshot))
-    raise typer.Exit(0 if snapshot.ok else 1)
+    raise typer.Exit(0 if snapshot.ok or is_under_way else 1)
 
 
 def _rerun(text: str) -> str | list[str]:

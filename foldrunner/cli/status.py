@@ -16,6 +16,7 @@ from rich.live import Live
 
 from foldrunner import display
 from foldrunner.display import plain
+from foldrunner.errors import listing
 from foldrunner.results.caveats import caveats
 from foldrunner.results.run import load_run
 from foldrunner.results.snapshot import Snapshot
@@ -45,13 +46,15 @@ def print_json(document: Any) -> None:
 
 
 def as_document(snapshot: Snapshot) -> dict[str, Any]:
+    writer = snapshot.folder.writer()
     return {
         "dir": str(snapshot.folder.path),
         "ok": snapshot.ok,
         "running": snapshot.folder.has_writer(),
+        "slurm_jobs": writer.get("jobs", []),
         "trials": trials_table(snapshot).rows,
         "summary": summary_table(snapshot).rows,
-        "warnings": [*snapshot.folder.writer().get("notices", []), *caveats(snapshot)],
+        "warnings": [*writer.get("notices", []), *caveats(snapshot)],
     }
 
 
@@ -83,7 +86,10 @@ def _status_view(snapshot: Snapshot) -> RenderableType:
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(state.status for state in states).items())
     parts: list[RenderableType] = [plain(f"{folder.path}: {counts}", "bold")]
     if folder.has_writer():
-        parts.append(plain(f"Running as process {writer.get('pid', '?')} on {writer.get('host', '?')}."))
+        if "jobs" in writer:
+            parts.append(plain(f"On SLURM, as {listing(writer['jobs']) or 'jobs that are being submitted'}."))
+        else:
+            parts.append(plain(f"Running as process {writer.get('pid', '?')} on {writer.get('host', '?')}."))
         if writer.get("waiting_for"):
             parts.append(plain(f"Waiting for {writer['waiting_for']}"))
     elif not snapshot.ok:

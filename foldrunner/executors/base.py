@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from foldrunner.options import Options
 from foldrunner.resume import Work
@@ -19,6 +19,7 @@ class Order:
     """Work that is stored in its folder and ready to run. The caller holds `lock`.
 
     Attributes:
+        work: A trial that it keeps as `pending` is in the hands of a SLURM job from an earlier call.
         more: Polled while the work runs, for further work.
         on_end: Told of each trial whose last attempt has ended.
     """
@@ -35,12 +36,14 @@ class Order:
 class Outcome:
     stopped: str | None = None  # why not every trial ran
     fatal: bool = False  # fail_fast fired, or prepare failed
+    detached: bool = False  # the call did not wait, so that unfinished trials are no failure
 
 
 class Runner(Protocol):
     def run(self, order: Order) -> Outcome: ...
 
 
+@runtime_checkable
 class Executor(Protocol):
     def open(self, options: Options) -> AbstractContextManager[Runner]:
         """Raises for options that cannot work there, before any folder is made."""

@@ -27,9 +27,13 @@ def reserve(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def publishing(path: Path, *, durable: bool = True, private: bool = False) -> Iterator[BinaryIO]:
-    """Replace `path` atomically with what the block writes. One writer per path; `durable` survives a power cut."""
-    draft = _draft(path)
+def publishing(path: Path, *, durable: bool = True, private: bool = False, shared: bool = False) -> Iterator[BinaryIO]:
+    """Replace `path` atomically with what the block writes. `durable` survives a power cut.
+
+    `shared`: others may publish it at the same time, so the draft gets a name of its own. Without that, a killed
+    writer's draft is reused, and large ones do not pile up.
+    """
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft") if shared else _draft(path)
     # No truncation on opening: that would hand back the blocks that `reserve` claimed.
     flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
     try:
@@ -48,7 +52,8 @@ def publishing(path: Path, *, durable: bool = True, private: bool = False) -> It
 
 
 def publish(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
-    with publishing(path, durable=durable, private=private) as file:
+    """Any number of hosts may publish one path at once, unless it was reserved."""
+    with publishing(path, durable=durable, private=private, shared=not _draft(path).exists()) as file:
         file.write(content)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
@@ -10,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from foldrunner.errors import FolderError
 from foldrunner.store import files
@@ -18,7 +19,14 @@ from foldrunner.store.attempts import DAMAGE, TrialFolder
 from foldrunner.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo
 from foldrunner.system.locks import FileLock, is_held
 
-_OWN_NAMES = {"trials", "payloads", "splits", "code", "report.html", "writer.json", "cancel.json"}
+if TYPE_CHECKING:
+    from foldrunner.store.submissions import Submissions
+    from foldrunner.store.tasks import Tasks
+
+_OWN_NAMES = {
+    *("trials", "payloads", "splits", "code", "slurm"),
+    *("report.html", "summary.csv", "writer.json", "cancel.json"),
+}
 _LOCK_PATIENCE_SECONDS = 4.0  # a killed writer's trials hold the lock until they are gone
 
 
@@ -35,6 +43,10 @@ def _code_file_content(code: Code) -> bytes:
 
 def code_name(code: Code) -> str:
     return content_name(_code_file_content(code))
+
+
+def payloads_of(manifest: Manifest) -> list[str]:
+    return [part.payload for part in (manifest.task, manifest.data, manifest.prepare) if part and part.payload]
 
 
 class RunFolder:
@@ -63,7 +75,27 @@ class RunFolder:
     def trial(self, trial_id: str) -> TrialFolder:
         return TrialFolder(self.path / "trials" / trial_id)
 
-    # The one writer
+    # SLURM. Imported on use, since every trial's process loads this module.
+
+    @functools.cached_property
+    def submissions(self) -> Submissions:
+        from foldrunner.store.submissions import Submissions
+
+        return Submissions(self.path)
+
+    @functools.cached_property
+    def tasks(self) -> Tasks:
+        from foldrunner.store.tasks import Tasks
+
+        return Tasks(self.submissions, self.trial)
+
+    def was_last_on_slurm(self) -> bool:
+        return self.submissions.came_after(self.local_writer().get("id"))
+
+    def write_slurm_settings(self, settings: dict[str, Any]) -> None:
+        self.submissions.write_settings(settings, self.local_writer().get("id"))
+
+    # Writers: the one process that holds the lock, or the tasks of SLURM jobs
 
     @contextlib.contextmanager
     def writing(self, *, beside_others: bool = False) -> Iterator[FileLock]:
@@ -82,20 +114,36 @@ class RunFolder:
             reason = "it is a file" if self.path.is_file() else error.strerror
             raise FolderError(f"Cannot use {self.path} as a run folder: {reason}.") from None
         with lock:
-            if not lock.acquire(_LOCK_PATIENCE_SECONDS):
-                writer = self.writer()
-                raise FolderError(
-                    f"{self.path} is in use by process {writer.get('pid', '?')} on {writer.get('host', '?')}. "
-                    f"Wait for that run, or stop it with: foldrunner cancel {self.path}"
-                )
+            self.take_lock(lock)
             yield lock
 
-    def has_writer(self) -> bool:
+    def take_lock(self, lock: FileLock) -> None:
+        if not lock.acquire(_LOCK_PATIENCE_SECONDS):
+            writer = self.writer()
+            holder = f"process {writer['pid']} on {writer.get('host', '?')}" if "pid" in writer else "another process"
+            raise FolderError(
+                f"{self.path} is in use by {holder}. Wait for that run, or stop it with: foldrunner cancel {self.path}"
+            )
+
+    def release_lock(self, lock: FileLock) -> None:
+        """Let other calls in while this one only waits. `lock` stays open, to be taken again."""
+        with FileLock(self._lock) as unlocked:
+            os.dup2(unlocked.descriptor, lock.descriptor, inheritable=False)
+
+    def is_locked(self) -> bool:
         return is_held(self._lock)
+
+    def has_writer(self) -> bool:
+        return self.is_locked() or bool(self.tasks.live())
+
+    def local_writer(self) -> dict[str, Any]:
+        return files.read_json_if_sound(self._writer)
 
     def writer(self) -> dict[str, Any]:
         """What the latest writer last said of itself: who it is, what it waits for, why it stopped."""
-        return files.read_json_if_sound(self._writer)
+        if self.was_last_on_slurm() and (tasks := self.tasks.look()):
+            return self.tasks.as_writer(tasks)
+        return self.local_writer()
 
     def write_writer(self, state: dict[str, Any]) -> None:
         files.publish_json(self._writer, state, durable=False)
@@ -103,6 +151,10 @@ class RunFolder:
     def request_cancel(self, writer: str) -> None:
         try:
             files.publish_json(self._cancel, {"writer": writer})
+            if self.submissions.all():
+                from foldrunner.store.submissions import Stop
+
+                self.tasks.stop(Stop("the run was cancelled"))
         except OSError as error:
             raise FolderError(f"Cannot leave a request to cancel in {self.path}: {error.strerror}.") from None
 
@@ -138,20 +190,19 @@ class RunFolder:
         return f"{self.path} is not a run folder: it has no {self._manifest.name}.{hint}"
 
     def write_manifest(self, manifest: Manifest) -> None:
-        """Call last: it makes the files that it names current, and drops payloads that it does not name."""
+        """Call last: it makes the files that it names current, and drops payloads that nothing needs any more."""
         files.publish_json(self._manifest, manifest.to_json())
-        wanted = {
-            manifest.task.payload,
-            manifest.data and manifest.data.payload,
-            manifest.prepare and manifest.prepare.payload,
-        }
+        wanted = set(payloads_of(manifest)).union(*(task.submission.record.payloads for task in self.tasks.live()))
         for path in (self.path / "payloads").glob("*.pickle"):
             if path.stem not in wanted:
                 path.unlink()
 
+    def write_summary(self, content: bytes) -> None:
+        files.publish(self.path / "summary.csv", content)
+
     def _add(self, path: Path, *chunks: bytes | memoryview, private: bool = False) -> None:
         path.parent.mkdir(exist_ok=True)
-        with files.publishing(path, private=private) as file:
+        with files.publishing(path, private=private, shared=True) as file:
             file.writelines(chunks)
 
     def payload_file(self, name: str) -> Path:

@@ -8,7 +8,8 @@ from typing import Any
 
 from foldrunner.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Manifest, Result, Status, TrialRef
+from foldrunner.store.records import FAILED, Manifest, Result, Status, TrialRef
+from foldrunner.store.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,55 @@ class TrialState:
 def read_states(
     folder: RunFolder, manifest: Manifest, *, as_writer: bool = False, only: Sequence[TrialRef] | None = None
 ) -> list[TrialState]:
-    """`as_writer`: the caller holds the lock itself, so nothing is running."""
-    writer = folder.writer()
-    live_writer = writer.get("id") if not as_writer and folder.has_writer() else None
+    """`as_writer`: the caller holds the lock itself, so nothing is running but SLURM's tasks."""
+    trials = manifest.trials() if only is None else only
+    # Before the trials' files: a task that is seen to have ended has then written them all.
+    tasks = {trial: task for task in folder.tasks.look({trial.id for trial in trials}) for trial in task.trials}
+    writer = {} if folder.was_last_on_slurm() else folder.local_writer()
+    live_writer = writer.get("id") if not as_writer and folder.is_locked() else None
     unstarted = Result("cancelled", error=writer["stopped"]) if writer.get("stopped") else Result("pending")
     states = []
-    for trial in manifest.trials() if only is None else only:
+    for trial in trials:
         trial_folder = folder.trial(trial.id)
-        if attempts := trial_folder.attempts():
-            result = _standing(attempts[-1], live_writer, writer.get("diagnoses", {}))
-            states.append(TrialState(trial, trial_folder, result, attempts[-1]))
+        latest = next(reversed(trial_folder.attempts()), None)
+        task = tasks.get(trial.id)
+        if task and _is_up_to(task, trial, latest):
+            result = _standing_in_task(task, trial, latest)
+            if live_writer and result.status == "cancelled":
+                result = replace(result, status="pending", error=None)
         else:
-            states.append(TrialState(trial, trial_folder, unstarted))
+            result = _standing(latest, live_writer, writer.get("diagnoses", {})) if latest else unstarted
+        states.append(TrialState(trial, trial_folder, result, latest))
     return states
+
+
+def _is_up_to(task: Task, trial: TrialRef, latest: AttemptFolder | None) -> bool:
+    """False once a later, local call has made an attempt."""
+    if latest is None or latest.number < task.trials[trial.id]["attempt"]:
+        return True
+    spec = latest.spec_if_sound()
+    return spec is None or spec.writer == task.writer
+
+
+def _standing_in_task(task: Task, trial: TrialRef, latest: AttemptFolder | None) -> Result:
+    ending = task.ending
+    if latest and latest.number >= task.trials[trial.id]["attempt"]:
+        if ending is None:
+            result = _standing(latest, task.writer, task.submission.state(task.number).get("diagnoses", {}))
+            was_requeued = result.status == "running" and task.queued and task.queued.state == "PENDING"
+            return replace(result, status="pending") if was_requeued else result
+        result = _standing(latest, None, {})
+        unfinished = result.status in ("pending", "cancelled")
+        return replace(result, status=ending.status, error=ending.reason) if unfinished else result
+
+    earlier = _standing(latest, None, {}) if latest else Result("pending")
+    if ending is None:
+        return replace(earlier, status="pending", error=None, metrics={})
+    # A trial that never started has run out of neither time nor memory.
+    status = ending.status if ending.status in ("crashed", "error") else "cancelled"
+    if earlier.status == "done" or (earlier.status in FAILED and status == "cancelled"):
+        return earlier
+    return replace(earlier, status=status, error=ending.reason)
 
 
 def _standing(attempt: AttemptFolder, live_writer: str | None, diagnoses: dict[str, str]) -> Result:

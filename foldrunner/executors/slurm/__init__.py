@@ -1,0 +1,1 @@
+"""Runs trials as SLURM array tasks, each of which runs the scheduler on its node."""

@@ -1,0 +1,154 @@
+"""On the submitting host: turns work into job arrays, and then waits or leaves."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass, replace
+
+from foldrunner.errors import FolderError, SlurmError
+from foldrunner.executors.base import Order, Outcome
+from foldrunner.executors.slurm import script
+from foldrunner.executors.slurm.jobs import stored_job
+from foldrunner.executors.slurm.settings import Slurm, given_options, to_stored, warning_seconds
+from foldrunner.executors.slurm.waiting import Follower
+from foldrunner.options import Options
+from foldrunner.resume import Work
+from foldrunner.store.folder import RunFolder, payloads_of
+from foldrunner.store.records import PREPARE
+from foldrunner.store.submissions import Ending, Submission, SubmissionFolder
+from foldrunner.store.tasks import Task
+from foldrunner.system import slurm
+from foldrunner.system.host import signals_deferred
+from foldrunner.system.processes import python_running
+from foldrunner.units import plural
+
+_ENTRY = "foldrunner.executors.slurm.entry"
+
+
+@dataclass(frozen=True)
+class SlurmRunner:
+    settings: Slurm
+    options: Options
+
+    def run(self, order: Order) -> Outcome:
+        folder, waits = order.folder, self.settings.wait and not self.settings.dry_run
+        with Follower(order) as follower:
+
+            def take(work: Work | None) -> None:
+                while work:
+                    follower.expect(work)
+                    self._submit(folder, work, follower)
+                    work = order.more()
+                if waits:
+                    folder.release_lock(order.lock)
+
+            def take_more() -> None:
+                if work := order.more():
+                    take(work)
+
+            try:
+                take(order.work)
+                if waits:
+                    return follower.wait(take_more)
+            except KeyboardInterrupt:
+                follower.take_leave(always=True)
+                raise
+            if self.settings.dry_run:
+                follower.say(f"Dry run: nothing was submitted. To submit: foldrunner resume {folder.path}")
+            else:
+                follower.take_leave()
+        return Outcome(detached=self.settings.dry_run or bool(order.work.jobs or folder.tasks.live()))
+
+    def _submit(self, folder: RunFolder, work: Work, follower: Follower) -> None:
+        try:
+            folder.write_slurm_settings(to_stored(self.settings))
+        except OSError as error:
+            raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
+        if not work.jobs:
+            return
+        number, live = folder.submissions.next_number(), folder.tasks.live()
+        record = self._divide(work)
+        if {trial for task in live for trial in task.trials} & {trial for task in record.tasks for trial in task}:
+            raise FolderError(f"Another call has just submitted to {folder.path}. Make this one again to attach.")
+        arrays = _Arrays(self, folder, work, record, number, live)
+        if self.settings.dry_run:
+            for array in range(len(record.arrays)):
+                print(arrays.script(array), flush=True)
+                arrays.jobs.append(f"JOB{array + 1}")
+            return
+        used = {job.trial.config.id for job in work.jobs}
+        manifest = replace(work.manifest, configs=[one for one in work.manifest.configs if one.id in used])
+        with signals_deferred(lambda: None):
+            arrays.submit(folder.submissions.add(number, record, manifest))
+        follower.say(
+            f"Submitted {plural(len(work.jobs), 'trial')}{' and prepare' * bool(work.prepare)} to SLURM, "
+            f"as {'job' if len(arrays.jobs) == 1 else 'jobs'} {', '.join(arrays.jobs)}."
+        )
+
+    def _divide(self, work: Work) -> Submission:
+        cluster = given_options(self.settings).get("clusters") or slurm.default_cluster()
+        size, largest = self.settings.trials_per_job, slurm.largest_array(cluster)
+        first = [[work.prepare]] if work.prepare else []
+        tasks = first + [work.jobs[at : at + size] for at in range(0, len(work.jobs), size)]
+        numbers = list(range(len(first), len(tasks)))
+        return Submission(
+            token=os.urandom(6).hex(),
+            user=slurm.own_user(),
+            cluster=cluster,
+            tasks=[{job.trial.id: stored_job(job) for job in jobs} for jobs in tasks],
+            arrays=[[0]] * len(first) + [numbers[at : at + largest] for at in range(0, len(numbers), largest)],
+            trials_at_once=script.trials_at_once(self.settings, self.options, len(work.jobs)),
+            max_requeues=self.settings.max_requeues,
+            warning_seconds=warning_seconds(self.settings),
+            code=work.manifest.code,
+            payloads=payloads_of(work.manifest),
+        )
+
+
+class _Arrays:
+    """The arrays of one submission, in the order in which they go to sbatch."""
+
+    def __init__(
+        self, runner: SlurmRunner, folder: RunFolder, work: Work, record: Submission, number: int, live: list[Task]
+    ) -> None:
+        self.jobs: list[str] = []
+        self._folder, self._work, self._record, self._number = folder, work, record, number
+        self._setup, self._n_jobs = runner.settings.setup, runner.options.n_jobs
+        self._asked = script.request(runner.settings, runner.options, record.trials_at_once)
+        # SLURM throttles one array only, so under n_jobs each array waits for all before it.
+        self._earlier = sorted({task.job for task in live if task.job and (self._n_jobs or PREPARE.id in task.trials)})
+
+    def script(self, array: int) -> str:
+        span = f"0-{len(self._record.arrays[array]) - 1}"
+        if self._n_jobs:
+            span += f"%{self._n_jobs // self._record.trials_at_once}"
+        after = self._earlier + (self.jobs if self._n_jobs else self.jobs[: bool(self._work.prepare)])
+        argv = [*python_running(_ENTRY, sys.executable), str(self._folder.path), str(self._number), str(array)]
+        return script.batch_script(self._asked, self._setup, self._work.manifest.task.cwd, argv, span, after)
+
+    def submit(self, submission: SubmissionFolder) -> None:
+        for array in range(len(self._record.arrays)):
+            try:
+                job = slurm.submit(
+                    self.script(array), submission.array_folder(array), self._asked, self._record.cluster
+                )
+            except SlurmError as error:
+                raise self._rejection(submission, array, error) from None
+            self.jobs.append(job)
+            with contextlib.suppress(OSError):  # the queue names it too
+                submission.write_job(array, job)
+        if stop := submission.stop():  # it came while some arrays were not yet there to cancel
+            self._folder.tasks.stop(stop, only_pending=True)
+
+    def _rejection(self, submission: SubmissionFolder, array: int, error: SlurmError) -> SlurmError:
+        # With an ending a task runs nothing, should sbatch have lost only the reply.
+        for tasks in self._record.arrays[array:]:
+            for task in tasks:
+                submission.write_ending(task, Ending("cancelled", f"SLURM rejected its job: {error}"), own=False)
+        accepted = f"Those accepted before it go on: {', '.join(self.jobs)}. " if self.jobs else ""
+        return SlurmError(
+            f"SLURM rejected the job.\n{error}\n{accepted}Nothing is lost: correct the call and make it again, "
+            f"or pass the change to: foldrunner resume {self._folder.path}"
+        )

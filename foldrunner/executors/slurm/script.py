@@ -1,0 +1,105 @@
+"""From resources and settings to a batch script."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from submitit import SlurmExecutor
+
+from foldrunner.executors.slurm.settings import Slurm, given_options, minutes, warning_seconds
+from foldrunner.options import Options
+from foldrunner.system.slurm import WARNING_SIGNAL
+from foldrunner.units import MIB
+
+_HEADROOM = 512 * MIB  # for the scheduler, and so that a trial meets its own limit before the job meets SLURM's
+_GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
+_GPUS_IN_GRES = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,]+?)??(?::(\d+))?(?=,|$)")
+# Unlike `set -e`, this leaves the insides of sourced files and of functions such as `module` alone.
+_ON_FAILURE = (
+    "code=$?; if ((${#BASH_SOURCE[@]} <= 1)); then "
+    'echo "A set-up line failed with status $code: $BASH_COMMAND" >&2; exit $code; fi'
+)
+
+
+class _ScriptWriter(SlurmExecutor):
+    """submitit lays out the script. Its own job entry is not used: it guesses at time-outs and waits on sacct."""
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # a dry run needs no cluster, and the script no srun
+
+    def script(self, command: str) -> str:
+        return self._make_submission_file_text(command, uid="")
+
+
+def _gpus_per_trial(options: Options) -> int:
+    return 1 if options.gpus is None else options.gpus
+
+
+def _gpus_given(given: dict[str, Any]) -> int | None:
+    """How many cards the user's own options ask for, if they ask for any."""
+    if found := _GPUS_IN_GRES.search(str(given.get("gres", ""))):
+        return int(found[1] or 1)
+    counts = [str(given[name]).rpartition(":")[2] for name in _GPU_OPTIONS if name in given]
+    return None if not counts else int(counts[0]) if counts[0].isdigit() else 1
+
+
+def trials_at_once(settings: Slurm, options: Options, trials: int) -> int:
+    """The most that one job runs side by side. Its cards decide how many really do."""
+    gpus, most = _gpus_per_trial(options), min(trials, settings.trials_per_job, options.n_jobs or trials)
+    if gpus and options.gpu_memory is None:
+        most = min(most, (_gpus_given(given_options(settings)) or gpus) // gpus)
+    elif gpus and str(options.gpu_memory).endswith("%"):
+        cards = _gpus_given(given_options(settings)) or gpus
+        most = min(most, int(100 / float(str(options.gpu_memory)[:-1])) * cards // gpus)
+    return max(1, most) if gpus else 1
+
+
+def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
+    """The sbatch options that all of a call's arrays share. The user's own beat those worked out here."""
+    given = given_options(settings)
+    made: dict[str, Any] = {
+        "job-name": "foldrunner",
+        "time": minutes(settings),
+        "output": "task-%a.%N.log",  # by node, so that no two hosts append to one file
+        "signal": f"B:{WARNING_SIGNAL}@{warning_seconds(settings)}",
+        "requeue": None if "no-requeue" in given else True,
+    }
+    if options.cpus and "cpus-per-gpu" not in given:
+        made["cpus-per-task"] = options.cpus * at_once
+    if options.memory and not given.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        made["mem"] = f"{math.ceil((options.memory * at_once + _HEADROOM) / MIB)}M"
+    if (gpus := _gpus_per_trial(options)) and _gpus_given(given) is None and given.get("gres") != "none":
+        given["gres"] = ",".join(filter(None, [given.get("gres"), f"gpu:{gpus}"]))
+    return {name: value for name, value in (made | given).items() if value is not None}
+
+
+def batch_script(
+    asked: dict[str, Any], setup: Sequence[str], cwd: str, argv: Sequence[str], array: str, after: Sequence[str]
+) -> str:
+    """`after`: the jobs that must have ended first. Not `afterok`, which would leave this one pending for ever."""
+    conditions = [asked.get("dependency"), after and f"afterany:{':'.join(after)}"]
+    directives = asked | {"array": array}
+    if any(conditions):
+        directives["dependency"] = ",".join(map(str, filter(None, conditions)))
+    lines = [f"trap '' {WARNING_SIGNAL}", f"cd {shlex.quote(cwd)} || exit"]
+    if setup:
+        lines += [f"trap {shlex.quote(_ON_FAILURE)} ERR", *setup]
+    writer = _ScriptWriter(".")
+    writer.update_parameters(
+        time=None,
+        wckey=None,
+        job_name=None,
+        use_srun=False,
+        stderr_to_stdout=True,
+        setup=lines,
+        # sbatch reads a backslash as an escape even between single quotes.
+        additional_parameters={
+            name: value.replace("\\", "\\\\") if isinstance(value, str) else value for name, value in directives.items()
+        },
+    )
+    return writer.script(f"exec {shlex.join(argv)}")

@@ -1,0 +1,203 @@
+"""SLURM's programs, variables and signals. No other module knows how they are spelled."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from foldrunner.errors import SlurmError
+
+WARNING_SIGNAL = "USR2"  # that SLURM is asked to send ahead of the time limit
+_USUAL_ARRAY_SIZE = 1001
+_FINAL_STATES = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+# What describes the caller's own allocation, or would filter or redirect one of the programs.
+_DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SQUEUE_", "SCANCEL_", "SACCT_", "PMI_", "PMIX_")
+_DROPPED = {"CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT"}
+_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+_PROFILE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint", "wckey")
+_ROW_END = "|end\n"  # a folder's name may hold a line break
+
+
+@dataclass(frozen=True)
+class QueuedTask:
+    """An array task as the controller knows it, which is until some minutes after its end."""
+
+    job: str
+    index: int
+    state: str
+    end: float | None
+    node: str
+    reason: str
+    folder: str
+
+    @property
+    def id(self) -> str:
+        return f"{self.job}_{self.index}"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _FINAL_STATES
+
+
+@dataclass(frozen=True)
+class OwnTask:
+    """The array task that this process is."""
+
+    id: str
+    index: int
+    restarts: int
+
+    @classmethod
+    def from_environment(cls) -> OwnTask:
+        job, index = os.environ["SLURM_ARRAY_JOB_ID"], int(os.environ["SLURM_ARRAY_TASK_ID"])
+        return cls(f"{job}_{index}", index, int(os.environ.get("SLURM_RESTART_COUNT", "0")))
+
+
+def sbatch_path() -> str | None:
+    return shutil.which("sbatch")
+
+
+def own_user() -> int:
+    if sys.platform == "win32":
+        return -1
+    else:  # noqa: RET505
+        return os.getuid()
+
+
+def default_cluster() -> str | None:
+    return os.environ.get("SLURM_CLUSTERS")
+
+
+def outside_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    """`inherited` without the traces of an allocation."""
+    environment = {
+        name: value
+        for name, value in inherited.items()
+        if name in _KEPT or not (name.startswith(_DROPPED_PREFIXES) or name in _DROPPED)
+    }
+    job = inherited.get("SLURM_JOB_ID")
+    if job and job in environment.get("TMPDIR", ""):  # it is removed when that job ends
+        del environment["TMPDIR"]
+    return environment
+
+
+def _call(*argv: str, cluster: str | None, script: str = "", patience: float | None = 30, **variables: str) -> str:
+    environment = outside_environment(os.environ) | variables | ({"SLURM_CLUSTERS": cluster} if cluster else {})
+    try:
+        done = subprocess.run(
+            argv,
+            input=os.fsencode(script),
+            capture_output=True,
+            env=environment,
+            timeout=patience,
+            start_new_session=True,  # Ctrl-C must not cut a submission in half
+        )
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{argv[0]} gave no answer in {patience} s") from None
+    except OSError as error:
+        raise SlurmError(f"{argv[0]} cannot be run here: {error.strerror}") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip()
+        raise SlurmError(said or f"{argv[0]} exited with status {done.returncode}")
+    return os.fsdecode(done.stdout)
+
+
+def submit(script: str, folder: Path, options: Collection[str], cluster: str | None) -> str:
+    """The id of the new job, which starts in `folder`. `options` are the names that the script sets."""
+    # sbatch lets these variables beat the script, so they may only fill in what the script leaves open.
+    unset = [f"SBATCH_{name.upper()}" for name in _PROFILE_DEFAULTS if name not in options]
+    defaults = {name: os.environ[name] for name in unset if name in os.environ}
+    said = _call("sbatch", "--parsable", f"--chdir={folder}", cluster=cluster, script=script, patience=None, **defaults)
+    ids: list[str] = re.findall(r"^(\d+)(?:;\S+)?$", said, re.MULTILINE)
+    if not ids:
+        raise SlurmError(f"sbatch named no job: {said.strip()}")
+    return ids[-1]
+
+
+def queue(user: int, cluster: str | None) -> list[QueuedTask]:
+    """All array tasks of a user, in one request. Unlike sacct, this needs no accounting and does not lag."""
+    said = _call(
+        *("squeue", "--noheader", "--all", "--array", "--states=all", f"--user={user}"),
+        f"--format=%F|%K|%T|%e|%N|%r|%Z{_ROW_END.strip()}",
+        cluster=cluster,
+        SLURM_TIME_FORMAT="%s",
+    )
+    tasks = []
+    for row in re.sub(r"\ACLUSTER: .*\n", "", said).split(_ROW_END)[:-1]:
+        job, index, state, end, node, reason, folder = row.split("|", 6)
+        if index.isdigit():
+            tasks.append(
+                QueuedTask(job, int(index), state, float(end) if end.isdigit() else None, node, reason, folder)
+            )
+    return tasks
+
+
+def accounted_states(jobs: Collection[str], cluster: str | None) -> dict[str, str]:
+    """How tasks ended that the controller has forgotten, by id. Empty on a cluster without accounting."""
+    with contextlib.suppress(SlurmError):
+        argv = ("sacct", "--noheader", "--allocations", "--parsable2", "--format=JobID,State")
+        said = _call(*argv, f"--jobs={','.join(jobs)}", cluster=cluster, patience=5)
+        found = re.findall(r"^(\d+_\d+)\|([A-Z_]+)", said, re.MULTILINE)
+        return {task: state for task, state in found if state in _FINAL_STATES}
+    return {}
+
+
+def cancel(jobs: Collection[str], cluster: str | None, *, only_pending: bool = False) -> None:
+    if jobs:
+        _call("scancel", "--quiet", *["--state=PENDING"] * only_pending, *jobs, cluster=cluster)
+
+
+def requeue(task: str) -> None:
+    _call("scontrol", "requeue", task, cluster=None)
+
+
+def end_time(task: str) -> float | None:
+    """When SLURM will end a running task, if it has a limit and says so."""
+    with contextlib.suppress(SlurmError, ValueError):
+        argv = ("squeue", "--noheader", f"--jobs={task}", "--format=%e")
+        return float(_call(*argv, cluster=None, patience=5, SLURM_TIME_FORMAT="%s"))
+    return None
+
+
+def largest_array(cluster: str | None) -> int:
+    try:
+        said = _call("scontrol", "show", "config", cluster=cluster)
+    except SlurmError:  # sbatch will say what is wrong, and a dry run needs no cluster
+        return _USUAL_ARRAY_SIZE
+    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", said)
+    return max(1, min(map(int, limits), default=_USUAL_ARRAY_SIZE))
+
+
+def hide_job_from_ranks() -> None:
+    """Ignite takes a process group under this variable for srun's, and fails for want of SLURM's rank numbers."""
+    os.environ.pop("SLURM_JOB_ID", None)
+
+
+if sys.platform == "win32":
+
+    def hold_warnings() -> None:
+        raise SlurmError("SLURM's tasks do not run on Windows.")
+
+    def was_warned() -> bool:
+        return False
+
+else:
+
+    def hold_warnings() -> None:
+        """Call before any thread starts. Trials inherit this, so a warning to the whole job does not kill them."""
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+
+    def was_warned() -> bool:
+        return signal.SIGUSR2 in signal.sigpending()

@@ -1,0 +1,61 @@
+"""The test cluster that `local-slurm` starts. Tests reach no other: they skip unless one is named."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+
+def eventually(condition, seconds=120):
+    """Like `wait_for`, at a pace that suits conditions that start a program."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up after {seconds} s"
+        time.sleep(0.2)
+    return value
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.conf = folder / "etc" / "slurm.conf"
+
+    def call(self, *argv):
+        environment = {"PATH": os.environ["PATH"], "SLURM_CONF": str(self.conf)}
+        return subprocess.run(argv, env=environment, check=True, capture_output=True, text=True).stdout
+
+    def queue(self, *filters):
+        """The ids of tasks that wait or run."""
+        return self.call("squeue", "--noheader", "--array", "--format=%i", *filters).split()
+
+    def show(self, job):
+        return self.call("scontrol", "show", "job", job)
+
+    def warn(self, task):
+        """What SLURM does ahead of the time limit."""
+        self.call("scancel", "--batch", "--signal=USR2", task)
+
+    def hurry(self, task):
+        """Lets a requeued task start without SLURM's usual pause."""
+        eventually(lambda: task in self.queue("--states=PENDING"))
+        self.call("scontrol", "update", f"JobId={task}", "StartTime=now")
+
+    def clear(self):
+        if jobs := self.queue():
+            self.call("scancel", "--quiet", *jobs)
+            eventually(lambda: not self.queue())
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    named = os.environ.get("FOLDRUNNER_TEST_CLUSTER")
+    if not named:
+        pytest.skip("no SLURM test cluster is named: see docs/slurm.md")
+    assert (Path(named) / ".local-slurm").exists(), f"{named} was not made by tests/support/local-slurm"
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+        monkeypatch.delenv(name)
+    cluster = Cluster(Path(named))
+    monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
+    yield cluster
+    cluster.clear()

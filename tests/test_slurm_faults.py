@@ -1,0 +1,130 @@
+"""Time limits, preemption, killed jobs and lost parents, on a real cluster."""
+
+import os
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+from support import cluster as clusters
+from support.cluster import eventually
+from support.inside import mark, marked, marks, wait_for_mark
+from support.slurm_trials import gated, stepping
+
+from foldrunner import Slurm, load_run, run_folds
+from foldrunner.store.folder import RunFolder
+from foldrunner.system import slurm
+
+cluster = clusters.cluster
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def kill_task(trial, out="run"):
+    """SIGKILL for the scheduler of the task that runs this trial, as from a node's OOM killer."""
+    (task,) = RunFolder(out).tasks.look([trial])
+    process = psutil.Process(task.submission.state(task.number)["pid"])
+    assert str(Path(out).absolute()) in process.cmdline()
+    process.kill()
+
+
+def steps(run, fold):
+    return list(map(int, (Path(run.trials()["dir"][fold]) / "steps").read_text().split()))
+
+
+def test_a_real_time_limit_stops_at_a_checkpoint_and_requeues(cluster):
+    def train(trial):
+        return stepping(trial) if trial.fold == 1 else trial.attempt
+
+    # With a warning as long as the limit, SLURM sends it at its first look, which is within 30 s.
+    executor = Slurm(time="2m", sbatch={"signal": "B:USR2@120"}, trials_per_job=3, wait=False)
+    run = run_folds(train, cv=3, gpus=0, executor=executor, out="run")
+    eventually(lambda: marked("began-1-2"), 180)
+    mark("go")
+    assert run.wait().ok
+    assert run.trials()["attempts"].tolist()[::2] == [1, 1]
+    assert int(marks("from-1-2")[0]) > 0
+    assert steps(run, 1) == list(range(1, len(steps(run, 1)) + 1))
+    assert "Restarts=0" not in cluster.show(marks("began-1-2")[0])
+
+
+def test_requeues_are_bounded_and_a_trial_without_checkpoints_is_stopped(cluster):
+    executor = Slurm(sbatch={"signal": "B:USR2@1"}, trials_per_job=2, max_requeues=1, wait=False)
+    run = run_folds(gated, cv=2, gpus=0, executor=executor, out="run")
+    task = wait_for_mark("began-0-1")
+    cluster.call("scancel", "--full", "--signal=USR2", task)  # reaches the trial too, which must not die of it
+    cluster.hurry(task)
+    assert run.trials()["status"].tolist() == ["pending"] * 2
+    cluster.warn(wait_for_mark("began-0-2"))
+    trials = run.wait().trials()
+    assert trials[["status", "attempts"]].values.tolist() == [["timeout", 2], ["cancelled", 0]]
+    assert "after 1 requeue" in trials["error"][0]
+
+
+def test_preemption_is_no_failure_and_goes_on_from_the_checkpoint(cluster):
+    executor = Slurm(sbatch={"nodelist": "node1"}, wait=False)
+    run = run_folds(stepping, gpus=0, fail_fast=True, executor=executor, out="run")
+    task = wait_for_mark("began-0-1")
+    cluster.call("sbatch", "--partition=urgent", "--nodelist=node1", "--exclusive", "--output=/dev/null", "--wrap=true")
+    cluster.hurry(task)
+    mark("go")
+    assert run.wait().trials()[["status", "attempts"]].values.tolist() == [["done", 2]]
+    assert int(marks("from-0-2")[0]) > 0
+
+
+@pytest.mark.parametrize("accounting", [True, False], ids=["sacct", "no sacct"])
+def test_killed_and_cancelled_jobs_end_their_trials_within_30_s(cluster, accounting, monkeypatch, tmp_path):
+    if not accounting:
+        lines = cluster.conf.read_text().splitlines(keepends=True)
+        (tmp_path / "slurm.conf").write_text("".join(line for line in lines if not line.startswith("Accounting")))
+        monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    run = run_folds(gated, cv=4, n_jobs=2, gpus=0, executor=Slurm(wait=False), out="run")
+    killed, cancelled = wait_for_mark("began-0-1"), wait_for_mark("began-1-1")
+    job, began = killed.partition("_")[0], time.monotonic()
+    cluster.call("scancel", f"{job}_3")
+    mark("go-2")
+    cluster.call("scancel", cancelled)
+    kill_task(run.trials()["trial"][0])
+    trials = run.wait().trials()
+    print(f"settled after {time.monotonic() - began:.1f} s")
+    assert time.monotonic() - began < 30
+    assert trials["status"].tolist() == ["crashed", "cancelled", "done", "cancelled"]
+    assert f"its SLURM job {killed} ended with no result" in trials["error"][0]
+    has_accounting = accounting and "slurmdbd" in cluster.conf.read_text()
+    eventually(lambda: slurm.accounted_states([job], None).get(cancelled) == ("CANCELLED" if has_accounting else None))
+    monkeypatch.setenv("PATH", str(tmp_path / "nothing"))  # the verdicts outlast SLURM's memory
+    assert load_run("run").trials()["status"].equals(trials["status"])
+
+
+def test_forty_trials_finish_once_each_through_a_requeue_a_kill_and_a_lost_parent(cluster, project):
+    study = project.write_study(
+        """
+        from support.slurm_trials import gated, stepping
+        def train(trial):
+            if trial.fold in (1, 3):
+                (stepping if trial.fold == 1 else gated)(trial)
+            mark(f"finished-{trial.fold}-{os.getpid()}", trial.fold)
+            return trial.fold
+        """,
+        "cv=40, gpus=0, executor=Slurm(trials_per_job=2)",
+    )
+    parent = project.start(sys.executable, study)
+    requeued = eventually(lambda: marks("began-1-1"))[0]
+    eventually(lambda: marked("began-3-1"))
+    os.kill(parent.pid, signal.SIGKILL)
+    cluster.warn(requeued)
+    kill_task(project.column("trial")[3])
+    eventually(lambda: project.column("status")[3] == "crashed")
+
+    again = project.start(sys.executable, study)
+    eventually(lambda: marked("began-1-2") and marked("began-3-2"), 240)
+    mark("go")
+    again.finish()
+    assert "Attached to" in again.err and "Submitted 1 trial to SLURM" in again.err
+    run = load_run("run")
+    assert run.trials()["metrics.score"].tolist() == list(range(40))
+    assert Counter(marks("finished-*")) == Counter(map(str, range(40)))
+    assert run.trials()["attempts"].tolist() == [2 if fold in (1, 3) else 1 for fold in range(40)]
+    assert steps(run, 1) == list(range(1, len(steps(run, 1)) + 1))
