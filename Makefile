@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo tutorial test lint
+.PHONY: install demo tutorial test test-with-slurm lint
 
 install: $(INSTALLED)
 
@@ -20,6 +20,10 @@ tutorial: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Needs Debian and root: it installs SLURM if that is missing, and starts a cluster for the tests.
+test-with-slurm: $(INSTALLED)
+	tests/support/with-slurm $(BIN)/python $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -30,7 +30,7 @@ def test_requests_reach_slurm_and_text_stays_text(cluster, project, monkeypatch)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("SBATCH_PARTITION", "urgent")
     comment = 'a\\\' --exclusive "b" #c; $(touch made)\\'
-    executor = Slurm("main", "90m", account="lab", setup=["export SITE=$((6 * 7))"], sbatch={"comment": comment})
+    executor = Slurm("main", "90m", setup=["export SITE=$((6 * 7))"], sbatch={"comment": comment})
 
     def train(trial):
         mark("job", own_task())
@@ -39,7 +39,7 @@ def test_requests_reach_slurm_and_text_stays_text(cluster, project, monkeypatch)
     run = run_folds(train, cpus=2, memory="1GiB", executor=executor)
     assert run.trials()["metrics.score"].tolist() == [42]
     shown = cluster.show(marks("job")[0])
-    wanted = ("Partition=main", "TimeLimit=01:30:00", "CPUs/Task=2", "MinMemoryNode=1.50G", "gpu:1", "Account=lab")
+    wanted = ("Partition=main", "TimeLimit=01:30:00", "CPUs/Task=2", "MinMemoryNode=1.50G", "gpu:1")
     assert [part for part in (*wanted, f"Comment={comment}", "OverSubscribe=OK") if part not in shown] == []
     assert not list(project.path.rglob("made"))
     assert "found no NVIDIA card on its node" in project.cli("status", run.dir).out
@@ -194,11 +194,11 @@ def test_a_run_moves_between_executors_with_equal_results(begins_on_slurm):
 
 
 def test_results_that_show_late_are_waited_for():
-    run = run_folds(seeded, gpus=0, executor=Slurm(), out="run")
+    run_folds(seeded, gpus=0, executor=Slurm(), out="run")
     (attempt,) = Path("run/trials").glob("*/attempt-1")
     attempt.rename("elsewhere")  # as another host sees it until its cache of the folder expires
     assert RunFolder("run").has_writer()
-    assert run.trials()["status"].tolist() == ["pending"]
+    assert load_run("run").trials()["status"].tolist() == ["pending"]
     Path("elsewhere").rename(attempt)
     assert load_run("run").wait().ok
 
@@ -213,6 +213,22 @@ def test_an_unreadable_queue_is_not_an_end_and_the_folder_still_cancels(cluster,
         load_run("run").cancel()
     assert load_run("run").trials()["status"].tolist() == ["cancelled"]
     eventually(lambda: not cluster.queue(), 20)
+
+
+def test_jobs_of_another_cluster_are_not_given_up(cluster, project):
+    run_folds(seeded, gpus=0, executor=Slurm(sbatch=HELD, wait=False), out="run")
+    project.edit("run/slurm/1/submission.json", '"site":"local"', '"site":"other"')
+    project.edit("run/slurm/1/submission.json", '"user":0', '"user":1')  # so that this queue shows none of them
+    assert load_run("run").trials()["status"].tolist() == ["pending"]
+    assert "on the cluster other, and this is local" in RunFolder("run").writer()["waiting_for"]
+
+
+def test_the_tutorial(project):
+    tutorial = Path(__file__).parents[1] / "tutorials" / "slurm.py"
+    project.python(tutorial, "--partition", "main", "--detach")
+    assert "accuracy" in project.python(tutorial, "--partition", "main").out
+    trials = project.trials("runs/digits")
+    assert trials["attempts"].tolist() == [1] * 6 and trials["metrics.accuracy"].min() > 0.85
 
 
 def test_the_queue_is_asked_in_one_request_and_ever_more_rarely(monkeypatch):

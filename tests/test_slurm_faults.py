@@ -55,7 +55,7 @@ def test_requeues_are_bounded_and_a_trial_without_checkpoints_is_stopped(cluster
     run = run_folds(gated, cv=2, gpus=0, executor=executor, out="run")
     task = wait_for_mark("began-0-1")
     cluster.call("scancel", "--full", "--signal=USR2", task)  # reaches the trial too, which must not die of it
-    cluster.hurry(task)
+    eventually(lambda: task in cluster.queue("--states=PENDING"))
     assert run.trials()["status"].tolist() == ["pending"] * 2
     cluster.warn(wait_for_mark("began-0-2"))
     trials = run.wait().trials()
@@ -68,7 +68,7 @@ def test_preemption_is_no_failure_and_goes_on_from_the_checkpoint(cluster):
     run = run_folds(stepping, gpus=0, fail_fast=True, executor=executor, out="run")
     task = wait_for_mark("began-0-1")
     cluster.call("sbatch", "--partition=urgent", "--nodelist=node1", "--exclusive", "--output=/dev/null", "--wrap=true")
-    cluster.hurry(task)
+    eventually(lambda: task in cluster.queue("--states=PENDING"))
     mark("go")
     assert run.wait().trials()[["status", "attempts"]].values.tolist() == [["done", 2]]
     assert int(marks("from-0-2")[0]) > 0
@@ -88,7 +88,6 @@ def test_killed_and_cancelled_jobs_end_their_trials_within_30_s(cluster, account
     cluster.call("scancel", cancelled)
     kill_task(run.trials()["trial"][0])
     trials = run.wait().trials()
-    print(f"settled after {time.monotonic() - began:.1f} s")
     assert time.monotonic() - began < 30
     assert trials["status"].tolist() == ["crashed", "cancelled", "done", "cancelled"]
     assert f"its SLURM job {killed} ended with no result" in trials["error"][0]
@@ -96,6 +95,17 @@ def test_killed_and_cancelled_jobs_end_their_trials_within_30_s(cluster, account
     eventually(lambda: slurm.accounted_states([job], None).get(cancelled) == ("CANCELLED" if has_accounting else None))
     monkeypatch.setenv("PATH", str(tmp_path / "nothing"))  # the verdicts outlast SLURM's memory
     assert load_run("run").trials()["status"].equals(trials["status"])
+
+
+def test_trials_do_not_wait_for_ever_on_a_prepare_job_that_was_cancelled(cluster):
+    executor = Slurm(sbatch={"hold": True}, wait=False)
+    run = run_folds(gated, prepare=lambda data: 1, gpus=0, executor=executor, out="run")
+    prepare, trials = RunFolder("run").writer()["jobs"]
+    cluster.call("scancel", prepare)
+    cluster.call("scontrol", "release", trials)
+    (row,) = run.wait().trials().itertuples()
+    assert (row.status, row.attempts) == ("cancelled", 0)
+    assert row.error.startswith(f"prepare failed: its SLURM job {prepare}_0")
 
 
 def test_forty_trials_finish_once_each_through_a_requeue_a_kill_and_a_lost_parent(cluster, project):

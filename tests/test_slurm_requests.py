@@ -100,6 +100,11 @@ def test_an_unusable_executor_makes_no_folder(executor, message):
     assert os.listdir() == []
 
 
+def test_a_folder_that_slurm_cannot_log_to_is_refused():
+    with pytest.raises(FoldrunnerError, match="backslash"):
+        run_folds(seeded, executor=Slurm(dry_run=True), out="a\\b")
+
+
 def test_options_of_slurm_need_slurm(project):
     assert "--partition needs --slurm" in project.cli("run", "m:f", "--partition", "gpu", expected=2).err
 

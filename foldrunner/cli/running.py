@@ -38,6 +38,7 @@ def start(
 ) -> None:
     patterns = _named(metric or [], "--metric", "'dice=Dice: ([0-9.]+)'")
     sys.path.insert(0, os.getcwd())
+    del sys.argv[1:]  # the plan stores these for the task, but they are ours, and --setup may hold a secret
     chosen: str | Command
     if len(task) == 1 and re.fullmatch(r"[^\s]+:[\w.]+", task[0]):
         if patterns:

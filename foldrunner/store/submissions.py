@@ -30,7 +30,8 @@ class Submission:
 
     token: str
     user: int
-    cluster: str | None
+    cluster: str | None  # if another than the default was asked for
+    site: str | None  # the name of the one that took the jobs
     tasks: list[dict[str, dict[str, Any]]]
     arrays: list[list[int]]
     trials_at_once: int  # in one task

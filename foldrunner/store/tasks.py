@@ -13,7 +13,7 @@ from foldrunner.errors import SlurmError
 from foldrunner.store.attempts import TrialFolder
 from foldrunner.store.logs import last_lines
 from foldrunner.store.records import Status
-from foldrunner.store.submissions import Ending, Stop, SubmissionFolder, Submissions
+from foldrunner.store.submissions import Ending, Stop, Submission, SubmissionFolder, Submissions
 from foldrunner.system import slurm
 from foldrunner.system.slurm import QueuedTask
 
@@ -75,7 +75,8 @@ class Tasks:
         self.as_task = False  # a task that wraps up waits neither for itself nor for others that do
         self._submissions = submissions
         self._trial = trial
-        self._listings: dict[tuple[int, str | None], _Listing] = {}
+        self._listings: dict[tuple[int, str | None, str | None], _Listing] = {}
+        self._sites: dict[str | None, slurm.Site] = {}
         self._last_alive: dict[str, float] = {}
         self._first_missed: dict[str, float] = {}
         self._complete: set[str] = set()
@@ -117,7 +118,7 @@ class Tasks:
     def _listing(self, submission: SubmissionFolder) -> _Listing:
         record = submission.record
         arrays = {submission.array_folder(at).name for at in range(len(record.arrays)) if submission.job(at)}
-        old = self._listings.get((record.user, record.cluster))
+        old = self._listings.get((record.user, record.cluster, record.site))
         if old is None or not arrays <= old.arrays or old.time < record.created <= time.time():
             new = _Listing(arrays | (old.arrays if old else set()), _FIRST_POLL_SECONDS)
         elif time.monotonic() - old.asked >= old.interval:
@@ -128,11 +129,23 @@ class Tasks:
             new.tasks = {
                 (os.path.basename(one.folder), one.index): one for one in slurm.queue(record.user, record.cluster)
             }
+            if not any(name in new.arrays for name, _ in new.tasks):
+                new.error = self._why_unseen(record)
         except SlurmError as error:
             new.error = str(error)
         new.asked = time.monotonic()
-        self._listings[record.user, record.cluster] = new
+        self._listings[record.user, record.cluster, record.site] = new
         return new
+
+    def _why_unseen(self, record: Submission) -> str | None:
+        """Why jobs may be alive although the queue shows none of them."""
+        site = self._sites.get(record.cluster) or slurm.site(record.cluster)
+        if site.name is None:
+            return "scontrol does not say which cluster this is"
+        self._sites[record.cluster] = site
+        if record.site and site.name != record.site:  # clusters often share their file systems
+            return f"the jobs are on the cluster {record.site}, and this is {site.name}"
+        return "SLURM hides other users' jobs" if site.hides_jobs and slurm.own_user() not in (0, record.user) else None
 
     def _ask_queue(self, task: Task, listing: _Listing) -> Task:
         array, index = task.submission.place(task.number)
@@ -148,10 +161,8 @@ class Tasks:
         if not self._is_lost(task, listing):
             return task
         ending = self._verdict(task, listing)
-        # SLURM may hide jobs from other users, so only the owner's verdict is kept.
-        if listing.error or task.submission.record.user == slurm.own_user():
-            with contextlib.suppress(OSError):
-                task.submission.write_ending(task.number, ending, own=False)
+        with contextlib.suppress(OSError):  # it outlasts SLURM's memory, but a reader may lack the right to write
+            task.submission.write_ending(task.number, ending, own=False)
         return replace(task, ending=ending)
 
     def _is_lost(self, task: Task, listing: _Listing) -> bool:

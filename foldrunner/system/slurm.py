@@ -16,7 +16,7 @@ from pathlib import Path
 from foldrunner.errors import SlurmError
 
 WARNING_SIGNAL = "USR2"  # that SLURM is asked to send ahead of the time limit
-_USUAL_ARRAY_SIZE = 1001
+LOG_PATTERN = "task-%a.%N.log"  # by node, so that no two hosts append to one file
 _FINAL_STATES = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
@@ -48,6 +48,15 @@ class QueuedTask:
     @property
     def has_ended(self) -> bool:
         return self.state in _FINAL_STATES
+
+
+@dataclass(frozen=True)
+class Site:
+    """How a cluster is configured."""
+
+    name: str | None = None
+    largest_array: int = 1001
+    hides_jobs: bool = False  # of one user from another
 
 
 @dataclass(frozen=True)
@@ -113,12 +122,15 @@ def _call(*argv: str, cluster: str | None, script: str = "", patience: float | N
     return os.fsdecode(done.stdout)
 
 
-def submit(script: str, folder: Path, options: Collection[str], cluster: str | None) -> str:
-    """The id of the new job, which starts in `folder`. `options` are the names that the script sets."""
+def submit(script: str, folder: Path, options: Mapping[str, object], cluster: str | None) -> str:
+    """The id of the new job, which starts in `folder`. `options` are those that the script sets."""
     # sbatch lets these variables beat the script, so they may only fill in what the script leaves open.
     unset = [f"SBATCH_{name.upper()}" for name in _PROFILE_DEFAULTS if name not in options]
     defaults = {name: os.environ[name] for name in unset if name in os.environ}
-    said = _call("sbatch", "--parsable", f"--chdir={folder}", cluster=cluster, script=script, patience=None, **defaults)
+    argv = ["sbatch", "--parsable", f"--chdir={folder}"]
+    if options.get("output") == LOG_PATTERN:  # SLURM would take a % in the folder's name for part of the pattern
+        argv.append(f"--output={str(folder).replace('%', '%%')}/{LOG_PATTERN}")
+    said = _call(*argv, cluster=cluster, script=script, patience=None, **defaults)
     ids: list[str] = re.findall(r"^(\d+)(?:;\S+)?$", said, re.MULTILINE)
     if not ids:
         raise SlurmError(f"sbatch named no job: {said.strip()}")
@@ -170,13 +182,16 @@ def end_time(task: str) -> float | None:
     return None
 
 
-def largest_array(cluster: str | None) -> int:
+def site(cluster: str | None) -> Site:
+    """Without an answer, the usual limits and no name: a dry run needs no cluster, and sbatch says what is wrong."""
     try:
         said = _call("scontrol", "show", "config", cluster=cluster)
-    except SlurmError:  # sbatch will say what is wrong, and a dry run needs no cluster
-        return _USUAL_ARRAY_SIZE
-    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", said)
-    return max(1, min(map(int, limits), default=_USUAL_ARRAY_SIZE))
+    except SlurmError:
+        return Site()
+    settings = dict(re.findall(r"^(\w+) *= *(.*)$", said, re.MULTILINE))
+    limits = re.findall(r"(?:MaxArraySize *= *|max_array_tasks=)(\d+)", said)
+    largest = max(1, min(map(int, limits), default=Site.largest_array))
+    return Site(settings.get("ClusterName"), largest, "jobs" in settings.get("PrivateData", ""))
 
 
 def hide_job_from_ranks() -> None:

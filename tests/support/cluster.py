@@ -20,10 +20,10 @@ def eventually(condition, seconds=120):
 class Cluster:
     def __init__(self, folder):
         self.conf = folder / "etc" / "slurm.conf"
+        self._environment = {"PATH": os.environ["PATH"], "SLURM_CONF": str(self.conf)}
 
     def call(self, *argv):
-        environment = {"PATH": os.environ["PATH"], "SLURM_CONF": str(self.conf)}
-        return subprocess.run(argv, env=environment, check=True, capture_output=True, text=True).stdout
+        return subprocess.run(argv, env=self._environment, check=True, capture_output=True, text=True).stdout
 
     def queue(self, *filters):
         """The ids of tasks that wait or run."""
@@ -33,13 +33,9 @@ class Cluster:
         return self.call("scontrol", "show", "job", job)
 
     def warn(self, task):
-        """What SLURM does ahead of the time limit."""
-        self.call("scancel", "--batch", "--signal=USR2", task)
-
-    def hurry(self, task):
-        """Lets a requeued task start without SLURM's usual pause."""
-        eventually(lambda: task in self.queue("--states=PENDING"))
-        self.call("scontrol", "update", f"JobId={task}", "StartTime=now")
+        """What SLURM does ahead of the time limit. By the task's own id, as scancel may repeat a signal to JOB_N."""
+        (job,) = self.call("squeue", "--noheader", "--format=%A", f"--jobs={task}").split()
+        self.call("scancel", "--batch", "--signal=USR2", job)
 
     def clear(self):
         if jobs := self.queue():

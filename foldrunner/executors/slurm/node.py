@@ -106,7 +106,7 @@ class _Task:
             self._stop_others_for(ending.reason)
         if ending is None:  # SLURM has the last word, and the queue tells readers what it was
             return _TERMINATED
-        print(f"This task ends: {ending.reason}.", flush=True)
+        print(f"End of task {self._own.id}: {ending.reason}.", flush=True)
         self._end(ending)
         return int(ending.status in ("error", "timeout"))
 
@@ -127,7 +127,7 @@ class _Task:
         if stop := self._submission.stop():
             return Ending("cancelled", stop.reason)
         if not self._jobs():
-            return Ending("cancelled", "its SLURM job had nothing left to run")
+            return Ending("cancelled", "its SLURM job has finished")
         if self._terminated is not None:
             return None
         stopped = self._scheduler and self._scheduler.stopped

@@ -12,7 +12,7 @@ from foldrunner.executors.base import Order, Outcome
 from foldrunner.executors.slurm import script
 from foldrunner.executors.slurm.jobs import stored_job
 from foldrunner.executors.slurm.settings import Slurm, given_options, to_stored, warning_seconds
-from foldrunner.executors.slurm.waiting import Follower
+from foldrunner.executors.slurm.waiting import Follower, command
 from foldrunner.options import Options
 from foldrunner.resume import Work
 from foldrunner.store.folder import RunFolder, payloads_of
@@ -56,12 +56,14 @@ class SlurmRunner:
                 follower.take_leave(always=True)
                 raise
             if self.settings.dry_run:
-                follower.say(f"Dry run: nothing was submitted. To submit: foldrunner resume {folder.path}")
+                follower.say(f"Dry run: nothing was submitted. To submit: {command('resume', folder)}")
             else:
                 follower.take_leave()
         return Outcome(detached=self.settings.dry_run or bool(order.work.jobs or folder.tasks.live()))
 
     def _submit(self, folder: RunFolder, work: Work, follower: Follower) -> None:
+        if "\\" in str(folder.path):
+            raise FolderError(f"SLURM cannot write logs under {folder.path}, for its backslash. Pass another out.")
         try:
             folder.write_slurm_settings(to_stored(self.settings))
         except OSError as error:
@@ -89,7 +91,8 @@ class SlurmRunner:
 
     def _divide(self, work: Work) -> Submission:
         cluster = given_options(self.settings).get("clusters") or slurm.default_cluster()
-        size, largest = self.settings.trials_per_job, slurm.largest_array(cluster)
+        site = slurm.site(cluster)
+        size, largest = self.settings.trials_per_job, site.largest_array
         first = [[work.prepare]] if work.prepare else []
         tasks = first + [work.jobs[at : at + size] for at in range(0, len(work.jobs), size)]
         numbers = list(range(len(first), len(tasks)))
@@ -97,6 +100,7 @@ class SlurmRunner:
             token=os.urandom(6).hex(),
             user=slurm.own_user(),
             cluster=cluster,
+            site=site.name,
             tasks=[{job.trial.id: stored_job(job) for job in jobs} for jobs in tasks],
             arrays=[[0]] * len(first) + [numbers[at : at + largest] for at in range(0, len(numbers), largest)],
             trials_at_once=script.trials_at_once(self.settings, self.options, len(work.jobs)),
@@ -150,5 +154,5 @@ class _Arrays:
         accepted = f"Those accepted before it go on: {', '.join(self.jobs)}. " if self.jobs else ""
         return SlurmError(
             f"SLURM rejected the job.\n{error}\n{accepted}Nothing is lost: correct the call and make it again, "
-            f"or pass the change to: foldrunner resume {self._folder.path}"
+            f"or pass the change to: {command('resume', self._folder)}"
         )

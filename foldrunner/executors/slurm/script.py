@@ -12,7 +12,7 @@ from submitit import SlurmExecutor
 
 from foldrunner.executors.slurm.settings import Slurm, given_options, minutes, warning_seconds
 from foldrunner.options import Options
-from foldrunner.system.slurm import WARNING_SIGNAL
+from foldrunner.system.slurm import LOG_PATTERN, WARNING_SIGNAL
 from foldrunner.units import MIB
 
 _HEADROOM = 512 * MIB  # for the scheduler, and so that a trial meets its own limit before the job meets SLURM's
@@ -65,7 +65,7 @@ def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
     made: dict[str, Any] = {
         "job-name": "foldrunner",
         "time": minutes(settings),
-        "output": "task-%a.%N.log",  # by node, so that no two hosts append to one file
+        "output": LOG_PATTERN,
         "signal": f"B:{WARNING_SIGNAL}@{warning_seconds(settings)}",
         "requeue": None if "no-requeue" in given else True,
     }

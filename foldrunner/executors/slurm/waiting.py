@@ -15,6 +15,7 @@ from foldrunner import display
 from foldrunner.display import plain
 from foldrunner.executors.base import Order, Outcome
 from foldrunner.resume import Work
+from foldrunner.store.folder import RunFolder
 from foldrunner.store.logs import last_lines
 from foldrunner.store.records import FAILED, OUT_OF_MEMORY, PREPARE, TrialRef
 from foldrunner.store.states import TrialState, read_states
@@ -25,6 +26,10 @@ from foldrunner.units import format_duration, plural
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.2, 2.0
 _TAIL_LINES = 15
 _MOST_ROWS = 20
+
+
+def command(name: str, folder: RunFolder) -> str:
+    return shlex.join(["foldrunner", name, str(folder.path)])
 
 
 class _Console(Console):
@@ -75,10 +80,10 @@ class Follower:
 
     def take_leave(self, *, always: bool = False) -> None:
         if self._folder.tasks.live():
-            path = shlex.quote(str(self._folder.path))
+            look, wait, cancel = (command(name, self._folder) for name in ("status", "resume", "cancel"))
             self.say(
-                f"The jobs go on without this process.\n  To look:   foldrunner status {path}\n"
-                f"  To wait:   foldrunner resume {path}\n  To cancel: foldrunner cancel {path}",
+                f"The jobs go on without this process.\n  To look:   {look}\n"
+                f"  To wait:   {wait}\n  To cancel: {cancel}",
                 always=always,
             )
 
@@ -103,7 +108,7 @@ class Follower:
         stops = sorted(filter(None, (one.stop() for one in self._submissions)), key=lambda stop: stop.time)
         if not stops:
             return Outcome()
-        self.say(f"Stopped: {stops[0].reason}. To go on: foldrunner resume {self._folder.path}", "yellow", always=True)
+        self.say(f"Stopped: {stops[0].reason}. To go on: {command('resume', self._folder)}", "yellow", always=True)
         return Outcome(stops[0].reason, stops[0].fatal)
 
     def _follow(self, tasks: Sequence[Task]) -> None:
