@@ -22,12 +22,12 @@ cluster = clusters.cluster
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-def kill_task(trial, out="run"):
-    """SIGKILL for the scheduler of the task that runs this trial, as from a node's OOM killer."""
+def signal_task(trial, number, out="run"):
+    """Signals the task that runs this trial. scancel would repeat its signal while others of the array wait."""
     (task,) = RunFolder(out).tasks.look([trial])
     process = psutil.Process(task.submission.state(task.number)["pid"])
     assert str(Path(out).absolute()) in process.cmdline()
-    process.kill()
+    process.send_signal(number)
 
 
 def steps(run, fold):
@@ -57,7 +57,7 @@ def test_requeues_are_bounded_and_a_trial_without_checkpoints_is_stopped(cluster
     cluster.call("scancel", "--full", "--signal=USR2", task)  # reaches the trial too, which must not die of it
     eventually(lambda: task in cluster.queue("--states=PENDING"))
     assert run.trials()["status"].tolist() == ["pending"] * 2
-    cluster.warn(wait_for_mark("began-0-2"))
+    cluster.call("scancel", "--batch", "--signal=USR2", wait_for_mark("began-0-2"))
     trials = run.wait().trials()
     assert trials[["status", "attempts"]].values.tolist() == [["timeout", 2], ["cancelled", 0]]
     assert "after 1 requeue" in trials["error"][0]
@@ -86,7 +86,7 @@ def test_killed_and_cancelled_jobs_end_their_trials_within_30_s(cluster, account
     cluster.call("scancel", f"{job}_3")
     mark("go-2")
     cluster.call("scancel", cancelled)
-    kill_task(run.trials()["trial"][0])
+    signal_task(run.trials()["trial"][0], signal.SIGKILL)
     trials = run.wait().trials()
     assert time.monotonic() - began < 30
     assert trials["status"].tolist() == ["crashed", "cancelled", "done", "cancelled"]
@@ -108,7 +108,7 @@ def test_trials_do_not_wait_for_ever_on_a_prepare_job_that_was_cancelled(cluster
     assert row.error.startswith(f"prepare failed: its SLURM job {prepare}_0")
 
 
-def test_forty_trials_finish_once_each_through_a_requeue_a_kill_and_a_lost_parent(cluster, project):
+def test_forty_trials_finish_once_each_through_a_requeue_a_kill_and_a_lost_parent(project):
     study = project.write_study(
         """
         from support.slurm_trials import gated, stepping
@@ -121,11 +121,10 @@ def test_forty_trials_finish_once_each_through_a_requeue_a_kill_and_a_lost_paren
         "cv=40, gpus=0, executor=Slurm(trials_per_job=2)",
     )
     parent = project.start(sys.executable, study)
-    requeued = eventually(lambda: marks("began-1-1"))[0]
-    eventually(lambda: marked("began-3-1"))
+    eventually(lambda: marked("began-1-1") and marked("began-3-1"))
     os.kill(parent.pid, signal.SIGKILL)
-    cluster.warn(requeued)
-    kill_task(project.column("trial")[3])
+    signal_task(project.column("trial")[1], signal.SIGUSR2)
+    signal_task(project.column("trial")[3], signal.SIGKILL)
     eventually(lambda: project.column("status")[3] == "crashed")
 
     again = project.start(sys.executable, study)

@@ -32,11 +32,6 @@ class Cluster:
     def show(self, job):
         return self.call("scontrol", "show", "job", job)
 
-    def warn(self, task):
-        """What SLURM does ahead of the time limit. By the task's own id, as scancel may repeat a signal to JOB_N."""
-        (job,) = self.call("squeue", "--noheader", "--format=%A", f"--jobs={task}").split()
-        self.call("scancel", "--batch", "--signal=USR2", job)
-
     def clear(self):
         if jobs := self.queue():
             self.call("scancel", "--quiet", *jobs)
