@@ -57,21 +57,26 @@ def test_requeues_are_bounded_and_a_trial_without_checkpoints_is_stopped(cluster
     cluster.call("scancel", "--full", "--signal=USR2", task)  # reaches the trial too, which must not die of it
     eventually(lambda: task in cluster.queue("--states=PENDING"))
     assert run.trials()["status"].tolist() == ["pending"] * 2
-    cluster.call("scancel", "--batch", "--signal=USR2", wait_for_mark("began-0-2"))
+    eventually(lambda: marked("began-0-2") and "lookout" in cluster.call("squeue", "--steps"))
+    cluster.call("scancel", "--signal=USR2", task)  # reaches steps only
     trials = run.wait().trials()
     assert trials[["status", "attempts"]].values.tolist() == [["timeout", 2], ["cancelled", 0]]
     assert "after 1 requeue" in trials["error"][0]
 
 
-def test_preemption_is_no_failure_and_goes_on_from_the_checkpoint(cluster):
-    executor = Slurm(sbatch={"nodelist": "node1"}, wait=False)
+@pytest.mark.parametrize(("partition", "stops_at_a_save"), [("main", False), ("graceful", True)])
+def test_preemption_is_no_failure_and_goes_on_from_the_checkpoint(cluster, partition, stops_at_a_save):
+    executor = Slurm(partition, sbatch={"nodelist": "node1"}, wait=False)
     run = run_folds(stepping, gpus=0, fail_fast=True, executor=executor, out="run")
     task = wait_for_mark("began-0-1")
+    eventually(lambda: "lookout" in cluster.call("squeue", "--steps"))
     cluster.call("sbatch", "--partition=urgent", "--nodelist=node1", "--exclusive", "--output=/dev/null", "--wrap=true")
     eventually(lambda: task in cluster.queue("--states=PENDING"))
     mark("go")
     assert run.wait().trials()[["status", "attempts"]].values.tolist() == [["done", 2]]
     assert int(marks("from-0-2")[0]) > 0
+    first = RunFolder("run").trial(run.trials()["trial"][0]).attempt(1)
+    assert bool(first.checkpoint_state().restart) == stops_at_a_save
 
 
 @pytest.mark.parametrize("accounting", [True, False], ids=["sacct", "no sacct"])

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -174,12 +176,36 @@ def requeue(task: str) -> None:
     _call("scontrol", "requeue", task, cluster=None)
 
 
-def end_time(task: str) -> float | None:
-    """When SLURM will end a running task, if it has a limit and says so."""
-    with contextlib.suppress(SlurmError, ValueError):
-        argv = ("squeue", "--noheader", f"--jobs={task}", "--format=%e")
-        return float(_call(*argv, cluster=None, patience=5, SLURM_TIME_FORMAT="%s"))
-    return None
+def seconds_left(task: str) -> float | None:
+    """Until SLURM ends a task: infinite if it does not say, and `None` if the task is being ended already."""
+    try:
+        argv = ("squeue", "--noheader", "--states=all", f"--jobs={task}", "--format=%T %e")
+        state, end = _call(*argv, cluster=None, patience=5, SLURM_TIME_FORMAT="%s").split()
+    except (SlurmError, ValueError):
+        return math.inf
+    if state != "RUNNING":
+        return None
+    return max(0.0, int(end) - time.time()) if end.isdigit() else math.inf
+
+
+@contextlib.contextmanager
+def lookout() -> Iterator[Callable[[], bool]]:
+    """Gives a test of whether SLURM has warned this task.
+
+    As a preempted job's grace time begins, SLURM signals its steps but not its script. Trials in a step would die
+    of that, so an idle step stands there instead. Where none can be started, the script's own warning remains.
+    """
+    argv = ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--gres=none", "--job-name=lookout", "sleep", "365d"]
+    try:
+        step = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    except OSError:
+        yield _has_warning
+        return
+    try:
+        yield lambda: _has_warning() or step.poll() in _SIGNALLED
+    finally:
+        step.kill()  # the step itself ends with the job
+        step.wait()
 
 
 def site(cluster: str | None) -> Site:
@@ -200,19 +226,21 @@ def hide_job_from_ranks() -> None:
 
 
 if sys.platform == "win32":
+    _SIGNALLED: tuple[int, ...] = ()
 
     def hold_warnings() -> None:
         raise SlurmError("SLURM's tasks do not run on Windows.")
 
-    def was_warned() -> bool:
+    def _has_warning() -> bool:
         return False
 
 else:
+    _SIGNALLED = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)  # how srun reports it
 
     def hold_warnings() -> None:
         """Call before any thread starts. Trials inherit this, so a warning to the whole job does not kill them."""
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
 
-    def was_warned() -> bool:
+    def _has_warning() -> bool:
         return signal.SIGUSR2 in signal.sigpending()

@@ -94,7 +94,7 @@ class _Task:
         self._log = _Log()
         self._scheduler: Scheduler | None = None
         self._terminated: float | None = None
-        self._is_draining = False
+        self._has_heard = False
 
     def run(self) -> int:
         signal.signal(signal.SIGTERM, self._on_terminate)
@@ -149,10 +149,11 @@ class _Task:
         return result.status == "done"
 
     def _schedule(self, jobs: list[Job]) -> None:
-        if (self._options.gpus or 0) > 1:
-            slurm.hide_job_from_ranks()
-        os.environ.pop("SUBMITIT_EXECUTOR", None)  # trials are not submitit's jobs
         with contextlib.ExitStack() as stack:
+            was_warned = stack.enter_context(slurm.lookout())
+            if (self._options.gpus or 0) > 1:
+                slurm.hide_job_from_ranks()
+            os.environ.pop("SUBMITIT_EXECUTOR", None)  # trials are not submitit's jobs
             pool = self._open_pool(stack)
             no_lock = stack.enter_context(FileLock(Path(os.devnull)))  # the queue says who is alive
             writer = self._submission.writer(self._number)
@@ -162,7 +163,7 @@ class _Task:
             self._log.announce(self._folder.path, pool)
             prepare = jobs[0] if jobs[0].trial.is_prepare else None
             scheduler.submit([] if prepare else jobs)
-            scheduler.run(lambda: self._listen(scheduler), prepare=prepare)
+            scheduler.run(lambda: self._listen(scheduler, was_warned), prepare=prepare)
         if self._terminated is not None:
             self._excuse_victims(self._terminated)
         elif scheduler.fatal and scheduler.stopped:
@@ -182,15 +183,16 @@ class _Task:
 
     # Being told to stop
 
-    def _listen(self, scheduler: Scheduler) -> None:
+    def _listen(self, scheduler: Scheduler, was_warned: Callable[[], bool]) -> None:
         stop = self._submission.stop()
         if stop or self._terminated is not None:
             scheduler.stop(stop.reason if stop else "its SLURM job was ended")
-        elif slurm.was_warned() and not self._is_draining:
-            self._is_draining = True
-            seconds: float = self._record.warning_seconds
-            if end := slurm.end_time(self._own.id):
-                seconds = min(seconds, max(0.0, end - time.time() - _REQUEUE_SECONDS))
+        elif not self._has_heard and was_warned():
+            self._has_heard = True
+            left = slurm.seconds_left(self._own.id)
+            if left is None:  # SIGTERM follows, and a requeue would undo a cancellation
+                return
+            seconds = min(self._record.warning_seconds, max(left / 2, left - _REQUEUE_SECONDS))
             self._log.notice(f"SLURM will end this job. Trials stop at their next checkpoint, or in {seconds:.0f} s.")
             scheduler.drain(_WARNED, seconds)
 
@@ -204,6 +206,7 @@ class _Task:
         for ended, attempt, result in self._log.broken:
             if ended >= terminated - _SIGNAL_SPREAD_SECONDS * ("SIGTERM" in (result.error or "")):
                 attempt.folder.write_result(replace(result, status="cancelled", error="its SLURM job was ended"))
+                self._log.notice(f"That was SLURM's doing, so {attempt.job.trial.id} does not count as failed.")
 
     def _stop_others_for(self, failure: str) -> None:
         if PREPARE.id in self._given:
