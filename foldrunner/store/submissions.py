@@ -71,7 +71,7 @@ class SubmissionFolder:
         except (OSError, *DAMAGE) as error:
             raise FolderError(f"Cannot read which trials went to SLURM, in {path}: {error}.") from None
         self._places = {
-            task: (array, at) for array, all in enumerate(self.record.arrays) for at, task in enumerate(all)
+            task: (array, at) for array, tasks in enumerate(self.record.arrays) for at, task in enumerate(tasks)
         }
         self._jobs: dict[int, str] = {}
         self._endings: dict[str, Ending] = {}
