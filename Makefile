@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo tutorial test test-with-slurm lint
+# Tests start hundreds of interpreters, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo tutorial benchmark test test-with-slurm lint
 
 install: $(INSTALLED)
 
@@ -17,6 +20,9 @@ demo: $(INSTALLED)
 
 tutorial: $(INSTALLED)
 	$(BIN)/python tutorials/brain_mri.py
+
+benchmark: $(INSTALLED)
+	$(BIN)/python benchmarks/speed
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -18,9 +16,11 @@ from foldrunner.options import Options
 from foldrunner.plan import sources
 from foldrunner.plan.build import Plan
 from foldrunner.results import caveats
+from foldrunner.results.export import export_table
+from foldrunner.results.output import write_text
+from foldrunner.results.report import write_report
 from foldrunner.results.run import Run
 from foldrunner.results.snapshot import Snapshot
-from foldrunner.results.tables import summary_table
 from foldrunner.resume import Call, Policy, Work, find_work, refuse_other_identity
 from foldrunner.store.folder import RunFolder, code_name
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Manifest, Result, TrialRef, changed_parts
@@ -40,14 +40,11 @@ def refuse_recursion() -> None:
 
 def publish_results(snapshot: Snapshot) -> None:
     """Writes what a finished run leaves for people to read. The last process to work on a run calls this."""
-    table, text = summary_table(snapshot), io.StringIO()
-    rows = csv.DictWriter(text, table.columns, lineterminator="\n")
-    rows.writeheader()
-    rows.writerows(table.rows)
     try:
-        snapshot.folder.write_summary(text.getvalue().encode(errors="backslashreplace"))
-    except OSError as error:  # it can be rebuilt, so it must not cost the caller the run
-        warn(f"The summary could not be written to {snapshot.folder.path}: {error.strerror}.")
+        write_text(snapshot.folder.summary_file, export_table(snapshot, "csv"))
+        write_report(snapshot)
+    except FolderError as error:  # they can be rebuilt, so they must not cost the caller the run
+        warn(f"{error} To try again: foldrunner report {snapshot.folder.path}")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What holds wherever trials run: each test runs on this machine and on SLURM."""
+"""What holds wherever trials run: each test runs on this machine, by both start methods, and on SLURM."""
 
 import csv
 import os
@@ -19,9 +19,11 @@ from foldrunner.resume import Policy
 cluster = clusters.cluster
 
 
-@pytest.fixture(params=["local", "slurm"])
-def executor(request):
-    if request.param == "local":
+@pytest.fixture(params=["local", "forkserver", "slurm"])
+def executor(request, monkeypatch):
+    if request.param == "forkserver":
+        monkeypatch.setitem(run_folds.__kwdefaults__, "start_method", "forkserver")
+    if request.param != "slurm":
         return None
     request.getfixturevalue("cluster")
     return Slurm("main", "10m", trials_per_job=3)
@@ -42,6 +44,7 @@ def test_each_trial_gets_its_cases_its_seed_and_a_process_of_its_own(executor):
     assert len(set(marks("*"))) == 4
     with open(run.dir / "summary.csv") as file:
         assert [float(row["mean"]) for row in csv.DictReader(file) if row["metric"] == "val"] == [7.5, 75]
+    assert "scale=10" in (run.dir / "report.html").read_text()
 
 
 def faulty(trial):
@@ -109,7 +112,12 @@ def test_batches_add_up_and_each_is_waited_for(executor):
     def on_end(trial, result):
         ended.append((trial.config.params["scale"], result.status))
 
-    with conduct("run", Options(gpus=0), Policy.parse("failed", "refuse"), executor=executor) as conductor:
+    with conduct(
+        "run",
+        Options(gpus=0, start_method=run_folds.__kwdefaults__["start_method"]),
+        Policy.parse("failed", "refuse"),
+        executor=executor,
+    ) as conductor:
         conductor.run(plan(1), on_end=on_end)
         assert ended == [(1, "done")]
         late = [plan(3)]
@@ -117,3 +125,13 @@ def test_batches_add_up_and_each_is_waited_for(executor):
         assert ended == [(1, "done"), (1, "done"), (2, "done"), (3, "done")]
         conductor.conclude()
     assert load_run("run").trials()["attempts"].tolist() == [1, 1, 1]
+
+
+def test_the_start_method_is_honoured(executor):
+    def forks(trial):
+        with open("/proc/self/cmdline") as file:
+            return "foldrunner.worker.template" in file.read()
+
+    for method, expected in (("spawn", 0), ("forkserver", 1)):
+        run = run_folds(forks, start_method=method, gpus=0, executor=executor)
+        assert run.trials()["metrics.score"].tolist() == [expected]

@@ -13,10 +13,14 @@ from pathlib import Path
 import pytest
 from hydra import compose, initialize, initialize_config_dir
 from omegaconf import OmegaConf
+from support import cluster as clusters
 from support.inside import GIB, mark, marks, wait_for, wait_for_mark
 
-from foldrunner import load_run, run_folds
+from foldrunner import Slurm, load_run, run_folds
+from foldrunner.integrations.hydra.settings import SLURM_SETTINGS
 from foldrunner.options import Options
+
+cluster = clusters.cluster
 
 ROOT = Path(__file__).parents[1]
 LAUNCH = ["app.py", "-m", "hydra/launcher=foldrunner", "hydra.sweep.dir=run", "hydra.launcher.n_jobs=2"]
@@ -356,35 +360,20 @@ def test_bad_settings_get_one_line_before_any_job(project, overrides, message):
     assert not os.path.exists("run/trials")
 
 
-def test_a_subclass_chooses_the_executor(project):
-    plugin = """
-        from hydra.core.config_store import ConfigStore
-        from foldrunner.integrations.hydra.settings import launcher_node
-        from hydra_plugins.foldrunner_launcher import launcher
+def test_a_sweep_on_slurm(project, cluster):
+    write_app(project, "mark(f\"ran-{os.environ['SLURM_JOB_ID']}\")\nreturn cfg.lr + cfg.fold")
+    settings = ["partition=main", "time=10m", "gpus=0", "trials_per_job=2", "cv=2", "setup=['touch set-up.mark']"]
+    launch = ["app.py", "-m", "hydra/launcher=foldrunner_slurm", "hydra.sweep.dir=run", "lr=1,2"]
+    for _ in range(2):
+        project.python(*launch, *(f"hydra.launcher.{setting}" for setting in settings))
+        assert load_run("run").summary()["mean"].tolist() == [1.5, 2.5]
+        assert (len(marks("ran-*")), marks("set-up")) == (2, [""])
+    assert Path("run/report.html").exists()
 
-        class Elsewhere(launcher.FoldrunnerLauncher):
-            def __init__(self, place, **settings):
-                super().__init__(**settings)
-                self.place = place
 
-            def executor(self):
-                from foldrunner.executors.local import Local
-                place = self.place
-
-                class Announced(Local):
-                    def open(self, options):
-                        print("opened", place)
-                        return super().open(options)
-
-                return Announced()
-
-        node = launcher_node(f"{__name__}.Elsewhere") | {"place": "annex"}
-        ConfigStore.instance().store(group="hydra/launcher", name="elsewhere", node=node)
-        """
-    project.write("hydra_plugins/elsewhere.py", plugin)
-    write_app(project, COUNTED)
-    assert "opened annex" in project.python("app.py", "-m", "hydra/launcher=elsewhere").out
-    assert ran() == ["1/0"]
+def test_the_slurm_settings_are_those_of_the_executor():
+    assert SLURM_SETTINGS.keys() == {field.name for field in fields(Slurm)} - {"wait", "dry_run"}
+    assert Slurm(**SLURM_SETTINGS) == Slurm()
 
 
 def test_the_starter_configs_drive_the_monai_app(project):

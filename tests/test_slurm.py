@@ -109,6 +109,7 @@ def test_detach_and_come_back(cluster, project):
     assert not Path("run/summary.csv").exists()
     mark("go")
     run = load_run("run").wait()
+    assert Path("run/report.html").exists()
     assert ",score,0.5," in Path("run/summary.csv").read_text()
     assert run.trials()["attempts"].tolist() == [1, 1]
 

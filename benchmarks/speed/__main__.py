@@ -50,7 +50,6 @@ def sweep() -> None:
         show(f"{TRIALS} UNet trials: {name}", f"{median[name]:.1f} s", " ".join(f"{one:.1f}" for one in times))
     if overlay := os.environ.get("HYDRA_PEER"):  # a folder with Hydra 1.4 and its joblib launcher
         options = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.launcher.backend=multiprocessing"]
-        options.append("hydra.launcher.maxtasksperchild=1")
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([overlay, str(HERE)])}
         took, _ = timed(HERE / "hydra_app.py", "-m", f"+fold=range({TRIALS})", *options, env=environment)
         show(f"{TRIALS} UNet trials: Hydra's joblib launcher", f"{took:.1f} s")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from foldrunner.executors.base import Order, Outcome
 from foldrunner.options import Options
@@ -29,7 +29,7 @@ class Local:
 class LocalRunner:
     options: Options
     pool: GpuPool | None
-    starters: Starters = field(default_factory=lambda: Starters("spawn"))
+    starters: Starters
 
     def run(self, order: Order) -> Outcome:
         progress = Progress(shown=order.show_progress)

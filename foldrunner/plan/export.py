@@ -59,22 +59,22 @@ def _without_folds(cases: Cases) -> list[Row]:
 
 def _as_csv(cases: Cases, division: Division) -> str:
     names = [name for name in cases.columns if not is_fold_name(name)]
-    cells = [[_cell(row.get(name)) for name in names] for row in cases.rows]
+    cells = [[without_formula(row.get(name)) for name in names] for row in cases.rows]
     text = io.StringIO()
     writer = csv.writer(text)
     if folds := _fold_of_each(cases, division):
-        writer.writerow([*map(_cell, names), "fold"])
+        writer.writerow([*map(without_formula, names), "fold"])
         writer.writerows([*row, fold] for row, fold in zip(cells, folds, strict=True))
         return text.getvalue()
     added = ("repeat", "fold", "side")
-    writer.writerow([*added, *(_cell(f"case_{name}" if name in added else name) for name in names)])
+    writer.writerow([*added, *(without_formula(f"case_{name}" if name in added else name) for name in names)])
     for split, sides in zip(division.splits, division.sides, strict=True):
         for side, indices in zip(("train", "val"), sides, strict=True):
             writer.writerows([split.repeat, split.fold, side, *cells[index]] for index in indices)
     return text.getvalue()
 
 
-def _cell(value: Any) -> Any:
+def without_formula(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
     if isinstance(value, (list, dict)):
         return json.dumps(value, ensure_ascii=False)

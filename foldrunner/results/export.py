@@ -97,7 +97,7 @@ def readable_comparison(snapshot: Snapshot, metric: str) -> Readable:
 
 
 def _as_csv(table: Table) -> str:
-    from foldrunner.plan.export import _cell as without_formula  # late, as it loads the whole planner
+    from foldrunner.plan.export import without_formula  # late, as it loads the whole planner
 
     def cell(value: Any) -> Any:
         return "" if isinstance(value, float) and math.isnan(value) else without_formula(value)

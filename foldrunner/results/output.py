@@ -28,5 +28,5 @@ def write_text(path: str | os.PathLike[str], text: str) -> Path:
         finally:
             own.unlink(missing_ok=True)
     except OSError as error:
-        raise FolderError(f"Cannot write {path}: {error.strerror}. Name another file.") from None
+        raise FolderError(f"Cannot write {path}: {error.strerror}.") from None
     return target

@@ -53,4 +53,5 @@ def base_environment(
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited.get("PYTHONPATH")]))
     if len(cards) > 1:
         environment["MASTER_ADDR"] = "127.0.0.1"
+        environment.pop("SLURM_JOB_ID", None)  # with it, Ignite looks for the rank variables that were dropped
     return environment

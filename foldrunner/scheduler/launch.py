@@ -32,7 +32,7 @@ class Launcher:
     options: Options
     writer: str
     lock: FileLock
-    starters: Starters = field(default_factory=lambda: Starters("spawn"))
+    starters: Starters
     inherited: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
     def setting(self, job: Job, cards: Sequence[str], threads: Mapping[str, str]) -> Setting:

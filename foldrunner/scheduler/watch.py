@@ -59,6 +59,7 @@ class Watch:
 class _Pace:
     next_exact: float = 0.0
     at_most_then: int = 0
+    next_look_for_result: float = 0.0
     finished_at: float | None = None
 
 
@@ -82,8 +83,9 @@ class HostWatch(Watch):
     def _check_time(self, attempt: Attempt, pace: _Pace) -> None:
         if self._timeout is not None and not attempt.job.trial.is_prepare and attempt.seconds > self._timeout:
             attempt.stop("timeout", f"it ran past its timeout of {format_duration(self._timeout)}")
-        if pace.finished_at is None and attempt.folder.result_file.exists():
-            pace.finished_at = attempt.seconds
+        if pace.finished_at is None and attempt.seconds >= pace.next_look_for_result:
+            pace.next_look_for_result = attempt.seconds + 1
+            pace.finished_at = attempt.seconds if attempt.folder.result_file.exists() else None
         if pace.finished_at is not None and attempt.seconds - pace.finished_at > _EXIT_PATIENCE_SECONDS:
             self.notify(
                 "slow exit",

@@ -197,8 +197,9 @@ class RunFolder:
             if path.stem not in wanted:
                 path.unlink()
 
-    def write_summary(self, content: bytes) -> None:
-        files.publish(self.path / "summary.csv", content)
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.csv"
 
     def _add(self, path: Path, *chunks: bytes | memoryview, private: bool = False) -> None:
         path.parent.mkdir(exist_ok=True)

@@ -59,7 +59,7 @@ class _Keeper:
         signal.signal(signal.SIGTERM, self._on_signal)
         for watch in (self._listen, self._reap):
             threading.Thread(target=watch, daemon=True).start()
-        while not self.wake.wait(0.25) and not self.asked_to_stop and self._parent_lives():
+        while not self.wake.wait(1.0 if _LIBC else 0.25) and not self.asked_to_stop and self._parent_lives():
             if sys.platform != "linux":
                 self._living()  # orphans are not adopted here, so note them while they are still in the tree
 

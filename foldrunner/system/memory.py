@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+_SIZES = re.compile(rb"\n(VmHWM|RssAnon|RssFile|RssShmem|Pss_Anon|Pss_Shmem):\s*(\d+) kB")
+
 
 def _proc_sizes(pid: int | str, name: str) -> dict[str, int]:
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            rows = [line.split() for line in file]
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return {key.decode(): int(size) * 1024 for key, size in _SIZES.findall(file.read(16384))}
     except OSError:
         return {}
-    return {row[0][:-1].decode(): int(row[1]) * 1024 for row in rows if len(row) == 3 and row[2] == b"kB"}
 
 
 def own_resident_peak() -> list[int] | None:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -109,8 +109,10 @@ class ProcessTree:
             while message:
                 message = message[self._orders.write(message) :]
 
-    def remember(self, pids: Iterable[int]) -> None:
+    def remember(self, pids: set[int]) -> None:
         """Note the tree's present members, to be ended from here should the keeper be killed."""
+        if pids == self._members.keys():
+            return
         members = {pid: process for pid, process in self._members.items() if pid in pids or is_alive(process)}
         for pid in set(pids) - members.keys():
             with contextlib.suppress(psutil.Error):

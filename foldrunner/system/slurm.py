@@ -220,11 +220,6 @@ def site(cluster: str | None) -> Site:
     return Site(settings.get("ClusterName"), largest, "jobs" in settings.get("PrivateData", ""))
 
 
-def hide_job_from_ranks() -> None:
-    """Ignite takes a process group under this variable for srun's, and fails for want of SLURM's rank numbers."""
-    os.environ.pop("SLURM_JOB_ID", None)
-
-
 if sys.platform == "win32":
     _SIGNALLED: tuple[int, ...] = ()
 

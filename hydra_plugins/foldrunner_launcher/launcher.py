@@ -1,4 +1,4 @@
-"""The class and the config node that Hydra looks for."""
+"""The classes and the config nodes that Hydra looks for."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from foldrunner.integrations.hydra.settings import launcher_node
+from foldrunner.integrations.hydra.settings import SLURM_SETTINGS, launcher_node
 
 if TYPE_CHECKING:
     from foldrunner.executors.base import Executor
@@ -35,9 +35,19 @@ class FoldrunnerLauncher(Launcher):
         return self._sweep.launch(job_overrides, initial_job_idx)
 
 
-ConfigStore.instance().store(
-    group="hydra/launcher",
-    name="foldrunner",
-    node=launcher_node(f"{__name__}.FoldrunnerLauncher"),
-    provider="foldrunner",
-)
+class FoldrunnerSlurmLauncher(FoldrunnerLauncher):
+    def __init__(self, **settings: Any) -> None:
+        self._slurm = {name: settings.pop(name) for name in SLURM_SETTINGS if name in settings}
+        super().__init__(**settings)
+
+    def executor(self) -> Executor:
+        from foldrunner import Slurm
+
+        return Slurm(**self._slurm)
+
+
+for _name, _node in {
+    "foldrunner": launcher_node(f"{__name__}.FoldrunnerLauncher"),
+    "foldrunner_slurm": launcher_node(f"{__name__}.FoldrunnerSlurmLauncher") | SLURM_SETTINGS,
+}.items():
+    ConfigStore.instance().store(group="hydra/launcher", name=_name, node=_node, provider="foldrunner")

@@ -22,6 +22,7 @@ from foldrunner.scheduler.gpus import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.loop import Scheduler
 from foldrunner.scheduler.recovery import Job
+from foldrunner.scheduler.starters import Starters
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import PREPARE, Result
 from foldrunner.store.states import read_states
@@ -151,13 +152,12 @@ class _Task:
     def _schedule(self, jobs: list[Job]) -> None:
         with contextlib.ExitStack() as stack:
             was_warned = stack.enter_context(slurm.lookout())
-            if (self._options.gpus or 0) > 1:
-                slurm.hide_job_from_ranks()
             os.environ.pop("SUBMITIT_EXECUTOR", None)  # trials are not submitit's jobs
             pool = self._open_pool(stack)
             no_lock = stack.enter_context(FileLock(Path(os.devnull)))  # the queue says who is alive
             writer = self._submission.writer(self._number)
-            launcher = Launcher(self._folder, self._manifest, self._options, writer, no_lock)
+            starters = stack.enter_context(contextlib.closing(Starters(self._options.start_method)))
+            launcher = Launcher(self._folder, self._manifest, self._options, writer, no_lock, starters)
             self._scheduler = scheduler = Scheduler(launcher, pool, self._log)
             self._log.expect(self._manifest, jobs, [])
             self._log.announce(self._folder.path, pool)

@@ -21,7 +21,7 @@ from foldrunner.store.submissions import Ending, Submission, SubmissionFolder
 from foldrunner.store.tasks import Task
 from foldrunner.system import slurm
 from foldrunner.system.host import signals_deferred
-from foldrunner.system.processes import python_running
+from foldrunner.system.interpreter import python_running
 from foldrunner.units import plural
 
 _ENTRY = "foldrunner.executors.slurm.entry"

@@ -19,6 +19,14 @@ _OF_SPLITS = {
     "seed": 0,
 }
 _OF_SWEEP = {"fold_key": DEFAULT_FOLD_KEY, "metric": None, "rerun": "failed", "on_change": "rerun", "progress": True}
+# Those of `Slurm`, which is too slow to import here. A sweeper needs its results, so the launcher always waits.
+SLURM_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(("partition", "time", "account", "qos", "constraint", "gres")),
+    "setup": [],
+    "sbatch": {},
+    "trials_per_job": 1,
+    "max_requeues": 5,
+}
 
 
 def _defaults() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from foldrunner.cli.status import summary_view, terminal
-from foldrunner.conductor import Conductor, conduct
+from foldrunner.conductor import Conductor, conduct, publish_results
 from foldrunner.errors import FolderError, FoldrunnerError
 from foldrunner.executors.base import Executor
 from foldrunner.integrations.hydra.composing import Composer, Job
@@ -135,6 +135,7 @@ class _Hold(Callback):
             return
         try:
             snapshot = Snapshot(self.conductor.folder, as_writer=True)
+            publish_results(snapshot)
         finally:
             self.release()
         if snapshot.metric_names:
