@@ -6,7 +6,7 @@ import torch
 from monai.losses import DiceLoss
 from monai.networks.nets import UNet
 
-STEPS = 40
+STEPS = 28
 
 
 def fit(fold: int) -> float:

@@ -25,6 +25,8 @@ class _Search:
 
     def module(self, name: str) -> None:
         top_name = name.partition(".")[0]
+        if name in ("foldrunner.run_folds", "foldrunner.*"):  # a replay of the script loads the planner too
+            self.found.append("foldrunner.api")
         if name in self._seen or top_name in sys.stdlib_module_names or top_name == "foldrunner":
             return
         self._seen.add(name)
