@@ -23,15 +23,16 @@ def fit(trial, cases):
         loss_function=torch.nn.MSELoss(),
     )
     trainer.run()
-    return trainer.state.output[0]["loss"]
+    return trainer
 
 
 def train(trial):
     import torch
 
     cases = [{"image": torch.randn(1024), "label": torch.randn(1)} for _ in range(4)]
-    for round_ in range(40):
-        trial.report(round_, loss=fit(trial, cases))
+    for round_ in range(60):
+        trainer = fit(trial, cases)
+        trial.report(round_, loss=trainer.state.output[0]["loss"])
 
 
 def options():

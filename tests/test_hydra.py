@@ -87,6 +87,7 @@ def ran():
     return sorted(marks("ran-*"))
 
 
+@pytest.mark.usefixtures("hydra_restore_singletons")
 def test_the_settings_are_those_of_run_folds():
     with initialize(version_base="1.3"):
         node = compose(overrides=["hydra/launcher=foldrunner"], return_hydra_config=True).hydra.launcher
@@ -383,6 +384,7 @@ def test_the_starter_configs_drive_the_monai_app(project):
     assert Path("run/0/fold_1/weights.pt").exists()
 
 
+@pytest.mark.usefixtures("hydra_restore_singletons")
 def test_the_other_starter_configs_compose():
     choices = ["data=own", "data.list=cases.csv", "model=segresnet", "cross_validation=repeated"]
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):

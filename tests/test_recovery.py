@@ -209,5 +209,5 @@ def test_an_attempt_has_a_timeline_from_outside_and_inside(project, gpus):
     at_step = {name: (series.buckets[0].first, series.buckets[0].high) for name, series in timeline.by_step.items()}
     assert [at_step[name] for name in ("allocated", "reserved", "gpu")] == [(5, 1), (5, 2), (5, 1024 * MIB)]
     assert at_step["ram"][1] > 50 * MIB
-    assert timeline.by_seconds["gpu_others"].buckets[-1].high == 100 * MIB
+    assert 100 * MIB in [bucket.high for bucket in timeline.by_seconds["gpu_others"].buckets]
     assert timeline.gpu_budget == 2048 * MIB

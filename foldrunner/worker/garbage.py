@@ -6,7 +6,7 @@ import contextlib
 import gc
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,14 +31,25 @@ class Garbage:
         return f"A garbage collection frees it ({format_size(self.freed[kind])}): reference cycles keep {what} alive."
 
 
-def collect_garbage(before: Mapping[str, int] | None = None) -> Garbage:
-    """Only what Python was free to do at this moment anyway, so nothing if the task has turned the collector off.
+@contextlib.contextmanager
+def collector_paused() -> Iterator[Callable[[], Garbage]]:
+    """Else looking around would itself set off a collection, and the evidence would be gone.
 
-    `before` are earlier figures to compare with: looking around can itself set off a small collection.
+    Gives a way to collect. It does only what Python was free to do at this moment anyway, so nothing if the task has
+    turned the collector off.
     """
     if not gc.isenabled():
-        return Garbage()
-    before = before or _figures()
+        yield Garbage
+        return
+    gc.disable()
+    try:
+        yield _collect
+    finally:
+        gc.enable()
+
+
+def _collect() -> Garbage:
+    before = _figures()
     buffers, hub = _survey(_unreachable())
     gc.collect()
     garbage = Garbage(hub=hub, figures=_figures())

@@ -6,13 +6,13 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 
 from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.units import MIB, format_size, plural
 from foldrunner.worker.census import Census, Holding, Place, take_census
-from foldrunner.worker.garbage import collect_garbage
+from foldrunner.worker.garbage import Garbage, collector_paused
 
 MOST_LOOKS = 6
 _FIGURES: dict[MemoryKind, str] = {"GPU": "allocated", "host": "ram"}
@@ -80,16 +80,18 @@ class Inspector:
                 growing = growing or kind
         if growing:
             self.looks += 1
-            with contextlib.suppress(Exception):  # a look is never worth the training
-                return self._look(growing, [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1])
+            with contextlib.suppress(Exception), collector_paused() as collect:  # a look is never worth the training
+                return self._look(
+                    growing, [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1], collect
+                )
         return []
 
     def after_failure(self, error: BaseException) -> list[Finding]:
         """Called when the task has raised an out-of-memory error, while its frames are still alive."""
         findings: list[Finding] = []
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), collector_paused() as collect:
             census = take_census([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
-            garbage = collect_garbage()
+            garbage = collect()
             for kind in _FIGURES:
                 if garbage.freed[kind] >= _FIRST_RISE:
                     findings.append(Finding("garbage", garbage.describe(kind), self._step, garbage.freed[kind], kind))
@@ -103,11 +105,11 @@ class Inspector:
         base = floor.base or 0
         return floor.rises >= _RISES_BEFORE_A_LOOK and floor.level - base >= max(self._rise_needed[kind], base // 50)
 
-    def _look(self, growing: MemoryKind, frames: list[FrameType]) -> list[Finding]:
+    def _look(self, growing: MemoryKind, frames: list[FrameType], collect: Callable[[], Garbage]) -> list[Finding]:
         census, figures = take_census(frames), self._figures
         found = {kind: self._holders(kind, census) for kind in _FIGURES}
         if self._census is not None and sum(finding.size for finding in found[growing]) < self._grown(growing) / 2:
-            garbage = collect_garbage(figures)
+            garbage = collect()
             figures = {**figures, **garbage.figures}
             for kind in _FIGURES:
                 if garbage.freed[kind] >= max(self._grown(kind), _FIRST_RISE) / 2:

@@ -61,6 +61,7 @@ _watcher = _ImportWatcher()
 def watch_imports() -> dict[str, list[Any]]:
     """Gives a mapping that gains the path, time and size of each project module as it is imported."""
     if _watcher not in sys.meta_path:
+        is_project_file(__file__)  # its first call imports modules, which must not lead back into it
         sys.meta_path.insert(0, _watcher)
     return _watcher.project_files
 

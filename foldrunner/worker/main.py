@@ -18,7 +18,6 @@ from foldrunner.store.records import ATTEMPT_VARIABLE, OUT_OF_MEMORY, Result
 from foldrunner.system.interpreter import python_running
 from foldrunner.system.keeper import close_input
 from foldrunner.system.memory import own_resident_peak
-from foldrunner.system.project import is_project_file
 from foldrunner.worker import payload
 from foldrunner.worker.allocator import watch_allocator
 from foldrunner.worker.checkpoints import Restart
@@ -39,7 +38,6 @@ def adopt(start: dict[str, Any]) -> None:
     """Look like the caller's process."""
     sys.path[:], sys.argv[:] = start["import_path"], start["argv"]
     watch_imports()
-    is_project_file(__file__)  # works out the installed folders now, not in every fork
 
 
 def load_task(
