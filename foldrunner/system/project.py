@@ -12,7 +12,7 @@ _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 
 
 @functools.cache
-def _foreign_roots() -> tuple[str, ...]:
+def installed_folders() -> tuple[str, ...]:
     roots = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
     roots += [os.path.join(site.getuserbase(), "bin"), os.path.dirname(os.path.dirname(__file__))]
     return tuple({os.path.join(form(root), "") for root in roots for form in (os.path.abspath, os.path.realpath)})
@@ -21,7 +21,7 @@ def _foreign_roots() -> tuple[str, ...]:
 def is_project_file(path: str | None) -> bool:
     if not path or _INSTALLED.search(path):
         return False
-    return not os.path.abspath(path).startswith(_foreign_roots()) and os.path.isfile(path)
+    return not os.path.abspath(path).startswith(installed_folders()) and os.path.isfile(path)
 
 
 def stamp(path: str) -> tuple[int, int] | None:

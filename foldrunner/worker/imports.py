@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from foldrunner.system.project import is_project_file, stamp
+from foldrunner.system.project import installed_folders, is_project_file, stamp
 
 Hook = Callable[[Any], object]
 
@@ -61,7 +61,7 @@ _watcher = _ImportWatcher()
 def watch_imports() -> dict[str, list[Any]]:
     """Gives a mapping that gains the path, time and size of each project module as it is imported."""
     if _watcher not in sys.meta_path:
-        is_project_file(__file__)  # its first call imports modules, which must not lead back into it
+        installed_folders()  # its first call imports modules, which must not lead back into it
         sys.meta_path.insert(0, _watcher)
     return _watcher.project_files
 
