@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
+from foldrunner.boundary import public
 from foldrunner.conductor import conduct, refuse_recursion
-from foldrunner.executors.base import Executor
-from foldrunner.options import Options, flag
+from foldrunner.declaring import take
+from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.options import Options, Policy, Splitting
 from foldrunner.plan.build import make_plan
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
-from foldrunner.resume import Policy
-from foldrunner.store.folder import RunFolder
 from foldrunner.worker.trial import Trial
 
 
+@public
 def run_folds(
     task: Callable[[Trial], Any] | str | Command,
     data: Any = None,
@@ -44,7 +45,7 @@ def run_folds(
     on_change: Literal["refuse", "rerun", "keep"] = "refuse",
     n_jobs: int | None = None,
     start_method: Literal["spawn", "forkserver"] = "spawn",
-    executor: Executor | None = None,
+    executor: Slurm | None = None,
     progress: bool = True,
 ) -> Run:
     """Run every config on every split, each in a fresh process. The same call again resumes.
@@ -88,51 +89,10 @@ def run_folds(
         >>> run = run_folds(train, cases, cv=5, groups="patient", params={"lr": [1e-3, 1e-4]}, gpu_memory="6GiB")
         >>> print(run.summary())
     """
+    given = dict(locals())
     refuse_recursion()
-    options = Options.parse(
-        gpus=gpus,
-        gpu_memory=gpu_memory,
-        memory=memory,
-        cpus=cpus,
-        timeout=timeout,
-        retries=retries,
-        on_oom=on_oom,
-        restarts=restarts,
-        fail_fast=fail_fast,
-        n_jobs=n_jobs,
-        start_method=start_method,
-    )
-    policy = Policy.parse(rerun, on_change)
-    progress = flag(progress, "progress")
-    plan = make_plan(
-        task,
-        data,
-        cv=cv,
-        groups=groups,
-        stratify=stratify,
-        allow_leakage=allow_leakage,
-        repeats=repeats,
-        seed=seed,
-        params=params,
-        prepare=prepare,
-    )
-    with conduct(out, options, policy, progress=progress, executor=executor) as conductor:
+    options, policy = take(Options, given), take(Policy, given)
+    plan = make_plan(task, data, take(Splitting, given), params=params, prepare=prepare)
+    with conduct(out, options, policy, executor=executor) as conductor:
         conductor.run(plan)
-        return conductor.conclude()
-
-
-def resume_run(
-    path: str | os.PathLike[str],
-    *,
-    rerun: Any = "failed",
-    on_change: Any = "refuse",
-    executor: Executor | None = None,
-    progress: bool = True,
-    **changed: Any,
-) -> Run:
-    """Go on with the task and data that the folder holds, under its options unless they are `changed`."""
-    stored = RunFolder(path).manifest().options
-    options = Options.parse(**stored | {name: value for name, value in changed.items() if value is not None})
-    with conduct(path, options, Policy.parse(rerun, on_change), progress=progress, executor=executor) as conductor:
-        conductor.resume()
         return conductor.conclude()

@@ -10,18 +10,17 @@ from pathlib import Path
 
 from foldrunner import __version__
 from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, listing, warn
-from foldrunner.executors.base import Executor, Order, Outcome, Runner
-from foldrunner.executors.local import Local
-from foldrunner.options import Options
+from foldrunner.executors.base import Order, Outcome, Runner
+from foldrunner.executors.choosing import open_runner
+from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.options import Options, Policy
 from foldrunner.plan import sources
 from foldrunner.plan.build import Plan
 from foldrunner.results import caveats
-from foldrunner.results.export import export_table
-from foldrunner.results.output import write_text
-from foldrunner.results.report import write_report
+from foldrunner.results.publishing import publish_results
 from foldrunner.results.run import Run
 from foldrunner.results.snapshot import Snapshot
-from foldrunner.resume import Call, Policy, Work, find_work, refuse_other_identity
+from foldrunner.resume import Call, Work, find_work, refuse_other_identity
 from foldrunner.store.folder import RunFolder, code_name
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Manifest, Result, TrialRef, changed_parts
 from foldrunner.store.states import TrialState
@@ -38,57 +37,50 @@ def refuse_recursion() -> None:
         )
 
 
-def publish_results(snapshot: Snapshot) -> None:
-    """Writes what a finished run leaves for people to read. The last process to work on a run calls this."""
-    try:
-        write_text(snapshot.folder.summary_file, export_table(snapshot, "csv"))
-        write_report(snapshot)
-    except FolderError as error:  # they can be rebuilt, so they must not cost the caller the run
-        warn(f"{error} To try again: foldrunner report {snapshot.folder.path}")
-
-
 @contextlib.contextmanager
 def conduct(
     out: str | os.PathLike[str] | None,
     options: Options,
     policy: Policy,
     *,
-    progress: bool = True,
-    executor: Executor | None = None,
+    executor: Slurm | None = None,
     beside_others: bool = False,
+    continues: bool = False,
 ) -> Iterator[Conductor]:
-    """Holds the run folder for the block. `beside_others`: it may hold other files, as a Hydra sweep's does."""
+    """Holds the run folder for the block.
+
+    Args:
+        beside_others: It may hold other files, as a Hydra sweep's does.
+        continues: The caller let go of it after earlier batches, and now adds to them.
+    """
     refuse_recursion()
     if out is not None and not (isinstance(out, (str, os.PathLike)) and os.fspath(out)):
         raise ArgumentError(f"out={out!r} must be the path of a folder.")
-    executor = Local() if executor is None else executor
-    if isinstance(executor, type) or not isinstance(executor, Executor):
-        raise ArgumentError(f"executor={executor!r} must be None, for this machine, or Slurm(...).")
-    with executor.open(options) as runner:
+    with open_runner(executor, options) as runner:
         folder = RunFolder.new_under(Path("runs")) if out is None else RunFolder(out)
         with folder.writing(beside_others=beside_others) as lock:
-            if isinstance(executor, Local) and folder.tasks.live():
+            if executor is None and folder.tasks.live():
                 raise FolderError(
                     f"{folder.path} has trials that wait or run on SLURM. To wait for them: foldrunner resume "
                     f"{folder.path}\nTo go on here instead, first stop them: foldrunner cancel {folder.path}"
                 )
             if not lock.supported:
                 warn(f"The file system of {folder.path} has no locks, so a second run on it would go unnoticed.")
-            yield Conductor(folder, lock, runner, options, policy, progress)
+            yield Conductor(folder, lock, runner, options, policy, continues)
 
 
 class Conductor:
     """`run` may be called once per batch of a sweep. The batches add up to one run."""
 
     def __init__(
-        self, folder: RunFolder, lock: FileLock, runner: Runner, options: Options, policy: Policy, progress: bool
+        self, folder: RunFolder, lock: FileLock, runner: Runner, options: Options, policy: Policy, continues: bool
     ) -> None:
         self.folder = folder
         self._lock = lock
         self._runner = runner
         self._options = options
         self._policy = policy
-        self._progress = progress
+        self._continues = continues
         self._manifest = folder.manifest() if folder.has_manifest() else None
         self._is_first_batch = True
         self._outcome = Outcome()
@@ -113,7 +105,9 @@ class Conductor:
             further = more()
             return None if further is None else admit(further)
 
-        self._outcome = self._runner.run(Order(self.folder, self._lock, admit(plan), self._progress, more_work, on_end))
+        self._outcome = self._runner.run(
+            Order(self.folder, self._lock, admit(plan), self._policy.progress, more_work, on_end)
+        )
         return self._outcome
 
     def resume(self) -> Outcome:
@@ -130,7 +124,7 @@ class Conductor:
             sources.refreshed(self.folder.code(name)) if name else {} for name in (old.code, old.prepare_code)
         )
         work = self._store(self._find_work(old, Call(new, code, prepare_code)))
-        self._outcome = self._runner.run(Order(self.folder, self._lock, work, self._progress))
+        self._outcome = self._runner.run(Order(self.folder, self._lock, work, self._policy.progress))
         return self._outcome
 
     def conclude(self) -> Run:
@@ -194,7 +188,8 @@ class Conductor:
         if old:
             refuse_other_identity(self.folder, old, new, plan.cases)
         prepare_code = plan.prepare.code if plan.prepare else {}
-        call = Call(new, plan.task.code | prepare_code, prepare_code, adds_to_batch=not self._is_first_batch)
+        adds_to_batch = self._continues or not self._is_first_batch
+        call = Call(new, plan.task.code | prepare_code, prepare_code, adds_to_batch)
         return self._store(self._find_work(old, call), plan)
 
     def _manifest_of(self, plan: Plan) -> Manifest:

@@ -22,6 +22,10 @@ class ArgumentError(FoldrunnerError, ValueError):
     """An argument has a value that cannot be used."""
 
 
+class CallError(FoldrunnerError, TypeError):
+    """An argument is misspelt, missing or in the wrong place."""
+
+
 class DataError(FoldrunnerError, ValueError):
     """The data or its splits cannot be used."""
 

@@ -1,71 +1,40 @@
-"""The options that say how trials run. None of them is part of a trial's identity."""
+"""The options that all front ends share. Those of SLURM are in `executors/slurm/settings.py`."""
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.errors import ArgumentError, suggest
+from foldrunner.checks import count, flag, one_of, plain_json, whole_number
+from foldrunner.declaring import OptionGroup, option
+from foldrunner.errors import ArgumentError
 from foldrunner.units import parse_duration, parse_size
 
 AUTO = "auto"
+RERUN_WORDS = ("failed", "none", "all")
+
+
+def _seed(value: object, name: str) -> int:
+    if (seed := count(value, name)) >= 2**32:
+        raise ArgumentError(f"{name}={seed} must be under 2**32.")
+    return seed
 
 
 @dataclass(frozen=True)
-class Options:
-    """Checked options. `parse` also accepts the fields of a stored one."""
+class Splitting(OptionGroup):
+    """How the data is divided. A run keeps its splits for good."""
 
-    gpus: int | None = None
-    gpu_memory: int | str | None = None  # bytes, "50%" or "auto"
-    memory: int | None = None
-    cpus: int | None = None
-    timeout: float | None = None
-    retries: int = 0
-    on_oom: list[dict[str, Any]] = field(default_factory=list)
-    restarts: bool = True
-    fail_fast: bool = False
-    n_jobs: int | None = None
-    start_method: str = "spawn"
-
-    @classmethod
-    def parse(cls, **given: Any) -> Options:
-        known = [option.name for option in fields(cls)]
-        for name in given.keys() - known:
-            raise ArgumentError(f"There is no option {name!r}. {suggest(name, known)}")
-        return cls(**{name: _PARSERS[name](value, name) for name, value in given.items() if value is not None})
-
-    def gpu_budget(self, capacity: int) -> int | None:
-        """The fixed budget on a card of this capacity, if there is one."""
-        if isinstance(self.gpu_memory, str):
-            return None if self.gpu_memory == AUTO else int(capacity * float(self.gpu_memory[:-1]) / 100)
-        return self.gpu_memory
-
-
-def whole_number(value: object, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ArgumentError(f"{name}={value!r} must be a whole number, {least} or more.")
-    return int(value)
-
-
-def choice(value: object, name: str, allowed: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in allowed:
-        raise ArgumentError(f"{name}={value!r} must be one of {', '.join(map(repr, allowed))}.")
-    return value
-
-
-def flag(value: object, name: str) -> bool:
-    if value not in (True, False):
-        raise ArgumentError(f"{name}={value!r} must be True or False.")
-    return bool(value)
-
-
-def _count(value: object, name: str) -> int:
-    return whole_number(value, name, least=0)
+    cv: Any = option(None, None, "A number of folds, a column of the data, or a splits file.")
+    groups: Any = option(None, None, "The column whose cases stay together.")
+    stratify: Any = option(None, None, "The column to balance across folds.")
+    allow_leakage: bool = option(False, flag, "Accept cases on both sides of a split.", bool, "--allow-leakage")
+    repeats: int = option(1, whole_number, "How often to draw the folds.", int)
+    seed: int = option(0, _seed, "Decides the folds and each trial's seed.", int)
 
 
 def _gpu_memory(value: object, name: str) -> int | str:
+    """Bytes, a share such as "50%", or "auto"."""
     text = str(value).strip().lower()
     if text == AUTO:
         return AUTO
@@ -81,8 +50,6 @@ def _gpu_memory(value: object, name: str) -> int | str:
 
 
 def _ladder(value: object, name: str) -> list[dict[str, Any]]:
-    from foldrunner.plan.configs import plain_json
-
     if not isinstance(value, Sequence) or not all(isinstance(step, Mapping) and step for step in value):
         raise ArgumentError(
             f"{name}={value!r} must be a list of parameter changes, as in [{{'amp': True}}, {{'batch_size': 2}}]."
@@ -90,16 +57,45 @@ def _ladder(value: object, name: str) -> list[dict[str, Any]]:
     return [plain_json(step, name) for step in value]
 
 
-_PARSERS: dict[str, Any] = {
-    "gpus": _count,
-    "gpu_memory": _gpu_memory,
-    "memory": parse_size,
-    "cpus": whole_number,
-    "timeout": parse_duration,
-    "retries": _count,
-    "on_oom": _ladder,
-    "restarts": flag,
-    "fail_fast": flag,
-    "n_jobs": whole_number,
-    "start_method": lambda value, name: choice(value, name, ("spawn", "forkserver")),
-}
+@dataclass(frozen=True)
+class Options(OptionGroup):
+    """How trials run. They are stored for `resume`, and are no part of a trial's identity."""
+
+    gpus: int | None = option(None, count, "GPUs per trial. Default: 1, or 0 without a card.", int)
+    gpu_memory: int | str | None = option(None, _gpu_memory, "Budget per trial and GPU: 6GiB, 50% or auto.")
+    memory: int | None = option(None, parse_size, "Host memory per trial, as in 32GiB.")
+    cpus: int | None = option(None, whole_number, "Threads per trial.", int)
+    timeout: float | None = option(None, parse_duration, "Limit per attempt, as in 90m or 1:30:00.")
+    retries: int = option(0, count, "More attempts after a failure.", int)
+    on_oom: Sequence[dict[str, Any]] = option(
+        (), _ladder, "NAME=VALUE,NAME=VALUE: a step to try when out of memory.", list[str]
+    )
+    restarts: bool = option(True, flag, "Go on from the last checkpoint when memory runs short.", bool)
+    fail_fast: bool = option(False, flag, "Stop at the first failed trial.", bool)
+    n_jobs: int | None = option(None, whole_number, "Most trials at once.", int)
+    start_method: str = option("spawn", one_of("spawn", "forkserver"), "spawn, or forkserver for short trials.")
+
+    def gpu_budget(self, capacity: int) -> int | None:
+        """The fixed budget on a card of this capacity, if there is one."""
+        if isinstance(self.gpu_memory, str):
+            return None if self.gpu_memory == AUTO else int(capacity * float(self.gpu_memory[:-1]) / 100)
+        return self.gpu_memory
+
+
+def _rerun(value: object, name: str) -> str | frozenset[str]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return frozenset(map(str, value))
+    if value not in RERUN_WORDS:
+        raise ArgumentError(f"{name}={value!r} must be 'failed', 'none', 'all' or a list of trial ids.")
+    return str(value)
+
+
+@dataclass(frozen=True)
+class Policy(OptionGroup):
+    """What holds for one call only."""
+
+    rerun: str | frozenset[str] = option("failed", _rerun, "On resume: failed, none, all, or trial ids with commas.")
+    on_change: str = option(
+        "refuse", one_of("refuse", "rerun", "keep"), "For done trials of other code: refuse, rerun or keep."
+    )
+    progress: bool = option(True, flag, "Show progress on stderr.", bool)

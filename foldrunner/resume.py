@@ -5,10 +5,9 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
-from foldrunner.options import choice
+from foldrunner.options import Policy
 from foldrunner.plan import sources
 from foldrunner.plan.cases import CASE_DIGEST_LENGTH, Cases
 from foldrunner.scheduler.recovery import Job
@@ -17,29 +16,6 @@ from foldrunner.store.records import FAILED, PREPARE, Code, Config, DataInfo, Ma
 from foldrunner.store.states import TrialState, read_states
 from foldrunner.units import plural
 from foldrunner.worker.cases import take
-
-
-@dataclass(frozen=True)
-class Policy:
-    rerun: str | frozenset[str]
-    on_change: str
-    continues: bool = False  # the caller let go of the folder after earlier batches, and now adds to them
-
-    @classmethod
-    def parse(cls, rerun: Any, on_change: Any) -> Policy:
-        if isinstance(rerun, str) or not hasattr(rerun, "__iter__"):
-            if rerun not in ("failed", "none", "all"):
-                raise ArgumentError(f"rerun={rerun!r} must be 'failed', 'none', 'all' or a list of trial ids.")
-        else:
-            rerun = frozenset(map(str, rerun))
-        return cls(rerun, choice(on_change, "on_change", ("refuse", "rerun", "keep")))
-
-    def wants(self, state: TrialState) -> bool:
-        if state.status != "done" and state.status not in FAILED:
-            return True
-        if isinstance(self.rerun, frozenset):
-            return state.trial.id in self.rerun
-        return self.rerun == "all" or (self.rerun == "failed" and state.status in FAILED)
 
 
 @dataclass(frozen=True)
@@ -112,7 +88,6 @@ def _split_difference(old: Sequence[SplitInfo], new: Sequence[SplitInfo]) -> str
 def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Policy) -> Work:
     """Writes nothing, so a refusal leaves the folder as it was."""
     asked = {trial.id for trial in call.manifest.trials()}
-    call = replace(call, adds_to_batch=call.adds_to_batch or policy.continues)
     if isinstance(policy.rerun, frozenset) and not call.adds_to_batch:
         # A sweep may ask for the folder's other trials in a later batch.
         known = asked | {trial.id for trial in (old.trials() if old else ()) if trial.input_digest}
@@ -138,7 +113,9 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
             if state.latest
             else []
         )
-        if state.trial.id in asked and (policy.wants(state) or (done and changed and policy.on_change == "rerun")):
+        if state.trial.id in asked and (
+            _is_wanted(state, policy.rerun) or (done and changed and policy.on_change == "rerun")
+        ):
             jobs.append(_next_job(state, bool(changed), policy))
             continue
         kept += [state] * (state.trial.id in asked)
@@ -152,6 +129,14 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
         )
     prepare = _prepare_job(folder, manifest, call, policy) if jobs and manifest.prepare else None
     return Work(manifest, current, call.prepare_code, jobs, kept, prepare)
+
+
+def _is_wanted(state: TrialState, rerun: str | frozenset[str]) -> bool:
+    if state.status != "done" and state.status not in FAILED:
+        return True
+    if isinstance(rerun, frozenset):
+        return state.trial.id in rerun
+    return rerun == "all" or (rerun == "failed" and state.status in FAILED)
 
 
 def _merged_configs(earlier: list[Config], call: Call) -> list[Config]:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.boundary import public_init
+from foldrunner.checks import whole_number
 from foldrunner.errors import DataError
-from foldrunner.options import whole_number
 from foldrunner.plan.cases import Cases
 from foldrunner.plan.identity import case_ids
 from foldrunner.plan.splits import Indices
@@ -36,6 +37,7 @@ class _KFold:
         return cases
 
 
+@public_init
 @dataclass(frozen=True)
 class MonaiKFold(_KFold):
     """The folds of `monai.apps.CrossValidation(nfolds=n_splits, seed=seed)`, with the cases in the same order.
@@ -54,6 +56,7 @@ class MonaiKFold(_KFold):
             yield np.concatenate(folds[:number] + folds[number + 1 :]), val
 
 
+@public_init
 @dataclass(frozen=True)
 class NnUNetKFold(_KFold):
     """The folds that nnU-Net writes to `splits_final.json`. They follow from the ids, not from the order of cases.

@@ -1,10 +1,11 @@
-"""Sizes and durations, as people write and read them."""
+"""Sizes, durations and metrics, as people write and read them."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import re
+from collections.abc import Mapping
 from datetime import timedelta
 
 from foldrunner.errors import ArgumentError
@@ -82,3 +83,18 @@ def format_duration(seconds: float) -> str:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def format_number(value: float) -> str:
+    return f"{value:.4f}" if 0.01 <= abs(value) < 1000 or not math.isfinite(value) else f"{value:.4g}"
+
+
+def format_metrics(metrics: Mapping[str, float], most: int = 2) -> str:
+    return " ".join(f"{name}={format_number(value)}" for name, value in list(metrics.items())[:most])
+
+
+def format_memory(gpu: int | None, ram: int | None, budget: int | None = None) -> str:
+    """GPU memory where that is known, else host memory."""
+    if gpu is not None:
+        return f"{gpu / 2**30:.1f}" + (f"/{budget / 2**30:.1f}" if budget else "") + " GiB GPU"
+    return format_size(ram) if ram else ""

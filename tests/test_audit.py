@@ -7,6 +7,7 @@ from sklearn.model_selection import KFold, TimeSeriesSplit
 
 from foldrunner import Command, FoldrunnerWarning
 from foldrunner.errors import DataError
+from foldrunner.options import Splitting
 from foldrunner.plan.build import make_plan, split_data
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
@@ -15,7 +16,7 @@ CASES = [{"image": f"{n}.nii.gz", "patient": f"P{n % 4}", "kind": "ab"[n // 4]} 
 
 
 def audit(data, **options):
-    return make_plan(Command(["true"]), data, **options).audit
+    return make_plan(Command(["true"]), data, Splitting(**options)).audit
 
 
 def warned(data, **options):
@@ -103,7 +104,9 @@ def test_group_spelt_in_two_ways(groups):
 def test_audit_stays_small():
     count = 1500
     cv = [(range(count), [n]) for n in range(count)]
-    made = split_data(range(count), cv=cv, stratify=[f"c{n}" for n in range(count)], allow_leakage=True).audit
+    made = split_data(
+        range(count), Splitting(cv=cv, stratify=[f"c{n}" for n in range(count)], allow_leakage=True)
+    ).audit
     assert (len(made["leaks"]), len(made["balance"]), len(made["balance"][0]["val_classes"])) == (21, 1000, 20)
     assert len(json.dumps(made)) < 500_000
 
@@ -114,5 +117,5 @@ def test_random_splits_leak_exactly_when_a_group_is_on_both_sides(seed):
     groups = [rng.randrange(15) for _ in range(20)]
     cv = [(rng.sample(range(20), 4), rng.sample(range(20), 2)) for _ in range(4)]
     leaking = [n for n, (train, val) in enumerate(cv) if {groups[i] for i in train} & {groups[i] for i in val}]
-    leaks = split_data(range(20), cv=cv, groups=groups, allow_leakage=True).audit["leaks"]
+    leaks = split_data(range(20), Splitting(cv=cv, groups=groups, allow_leakage=True)).audit["leaks"]
     assert [int(leak.split()[1]) for leak in leaks] == leaking

@@ -7,7 +7,7 @@ import pytest
 from support.inside import mark, wait_for, wait_for_mark
 from support.project import FOLDRUNNER
 
-from foldrunner.cli.running import parse_values
+from foldrunner.cli.words import parse_values
 
 TASKS = """
 from support.inside import *

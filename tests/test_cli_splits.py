@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from foldrunner import FoldrunnerError
 from foldrunner.cli.app import app
+from foldrunner.options import Splitting
 from foldrunner.plan.build import split_data
 
 DRAWN = ("cases.csv", "--cv", "3", "--groups", "patient")
@@ -26,7 +27,7 @@ def splits(*arguments):
 
 
 def sides(data="cases.csv", **options):
-    return [(train.tolist(), val.tolist()) for train, val in split_data(data, **options).division.sides]
+    return [(train.tolist(), val.tolist()) for train, val in split_data(data, Splitting(**options)).division.sides]
 
 
 def read_csv(name):
@@ -58,7 +59,10 @@ def test_leak_exits_with_2_and_exports_nothing():
 def test_exported_list_gives_the_same_cases_and_splits(name):
     splits(*DRAWN, "--export", name)
     assert sides(name) == sides(cv=3, groups="patient")
-    assert split_data(name).cases.rows[0].items() > {("image", "images/c0_0000.nii.gz"), ("patient", "000")}
+    assert split_data(name, Splitting()).cases.rows[0].items() > {
+        ("image", "images/c0_0000.nii.gz"),
+        ("patient", "000"),
+    }
 
 
 def test_monai_reads_the_auto3dseg_export():

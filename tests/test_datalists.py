@@ -15,6 +15,7 @@ import pytest
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, run_folds
 from foldrunner.errors import DataError
+from foldrunner.options import Splitting
 from foldrunner.plan.build import make_plan, split_data
 from foldrunner.plan.datalists import files, read_datalist
 
@@ -49,7 +50,7 @@ def write(tmp_path):
 
 
 def plan(data, **options):
-    return make_plan(Command(["true"]), data, **options)
+    return make_plan(Command(["true"]), data, Splitting(**options))
 
 
 def validated(plan):
@@ -288,7 +289,7 @@ def test_digest_survives_a_move_and_line_ends_but_no_edit(write):
 
 def test_command_gets_files_of_the_lists_own_kind(write, tmp_path):
     command = Command(["cat", "{train}"])
-    table, document = make_plan(command, write(GERMAN)), make_plan(command, write({"training": ROWS}))
+    table, document = (make_plan(command, write(content), Splitting()) for content in (GERMAN, {"training": ROWS}))
     assert (table.data.case_format, document.data.case_format) == ("csv", "json")
     image = str(tmp_path / "a.nii.gz")
     assert table.cases.file_content([0]).decode() == f"image,patient,site,weight,fold\n{image},007,Zürich,70.5,0\n"
@@ -307,7 +308,8 @@ def test_run_on_a_list_resumes_after_a_move(write, tmp_path):
 
 def test_list_with_folds_needs_no_heavy_import(write):
     code = (
-        "import sys; from foldrunner.api import make_plan, Command; make_plan(Command(['true']), sys.argv[1]);"
+        "import sys; from foldrunner.api import make_plan, Command, Splitting;"
+        "make_plan(Command(['true']), sys.argv[1], Splitting());"
         "print(sys.modules.keys() & {'pandas', 'sklearn', 'openpyxl', 'torch', 'monai'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code, write(CLEAN)], text=True) == "set()\n"
@@ -374,7 +376,7 @@ def test_random_damage_gives_a_plan_or_a_message(write, sound):
             at = rng.randrange(len(content))
             content[at : at + rng.randrange(12)] = bytes(rng.choices(b',;"\n[]{}0.-\x00\xff a', k=rng.randrange(3)))
         try:
-            split_data(write(bytes(content)), groups="patient")
+            split_data(write(bytes(content)), Splitting(groups="patient"))
         except FoldrunnerError:
             refused += 1
     assert 0 < refused < 300

@@ -15,7 +15,7 @@ def torch():
 
 @pytest.fixture
 def ensembles():
-    from foldrunner.integrations import ensemble
+    from foldrunner.integrations.monai import ensemble
 
     return ensemble
 

@@ -12,9 +12,8 @@ from support.slurm_trials import seeded
 
 from foldrunner import FoldrunnerWarning, RunFailed, Slurm, load_run, run_folds
 from foldrunner.conductor import conduct
-from foldrunner.options import Options
+from foldrunner.options import Options, Policy, Splitting
 from foldrunner.plan.build import make_plan
-from foldrunner.resume import Policy
 
 cluster = clusters.cluster
 
@@ -107,7 +106,7 @@ def test_batches_add_up_and_each_is_waited_for(executor):
     ended = []
 
     def plan(scale):
-        return make_plan(seeded, params={"scale": scale})
+        return make_plan(seeded, None, Splitting(), params={"scale": scale})
 
     def on_end(trial, result):
         ended.append((trial.config.params["scale"], result.status))
@@ -115,7 +114,7 @@ def test_batches_add_up_and_each_is_waited_for(executor):
     with conduct(
         "run",
         Options(gpus=0, start_method=run_folds.__kwdefaults__["start_method"]),
-        Policy.parse("failed", "refuse"),
+        Policy(),
         executor=executor,
     ) as conductor:
         conductor.run(plan(1), on_end=on_end)

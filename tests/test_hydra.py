@@ -16,8 +16,7 @@ from omegaconf import OmegaConf
 from support import cluster as clusters
 from support.inside import GIB, mark, marks, wait_for, wait_for_mark
 
-from foldrunner import Slurm, load_run, run_folds
-from foldrunner.integrations.hydra.settings import SLURM_SETTINGS
+from foldrunner import load_run, run_folds
 from foldrunner.options import Options
 
 cluster = clusters.cluster
@@ -370,11 +369,6 @@ def test_a_sweep_on_slurm(project, cluster):
         assert load_run("run").summary()["mean"].tolist() == [1.5, 2.5]
         assert (len(marks("ran-*")), marks("set-up")) == (2, [""])
     assert Path("run/report.html").exists()
-
-
-def test_the_slurm_settings_are_those_of_the_executor():
-    assert SLURM_SETTINGS.keys() == {field.name for field in fields(Slurm)} - {"wait", "dry_run"}
-    assert Slurm(**SLURM_SETTINGS) == Slurm()
 
 
 def test_the_starter_configs_drive_the_monai_app(project):

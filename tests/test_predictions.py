@@ -11,7 +11,6 @@ from sklearn.naive_bayes import GaussianNB
 from support.stored import StoredRun
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning, load_run, run_folds
-from foldrunner.store.predictions import predictions_file
 from foldrunner.worker.predictions import save_predictions
 
 
@@ -135,7 +134,7 @@ def test_coverage_is_checked(stored):
 )
 def test_a_damaged_file_is_named(stored, damage):
     round_trip(stored, np.ones((2, 2)))
-    path = predictions_file(stored.folder.trial(stored.run.trials()["trial"][0]))
+    path = stored.folder.trial(stored.run.trials()["trial"][0]).predictions_file
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(FoldrunnerError, match=r"predictions\.foldrunner is damaged"):
         stored.run.predictions()

@@ -12,7 +12,11 @@ from typing import Annotated, Any
 import typer
 
 from foldrunner import __version__
+from foldrunner.cli.flags import with_flags
+from foldrunner.declaring import declared_in
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning
+from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.options import Options, Policy, Splitting
 
 app = typer.Typer(
     help="Cross-validation with every fold in a fresh process, under a GPU memory budget.",
@@ -24,40 +28,10 @@ app = typer.Typer(
 
 Folder = Annotated[Path, typer.Argument(help="The run folder.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
-Cv = Annotated[str | None, typer.Option(help="A number of folds, a column of the data, or a splits file.")]
-Groups = Annotated[str | None, typer.Option(help="The column whose cases stay together.")]
-Stratify = Annotated[str | None, typer.Option(help="The column to balance across folds.")]
-AllowLeakage = Annotated[bool, typer.Option("--allow-leakage", help="Accept cases on both sides.")]
-Repeats = Annotated[int, typer.Option(help="How often to draw the folds.")]
-Seed = Annotated[int, typer.Option(help="Decides the folds and each trial's seed.")]
-Gpus = Annotated[int | None, typer.Option(help="GPUs per trial. Default: 1, or 0 without a card.")]
-GpuMemory = Annotated[str | None, typer.Option(help="Budget per trial and GPU: 6GiB, 50% or auto.")]
-Memory = Annotated[str | None, typer.Option(help="Host memory per trial, as in 32GiB.")]
-Cpus = Annotated[int | None, typer.Option(help="Threads per trial.")]
-Timeout = Annotated[str | None, typer.Option(help="Limit per attempt, as in 90m or 1:30:00.")]
-Retries = Annotated[int | None, typer.Option(help="More attempts after a failure.")]
-OnOom = Annotated[list[str] | None, typer.Option(help="NAME=VALUE,NAME=VALUE: a step to try when out of memory.")]
-Restarts = Annotated[bool | None, typer.Option("--restarts/--no-restarts", help="Restart when memory runs short.")]
-FailFast = Annotated[bool | None, typer.Option("--fail-fast/--no-fail-fast", help="Stop at the first failed trial.")]
-NJobs = Annotated[int | None, typer.Option(help="Most trials at once.")]
-StartMethod = Annotated[str | None, typer.Option(help="spawn, or forkserver for short trials.")]
-Rerun = Annotated[str, typer.Option(help="On resume: failed, none, all, or trial ids with commas.")]
-OnChange = Annotated[str, typer.Option(help="For done trials of other code: refuse, rerun or keep.")]
-ShowProgress = Annotated[bool, typer.Option(help="Show progress on stderr.")]
 Out = Annotated[Path | None, typer.Option(help="The run folder; an existing run is resumed. Default: under runs/.")]
 OnSlurm = Annotated[bool | None, typer.Option("--slurm/--local", help="Run the trials on a SLURM cluster, or here.")]
-Partition = Annotated[str | None, typer.Option(help="SLURM: the partition.")]
-Time = Annotated[str | None, typer.Option(help="SLURM: limit per job, as in 4h or 1-12:00:00.")]
-Account = Annotated[str | None, typer.Option(help="SLURM: the account to charge.")]
-Qos = Annotated[str | None, typer.Option(help="SLURM: the quality of service.")]
-Constraint = Annotated[str | None, typer.Option(help="SLURM: features that nodes must have.")]
-Gres = Annotated[str | None, typer.Option(help="SLURM: generic resources, as in gpu:a100:1.")]
-Setup = Annotated[list[str] | None, typer.Option(help="SLURM: a shell line to run before the trials.")]
-Sbatch = Annotated[list[str] | None, typer.Option(help="SLURM: NAME=VALUE or NAME, any other option of sbatch.")]
-TrialsPerJob = Annotated[int | None, typer.Option(help="SLURM: trials to pack into one job. Default: 1.")]
-MaxRequeues = Annotated[int | None, typer.Option(help="SLURM: how often a job may be requeued. Default: 5.")]
-Detach = Annotated[bool, typer.Option("--detach", help="SLURM: return once the jobs are submitted.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="SLURM: print the scripts and submit nothing.")]
+GpuMemory = Annotated[str | None, typer.Option(help=declared_in(Options)["gpu_memory"].help)]
+Given = dict[str, Any]
 
 
 def _print_version(wanted: bool) -> None:
@@ -83,46 +57,17 @@ def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -
 
 
 @app.command(no_args_is_help=True)
+@with_flags(Splitting, Options, Policy, Slurm)
 def run(
     task: Annotated[list[str], typer.Argument(metavar="MODULE:FUNCTION | -- COMMAND...", show_default=False)],
+    *,
     data: Annotated[Path | None, typer.Option(help="A data list.")] = None,
-    cv: Cv = None,
-    groups: Groups = None,
-    stratify: Stratify = None,
-    allow_leakage: AllowLeakage = False,
-    repeats: Repeats = 1,
-    seed: Seed = 0,
     param: Annotated[list[str] | None, typer.Option(help="NAME=VALUE,VALUE: an axis of the grid.")] = None,
     metric: Annotated[list[str] | None, typer.Option(help="NAME=PATTERN: read from a command's output.")] = None,
     prepare: Annotated[str | None, typer.Option(help="MODULE:FUNCTION to run once, for trial.shared.")] = None,
-    gpus: Gpus = None,
-    gpu_memory: GpuMemory = None,
-    memory: Memory = None,
-    cpus: Cpus = None,
-    timeout: Timeout = None,
-    retries: Retries = None,
-    on_oom: OnOom = None,
-    restarts: Restarts = None,
-    fail_fast: FailFast = None,
-    n_jobs: NJobs = None,
-    start_method: StartMethod = None,
-    slurm: OnSlurm = None,
-    partition: Partition = None,
-    time: Time = None,
-    account: Account = None,
-    qos: Qos = None,
-    constraint: Constraint = None,
-    gres: Gres = None,
-    setup: Setup = None,
-    sbatch: Sbatch = None,
-    trials_per_job: TrialsPerJob = None,
-    max_requeues: MaxRequeues = None,
-    detach: Detach = False,
-    dry_run: DryRun = False,
     out: Out = None,
-    rerun: Rerun = "failed",
-    on_change: OnChange = "refuse",
-    progress: ShowProgress = True,
+    slurm: OnSlurm = None,
+    given: Given,
     as_json: Json = False,
 ) -> None:
     """Run a function or any command on every config and fold.
@@ -131,49 +76,18 @@ def run(
     foldrunner run --cv 5 --param lr=1e-3,1e-4 --metric 'dice=Dice: ([0-9.]+)' \\
         -- python train.py --fold {fold} --lr {lr}
     """
-    given = dict(locals())
     from foldrunner.cli.running import start
 
-    start(**given)
+    start(task, param or [], metric or [], slurm, as_json, given | {"data": data, "prepare": prepare, "out": out})
 
 
 @app.command()
-def resume(
-    folder: Folder,
-    gpus: Gpus = None,
-    gpu_memory: GpuMemory = None,
-    memory: Memory = None,
-    cpus: Cpus = None,
-    timeout: Timeout = None,
-    retries: Retries = None,
-    on_oom: OnOom = None,
-    restarts: Restarts = None,
-    fail_fast: FailFast = None,
-    n_jobs: NJobs = None,
-    start_method: StartMethod = None,
-    slurm: OnSlurm = None,
-    partition: Partition = None,
-    time: Time = None,
-    account: Account = None,
-    qos: Qos = None,
-    constraint: Constraint = None,
-    gres: Gres = None,
-    setup: Setup = None,
-    sbatch: Sbatch = None,
-    trials_per_job: TrialsPerJob = None,
-    max_requeues: MaxRequeues = None,
-    detach: Detach = False,
-    dry_run: DryRun = False,
-    rerun: Rerun = "failed",
-    on_change: OnChange = "refuse",
-    progress: ShowProgress = True,
-    as_json: Json = False,
-) -> None:
+@with_flags(Options, Policy, Slurm)
+def resume(folder: Folder, *, slurm: OnSlurm = None, given: Given, as_json: Json = False) -> None:
     """Go on with a run, or attach to its SLURM jobs. Options that are left out stay as they were."""
-    given = dict(locals())
     from foldrunner.cli.running import go_on
 
-    go_on(**given)
+    go_on(folder, slurm, as_json, given)
 
 
 @app.command()
@@ -211,10 +125,9 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write the HTML report, or export a table."""
-    given = dict(locals())
     from foldrunner.cli.report import make_report
 
-    make_report(**given)
+    make_report(folder, table, compare, out, as_json)
 
 
 @app.command()
@@ -226,14 +139,11 @@ def cancel(folder: Folder) -> None:
 
 
 @app.command()
+@with_flags(Splitting)
 def splits(
     data: Annotated[Path, typer.Argument(help="A data list.", show_default=False)],
-    cv: Cv = None,
-    groups: Groups = None,
-    stratify: Stratify = None,
-    allow_leakage: AllowLeakage = False,
-    repeats: Repeats = 1,
-    seed: Seed = 0,
+    *,
+    given: Given,
     export: Annotated[Path | None, typer.Option(help="Write the splits to this file.")] = None,
     export_format: Annotated[
         str | None, typer.Option("--format", help="Of --export: csv, auto3dseg or nnunet.")
@@ -241,10 +151,9 @@ def splits(
     as_json: Json = False,
 ) -> None:
     """Audit a data list's splits, show their balance, and export them."""
-    given = dict(locals())
     from foldrunner.cli.splits import show_splits
 
-    show_splits(**given)
+    show_splits(data, Splitting(**given), export, export_format, as_json)
 
 
 @app.command()

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import psutil
 import typer
 
 from foldrunner import display
-from foldrunner.cli.status import print_json, terminal
-from foldrunner.display import plain
+from foldrunner.cli.documents import print_json
+from foldrunner.display import plain, terminal
 from foldrunner.errors import GpuError
-from foldrunner.system import host, slurm
+from foldrunner.system import host, memory, slurm
 from foldrunner.system.ledger import Ledger
 from foldrunner.system.nvml import CardReading, Driver, open_driver
 from foldrunner.system.probe import context_on
@@ -84,7 +83,7 @@ def _examine() -> dict[str, Any]:
         facts["problem"] = str(error)
     return facts | {
         "cores": host.usable_cores(),
-        "memory": psutil.virtual_memory().total,
+        "memory": memory.total_bytes(),
         "shared_memory": host.shared_memory_bytes(),
         "slurm": slurm.sbatch_path(),
     }

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import sys
 from pathlib import Path
 
 from foldrunner import display
-from foldrunner.cli.status import print_json, terminal
+from foldrunner.checks import choice
+from foldrunner.cli.documents import json_text, print_json
+from foldrunner.display import terminal
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.options import choice
 from foldrunner.results.caveats import caveats
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.export import FORMATS, export_table, readable_comparison
-from foldrunner.results.output import write_text
 from foldrunner.results.report import write_report
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import summary_table
+from foldrunner.safe_text import encodable, printable
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.logs import printable
+from foldrunner.store.output import write_text
 
 _SUFFIXES = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json"}
 
@@ -40,8 +39,8 @@ def make_report(folder: Path, table: str | None, compare: str | None, out: Path 
             _print(f"Wrote {path}\n")
     elif file_format == "terminal" and compare is not None:
         readable = readable_comparison(snapshot, compare)
-        rows = [[_encodable(str(cell)) for cell in row] for row in readable.rows]
-        terminal().print(display.table(list(map(_encodable, readable.headers)), rows, flexible=("a", "b")))
+        rows = [[encodable(str(cell)) for cell in row] for row in readable.rows]
+        terminal().print(display.table(list(map(encodable, readable.headers)), rows, flexible=("a", "b")))
     else:
         text = _as_json(snapshot, compare) if file_format == "json" else export_table(snapshot, file_format, compare)
         _print(text if out is None else f"Wrote {write_text(out, text)}\n")
@@ -64,17 +63,10 @@ def _choose_format(table: str | None, compare: str | None, out: Path | None, as_
 
 
 def _as_json(snapshot: Snapshot, compare: str | None) -> str:
-    with contextlib.redirect_stdout(io.StringIO()) as text:
-        if compare is None:
-            print_json({"summary": summary_table(snapshot).rows})
-        else:
-            print_json({"metric": compare, "comparison": comparison_table(snapshot, compare).rows})
-    return text.getvalue()
-
-
-def _encodable(text: str) -> str:
-    return text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+    if compare is None:
+        return json_text({"summary": summary_table(snapshot).rows})
+    return json_text({"metric": compare, "comparison": comparison_table(snapshot, compare).rows})
 
 
 def _print(text: str) -> None:
-    sys.stdout.write(_encodable(printable(text) if sys.stdout.isatty() else text))
+    sys.stdout.write(encodable(printable(text) if sys.stdout.isatty() else text))

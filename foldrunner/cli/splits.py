@@ -3,52 +3,48 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 
 from foldrunner import display
-from foldrunner.cli.status import print_json, terminal
-from foldrunner.display import plain
+from foldrunner.cli.documents import print_json
+from foldrunner.display import plain, terminal
 from foldrunner.errors import ArgumentError
+from foldrunner.options import Splitting
 from foldrunner.plan.build import SplitData, split_data
 from foldrunner.plan.export import choose_format, export_splits
+from foldrunner.safe_text import encodable
 from foldrunner.units import plural
 
 
 def show_splits(
-    data: Path, cv: str | None, export: Path | None, export_format: str | None, as_json: bool, **rest: Any
+    data: Path, splitting: Splitting, export: Path | None, export_format: str | None, as_json: bool
 ) -> None:
     if export_format and not export:
         raise ArgumentError("--format is the format of an export. Name the file with --export.")
     file_format = choose_format(export, export_format) if export else ""
-    for source in (data, cv):
-        if export and source and os.path.exists(export) and os.path.exists(source) and export.samefile(source):
+    for source in (data, str(splitting.cv)):
+        if export and os.path.exists(export) and os.path.exists(source) and export.samefile(source):
             raise ArgumentError(f"--export would overwrite {source}, which is being read. Name another file.")
 
-    made = split_data(data, cv=int(cv) if cv and re.fullmatch(r"-?\d{1,18}", cv) else cv, **rest)
+    made = split_data(data, splitting)
     if export:
         export_splits(made.cases, made.division, export, file_format)
     if as_json:
         counts = {"cases": made.cases.count, "splits": len(made.division.sides)}
         print_json(counts | {"source": made.division.source} | made.audit)
         return
-    _print_audit(made, has_groups=rest["groups"] is not None)
+    _print_audit(made, has_groups=splitting.groups is not None)
     if export:
         _say(f"Wrote {export} ({file_format}).")
         if file_format != "nnunet" and export.absolute().parent != data.absolute().parent:
             _say(f"Relative paths in it still start at {data.absolute().parent}.")
 
 
-def _encodable(text: str) -> str:
-    encoding = terminal().encoding
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
 def _say(text: str, style: str = "") -> None:
-    terminal().print(plain(_encodable(text), style), soft_wrap=True)
+    terminal().print(plain(encodable(text), style), soft_wrap=True)
 
 
 def _print_audit(made: SplitData, has_groups: bool) -> None:
@@ -70,7 +66,7 @@ def _balance_table(balance: list[dict[str, Any]], repeated: bool) -> Table:
     keys = ["repeat"] * repeated + ["fold", "train", "val", "train_groups", "val_groups"]
 
     def classes(row: dict[str, Any]) -> str:
-        return _encodable(", ".join(f"{name}: {count}" for name, count in row["val_classes"].items()))
+        return encodable(", ".join(f"{name}: {count}" for name, count in row["val_classes"].items()))
 
     return display.table(
         [*(key.replace("_", " ") for key in keys), "val classes"],

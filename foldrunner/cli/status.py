@@ -2,79 +2,43 @@
 
 from __future__ import annotations
 
-import json
-import math
-import sys
 import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import typer
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.live import Live
 
 from foldrunner import display
-from foldrunner.display import plain
+from foldrunner.cli.documents import as_document, print_json
+from foldrunner.display import plain, terminal
+from foldrunner.display.summary import summary_view
 from foldrunner.errors import listing
 from foldrunner.results.caveats import caveats
+from foldrunner.results.labels import Labels
 from foldrunner.results.run import load_run
 from foldrunner.results.snapshot import Snapshot
-from foldrunner.results.tables import summary_table, trials_table
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import FAILED, OUT_OF_MEMORY
 from foldrunner.store.states import TrialState
-from foldrunner.units import format_duration
+from foldrunner.units import format_duration, format_memory, format_metrics
 
 _MOST_ROWS = 40
 _WATCH_SECONDS = 1.0
 
 
-def terminal() -> Console:
-    return Console(highlight=False, width=None if sys.stdout.isatty() else 200)
-
-
-def print_json(document: Any) -> None:
-    def strict(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: strict(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [strict(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    print(json.dumps(strict(document), indent=1))
-
-
-def as_document(snapshot: Snapshot) -> dict[str, Any]:
-    writer = snapshot.folder.writer()
-    return {
-        "dir": str(snapshot.folder.path),
-        "ok": snapshot.ok,
-        "running": snapshot.folder.has_writer(),
-        "slurm_jobs": writer.get("jobs", []),
-        "trials": trials_table(snapshot).rows,
-        "summary": summary_table(snapshot).rows,
-        "warnings": [*writer.get("notices", []), *caveats(snapshot)],
-    }
-
-
-def summary_view(snapshot: Snapshot, most: int | None = None) -> RenderableType:
-    manifest = snapshot.manifest
-    rows = summary_table(snapshot).rows
-    view = display.summary(rows[:most], manifest.configs, display.Labels(manifest.configs, manifest.splits))
-    return Group(view, plain(f"and {len(rows) - most:,} more rows: see --json")) if most and len(rows) > most else view
-
-
-def _row(state: TrialState, labels: display.Labels, memory: dict[str, Any]) -> tuple[object, ...]:
+def _row(state: TrialState, labels: Labels, memory: dict[str, Any]) -> tuple[object, ...]:
     result = state.result
-    metrics, seconds = display.metrics_text(result.metrics), result.seconds
-    used = display.memory_text(result.peak_gpu_bytes, result.peak_ram_bytes)
+    metrics, seconds = format_metrics(result.metrics), result.seconds
+    used = format_memory(result.peak_gpu_bytes, result.peak_ram_bytes)
     if state.status == "running" and state.latest and (spec := state.latest.spec_if_sound()):
         report, now = state.latest.last_report(), memory.get(state.trial.id, {})
-        metrics = f"step {report.step} {display.metrics_text(report.metrics)}" if report else ""
+        metrics = f"step {report.step} {format_metrics(report.metrics)}" if report else ""
         seconds, used = (
             time.time() - spec.started,
-            display.memory_text(now.get("gpu"), now.get("ram"), spec.gpu_budget),
+            format_memory(now.get("gpu"), now.get("ram"), spec.gpu_budget),
         )
     took = None if seconds is None else format_duration(seconds)
     return (state.trial.id, labels.config(state.trial.config), display.status_text(state.status), metrics, used, took)
@@ -82,7 +46,7 @@ def _row(state: TrialState, labels: display.Labels, memory: dict[str, Any]) -> t
 
 def _status_view(snapshot: Snapshot) -> RenderableType:
     folder, states, writer = snapshot.folder, snapshot.states, snapshot.folder.writer()
-    labels = display.Labels(snapshot.manifest.configs, snapshot.manifest.splits)
+    labels = snapshot.labels
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(state.status for state in states).items())
     parts: list[RenderableType] = [plain(f"{folder.path}: {counts}", "bold")]
     if folder.has_writer():

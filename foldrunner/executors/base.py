@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
-from foldrunner.options import Options
 from foldrunner.resume import Work
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Result, TrialRef
@@ -41,9 +39,3 @@ class Outcome:
 
 class Runner(Protocol):
     def run(self, order: Order) -> Outcome: ...
-
-
-@runtime_checkable
-class Executor(Protocol):
-    def open(self, options: Options) -> AbstractContextManager[Runner]:
-        """Raises for options that cannot work there, before any folder is made."""

@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from foldrunner.display.progress import Progress
 from foldrunner.executors.base import Order, Outcome
 from foldrunner.options import Options
-from foldrunner.progress import Progress
 from foldrunner.resume import Work
 from foldrunner.scheduler.gpus import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
@@ -18,11 +18,10 @@ from foldrunner.scheduler.starters import Starters
 from foldrunner.system.host import signals_deferred
 
 
-class Local:
-    @contextlib.contextmanager
-    def open(self, options: Options) -> Iterator[LocalRunner]:
-        with open_pool(options) as pool, contextlib.closing(Starters(options.start_method)) as starters:
-            yield LocalRunner(options, pool, starters)
+@contextlib.contextmanager
+def open_local(options: Options) -> Iterator[LocalRunner]:
+    with open_pool(options) as pool, contextlib.closing(Starters(options.start_method)) as starters:
+        yield LocalRunner(options, pool, starters)
 
 
 @dataclass(frozen=True)

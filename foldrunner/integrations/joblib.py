@@ -26,17 +26,19 @@ from joblib import register_parallel_backend
 from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBackend, ThreadingBackend
 
 from foldrunner.conductor import conduct, refuse_recursion
+from foldrunner.declaring import declared_in, refuse_unknown
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.options import Options, flag, whole_number
+from foldrunner.integrations.handover import TrialFailed, failure_of, returned_value, run_input
+from foldrunner.options import Options, Policy, Splitting
 from foldrunner.plan.build import Plan, make_plan
 from foldrunner.plan.payload import Packer
 from foldrunner.plan.splits import Split
-from foldrunner.resume import Policy
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Result, TrialRef
 from foldrunner.store.states import TrialState
 from foldrunner.system.host import usable_cores
-from foldrunner.worker.handover import TrialFailed, failure_of, returned_value, run_input
+
+__all__: list[str] = []
 
 _AS_MANY_AS_FIT = 2**20  # joblib takes only a number as the default of n_jobs
 _WITHOUT_MEANING = {"on_oom": "a call has no parameters to change", "fail_fast": "joblib always stops at a failure"}
@@ -47,7 +49,7 @@ class _Settings:
     options: Options
     seed: int | None
     out: Path | None
-    progress: bool
+    policy: Policy
 
 
 class _Backend(ParallelBackendBase):  # type: ignore[misc]
@@ -60,7 +62,7 @@ class _Backend(ParallelBackendBase):  # type: ignore[misc]
         return max(2, _most_at_once(n_jobs) or max(4, usable_cores()))
 
 
-class FoldrunnerBackend(_Backend):
+class _ConfiguredBackend(_Backend):
     """Takes `run_folds`' resource options, and `seed`, `out` and `progress`."""
 
     def __init__(
@@ -75,13 +77,14 @@ class FoldrunnerBackend(_Backend):
         super().__init__(nesting_level=nesting_level)
         for name in sorted(options.keys() & _WITHOUT_MEANING.keys()):
             raise ArgumentError(f"The joblib backend takes no {name}: {_WITHOUT_MEANING[name]}.")
+        refuse_unknown(options, declared_in(Options) | dict.fromkeys(("seed", "out", "progress")))
         if out is not None and not isinstance(out, (str, os.PathLike)):
             raise ArgumentError(f"out={out!r} must be the path of a folder.")
         self._settings = _Settings(
-            Options.parse(**options),
-            None if seed is None else whole_number(seed, "seed", least=0),
+            Options(**options),
+            None if seed is None else Splitting(seed=seed).seed,
             None if out is None else Path(out).expanduser().absolute(),
-            flag(progress, "progress"),
+            Policy(on_change="keep", progress=progress),
         )
 
     def configure(
@@ -159,7 +162,9 @@ class _Run:
         # As under joblib's own processes, what the script defines is sent and the script is not run again.
         self._packer = Packer(None, sends_main=False)
         seed = random.SystemRandom().getrandbits(32) if settings.seed is None else settings.seed
-        self._plan = replace(make_plan(run_input, seed=seed, packer=self._packer), splits_may_grow=True)
+        self._plan = replace(
+            make_plan(run_input, None, Splitting(seed=seed), packer=self._packer), splits_may_grow=True
+        )
         if settings.out:
             self._folder = RunFolder.new_under(settings.out)
         else:
@@ -193,9 +198,8 @@ class _Run:
             self._thread.join()
 
     def _serve(self) -> None:
-        options, progress = self._settings.options, self._settings.progress
         try:
-            with conduct(self._folder.path, options, Policy("failed", "keep"), progress=progress) as conductor:
+            with conduct(self._folder.path, self._settings.options, self._settings.policy) as conductor:
                 while self._wake.wait():
                     self._wake.clear()
                     plan = self._more()
@@ -255,4 +259,4 @@ class _Run:
                 self._folder.trial(trial.id).input_file.unlink(missing_ok=True)
 
 
-register_parallel_backend("foldrunner", FoldrunnerBackend)
+register_parallel_backend("foldrunner", _ConfiguredBackend)

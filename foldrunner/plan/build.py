@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.options import flag, whole_number
+from foldrunner.options import Splitting
 from foldrunner.plan import command
 from foldrunner.plan.audit import audit_splits
 from foldrunner.plan.cases import Cases
@@ -42,68 +42,29 @@ class SplitData:
     audit: dict[str, Any]
 
 
-def split_data(
-    data: Any,
-    *,
-    cv: Any = None,
-    groups: Any = None,
-    stratify: Any = None,
-    allow_leakage: bool = False,
-    repeats: int = 1,
-    seed: int = 0,
-    configs: int = 1,
-) -> SplitData:
-    repeats, seed = whole_number(repeats, "repeats"), _checked_seed(seed)
-    cases = Cases(data)
+def split_data(data: Any, splitting: Splitting, configs: int = 1) -> SplitData:
+    cases, groups, stratify = Cases(data), splitting.groups, splitting.stratify
     group_values = None if groups is None else cases.values(groups, "groups")
     classes = None if stratify is None else cases.values(stratify, "stratify")
-    division = divide(cases, cv, group_values, classes, repeats, seed, configs)
+    division = divide(cases, splitting.cv, group_values, classes, splitting.repeats, splitting.seed, configs)
     group_column = cases.find_column(groups) if isinstance(groups, str) else None
-    return SplitData(cases, division, audit_splits(cases, division, group_values, group_column, classes, allow_leakage))
-
-
-def _checked_seed(given: object) -> int:
-    seed = whole_number(given, "seed", least=0)
-    if seed >= 2**32:
-        raise ArgumentError(f"seed={seed} must be under 2**32.")
-    return seed
+    audit = audit_splits(cases, division, group_values, group_column, classes, splitting.allow_leakage)
+    return SplitData(cases, division, audit)
 
 
 def make_plan(
-    task: Any,
-    data: Any = None,
-    *,
-    cv: Any = None,
-    groups: Any = None,
-    stratify: Any = None,
-    allow_leakage: bool = False,
-    repeats: int = 1,
-    seed: int = 0,
-    params: Any = None,
-    prepare: Any = None,
-    packer: Packer | None = None,
+    task: Any, data: Any, splitting: Splitting, *, params: Any = None, prepare: Any = None, packer: Packer | None = None
 ) -> Plan:
-    repeats, seed = whole_number(repeats, "repeats"), _checked_seed(seed)
-    allow_leakage = flag(allow_leakage, "allow_leakage")
     config_count = count_configs(params)
 
     cases = None
     audit: dict[str, Any] = {"warnings": [], "leaks": [], "balance": []}
     if data is None:
-        if groups is not None or stratify is not None:
+        if splitting.groups is not None or splitting.stratify is not None:
             raise ArgumentError("groups and stratify describe cases, so they need data.")
-        splits = splits_without_data(cv, repeats, config_count)
+        splits = splits_without_data(splitting.cv, splitting.repeats, config_count)
     else:
-        made = split_data(
-            data,
-            cv=cv,
-            groups=groups,
-            stratify=stratify,
-            allow_leakage=allow_leakage,
-            repeats=repeats,
-            seed=seed,
-            configs=config_count,
-        )
+        made = split_data(data, splitting, config_count)
         cases, splits, audit = made.cases, made.division.splits, made.audit
 
     configs = make_configs(params)
@@ -119,4 +80,4 @@ def make_plan(
         info = DataInfo(cases.count, *cases.digests(), content_name(*planned.data_payload), case_format)
     for message in audit["warnings"]:
         warn(message)
-    return Plan(seed, configs, splits, planned, cases, info, allow_leakage, audit, preparation)
+    return Plan(splitting.seed, configs, splits, planned, cases, info, splitting.allow_leakage, audit, preparation)

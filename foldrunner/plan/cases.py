@@ -6,13 +6,13 @@ import csv
 import io
 import json
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from foldrunner.checks import is_instance
 from foldrunner.errors import DataError, suggest
 from foldrunner.plan.datalists import DataList, read_datalist
 from foldrunner.plan.datalists.paths import resolved_rows
@@ -43,7 +43,7 @@ class Cases:
             raise DataError(f"data is a {type(data).__name__} without a length, so it cannot be split.") from None
         if self.count == 0:
             raise DataError("data is empty. If it comes from a file pattern, check the path.")
-        self._is_frame = _is_instance(data, "pandas", "DataFrame")
+        self._is_frame = is_instance(data, "pandas", "DataFrame")
 
     @cached_property
     def rows(self) -> Any:
@@ -51,12 +51,12 @@ class Cases:
         data = self.data
         if self.datalist:
             return self.datalist.rows
-        if _is_instance(data, "monai.data", "Dataset"):
+        if is_instance(data, "monai.data", "Dataset"):
             data = getattr(data, "data", None)
             return data if isinstance(data, (list, tuple)) and len(data) == self.count else None
         if self._is_frame:
             return [dict(zip(data.columns, row, strict=True)) for row in data.itertuples(index=False, name=None)]
-        if _is_instance(data, "pandas", "Series"):
+        if is_instance(data, "pandas", "Series"):
             return data.tolist()
         return data if isinstance(data, (list, tuple, range, np.ndarray)) else None
 
@@ -99,7 +99,7 @@ class Cases:
                 except Exception as error:
                     raise DataError(f"{self.place(index)}: the {argument} function failed with {error!r}") from error
         elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1) > 0:
-            values = list(source.to_numpy() if _is_instance(source, "pandas", "DataFrame") else source)
+            values = list(source.to_numpy() if is_instance(source, "pandas", "DataFrame") else source)
             if len(values) != self.count:
                 raise DataError(f"{argument} has {len(values)} values, but the data has {self.count} cases.")
         else:
@@ -178,11 +178,6 @@ def _matching(name: str, columns: list[Any]) -> Any:
         return name
     alike = [column for column in columns if simplified(column) == simplified(name) != ""]
     return alike[0] if len(alike) == 1 else None
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing the module: if nobody has, no value is of its class."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _for_json(value: Any) -> Any:

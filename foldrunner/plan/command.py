@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from json import dumps
 from typing import Any
 
+from foldrunner.boundary import public
 from foldrunner.errors import ArgumentError, TaskError, suggest
 from foldrunner.plan import sources, syntax
 from foldrunner.store.records import Code, CodePart, Config
@@ -19,20 +20,8 @@ BUILT_IN = ("fold", "repeat", "seed", "dir", "train", "val")
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 # Not every file that an argument names: it may as well be an output.
 _SOURCE_SUFFIXES = (
-    ".py",
-    ".sh",
-    ".bash",
-    ".r",
-    ".jl",
-    ".m",
-    ".lua",
-    ".pl",
-    ".js",
-    ".yaml",
-    ".yml",
-    ".toml",
-    ".ini",
-    ".cfg",
+    *(".py", ".sh", ".bash", ".r", ".jl", ".m", ".lua", ".pl", ".js"),
+    *(".yaml", ".yml", ".toml", ".ini", ".cfg"),
 )
 
 
@@ -48,6 +37,7 @@ class Command:
         >>> Command(["python", "train.py", "--fold", "{fold}", "--lr", "{lr}"], metrics={"dice": r"Dice: ([0-9.]+)"})
     """
 
+    @public
     def __init__(
         self,
         argv: Sequence[str | os.PathLike[str] | float],

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.checks import plain_json
 from foldrunner.errors import ArgumentError
 from foldrunner.store.records import Config
 
@@ -72,20 +73,3 @@ def make_config(params: Mapping[str, Any]) -> Config:
     plain = plain_json(params, "params")
     digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
     return Config(f"c{digest[:11]}", plain)  # the letter keeps spreadsheets from reading it as a number
-
-
-def plain_json(value: Any, where: str) -> Any:
-    if isinstance(value, (np.generic, np.ndarray)):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        for key in (key for key in value if not isinstance(key, str)):
-            raise ArgumentError(f"{where} has the key {key!r}, but keys must be text.")
-        return {key: plain_json(item, f"{where}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        items = [plain_json(item, where) for item in value]
-        return tuple(items) if isinstance(value, tuple) else items
-    if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
-        return value
-    raise ArgumentError(
-        f"{where} is {value!r}, which JSON cannot hold. Pass a name or a number, and build the object in the task."
-    )

@@ -20,6 +20,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from foldrunner.checks import is_instance
 from foldrunner.plan import syntax
 
 SHORTEST_SECRET = 8  # a shorter text turns up by chance
@@ -66,11 +67,6 @@ def is_found_by_name(value: Any) -> bool:
     for name in getattr(value, "__qualname__", "<unnamed>").split("."):
         found = None if found is None else getattr(found, name, None)  # None has attributes too, such as __new__
     return found is value
-
-
-def _instance_of(value: Any, module: str, name: str) -> bool:
-    """Without importing the module: if nobody has, no value is of its class."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 class Digester:
@@ -158,16 +154,16 @@ class Digester:
         return pieces
 
     def _array(self, value: Any) -> list[str]:
-        if _instance_of(value, "torch", "Tensor"):
+        if is_instance(value, "torch", "Tensor"):
             torch = sys.modules["torch"]
             pieces = [str(value.dtype), str(tuple(value.shape))]
             if self.skip_weights and isinstance(value, torch.nn.Parameter):
                 return pieces
             plain = value.detach().as_subclass(torch.Tensor).cpu().to_dense().contiguous()
             return [*pieces, self.digest(plain.reshape(-1).view(torch.uint8).numpy())]
-        if _instance_of(value, "pandas", "DataFrame"):
+        if is_instance(value, "pandas", "DataFrame"):
             return self._each([list(value.columns), *(column.to_numpy() for _, column in value.items())])
-        if _instance_of(value, "pandas", "Series"):
+        if is_instance(value, "pandas", "Series"):
             return self._each([value.to_numpy(), value.index.to_numpy()])
         if isinstance(value, np.ndarray):
             if value.dtype.hasobject:
@@ -177,10 +173,10 @@ class Digester:
         return []
 
     def _object(self, value: Any) -> list[str]:
-        if _instance_of(value, "monai.data", "Dataset") and hasattr(value, "data"):
+        if is_instance(value, "monai.data", "Dataset") and hasattr(value, "data"):
             # Caches hold object ids and the order in which threads filled them.
             return self._each([type(value), value.data, getattr(value, "transform", None)])
-        if _instance_of(value, "monai.transforms", "Randomizable"):
+        if is_instance(value, "monai.transforms", "Randomizable"):
             # Compose seeds its transforms from the clock unless told otherwise.
             return self._each([type(value), {key: item for key, item in vars(value).items() if key != "R"}])
         reducer = cloudpickle.Pickler.dispatch_table.get(type(value))

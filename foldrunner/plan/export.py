@@ -7,18 +7,18 @@ import io
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from foldrunner.checks import choice
 from foldrunner.errors import ArgumentError, DataError
-from foldrunner.options import choice
 from foldrunner.plan.cases import Cases
 from foldrunner.plan.datalists.model import Row
 from foldrunner.plan.identity import case_ids
 from foldrunner.plan.names import is_fold_name
 from foldrunner.plan.splits import Division
-from foldrunner.store.files import publish
+from foldrunner.safe_text import without_formula
+from foldrunner.store.output import write_text
 
 
 def choose_format(path: Path, given: str | None) -> str:
@@ -32,14 +32,7 @@ def choose_format(path: Path, given: str | None) -> str:
 
 
 def export_splits(cases: Cases, division: Division, path: Path, file_format: str) -> None:
-    content = _WRITERS[file_format](cases, division).encode(errors="backslashreplace")
-    if path.is_dir():
-        raise ArgumentError(f"{path} is a folder. Name the file to write.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        publish(path, content)
-    except OSError as error:
-        raise ArgumentError(f"Cannot write {path}: {error.strerror}.") from None
+    write_text(path, _WRITERS[file_format](cases, division))
 
 
 def _fold_of_each(cases: Cases, division: Division) -> list[int] | None:
@@ -72,13 +65,6 @@ def _as_csv(cases: Cases, division: Division) -> str:
         for side, indices in zip(("train", "val"), sides, strict=True):
             writer.writerows([split.repeat, split.fold, side, *cells[index]] for index in indices)
     return text.getvalue()
-
-
-def without_formula(value: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    if isinstance(value, (list, dict)):
-        return json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
 def _as_auto3dseg(cases: Cases, division: Division) -> str:

@@ -181,7 +181,6 @@ def _read(file: str, main_identity: int) -> Script | None:
 
 def calling_line() -> int | None:
     """The script's top-level line that the main thread is on; `None` once the script has run to its end."""
-
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     main = sys.modules["__main__"]
     line = None

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.checks import whole_number
 from foldrunner.errors import ArgumentError, DataError
-from foldrunner.options import whole_number
 from foldrunner.plan import folds as own
 from foldrunner.plan.cases import Cases
 from foldrunner.plan.configs import MAX_TRIALS, limit_trials

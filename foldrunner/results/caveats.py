@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from foldrunner.errors import listing
 from foldrunner.results.snapshot import Snapshot
-from foldrunner.store.logs import printable
+from foldrunner.safe_text import printable
 from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
 

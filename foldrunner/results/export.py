@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.display import number
-from foldrunner.options import choice
+from foldrunner.checks import choice
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import Table, summary_table
-from foldrunner.store.logs import printable
+from foldrunner.safe_text import printable, without_formula
+from foldrunner.units import format_number
 
 FORMATS = ("csv", "markdown", "latex")
 
@@ -46,7 +46,9 @@ class Figures:
     def __str__(self) -> str:
         if any(map(math.isnan, self.values)):
             return "n/a"
-        return self.pattern.format(*(value if isinstance(value, int) else number(value) for value in self.values))
+        return self.pattern.format(
+            *(value if isinstance(value, int) else format_number(value) for value in self.values)
+        )
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,6 @@ def readable_comparison(snapshot: Snapshot, metric: str) -> Readable:
 
 
 def _as_csv(table: Table) -> str:
-    from foldrunner.plan.export import without_formula  # late, as it loads the whole planner
-
     def cell(value: Any) -> Any:
         return "" if isinstance(value, float) and math.isnan(value) else without_formula(value)
 

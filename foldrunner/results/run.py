@@ -9,17 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from foldrunner.boundary import public
+from foldrunner.checks import choice
 from foldrunner.errors import FoldrunnerError, warn
-from foldrunner.options import choice
 from foldrunner.results.caveats import caveats, uncovered
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.export import export_table
-from foldrunner.results.output import write_text
 from foldrunner.results.predictions import predictions_table
 from foldrunner.results.report import notebook_table, write_report
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import Table, summary_table, trials_table
 from foldrunner.store.folder import RunFolder
+from foldrunner.store.output import write_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +39,18 @@ class Best:
 
 
 class Run:
-    """The results in one run folder. Every call reads the files anew, so it follows a run that is going on."""
+    """The results in one run folder. Every call reads the files anew, so it follows a run that is going on.
+
+    `run_folds` and `load_run` give one.
+
+    Attributes:
+        dir: The run folder, as an absolute path.
+
+    Example:
+        >>> run = load_run("runs/spleen")
+        >>> if run.ok:
+        ...     print(run.summary())
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = RunFolder(path)
@@ -56,6 +68,7 @@ class Run:
         """Whether every trial that the latest call asked for is done."""
         return Snapshot(self._folder).ok
 
+    @public
     def trials(self) -> pd.DataFrame:
         """One row per trial, with its status, peaks, parameters and metrics.
 
@@ -65,6 +78,7 @@ class Run:
         measured = dict.fromkeys(("seconds", "peak_gpu_bytes", "peak_ram_bytes"), float)
         return _frame(trials_table(Snapshot(self._folder))).astype(measured)
 
+    @public
     def summary(self) -> pd.DataFrame:
         """One row per config and metric: mean, sample deviation and a corrected 95% interval over splits.
 
@@ -73,6 +87,7 @@ class Run:
         """
         return _frame(summary_table(self._warn_of_caveats()))
 
+    @public
     def compare(self, metric: str) -> pd.DataFrame:
         """One row per pair of configs: a minus b over the splits done in both, by the corrected paired t-test.
 
@@ -83,6 +98,7 @@ class Run:
         """
         return _frame(comparison_table(self._warn_of_caveats(), metric))
 
+    @public
     def predictions(self) -> pd.DataFrame:
         """What done trials gave to `save_predictions`: one row per config, repeat and case, in the data's order.
 
@@ -97,6 +113,7 @@ class Run:
             warn(uncovered(gaps))
         return _frame(table)
 
+    @public
     def export(
         self,
         format: Literal["csv", "markdown", "latex"],
@@ -115,6 +132,7 @@ class Run:
             write_text(path, text)
         return text
 
+    @public
     def write_report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the HTML report and return its path. Default: `report.html` in the run folder.
 
@@ -123,6 +141,7 @@ class Run:
         """
         return write_report(Snapshot(self._folder), path)
 
+    @public
     def best(self, metric: str, *, mode: Literal["max", "min"]) -> Best:
         """The config with the best mean, among those with a number from every split.
 
@@ -147,6 +166,7 @@ class Run:
             row["config"], snapshot.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]
         )
 
+    @public
     def wait(self) -> Run:
         """Return once no process works on the run any more.
 
@@ -157,8 +177,13 @@ class Run:
             time.sleep(_POLL_SECONDS)
         return self
 
+    @public
     def cancel(self) -> None:
-        """Ask whichever process works on the run to stop, and wait until it has. Done trials are kept."""
+        """Ask whichever process works on the run to stop, and wait until it has. Done trials are kept.
+
+        Example:
+            >>> load_run("runs/spleen").cancel()
+        """
         asked = None
         while self._folder.has_writer():
             writer = self._folder.writer().get("id")
@@ -182,6 +207,7 @@ def _frame(table: Table) -> pd.DataFrame:
     return pd.DataFrame(table.rows, columns=table.columns)
 
 
+@public
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder, finished or not.
 

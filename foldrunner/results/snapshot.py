@@ -6,8 +6,8 @@ import functools
 from collections import Counter, defaultdict
 from typing import Any
 
-from foldrunner.display import Labels
 from foldrunner.errors import ArgumentError, suggest
+from foldrunner.results.labels import Labels
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Config, changed_parts
 from foldrunner.store.states import TrialState, read_states

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,7 +29,7 @@ class Job:
         return self.trial.config.params | self.overrides
 
 
-def next_overrides(job: Job, ladder: list[dict[str, Any]]) -> dict[str, Any] | None:
+def next_overrides(job: Job, ladder: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     """The first rung past the job's own that changes a parameter."""
     rungs: list[dict[str, Any]] = [{}]
     for step in ladder:

@@ -239,6 +239,18 @@ class TrialFolder:
     def metrics_file(self) -> Path:
         return self.work / "metrics.json"
 
+    @property
+    def predictions_file(self) -> Path:
+        return self.work / "predictions.foldrunner"
+
+    @property
+    def hydra_folders_file(self) -> Path:
+        return self.work / "hydra-job.json"
+
+    def outcome_file(self, attempt: int) -> Path:
+        """What a Hydra job or a joblib call returned or raised. A killed attempt never passes on an earlier one's."""
+        return self.work / f"outcome-{attempt}.pickle"
+
     def write_input(self, content: bytes) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         files.publish(self.input_file, content, private=True)

@@ -43,10 +43,10 @@ def publishing(path: Path, *, durable: bool = True, private: bool = False, share
             file.flush()
             if durable:
                 os.fsync(file.fileno())
+        os.replace(draft, path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
-    os.replace(draft, path)
     if durable:
         _sync_folder(path.parent)
 

@@ -52,7 +52,10 @@ def payloads_of(manifest: Manifest) -> list[str]:
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self._manifest = self.path / "foldrunner.json"
+        self.manifest_file = self.path / "foldrunner.json"
+        self.summary_file = self.path / "summary.csv"
+        self.report_file = self.path / "report.html"
+        self.hydra_numbers_file = self.path / "foldrunner-jobs.json"
         self._lock = self.path / "foldrunner.lock"
         self._writer = self.path / "writer.json"
         self._cancel = self.path / "cancel.json"
@@ -104,7 +107,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             names = set(os.listdir(self.path))
             in_the_way = names & _OWN_NAMES if beside_others else names
-            if in_the_way and not names & {self._lock.name, self._manifest.name}:
+            if in_the_way and not names & {self._lock.name, self.manifest_file.name}:
                 raise FolderError(
                     f"{self.path} is not empty and is not a run folder, so it is left alone. "
                     "Pass a new or empty folder as out."
@@ -164,11 +167,11 @@ class RunFolder:
     # The plan
 
     def has_manifest(self) -> bool:
-        return self._manifest.exists()
+        return self.manifest_file.exists()
 
     def manifest(self) -> Manifest:
         try:
-            stored = files.read_json(self._manifest)
+            stored = files.read_json(self.manifest_file)
             if stored["format"] > FORMAT:
                 raise FolderError(
                     f"{self.path} has format {stored['format']}, written by foldrunner {stored.get('version')}. "
@@ -178,28 +181,24 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             raise FolderError(self._why_no_run()) from None
         except OSError as error:
-            raise FolderError(f"Cannot read {self._manifest}: {error.strerror}.") from None
+            raise FolderError(f"Cannot read {self.manifest_file}: {error.strerror}.") from None
         except DAMAGE as error:
-            raise FolderError(f"{self._manifest} is damaged ({type(error).__name__}: {error}).") from None
+            raise FolderError(f"{self.manifest_file} is damaged ({type(error).__name__}: {error}).") from None
 
     def _why_no_run(self) -> str:
         if not self.path.exists():
             return f"There is no folder {self.path}."
-        inside = sorted(self.path.glob(f"*/{self._manifest.name}"))
+        inside = sorted(self.path.glob(f"*/{self.manifest_file.name}"))
         hint = f" Did you mean {inside[-1].parent}?" if inside else ""
-        return f"{self.path} is not a run folder: it has no {self._manifest.name}.{hint}"
+        return f"{self.path} is not a run folder: it has no {self.manifest_file.name}.{hint}"
 
     def write_manifest(self, manifest: Manifest) -> None:
         """Call last: it makes the files that it names current, and drops payloads that nothing needs any more."""
-        files.publish_json(self._manifest, manifest.to_json())
+        files.publish_json(self.manifest_file, manifest.to_json())
         wanted = set(payloads_of(manifest)).union(*(task.submission.record.payloads for task in self.tasks.live()))
         for path in (self.path / "payloads").glob("*.pickle"):
             if path.stem not in wanted:
                 path.unlink()
-
-    @property
-    def summary_file(self) -> Path:
-        return self.path / "summary.csv"
 
     def _add(self, path: Path, *chunks: bytes | memoryview, private: bool = False) -> None:
         path.parent.mkdir(exist_ok=True)

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from foldrunner.safe_text import printable
+
 _BLOCK_BYTES = 2**20
 _OVERLAP_BYTES = 64 * 1024
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*\x07?|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
-
-
-def printable(text: str) -> str:
-    """Without colour codes or anything else that steers a terminal."""
-    return _TERMINAL_CODES.sub("", text)
 
 
 def last_lines(path: Path, count: int, width: int | None = 400) -> list[str]:

@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from foldrunner.errors import FolderError
@@ -23,11 +22,6 @@ class RawArray:
     dtype: str
     shape: tuple[int, ...]
     data: bytes | memoryview
-
-
-def predictions_file(folder: TrialFolder) -> Path:
-    """Among the trial's own files, so that a rerun sets it aside with them."""
-    return folder.work / "predictions.foldrunner"
 
 
 def write_predictions(folder: TrialFolder, indices: Sequence[int], values: Sequence[Any]) -> None:
@@ -50,14 +44,14 @@ def write_predictions(folder: TrialFolder, indices: Sequence[int], values: Seque
 
     encoded = [encode(value) for value in values]
     layout = [[array.dtype, array.shape, len(array.data)] for array in arrays]
-    with files.publishing(predictions_file(folder)) as file:
+    with files.publishing(folder.predictions_file) as file:
         file.write(files.to_json({"format": FORMAT, "indices": indices, "values": encoded, "arrays": layout}))
         file.writelines(array.data for array in arrays)
 
 
 def read_predictions(folder: TrialFolder, make_array: Callable[[RawArray], Any]) -> list[tuple[int, Any]] | None:
     """Each case's index with its value, or `None` if the trial saved none."""
-    path = predictions_file(folder)
+    path = folder.predictions_file
     arrays: list[Any] = []
 
     def decode(value: Any) -> Any:

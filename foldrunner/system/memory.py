@@ -37,6 +37,12 @@ def own_bytes() -> int | None:
     return (int(resident) - int(shared)) * mmap.PAGESIZE
 
 
+def total_bytes() -> int:
+    import psutil
+
+    return int(psutil.virtual_memory().total)
+
+
 def available_bytes() -> int:
     """What the machine has to spare, or the limit of this job or container if that is less."""
     import psutil

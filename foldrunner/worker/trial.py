@@ -104,7 +104,11 @@ class Trial:
         return payload.load_data(self._run.trial(PREPARE.id).shared_file) if self._spec.has_shared else None
 
     def report(self, step: float, **metrics: Any) -> None:
-        """Record progress. If the task returns `None`, the last value of each metric is its result."""
+        """Record progress. If the task returns `None`, the last value of each metric is its result.
+
+        Example:
+            >>> trial.report(epoch, loss=loss)
+        """
         position = as_number(step)
         if position is None or not math.isfinite(position):
             raise MetricError(f"report() takes the step first, as in report(epoch, loss=0.3), not {step!r}.")

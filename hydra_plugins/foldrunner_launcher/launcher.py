@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobReturn
@@ -11,43 +11,31 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from foldrunner.integrations.hydra.settings import SLURM_SETTINGS, launcher_node
-
-if TYPE_CHECKING:
-    from foldrunner.executors.base import Executor
+from foldrunner.integrations.hydra.settings import Settings, launcher_defaults
 
 
 class FoldrunnerLauncher(Launcher):
+    _on_slurm = False
+
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
-
-    def executor(self) -> Executor | None:
-        """Where trials run; `None` is this machine. A subclass keeps its own settings out of `super().__init__`."""
-        return None
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         from foldrunner.integrations.hydra.sweep import Sweep, reported_briefly
 
         with reported_briefly():
-            self._sweep = Sweep(self._settings, self.executor(), hydra_context, task_function, config)
+            settings = Settings.parse(self._settings, on_slurm=self._on_slurm)
+            self._sweep = Sweep(settings, hydra_context, task_function, config)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         return self._sweep.launch(job_overrides, initial_job_idx)
 
 
 class FoldrunnerSlurmLauncher(FoldrunnerLauncher):
-    def __init__(self, **settings: Any) -> None:
-        self._slurm = {name: settings.pop(name) for name in SLURM_SETTINGS if name in settings}
-        super().__init__(**settings)
-
-    def executor(self) -> Executor:
-        from foldrunner import Slurm
-
-        return Slurm(**self._slurm)
+    _on_slurm = True
 
 
-for _name, _node in {
-    "foldrunner": launcher_node(f"{__name__}.FoldrunnerLauncher"),
-    "foldrunner_slurm": launcher_node(f"{__name__}.FoldrunnerSlurmLauncher") | SLURM_SETTINGS,
-}.items():
+for _name, _kind in {"foldrunner": FoldrunnerLauncher, "foldrunner_slurm": FoldrunnerSlurmLauncher}.items():
+    _node = {"_target_": f"{__name__}.{_kind.__name__}", "_convert_": "all"}
+    _node |= launcher_defaults(on_slurm=_kind._on_slurm)
     ConfigStore.instance().store(group="hydra/launcher", name=_name, node=_node, provider="foldrunner")

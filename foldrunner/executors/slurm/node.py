@@ -12,10 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from foldrunner.display.progress import Progress
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, SlurmError
 from foldrunner.executors.slurm.jobs import remaining_job
 from foldrunner.options import Options
-from foldrunner.progress import Progress
+from foldrunner.results.publishing import publish_results
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.gpus import GpuPool, open_pool
@@ -91,7 +92,7 @@ class _Task:
         self._record = submission.record
         self._given = submission.record.tasks[number]
         self._manifest = submission.manifest()
-        self._options = replace(Options.parse(**self._manifest.options), n_jobs=self._record.trials_at_once)
+        self._options = replace(Options(**self._manifest.options), n_jobs=self._record.trials_at_once)
         self._log = _Log()
         self._scheduler: Scheduler | None = None
         self._terminated: float | None = None
@@ -249,8 +250,6 @@ class _Task:
         self._submission.write_ending(self._number, replace(ending, wrapping_up=True), own=True)
         try:
             if self._is_last():
-                from foldrunner.conductor import publish_results
-
                 publish_results(Snapshot(self._folder, as_writer=True))
         finally:
             self._submission.write_ending(self._number, ending, own=True)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from foldrunner.errors import FolderError, SlurmError
 from foldrunner.executors.base import Order, Outcome
 from foldrunner.executors.slurm import script
 from foldrunner.executors.slurm.jobs import stored_job
-from foldrunner.executors.slurm.settings import Slurm, given_options, to_stored, warning_seconds
+from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.executors.slurm.stored import to_stored
 from foldrunner.executors.slurm.waiting import Follower, command
 from foldrunner.options import Options
 from foldrunner.resume import Work
@@ -25,6 +27,13 @@ from foldrunner.system.interpreter import python_running
 from foldrunner.units import plural
 
 _ENTRY = "foldrunner.executors.slurm.entry"
+
+
+@contextlib.contextmanager
+def open_slurm(settings: Slurm, options: Options) -> Iterator[SlurmRunner]:
+    if not settings.dry_run and slurm.sbatch_path() is None:
+        raise SlurmError("There is no sbatch on the PATH. Make the call on a login node, or run without SLURM.")
+    yield SlurmRunner(settings, options)
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ class SlurmRunner:
         )
 
     def _divide(self, work: Work) -> Submission:
-        cluster = given_options(self.settings).get("clusters") or slurm.default_cluster()
+        cluster = script.given_options(self.settings).get("clusters") or slurm.default_cluster()
         site = slurm.site(cluster)
         size, largest = self.settings.trials_per_job, site.largest_array
         first = [[work.prepare]] if work.prepare else []
@@ -105,7 +114,7 @@ class SlurmRunner:
             arrays=[[0]] * len(first) + [numbers[at : at + largest] for at in range(0, len(numbers), largest)],
             trials_at_once=script.trials_at_once(self.settings, self.options, len(work.jobs)),
             max_requeues=self.settings.max_requeues,
-            warning_seconds=warning_seconds(self.settings),
+            warning_seconds=script.warning_seconds(self.settings),
             code=work.manifest.code,
             payloads=payloads_of(work.manifest),
         )

@@ -10,10 +10,10 @@ from typing import Any
 
 from submitit import SlurmExecutor
 
-from foldrunner.executors.slurm.settings import Slurm, given_options, minutes, warning_seconds
+from foldrunner.executors.slurm.settings import NAMED_OPTIONS, WARNING_REQUEST, Slurm
 from foldrunner.options import Options
 from foldrunner.system.slurm import LOG_PATTERN, WARNING_SIGNAL
-from foldrunner.units import MIB
+from foldrunner.units import MIB, parse_duration
 
 _HEADROOM = 512 * MIB  # for the scheduler, and so that a trial meets its own limit before the job meets SLURM's
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
@@ -34,6 +34,24 @@ class _ScriptWriter(SlurmExecutor):
 
     def script(self, command: str) -> str:
         return self._make_submission_file_text(command, uid="")
+
+
+def given_options(settings: Slurm) -> dict[str, Any]:
+    """All sbatch options that the user set, but for the time."""
+    named = {name: getattr(settings, name) for name in NAMED_OPTIONS if getattr(settings, name) is not None}
+    return {**(settings.sbatch or {}), **named}
+
+
+def _minutes(settings: Slurm) -> int | None:
+    return None if settings.time is None else math.ceil(parse_duration(settings.time, "time") / 60)
+
+
+def warning_seconds(settings: Slurm) -> int:
+    """How long before the time limit trials are asked to stop."""
+    if given := WARNING_REQUEST.fullmatch(given_options(settings).get("signal", "")):
+        return int(given[1])
+    limit = _minutes(settings)
+    return 120 if limit is None else min(300, max(20, limit * 6))
 
 
 def _gpus_per_trial(options: Options) -> int:
@@ -64,7 +82,7 @@ def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
     given = given_options(settings)
     made: dict[str, Any] = {
         "job-name": "foldrunner",
-        "time": minutes(settings),
+        "time": _minutes(settings),
         "output": LOG_PATTERN,
         "signal": f"B:{WARNING_SIGNAL}@{warning_seconds(settings)}",
         "requeue": None if "no-requeue" in given else True,

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from rich.console import Console, Group
-from rich.live import Live
-
 from foldrunner import display
-from foldrunner.display import plain
+from foldrunner.display import events, plain
+from foldrunner.display.stream import Stream
 from foldrunner.executors.base import Order, Outcome
+from foldrunner.results.labels import Labels
 from foldrunner.resume import Work
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.logs import last_lines
-from foldrunner.store.records import FAILED, OUT_OF_MEMORY, PREPARE, TrialRef
+from foldrunner.store.records import FAILED, PREPARE, TrialRef
 from foldrunner.store.states import TrialState, read_states
 from foldrunner.store.submissions import SubmissionFolder
 from foldrunner.store.tasks import Task
-from foldrunner.units import format_duration, plural
+from foldrunner.units import format_duration, format_metrics, plural
 
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.2, 2.0
-_TAIL_LINES = 15
 _MOST_ROWS = 20
 
 
@@ -32,18 +28,12 @@ def command(name: str, folder: RunFolder) -> str:
     return shlex.join(["foldrunner", name, str(folder.path)])
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True  # rich would exit
-
-
 class Follower:
     def __init__(self, order: Order) -> None:
         self._order = order
         self._folder = order.folder
         self._manifest = order.work.manifest
-        self._console = _Console(stderr=True, highlight=False)
-        self._table: Live | None = None
+        self._stream = Stream()
         self._open: dict[str, TrialRef] = {}
         self._submissions: set[SubmissionFolder] = set()
         self._counts: Counter[str] = Counter()
@@ -53,14 +43,11 @@ class Follower:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._table:
-            with contextlib.suppress(OSError, ValueError):
-                self._table.stop()
+        self._stream.close_table()
 
     def say(self, text: str, style: str = "", *, always: bool = False) -> None:
         if always or self._order.show_progress:
-            with contextlib.suppress(OSError, ValueError):  # a closed terminal must not end the wait
-                self._console.print(plain(text, style), soft_wrap=True)
+            self._stream.say(text, style)
 
     def expect(self, work: Work) -> None:
         self._manifest = work.manifest
@@ -70,9 +57,7 @@ class Follower:
         if work.prepare:
             self._open[PREPARE.id] = PREPARE
         self._counts.update(state.status for state in work.kept if state.status != "pending")
-        configs, splits = len({trial.config.id for trial in trials}), len({trial.split for trial in trials})
-        grid = f"{plural(configs, 'config')} x {plural(splits, 'split')} = " * (configs * splits == len(trials))
-        self.say(f"{grid}{plural(len(trials), 'trial')} in {self._folder.path}", "bold")
+        self.say(f"{events.grid_text(trials)} in {self._folder.path}", "bold")
         if done := sum(state.status == "done" for state in work.kept):
             self.say(f"Resuming: {done:,} done already.")
         if attached:
@@ -89,12 +74,9 @@ class Follower:
 
     def wait(self, take_more: Callable[[], None]) -> Outcome:
         """Until no task of the folder is left. Only files are read this often; the queue is asked more rarely."""
-        console, pause = self._console, _FIRST_POLL_SECONDS
-        if self._order.show_progress and console.is_terminal and not console.is_dumb_terminal:
-            self._table = Live(
-                console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
-            )
-            self._table.start()
+        pause = _FIRST_POLL_SECONDS
+        if self._order.show_progress:
+            self._stream.open_table()
         while True:
             tasks, before = self._folder.tasks.look(), len(self._open)
             self._follow(tasks)
@@ -129,8 +111,8 @@ class Follower:
         running = [state for state in states if state.status == "running"]
         for notice in writer.get("notices", []):
             self._say_once(notice, always=True)
-        if self._table:
-            self._draw(self._table, running, writer.get("waiting_for"))
+        if self._stream.has_table:
+            self._draw(running, writer.get("waiting_for"))
         elif writer.get("waiting_for") and not running:
             self._say_once(f"Waiting for {writer['waiting_for']}")
 
@@ -142,35 +124,26 @@ class Follower:
     def _close(self, state: TrialState) -> None:
         trial, result = self._open.pop(state.trial.id), state.result
         if result.status in FAILED:
-            lines = [f"{result.status} {trial.describe()}: {result.error}"]
-            lines += [f"  {result.diagnosis}"] * bool(result.status in OUT_OF_MEMORY and result.diagnosis)
-            if state.latest:
-                lines += [f"  | {line}" for line in last_lines(state.latest.log, _TAIL_LINES)]
-                lines.append(f"  log: {state.latest.log}")
-            self.say("\n".join(lines), "red", always=True)
+            events.tell_of_failure(self._stream, trial, result, state.latest)
         elif result.status == "done":
-            took = format_duration(result.seconds or 0)
-            self.say(f"done {trial.describe()} in {took} {display.metrics_text(result.metrics, 4)}".rstrip())
+            self.say(events.done_text(trial, result))
         if not trial.is_prepare:
             self._counts[result.status] += 1
             self._order.on_end(trial, result)
 
     def _tally(self) -> str:
-        total = self._counts.total() + len(self._open.keys() - {PREPARE.id})
-        others = [f", {count:,} {status}" for status, count in self._counts.items() if status != "done"]
-        return f"{self._counts['done']:,} of {total:,} done{''.join(others)}"
+        return events.tally_text(self._counts, self._counts.total() + len(self._open.keys() - {PREPARE.id}))
 
-    def _draw(self, table: Live, running: Sequence[TrialState], waiting_for: str | None) -> None:
-        labels, rows = display.Labels(self._manifest.configs, self._manifest.splits), []
+    def _draw(self, running: Sequence[TrialState], waiting_for: str | None) -> None:
+        labels, rows = Labels(self._manifest.configs, self._manifest.splits), []
         for state in running[:_MOST_ROWS]:
             if state.latest and (spec := state.latest.spec_if_sound()):
                 report, config = state.latest.last_report(), state.trial.config
-                latest = (report.step, display.metrics_text(report.metrics)) if report else ("-", "-")
+                latest = (report.step, format_metrics(report.metrics)) if report else ("-", "-")
                 seconds = format_duration(max(0.0, time.time() - spec.started))
                 rows.append((labels.config(config) or config.id, labels.split(spec.split), spec.host, *latest, seconds))
         headers = ("config", "fold", "node", "step", "latest", "time")
         parts = [display.table(headers, rows, flexible=("config", "latest"))] if rows else []
         footer = plain(f"{self._tally()}, {len(running):,} running", "bold")
         waiting = [plain(f"Waiting for {waiting_for}", "dim")] if waiting_for else []
-        with contextlib.suppress(OSError, ValueError):
-            table.update(Group(*parts, footer, *waiting), refresh=True)
+        self._stream.draw(*parts, footer, *waiting)

@@ -13,11 +13,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from foldrunner.checks import plain_json
 from foldrunner.errors import ArgumentError, warn
 from foldrunner.integrations.hydra.job import change_config
 from foldrunner.integrations.hydra.settings import DEFAULT_FOLD_KEY, Settings
 from foldrunner.integrations.hydra.variables import copy_by_reference, variables_read
-from foldrunner.plan.configs import make_config, plain_json
+from foldrunner.plan.configs import make_config
 from foldrunner.plan.digest import Digester, is_secret_name
 from foldrunner.plan.splits import Split
 from foldrunner.store.records import Config
@@ -80,8 +81,8 @@ class Composer:
         self._master = master
         self._settings = settings
         self._splits = splits
-        self._has_cv = settings.splitting["cv"] is not None
-        self._has_data = settings.splitting["data"] is not None
+        self._has_cv = settings.splitting.cv is not None
+        self._has_data = settings.data is not None
         self._launcher = OmegaConf.to_container(master.hydra.launcher, resolve=True)
 
     def job(self, overrides: Sequence[str]) -> Job:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -16,11 +15,10 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from foldrunner.integrations.handover import hand_over, load_input
 from foldrunner.store import files
-from foldrunner.worker.handover import hand_over, load_input
+from foldrunner.store.attempts import TrialFolder
 from foldrunner.worker.trial import Trial
-
-_FOLDERS_FILE = "hydra-job.json"
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,9 @@ def run_app(trial: Trial, app: TaskFunction) -> dict[str, float] | None:
     return hand_over(trial, lambda: _run(trial, app, job), job.hidden_variables)
 
 
-def job_folders(trial_dir: Path) -> dict[str, str]:
+def job_folders(folder: TrialFolder) -> dict[str, str]:
     """`output_dir` and `working_dir`, once the job has started."""
-    return files.read_json_if_sound(trial_dir / _FOLDERS_FILE)
+    return files.read_json_if_sound(folder.hydra_folders_file)
 
 
 def change_config(config: DictConfig, changes: dict[str, Any]) -> None:
@@ -53,7 +51,7 @@ def _run(trial: Trial, app: TaskFunction, job: JobInput) -> Any:
     change_config(job.config, trial._spec.overrides)
     callbacks = job.context.callbacks
     callbacks.callbacks = [
-        _FolderNote(trial.dir),
+        _FolderNote(trial._folder.trial),
         *(_new_callback(job, index) if sent is None else sent for index, sent in enumerate(callbacks.callbacks)),
     ]
     ended = run_job(
@@ -79,8 +77,8 @@ def _new_callback(job: JobInput, index: int) -> Any:
 class _FolderNote(Callback):
     """Leads from a trial to its Hydra folder, whose name only `run_job` works out."""
 
-    def __init__(self, trial_dir: Path) -> None:
-        self._file = trial_dir / _FOLDERS_FILE
+    def __init__(self, folder: TrialFolder) -> None:
+        self._file = folder.hydra_folders_file
 
     def on_job_start(self, config: DictConfig, **_: Any) -> None:
         files.publish_json(self._file, {"output_dir": config.hydra.runtime.output_dir, "working_dir": os.getcwd()})

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
 
 from foldrunner.errors import FolderError
 from foldrunner.store import files
+from foldrunner.store.folder import RunFolder
 
 
 class Numbering:
-    def __init__(self, sweep_dir: Path) -> None:
-        self._file = sweep_dir / "foldrunner-jobs.json"
+    def __init__(self, folder: RunFolder) -> None:
+        self._file = folder.hydra_numbers_file
         self._numbers: dict[str, int] = files.read_json_if_sound(self._file)
 
     def assign(self, names: Sequence[str], first: int) -> list[int]:

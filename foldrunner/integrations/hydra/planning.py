@@ -36,13 +36,13 @@ class Planner:
         self._context.callbacks = copy.copy(context.callbacks)
         self._context.callbacks.callbacks = _sendable(context.callbacks.callbacks, master)
         self._packer = Packer(guarded_script(), in_inputs=(self._singletons, self._context))
-        plan = make_plan(functools.partial(run_app, app=app), packer=self._packer, **settings.splitting)
+        plan = make_plan(functools.partial(run_app, app=app), settings.data, settings.splitting, packer=self._packer)
         spec = replace(plan.task.spec, name=getattr(app, "__qualname__", type(app).__name__))
         # The app is all there is to the task, and this label means more to its author.
         code = {"the app" if label == "captured value app" else label: part for label, part in plan.task.code.items()}
         del code["task"]
         code |= _resolver_code(self._singletons["omegaconf_resolvers"])
-        names_folds = settings.splitting["cv"] is None and plan.data is None
+        names_folds = settings.splitting.cv is None and plan.data is None
         self._plan = replace(plan, task=replace(plan.task, spec=spec, code=code), splits_may_grow=names_folds)
         self.splits = plan.splits
 

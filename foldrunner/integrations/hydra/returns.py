@@ -13,10 +13,10 @@ from hydra.errors import CompactHydraException
 from omegaconf import flag_override
 
 from foldrunner.errors import FoldrunnerError, suggest
+from foldrunner.integrations.handover import TrialFailed, failure_of, returned_value
 from foldrunner.integrations.hydra.composing import Job
 from foldrunner.integrations.hydra.job import change_config, job_folders
 from foldrunner.store.states import TrialState
-from foldrunner.worker.handover import TrialFailed, failure_of, returned_value
 
 
 class LauncherError(CompactHydraException, FoldrunnerError):
@@ -39,7 +39,7 @@ def job_return(job: Job, states: Sequence[TrialState], metric: str | list[str] |
 
 def _described(job: Job, first: TrialState) -> JobReturn:
     """Built here and not sent back, since the app may have resolved its own copy of the config, secrets and all."""
-    config, folders = copy.deepcopy(job.composed), job_folders(first.folder.work)
+    config, folders = copy.deepcopy(job.composed), job_folders(first.folder)
     if not job.is_cross_validated:
         change_config(config, first.result.overrides)
     elif folders:

@@ -2,56 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.errors import ArgumentError, suggest
-from foldrunner.options import Options, flag
+from foldrunner.declaring import declared_in, refuse_unknown, take
+from foldrunner.errors import ArgumentError
+from foldrunner.executors.slurm.settings import OF_ONE_CALL, Slurm
+from foldrunner.options import Options, Policy, Splitting
 
 DEFAULT_FOLD_KEY = "fold"
-_OF_SPLITS = {
-    "data": None,
-    "cv": None,
-    "groups": None,
-    "stratify": None,
-    "allow_leakage": False,
-    "repeats": 1,
-    "seed": 0,
-}
-_OF_SWEEP = {"fold_key": DEFAULT_FOLD_KEY, "metric": None, "rerun": "failed", "on_change": "rerun", "progress": True}
-# Those of `Slurm`, which is too slow to import here. A sweeper needs its results, so the launcher always waits.
-SLURM_SETTINGS: dict[str, Any] = {
-    **dict.fromkeys(("partition", "time", "account", "qos", "constraint", "gres")),
-    "setup": [],
-    "sbatch": {},
-    "trials_per_job": 1,
-    "max_requeues": 5,
-}
 
 
-def _defaults() -> dict[str, Any]:
-    return asdict(Options()) | _OF_SPLITS | _OF_SWEEP
-
-
-def launcher_node(target: str) -> dict[str, Any]:
-    return {"_target_": target, "_convert_": "all", **_defaults()}
+def launcher_defaults(*, on_slurm: bool) -> dict[str, Any]:
+    shared = declared_in(Options, Splitting, Policy, *[Slurm] * on_slurm)
+    defaults = {name: list(one.default) if one.default == () else one.default for name, one in shared.items()}
+    defaults |= {"data": None, "fold_key": DEFAULT_FOLD_KEY, "metric": None, "on_change": "rerun"}
+    if on_slurm:
+        defaults["sbatch"] = {}  # so that an override can add to it
+    return {name: default for name, default in defaults.items() if name not in OF_ONE_CALL}
 
 
 @dataclass(frozen=True)
 class Settings:
     options: Options
-    splitting: dict[str, Any]  # arguments of make_plan, which checks them
+    splitting: Splitting
+    policy: Policy
+    executor: Slurm | None
+    data: Any
     fold_key: str
     metric: str | list[str] | None
-    rerun: Any
-    on_change: Any
-    progress: bool
 
     @classmethod
-    def parse(cls, given: dict[str, Any]) -> Settings:
-        defaults = _defaults()
-        for name in sorted(given.keys() - defaults.keys()):
-            raise ArgumentError(f"There is no setting hydra.launcher.{name}. {suggest(name, defaults)}")
+    def parse(cls, given: dict[str, Any], *, on_slurm: bool) -> Settings:
+        defaults = launcher_defaults(on_slurm=on_slurm)
+        refuse_unknown(given, defaults, prefix="hydra.launcher.")
         values = defaults | given
         fold_key, metric = values["fold_key"], values["metric"]
         if not (isinstance(fold_key, str) and fold_key):
@@ -59,12 +43,5 @@ class Settings:
         names = metric if isinstance(metric, list) else [metric]
         if metric is not None and not (names and all(isinstance(name, str) for name in names)):
             raise ArgumentError(f"metric={metric!r} must be the name of a metric, or a list of names.")
-        return cls(
-            Options.parse(**{name: values[name] for name in asdict(Options())}),
-            {name: values[name] for name in _OF_SPLITS},
-            fold_key,
-            metric,
-            values["rerun"],
-            values["on_change"],
-            flag(values["progress"], "progress"),
-        )
+        executor = take(Slurm, values) if on_slurm else None
+        return cls(take(Options, values), take(Splitting, values), take(Policy, values), executor, **values)

@@ -7,7 +7,6 @@ import functools
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, setup_globals
@@ -15,18 +14,18 @@ from hydra.experimental.callback import Callback
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from foldrunner.cli.status import summary_view, terminal
-from foldrunner.conductor import Conductor, conduct, publish_results
+from foldrunner.conductor import Conductor, conduct
+from foldrunner.display import terminal
+from foldrunner.display.summary import summary_view
 from foldrunner.errors import FolderError, FoldrunnerError
-from foldrunner.executors.base import Executor
 from foldrunner.integrations.hydra.composing import Composer, Job
 from foldrunner.integrations.hydra.numbering import Numbering
 from foldrunner.integrations.hydra.planning import Planner
 from foldrunner.integrations.hydra.returns import LauncherError, job_return
 from foldrunner.integrations.hydra.settings import Settings
 from foldrunner.results.caveats import caveats, unfinished
+from foldrunner.results.publishing import publish_results
 from foldrunner.results.snapshot import Snapshot
-from foldrunner.resume import Policy
 from foldrunner.store.states import read_states
 from foldrunner.units import plural
 
@@ -45,17 +44,9 @@ def reported_briefly() -> Iterator[None]:
 
 
 class Sweep:
-    def __init__(
-        self,
-        settings: dict[str, Any],
-        executor: Executor | None,
-        context: HydraContext,
-        app: TaskFunction,
-        master: DictConfig,
-    ) -> None:
-        self._settings = Settings.parse(settings)
-        self._policy = Policy.parse(self._settings.rerun, self._settings.on_change)
-        self._executor = executor
+    def __init__(self, settings: Settings, context: HydraContext, app: TaskFunction, master: DictConfig) -> None:
+        self._settings = settings
+        self._has_run_a_batch = False
         self._context = context
         self._app = app
         self._master = master
@@ -88,9 +79,9 @@ class Sweep:
         sweep_dir = str(self._master.hydra.sweep.dir)  # first, so that the jobs' configs get its ${now:...}
         jobs = [self._composer.job(overrides) for overrides in job_overrides]
         conductor = self._hold.conductor or self._open(sweep_dir)
-        self._number(jobs, Numbering(conductor.folder.path), first_number)
+        self._number(jobs, Numbering(conductor.folder), first_number)
         outcome = conductor.run(self._planner.plan(jobs))
-        self._policy = replace(self._policy, continues=True)
+        self._has_run_a_batch = True
 
         manifest, asked = conductor.folder.manifest(), {trial.id for job in jobs for trial in job.trials}
         trials = [trial for trial in manifest.trials() if trial.id in asked]
@@ -103,9 +94,9 @@ class Sweep:
         return [job_return(job, [states[trial.id] for trial in job.trials], self._settings.metric) for job in jobs]
 
     def _open(self, sweep_dir: str) -> Conductor:
-        options, progress = self._settings.options, self._settings.progress
+        options, policy, executor = self._settings.options, self._settings.policy, self._settings.executor
         return self._hold.take(
-            conduct(sweep_dir, options, self._policy, progress=progress, executor=self._executor, beside_others=True)
+            conduct(sweep_dir, options, policy, executor=executor, beside_others=True, continues=self._has_run_a_batch)
         )
 
     def _number(self, jobs: Sequence[Job], numbering: Numbering, first: int) -> None:

@@ -7,13 +7,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foldrunner.display import number
 from foldrunner.results.export import readable_summary
-from foldrunner.results.output import write_text
 from foldrunner.results.report.page import headline, page_content
 from foldrunner.results.snapshot import Snapshot
-from foldrunner.store.logs import printable
-from foldrunner.units import format_duration, format_size, plural
+from foldrunner.safe_text import printable
+from foldrunner.store.output import write_text
+from foldrunner.units import format_duration, format_number, format_size, plural
 
 if TYPE_CHECKING:
     import jinja2
@@ -33,22 +32,14 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number=number, size=format_size, duration=format_duration, plural=plural, printable=printable
+        number=format_number, size=format_size, duration=format_duration, plural=plural, printable=printable
     )
     return environment
 
 
 def write_report(snapshot: Snapshot, path: str | os.PathLike[str] | None = None) -> Path:
-    """Write the report atomically, by default as `report.html` in the run folder.
-
-    Raises:
-        FolderError: The file cannot be written.
-
-    Example:
-        >>> write_report(Snapshot(folder, as_writer=True))
-    """
     page = _templates().get_template("report.html").render(page_content(snapshot))
-    return write_text(snapshot.folder.path / "report.html" if path is None else path, page)
+    return write_text(snapshot.folder.report_file if path is None else path, page)
 
 
 def notebook_table(snapshot: Snapshot) -> str:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from foldrunner.display import metrics_text
 from foldrunner.results.caveats import caveats
 from foldrunner.results.report.curves import learning_curves
 from foldrunner.results.report.memory import memory_timelines
@@ -18,6 +17,7 @@ from foldrunner.results.snapshot import Snapshot
 from foldrunner.store.logs import last_lines
 from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
+from foldrunner.units import format_metrics
 
 _MOST_FAILURES = 30
 _MOST_TRIAL_ROWS = 1000
@@ -64,7 +64,7 @@ def page_content(snapshot: Snapshot) -> dict[str, Any]:
             Failure(state, "\n".join(last_lines(state.latest.log, _LOG_LINES)) if state.latest else "")
             for state in failed[:_MOST_FAILURES]
         ],
-        "trials": [(state, metrics_text(state.result.metrics, 4)) for state in ordered[:_MOST_TRIAL_ROWS]],
+        "trials": [(state, format_metrics(state.result.metrics, 4)) for state in ordered[:_MOST_TRIAL_ROWS]],
         "provenance": {"foldrunner": manifest.version, **manifest.provenance},
         "written": time.strftime("%Y-%m-%d %H:%M %Z"),
     }

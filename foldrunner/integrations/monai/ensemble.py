@@ -11,8 +11,9 @@ import torch
 from monai.networks.utils import one_hot
 from monai.transforms.post.array import MeanEnsemble, VoteEnsemble
 
+from foldrunner.boundary import public
+from foldrunner.checks import choice
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest
-from foldrunner.options import choice
 from foldrunner.results.run import Best, Run
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.store.folder import RunFolder
@@ -29,6 +30,7 @@ class FoldEnsemble(torch.nn.Module):
         >>> labels = FoldEnsemble([first, second, third], "vote")(images).argmax(dim=1)
     """
 
+    @public
     def __init__(
         self, members: Sequence[torch.nn.Module], method: Method = "mean", activation: Activation | None = None
     ) -> None:
@@ -54,6 +56,7 @@ class FoldEnsemble(torch.nn.Module):
         return one_hot(torch.stack([torch.as_tensor(vote(case)) for case in cases]), channels)
 
 
+@public
 def load_ensemble(
     run: Run | str | os.PathLike[str],
     build: Callable[[dict[str, Any]], torch.nn.Module],

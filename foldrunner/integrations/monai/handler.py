@@ -8,14 +8,12 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from foldrunner.boundary import public
 from foldrunner.errors import ArgumentError
-from foldrunner.integrations.ensemble import FoldEnsemble, load_ensemble
+from foldrunner.integrations.monai.engine_state import EngineState
 from foldrunner.worker.checkpoints import Restart
-from foldrunner.worker.engine_state import EngineState
 from foldrunner.worker.metrics import as_number
 from foldrunner.worker.trial import Trial, current_trial
-
-__all__ = ["FoldEnsemble", "TrialHandler", "load_ensemble"]
 
 _CHECKPOINTED: weakref.WeakSet[Trial] = weakref.WeakSet()
 
@@ -40,6 +38,7 @@ class TrialHandler:
         >>> TrialHandler(trial, save={"model": model, "adam": adam}).attach(ignite_engine)
     """
 
+    @public
     def __init__(
         self,
         trial: Trial | None = None,
@@ -62,6 +61,7 @@ class TrialHandler:
         self._has_started = False
 
     def attach(self, engine: Engine) -> None:
+        """MONAI calls this for each of its `train_handlers`."""
         engine.add_event_handler(Events.STARTED, self._go_last)
 
     def _go_last(self, engine: Engine) -> None:

@@ -1,4 +1,4 @@
-"""Gives a trial its input, and brings its return value or exception back to the parent. Needs no Hydra."""
+"""For Hydra and joblib: gives a trial its input, and brings its return value or exception back to the parent."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import re
 import types
 import zlib
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -42,7 +41,7 @@ def run_input(trial: Trial) -> dict[str, float] | None:
 
 def hand_over(trial: Trial, work: Callable[[], Any], hidden: Collection[str] = ()) -> dict[str, float] | None:
     """Stores what `work` returns or raises, without the values of the `hidden` variables. Gives the metrics in it."""
-    file, pid = _file(trial.dir, trial.attempt), os.getpid()
+    file, pid = trial._folder.trial.outcome_file(trial.attempt), os.getpid()
 
     def store(outcome: Any) -> None:
         if os.getpid() == pid:  # and not a fork that came back here too
@@ -85,12 +84,8 @@ def failure_of(state: TrialState) -> Exception:
     return TrialFailed(f"{state.trial.describe()}: {state.status}{cause}{log}")
 
 
-def _file(trial_dir: Path, attempt: int) -> Path:
-    return trial_dir / f"outcome-{attempt}.pickle"  # so that a killed attempt never passes on an earlier one's
-
-
 def _load(state: TrialState) -> Any:
-    with open(_file(state.folder.work, state.attempts), "rb") as file:
+    with open(state.folder.outcome_file(state.attempts), "rb") as file:
         return _Unpickler(file).load()
 
 

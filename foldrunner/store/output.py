@@ -1,32 +1,26 @@
-"""Writing a report or an export where the user asks."""
+"""Writing a report, a table or splits where the user asks."""
 
 from __future__ import annotations
 
 import os
-import uuid
 from pathlib import Path
 
 from foldrunner.errors import FolderError
-from foldrunner.store.files import publish
+from foldrunner.store.files import publishing
 from foldrunner.store.folder import RunFolder
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> Path:
     """Atomic, also when a run's end and `foldrunner report` write the same file at once."""
     target = Path(os.path.realpath(os.path.expanduser(path)))
-    # `publish` allows one writer per path, so each writer publishes under a name of its own.
-    own = target.parent / f".foldrunner-{uuid.uuid4().hex}"
     try:
         if target.exists() and not target.is_file():
             raise FolderError(f"{path} is {'a folder' if target.is_dir() else 'not a file'}. Name the file to write.")
-        if target == RunFolder(target.parent)._manifest:
+        if target == RunFolder(target.parent).manifest_file:
             raise FolderError(f"{path} is the name of the plan, which belongs to the run. Name another file.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        publish(own, text.encode(errors="backslashreplace"), durable=False)
-        try:
-            os.replace(own, target)
-        finally:
-            own.unlink(missing_ok=True)
+        with publishing(target, durable=False, shared=True) as file:
+            file.write(text.encode(errors="backslashreplace"))
     except OSError as error:
         raise FolderError(f"Cannot write {path}: {error.strerror}.") from None
     return target

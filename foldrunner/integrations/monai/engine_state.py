@@ -1,4 +1,4 @@
-"""Finds, captures and restores all that an Ignite engine needs to go on. Imported only with the MONAI handler."""
+"""Finds, captures and restores all that an Ignite engine needs to go on."""
 
 from __future__ import annotations
 

@@ -1,0 +1,56 @@
+"""Gives a command a flag for each declared option."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from foldrunner.cli.words import read_option
+from foldrunner.declaring import Option, OptionGroup, declared_in
+from foldrunner.executors.slurm.settings import Slurm
+
+_Command = Callable[..., None]
+
+
+def flag_of(name: str, option: Option) -> str:
+    return option.switch or f"--{name.replace('_', '-')}"
+
+
+def with_flags(*groups: type[OptionGroup]) -> Callable[[_Command], _Command]:
+    """The command gets those that were given in its parameter `given`, which also marks their place in the help."""
+    declared = declared_in(*groups)
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def read(**values: Any) -> None:
+            typed = {name: values.pop(name) for name in declared}
+            given = {
+                name: not declared[name].default if declared[name].switch else read_option(name, value)
+                for name, value in typed.items()
+                if value is not None and value != []
+            }
+            command(given=given, **values)
+
+        parameters: list[inspect.Parameter] = []
+        for own in inspect.signature(command, eval_str=True).parameters.values():
+            added = [_parameter(name, option) for name, option in declared.items()] if own.name == "given" else [own]
+            parameters += [parameter.replace(kind=own.KEYWORD_ONLY) for parameter in added]
+        read.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return read
+
+    return decorate
+
+
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    flag, text = flag_of(name, option), "SLURM: " * (name in declared_in(Slurm)) + option.help
+    if option.typed is bool and not option.switch:
+        text += f" Default: {'on' if option.default else 'off'}."
+        flag += f"/--no-{flag[2:]}"
+    elif option.default not in (None, ()) and not option.switch:
+        text += f" Default: {option.default}."
+    annotation: Any = Annotated[option.typed | None, typer.Option(flag, help=text, show_default=False)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,0 +1,27 @@
+"""Short names for a run's configs and splits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from foldrunner.store.records import Config, SplitInfo
+
+
+class Labels:
+    """A config is named by the parameters that vary in the run."""
+
+    def __init__(self, configs: Sequence[Config], splits: Sequence[SplitInfo]) -> None:
+        first = configs[0].params if configs else {}
+        names = {name for config in configs for name in config.params}
+        self._varying = {
+            name
+            for name in names
+            if any(repr(config.params.get(name, ...)) != repr(first.get(name, ...)) for config in configs)
+        }
+        self._repeated = any(split.repeat for split in splits)
+
+    def config(self, config: Config) -> str:
+        return " ".join(f"{name}={value}" for name, value in config.params.items() if name in self._varying)
+
+    def split(self, split: SplitInfo) -> str:
+        return f"{split.repeat}/{split.fold}" if self._repeated else str(split.fold)

@@ -1,0 +1,28 @@
+"""Users' text stays text: it steers no terminal, and no spreadsheet runs it."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from typing import Any
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*\x07?|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+
+
+def printable(text: str) -> str:
+    """Without colour codes or anything else that steers a terminal."""
+    return _TERMINAL_CODES.sub("", text)
+
+
+def without_formula(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    if isinstance(value, (list, dict)):
+        return json.dumps(value, ensure_ascii=False)
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def encodable(text: str) -> str:
+    """With escapes for what the standard output cannot encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
