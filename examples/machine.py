@@ -1,11 +1,15 @@
 """What the memory examples share: a budget that they run into within seconds, on a GPU or without one."""
 
-from foldrunner.system.nvml import open_driver
+import functools
+import json
+import subprocess
+import sys
 
 
+@functools.cache
 def count_cards() -> int:
-    with open_driver() as driver:
-        return len(driver.cards)
+    facts = subprocess.check_output([sys.executable, "-m", "foldrunner", "doctor", "--json"])
+    return len(json.loads(facts)["cards"])
 
 
 def small_budget() -> dict[str, str]:

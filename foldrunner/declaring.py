@@ -34,12 +34,14 @@ def option(default: Any, check: Check | None, help: str, typed: Any = str, switc
 
 @dataclass(frozen=True)
 class OptionGroup:
-    """Its values are checked as it is made. `None` stands for the default."""
+    """Its values are checked as it is made. `None` passes only where the default is `None` or empty."""
 
     def __post_init__(self) -> None:
         for name, declared in declared_in(type(self)).items():
-            value = declared.default if getattr(self, name) is None else getattr(self, name)
-            if value is not None and declared.check:
+            value = getattr(self, name)
+            if value is None and declared.default in (None, ()):
+                value = declared.default
+            elif declared.check:
                 value = declared.check(value, name)
             object.__setattr__(self, name, value)
 

@@ -84,3 +84,12 @@ def suggest(wrong: object, known: Iterable[object]) -> str:
     if near:
         return f"Did you mean {names[near[0]]!r}?"
     return f"Known: {listing(map(repr, names.values()))}." if names else "There are none."
+
+
+def suggest_file(missing: str | os.PathLike[str]) -> str:
+    """A sentence that offers the nearest name in the same folder."""
+    folder, name = os.path.split(missing)
+    with contextlib.suppress(OSError):
+        if near := difflib.get_close_matches(name, os.listdir(folder or os.curdir), n=1):
+            return f"Did you mean {near[0]!r}?"
+    return "Check the path."

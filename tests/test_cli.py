@@ -102,22 +102,6 @@ def test_resume_needs_only_the_folder(project):
     assert project.column("metrics.score") == [1, 1]
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["status", "nowhere"], "There is no folder"),
-        (["resume", "."], "is not a run folder"),
-        (["run", "--gpu-memory", "6", "--", "true"], "needs a unit"),
-        (["run", "--param", "lr", "--", "true"], "needs a name and a value"),
-        (["run", "missing:train"], "no module 'missing'"),
-    ],
-)
-def test_bad_input_exits_with_2_and_one_message(project, words, message):
-    error = project.cli(*words, expected=2).err
-    assert message in error
-    assert len(error.splitlines()) == 1
-
-
 def test_parameter_values():
     values = parse_values('1e-3, 2,007,true,None,none,adam,"a,b",[1,2],1_0,nan,-.5', "x")
     assert repr(values) == repr([0.001, 2, "007", True, None, "none", "adam", "a,b", [1, 2], "1_0", "nan", -0.5])

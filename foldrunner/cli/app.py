@@ -13,6 +13,7 @@ import typer
 
 from foldrunner import __version__
 from foldrunner.cli.flags import with_flags
+from foldrunner.cli.words import require_task
 from foldrunner.declaring import declared_in
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning
 from foldrunner.executors.slurm.settings import Slurm
@@ -175,6 +176,8 @@ def main() -> None:
     warnings.formatwarning = plain_format
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if sys.argv[1:2] == ["run"]:
+            require_task(sys.argv[2:])
         app(prog_name="foldrunner")
     except FoldrunnerError as error:
         print(f"Error: {error}", file=sys.stderr)

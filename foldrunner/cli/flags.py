@@ -46,7 +46,9 @@ def with_flags(*groups: type[OptionGroup]) -> Callable[[_Command], _Command]:
 
 
 def _parameter(name: str, option: Option) -> inspect.Parameter:
-    flag, text = flag_of(name, option), "SLURM: " * (name in declared_in(Slurm)) + option.help
+    flag, text = flag_of(name, option), option.help
+    if name in declared_in(Slurm):
+        text = f"SLURM: {text[0].lower()}{text[1:]}"
     if option.typed is bool and not option.switch:
         text += f" Default: {'on' if option.default else 'off'}."
         flag += f"/--no-{flag[2:]}"

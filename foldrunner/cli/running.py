@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ import typer
 from foldrunner.api import run_folds
 from foldrunner.cli.documents import as_document, print_json
 from foldrunner.cli.flags import flag_of
-from foldrunner.cli.words import named, parse_values
+from foldrunner.cli.words import TASK_NAME, named, parse_values
 from foldrunner.conductor import conduct
 from foldrunner.declaring import declared_in, take
 from foldrunner.display import terminal
@@ -37,7 +36,7 @@ def start(
     sys.path.insert(0, os.getcwd())
     del sys.argv[1:]  # the plan stores these for the task, but they are ours, and --setup may hold a secret
     chosen: str | Command
-    if len(task) == 1 and re.fullmatch(r"[^\s]+:[\w.]+", task[0]):
+    if len(task) == 1 and TASK_NAME.fullmatch(task[0]):
         if patterns:
             raise ArgumentError("--metric reads a command's output. A function returns its metrics instead.")
         chosen = task[0]

@@ -11,6 +11,7 @@ from typing import Any
 from foldrunner.errors import ArgumentError
 from foldrunner.options import RERUN_WORDS
 
+TASK_NAME = re.compile(r"\S+:[^\W\d][\w.]*")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # so that 007 stays text
 
@@ -83,3 +84,12 @@ def _value(text: str, option: str) -> Any:
         except ValueError:
             pass
     return text
+
+
+def require_task(words: Sequence[str]) -> None:
+    """Of the words after `run`. Without `--`, a script's own options would be taken for ours."""
+    if words and not any(word in ("--", "--help") or TASK_NAME.fullmatch(word) for word in words):
+        raise ArgumentError(
+            "Name the task as MODULE:FUNCTION, or put -- before its command, "
+            "as in: foldrunner run --cv 5 -- python train.py --fold {fold}"
+        )

@@ -30,11 +30,23 @@ def done_text(trial: TrialRef, result: Result) -> str:
     return f"done {trial.describe()} in {took} {format_metrics(result.metrics, 4)}".rstrip()
 
 
-def tell_of_failure(stream: Stream, trial: TrialRef, result: Result, attempt: AttemptFolder | None) -> None:
-    number = f", attempt {attempt.number}" if attempt else ""
-    stream.say(f"{result.status} {trial.describe()}{number}: {result.error}", "red")
-    if result.diagnosis and (result.status in OUT_OF_MEMORY or result.diagnosis.startswith("leak")):
-        stream.say(f"  {result.diagnosis}", "yellow")
-    if attempt:
-        tail = [f"  | {line}" for line in last_lines(attempt.log, _TAIL_LINES)]
-        stream.say("\n".join([*tail, f"  log: {attempt.log}"]))
+class Failures:
+    """A mistake in the task fails every trial alike, so a log's end is not shown twice in a row."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._last_tail: list[str] = []
+
+    def tell(self, trial: TrialRef, result: Result, attempt: AttemptFolder | None) -> None:
+        number = f", attempt {attempt.number}" if attempt else ""
+        self._stream.say(f"{result.status} {trial.describe()}{number}: {result.error}", "red")
+        if result.diagnosis and (result.status in OUT_OF_MEMORY or result.diagnosis.startswith("leak")):
+            self._stream.say(f"  {result.diagnosis}", "yellow")
+        if attempt is None:
+            return
+        tail = last_lines(attempt.log, _TAIL_LINES)
+        if tail and tail == self._last_tail:
+            self._stream.say(f"  log, which ends like the last: {attempt.log}")
+        else:
+            self._stream.say("\n".join([*(f"  | {line}" for line in tail), f"  log: {attempt.log}"]))
+        self._last_tail = tail

@@ -31,6 +31,7 @@ class Progress:
     def __init__(self, *, shown: bool) -> None:
         self._shown = shown
         self._stream = Stream()
+        self._failures = events.Failures(self._stream)
         self._counts: Counter[str] = Counter()
         self._trials: list[TrialRef] = []
         self._startup = self._busy = 0.0
@@ -102,7 +103,7 @@ class Progress:
             if self._shown or result.sequel == "on_oom":
                 self._stream.say(f"{trial.describe()} {_sequel_text(attempt, result, again)}", "yellow")
         elif result.status in FAILED:
-            events.tell_of_failure(self._stream, trial, result, attempt.folder)
+            self._failures.tell(trial, result, attempt.folder)
             if again:
                 self._stream.say("  It will be tried again.")
         elif self._shown and result.status == "done":

@@ -2,7 +2,7 @@
 
 Example:
     >>> with joblib.parallel_config(backend="foldrunner", gpu_memory="4GiB"):
-    ...     scores = cross_validate(model, X, y)
+    ...     scores = cross_validate(classifier, X, y)
 """
 
 from __future__ import annotations

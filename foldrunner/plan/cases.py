@@ -97,6 +97,7 @@ class Cases:
                 try:
                     values.append(source(case))
                 except Exception as error:
+                    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # the user's frames
                     raise DataError(f"{self.place(index)}: the {argument} function failed with {error!r}") from error
         elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1) > 0:
             values = list(source.to_numpy() if is_instance(source, "pandas", "DataFrame") else source)

@@ -11,7 +11,7 @@ from json import dumps
 from typing import Any
 
 from foldrunner.boundary import public
-from foldrunner.errors import ArgumentError, TaskError, suggest
+from foldrunner.errors import ArgumentError, TaskError, suggest, suggest_file
 from foldrunner.plan import sources, syntax
 from foldrunner.store.records import Code, CodePart, Config
 from foldrunner.system.project import is_project_file
@@ -110,13 +110,14 @@ def check(command: Command, configs: Sequence[Config], *, has_data: bool) -> Non
         raise ArgumentError("{train} and {val} are files of cases, so the run needs data.")
     program = command.argv[0]
     if not _placeholders(program) and not shutil.which(program):
-        reason = "is not executable" if os.path.exists(program) else "was not found"
-        raise TaskError(f"The program {program!r} {reason}. Give each argument as its own item, program first.")
+        if os.path.isfile(program):
+            raise TaskError(f"{program!r} is not executable. Put its interpreter before it, as in: python {program}")
+        raise TaskError(f"The program {program!r} was not found. Give each argument as its own item, program first.")
     script = command.argv[1] if len(command.argv) > 1 else ""
     is_script = script.endswith((".py", ".sh")) and script[0] != "-" and not _placeholders(script)
     is_interpreter = re.match(r"python|(ba|z)?sh$|torchrun", os.path.basename(program))
     if is_interpreter and is_script and not os.path.exists(script):
-        raise TaskError(f"There is no script {script!r} in {os.getcwd()}.")
+        raise TaskError(f"There is no script {script!r} in {os.getcwd()}. {suggest_file(script)}")
 
 
 def unused(command: Command, configs: Sequence[Config]) -> Collection[str]:

@@ -98,7 +98,10 @@ def _check_name(name: str, finder: sources.ModuleFinder) -> None:
     module, attribute = match.groups()
     spec = finder.find(module)
     if spec is None:
-        raise TaskError(f"The task {name!r} cannot be imported: there is no module {module!r} on the import path.")
+        raise TaskError(
+            f"The task {name!r} cannot be imported: there is no module {module!r} on the import path. "
+            "Start in the folder that holds it, or add that folder to PYTHONPATH."
+        )
     if not spec.origin or not spec.origin.endswith(".py"):
         return
     try:

@@ -105,7 +105,7 @@ class Run:
         Warns unless each config and repeat predicts every case exactly once.
 
         Example:
-            >>> best = run.best("accuracy", mode="max")
+            >>> best = run.best("dice", mode="max")
             >>> run.predictions().query("config == @best.config")["prediction"]
         """
         table, gaps = predictions_table(self._warn_of_caveats())
@@ -137,7 +137,7 @@ class Run:
         """Write the HTML report and return its path. Default: `report.html` in the run folder.
 
         Example:
-            >>> webbrowser.open(run.write_report().as_uri())
+            >>> print(run.write_report().as_uri())
         """
         return write_report(Snapshot(self._folder), path)
 

@@ -23,7 +23,9 @@ def command_metrics(folder: AttemptFolder, patterns: Mapping[str, str]) -> dict[
     metrics |= _from_file(folder.trial.metrics_file)
     found = last_matches(folder.log, patterns)
     for name in sorted(patterns.keys() - found.keys() - metrics.keys()):
-        raise MetricError(f"the pattern for {name!r} matched nothing in its output: {patterns[name]}")
+        raise MetricError(
+            f"the pattern for {name!r} matched nothing in its output. Compare it with the log: {patterns[name]}"
+        )
     return as_metrics(metrics | found)
 
 

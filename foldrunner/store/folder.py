@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foldrunner.errors import FolderError
+from foldrunner.errors import FolderError, suggest_file
 from foldrunner.store import files
 from foldrunner.store.attempts import DAMAGE, TrialFolder
 from foldrunner.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo
@@ -187,7 +187,7 @@ class RunFolder:
 
     def _why_no_run(self) -> str:
         if not self.path.exists():
-            return f"There is no folder {self.path}."
+            return f"There is no folder {self.path}. {suggest_file(self.path)}"
         inside = sorted(self.path.glob(f"*/{self.manifest_file.name}"))
         hint = f" Did you mean {inside[-1].parent}?" if inside else ""
         return f"{self.path} is not a run folder: it has no {self.manifest_file.name}.{hint}"

@@ -9,7 +9,6 @@ import os
 import select
 import sys
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -21,17 +20,15 @@ from foldrunner.system.memory import own_resident_peak
 from foldrunner.worker import payload
 from foldrunner.worker.allocator import watch_allocator
 from foldrunner.worker.checkpoints import Restart
-from foldrunner.worker.failures import memory_failure
+from foldrunner.worker.failures import failed_by
 from foldrunner.worker.imports import watch_imports
 from foldrunner.worker.leaving import leave
-from foldrunner.worker.metrics import MetricError, returned_metrics
+from foldrunner.worker.metrics import returned_metrics
 from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
 from foldrunner.worker.seeding import seed_everything
 from foldrunner.worker.signals import watch_for_sigterm
 from foldrunner.worker.trial import Trial, current_trial
 from foldrunner.worker.variables import pin_cards
-
-_MAX_ERROR_CHARACTERS = 2000
 
 
 def adopt(start: dict[str, Any]) -> None:
@@ -93,7 +90,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        result = _failure(error)
+        result = failed_by(error)
         if result.status in OUT_OF_MEMORY:
             with contextlib.suppress(MemoryError):
                 trial._note_findings(trial._inspector.after_failure(error))
@@ -126,19 +123,3 @@ def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
 
     run_prepare(task, trial.data, trial._folder.trial.shared_file)
     return {}
-
-
-def _failure(error: BaseException) -> Result:
-    frames = error.__traceback__
-    ours = os.path.dirname(__file__)
-    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
-        frames = frames.tb_next
-    with contextlib.suppress(OSError, ValueError):  # the log's disk may be full, or stderr closed
-        traceback.print_exception(type(error), error, frames)
-    if isinstance(error, SystemExit):
-        return Result("error", error=f"the task called sys.exit({error.code!r}) instead of returning")
-    if isinstance(error, MetricError):
-        return Result("error", error=str(error))
-    text = "".join(traceback.format_exception_only(type(error), error)).strip()
-    wrapped = "".join(traceback.format_exception_only(error.__cause__)) if error.__cause__ else ""
-    return Result(memory_failure(text + wrapped) or "error", error=text[:_MAX_ERROR_CHARACTERS])

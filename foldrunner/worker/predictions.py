@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from foldrunner.checks import is_instance
 from foldrunner.errors import FoldrunnerError
 from foldrunner.store.attempts import TrialFolder
 from foldrunner.store.predictions import RawArray, write_predictions
@@ -31,12 +32,8 @@ def save_predictions(folder: TrialFolder, values: Any, val_indices: list[int] | 
     write_predictions(folder, val_indices, [_storable(value) for value in per_case])
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def _without_torch(value: Any) -> Any:
-    if not _is_instance(value, "torch", "Tensor"):
+    if not is_instance(value, "torch", "Tensor"):
         return value
     tensor = value.detach().cpu()
     if "numpy" not in sys.modules:
@@ -49,7 +46,7 @@ def _without_torch(value: Any) -> Any:
 
 def _per_case(values: Any) -> list[Any]:
     values = _without_torch(values)
-    if _is_instance(values, "pandas", "DataFrame"):
+    if is_instance(values, "pandas", "DataFrame"):
         return list(values.to_dict("records"))
     is_scalar = not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0
     if is_scalar or isinstance(values, (str, bytes, Mapping, Set)):
@@ -62,9 +59,9 @@ def _per_case(values: Any) -> list[Any]:
 
 def _storable(value: Any) -> Any:
     value = _without_torch(value)
-    if _is_instance(value, "numpy", "ndarray") and value.ndim and value.dtype.kind in "biufc":
+    if is_instance(value, "numpy", "ndarray") and value.ndim and value.dtype.kind in "biufc":
         return RawArray(value.dtype.str, value.shape, value.tobytes())
-    if _is_instance(value, "numpy", "ndarray") or _is_instance(value, "numpy", "generic"):
+    if is_instance(value, "numpy", "ndarray") or is_instance(value, "numpy", "generic"):
         value = value.tolist()
     if value is None or isinstance(value, (bool, str)):
         return value
@@ -74,7 +71,7 @@ def _storable(value: Any) -> Any:
         return os.path.abspath(os.fsdecode(value))
     if isinstance(value, (list, tuple)):
         return [_storable(item) for item in value]
-    if isinstance(value, Mapping) or _is_instance(value, "pandas", "Series"):
+    if isinstance(value, Mapping) or is_instance(value, "pandas", "Series"):
         return {_key(key): _storable(item) for key, item in value.items()}
     raise PredictionError(
         f"A prediction cannot be or hold a {type(value).__name__}. Use numbers, text, arrays, tensors, paths, "

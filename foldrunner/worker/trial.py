@@ -146,7 +146,7 @@ class Trial:
         """Keep one value per validation case, in order, for `Run.predictions()`.
 
         Example:
-            >>> trial.save_predictions(model.predict(X[trial.val_indices]))
+            >>> trial.save_predictions(classifier.predict(X[trial.val_indices]))
         """
         predictions.save_predictions(self._folder.trial, values, self.val_indices)
 

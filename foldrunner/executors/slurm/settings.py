@@ -118,7 +118,7 @@ class Slurm(OptionGroup):
     gres: str | None = option(None, _text, "Generic resources, as in gpu:a100:1.")
     setup: str | Sequence[str] = option((), _setup_lines, "A shell line to run before the trials.", list[str])
     sbatch: Mapping[str, Any] | None = option(
-        None, _other_options, "NAME=VALUE or NAME: any other option of sbatch.", list[str]
+        None, _other_options, "Any other option of sbatch, as NAME=VALUE or NAME.", list[str]
     )
     trials_per_job: int = option(1, whole_number, "Trials to pack into one job.", int)
     max_requeues: int = option(5, count, "How often a job may be requeued.", int)

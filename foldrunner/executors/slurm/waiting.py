@@ -34,6 +34,7 @@ class Follower:
         self._folder = order.folder
         self._manifest = order.work.manifest
         self._stream = Stream()
+        self._failures = events.Failures(self._stream)
         self._open: dict[str, TrialRef] = {}
         self._submissions: set[SubmissionFolder] = set()
         self._counts: Counter[str] = Counter()
@@ -124,7 +125,7 @@ class Follower:
     def _close(self, state: TrialState) -> None:
         trial, result = self._open.pop(state.trial.id), state.result
         if result.status in FAILED:
-            events.tell_of_failure(self._stream, trial, result, state.latest)
+            self._failures.tell(trial, result, state.latest)
         elif result.status == "done":
             self.say(events.done_text(trial, result))
         if not trial.is_prepare:

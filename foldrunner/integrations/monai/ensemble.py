@@ -82,7 +82,7 @@ def load_ensemble(
         key: Where the state dict is, if the file holds several things.
 
     Example:
-        >>> ensemble = load_ensemble(run, build_unet, config=run.best("dice", mode="max")).to("cuda")
+        >>> ensemble = load_ensemble(run, build_network, config=run.best("dice", mode="max")).to(images.device)
         >>> probabilities = sliding_window_inference(images, (96, 96, 96), 4, ensemble)
     """
     ensemble = FoldEnsemble([], method, activation)

@@ -34,8 +34,8 @@ class TrialHandler:
         loss: Takes the engine's output and gives the loss, if it is not the output itself or under `"loss"`.
 
     Example:
-        >>> SupervisedTrainer(..., train_handlers=[TrialHandler(trial)]).run()
-        >>> TrialHandler(trial, save={"model": model, "adam": adam}).attach(ignite_engine)
+        >>> handlers = [TrialHandler(trial)]
+        >>> SupervisedTrainer(trial.device, 10, loader, model, adam, loss_function, train_handlers=handlers).run()
     """
 
     @public
@@ -61,7 +61,11 @@ class TrialHandler:
         self._has_started = False
 
     def attach(self, engine: Engine) -> None:
-        """MONAI calls this for each of its `train_handlers`."""
+        """MONAI calls this for each of its `train_handlers`.
+
+        Example:
+            >>> TrialHandler(trial, save={"model": model, "adam": adam}).attach(ignite_engine)
+        """
         engine.add_event_handler(Events.STARTED, self._go_last)
 
     def _go_last(self, engine: Engine) -> None:

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from foldrunner.errors import DataError, suggest
+from foldrunner.errors import DataError, suggest_file
 from foldrunner.plan.names import quoted
 
 MAX_BYTES = 256 * 2**20
@@ -41,8 +41,7 @@ def read_bytes(path: Path) -> bytes:
     except DataError:
         raise
     except FileNotFoundError:
-        near = suggest(path.name, (other.name for other in path.parent.glob("*")))
-        raise DataError(f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}") from None
+        raise DataError(f"There is no file {path}. {suggest_file(path)}") from None
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     refuse_large(path, len(content))
