@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 # Tests start hundreds of interpreters, which would each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo tutorial benchmark test test-with-slurm lint
+.PHONY: install demo tutorial benchmark test test-docs test-with-slurm lint
 
 install: $(INSTALLED)
 
@@ -25,11 +26,14 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/speed
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(PYTEST) -m "not documented" $(PYTEST_ARGS)
+
+test-docs: $(INSTALLED)
+	$(PYTEST) -m documented $(PYTEST_ARGS)
 
 # Needs Debian and root: it installs SLURM if that is missing, and starts a cluster for the tests.
 test-with-slurm: $(INSTALLED)
-	tests/support/with-slurm $(BIN)/python $(PYTEST_ARGS)
+	tests/support/with-slurm $(MAKE) test
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -5,9 +6,12 @@ from pathlib import Path
 
 import pytest
 from support.machine import GpuMachine
-from support.project import Project
+from support.project import Project, exclusive
 
 TESTS = Path(__file__).parent
+# Tests run side by side, and idle threads that spin would take the cores from them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
 @pytest.fixture(autouse=True)
@@ -17,13 +21,15 @@ def project(tmp_path, monkeypatch, request):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
-    if not request.node.get_closest_marker("gpu"):
+    has_card = request.node.get_closest_marker("gpu")
+    if not has_card:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     folder = Project(tmp_path / "project", tmp_path / "outputs")
-    yield folder
-    for process in folder.processes:
-        process.kill()
-        process.wait()
+    with exclusive(__file__) if has_card else contextlib.nullcontext():
+        yield folder
+        for process in folder.processes:
+            process.kill()
+            process.wait()
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ cluster = clusters.cluster
 @pytest.fixture(params=["local", "forkserver", "slurm"])
 def executor(request, monkeypatch):
     if request.param == "forkserver":
-        monkeypatch.setitem(run_folds.__kwdefaults__, "start_method", "forkserver")
+        monkeypatch.setitem(run_folds.__wrapped__.__kwdefaults__, "start_method", "forkserver")
     if request.param != "slurm":
         return None
     request.getfixturevalue("cluster")
@@ -113,7 +113,7 @@ def test_batches_add_up_and_each_is_waited_for(executor):
 
     with conduct(
         "run",
-        Options(gpus=0, start_method=run_folds.__kwdefaults__["start_method"]),
+        Options(gpus=0, start_method=run_folds.__wrapped__.__kwdefaults__["start_method"]),
         Policy(),
         executor=executor,
     ) as conductor:

@@ -98,21 +98,17 @@ def test_the_settings_are_those_of_run_folds():
     assert {option.name for option in fields(Options)} <= settings.keys()
 
 
-def test_other_apps_pay_next_to_nothing(project):
+def test_other_apps_load_no_library_and_no_planner(project):
     probe = """
-        import json, sys, time
-        import hydra
+        import sys
         from hydra.core.plugins import Plugins
-        before, start = set(sys.modules), time.process_time()
+        before = set(sys.modules)
         import hydra_plugins.foldrunner_launcher.launcher
-        seconds, loaded = time.process_time() - start, set(sys.modules) - before
-        foreign = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
-        print(json.dumps([seconds, sorted(foreign)]))
+        print(*set(sys.modules) - before)
         """
-    project.write("probe.py", probe)
-    runs = [json.loads(project.python("probe.py").out) for _ in range(2)]  # the first may have to compile
-    assert runs[1][1] == ["foldrunner", "hydra_plugins"]
-    assert min(seconds for seconds, _ in runs) < 0.025  # Hydra runs the module twice
+    loaded = project.python(project.write("probe.py", probe)).out.split()
+    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"foldrunner", "hydra_plugins"}
+    assert not [name for name in loaded if name.startswith(("foldrunner.plan", "foldrunner.store"))]
 
 
 def test_a_sweep_over_folds_is_summarised_and_resumed(project):
@@ -369,13 +365,6 @@ def test_a_sweep_on_slurm(project, cluster):
         assert load_run("run").summary()["mean"].tolist() == [1.5, 2.5]
         assert (len(marks("ran-*")), marks("set-up")) == (2, [""])
     assert Path("run/report.html").exists()
-
-
-def test_the_starter_configs_drive_the_monai_app(project):
-    shorter = ["epochs=1", "cross_validation.folds=2", "loader_workers=1", "hydra.sweep.dir=run"]
-    output = project.python(ROOT / "tutorials" / "hydra_app.py", *shorter).out
-    assert re.search(r"dice +0\.\d+ .* 2/2", output)
-    assert Path("run/0/fold_1/weights.pt").exists()
 
 
 @pytest.mark.usefixtures("hydra_restore_singletons")

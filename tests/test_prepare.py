@@ -30,8 +30,7 @@ def test_prepare_runs_once_and_a_trials_writes_stay_its_own():
 def test_tensors_and_script_classes_are_mapped_too(project):
     project.study(
         """
-        import dataclasses, torch
-        from monai.data import MetaTensor
+        import dataclasses
         from foldrunner.system.memory import own_bytes
 
         @dataclasses.dataclass
@@ -40,11 +39,14 @@ def test_tensors_and_script_classes_are_mapped_too(project):
             others: list
 
         def prepare(data):
+            import torch
+            from monai.data import MetaTensor
             whole = torch.arange(2000.0)
             image = MetaTensor(torch.ones(25 * MIB), affine=2 * torch.eye(4), meta={"name": "a"})
             return Cache(image, [whole, whole[1000:], torch.ones(3, dtype=torch.bfloat16), torch.empty(0)])
 
         def train(trial):
+            import monai, torch
             before, cache = own_bytes(), trial.shared
             assert type(cache) is Cache and cache.image.meta["name"] == "a" and cache.image.affine[0, 0] == 2
             whole, view, small, empty = cache.others

@@ -43,7 +43,7 @@ def method(request):
     return f"start_method={request.param!r}"
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", pytest.param("SIGKILL", marks=pytest.mark.torch)])
 def test_no_descendant_outlives_the_parent(project, name, method):
     loader = """
     import torch

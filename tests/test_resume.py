@@ -163,6 +163,7 @@ def test_changes_that_do_not_count(project):
     assert not load_run("run").summary()["mixed"].any()
 
 
+@pytest.mark.torch
 def test_a_monai_script_with_unseeded_objects_resumes(project):
     project.write_study(
         """

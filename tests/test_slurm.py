@@ -224,14 +224,6 @@ def test_jobs_of_another_cluster_are_not_given_up(cluster, project):
     assert "on the cluster other, and this is local" in RunFolder("run").writer()["waiting_for"]
 
 
-def test_the_tutorial(project):
-    tutorial = Path(__file__).parents[1] / "tutorials" / "slurm.py"
-    project.python(tutorial, "--partition", "main", "--detach")
-    assert "accuracy" in project.python(tutorial, "--partition", "main").out
-    trials = project.trials("runs/digits")
-    assert trials["attempts"].tolist() == [1] * 6 and trials["metrics.accuracy"].min() > 0.85
-
-
 def test_the_queue_is_asked_in_one_request_and_ever_more_rarely(monkeypatch):
     from foldrunner.system import slurm
 

@@ -3,7 +3,7 @@
 The T1 image and tissue maps are the ICBM 152 Nonlinear Symmetrical atlas (2009a) of the McConnell Brain
 Imaging Centre, Montreal Neurological Institute, as it ships inside nilearn. Nothing is downloaded.
 
-    make tutorial
+    python tutorials/brain_mri.py
 """
 
 import numpy as np

@@ -2,10 +2,10 @@
 
 Run it on a login node, in a folder that the nodes share:
 
-    python tutorials/slurm.py --partition cpu --dry-run   # print the scripts
-    python tutorials/slurm.py --partition cpu --detach    # submit and return
-    foldrunner status runs/digits                         # any time later
-    python tutorials/slurm.py --partition cpu             # attach, wait and print the table
+    python tutorials/slurm.py --dry-run   # print the scripts
+    python tutorials/slurm.py --detach    # submit and return
+    foldrunner status runs/digits         # any time later
+    python tutorials/slurm.py             # attach, wait and print the table
 """
 
 import argparse

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from support.project import exclusive
+
 
 def eventually(condition, seconds=120):
     """Like `wait_for`, at a pace that suits conditions that start a program."""
@@ -42,11 +44,12 @@ class Cluster:
 def cluster(monkeypatch):
     named = os.environ.get("FOLDRUNNER_TEST_CLUSTER")
     if not named:
-        pytest.skip("no SLURM test cluster is named: see docs/slurm.md")
+        pytest.skip("no SLURM test cluster is named: see docs/testing.md")
     assert (Path(named) / ".local-slurm").exists(), f"{named} was not made by tests/support/local-slurm"
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
         monkeypatch.delenv(name)
     cluster = Cluster(Path(named))
     monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
-    yield cluster
-    cluster.clear()
+    with exclusive(Path(named) / ".local-slurm"):
+        yield cluster
+        cluster.clear()

@@ -1,5 +1,7 @@
 """A user's folder, in which scripts and commands run as real processes."""
 
+import contextlib
+import fcntl
 import subprocess
 import sys
 import textwrap
@@ -11,6 +13,14 @@ from support.inside import wait_for
 
 _HEAD = "import os, subprocess, sys, time\nfrom foldrunner import *\nfrom support.inside import *\n"
 FOLDRUNNER = [sys.executable, "-m", "foldrunner"]
+
+
+@contextlib.contextmanager
+def exclusive(path):
+    """Tests run side by side, but only one at a time may have the cluster or a real card."""
+    with open(path) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 class Process(subprocess.Popen):

@@ -15,6 +15,5 @@ sbatch: {}
 trials_per_job: 1
 max_requeues: 5
 
-gpus: 1
 cpus: 4
 memory: 16GiB

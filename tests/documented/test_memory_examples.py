@@ -9,8 +9,8 @@ import pytest
 from foldrunner import load_run
 from foldrunner.store.folder import RunFolder
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-pytestmark = pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+pytestmark = [pytest.mark.documented, pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")]
 
 
 class Example:

@@ -1,4 +1,8 @@
+import pytest
+
 from foldrunner import load_run
+
+pytestmark = pytest.mark.documented
 
 
 def test_the_demo_learns_and_ends_with_its_table(project):

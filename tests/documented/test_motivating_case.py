@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 from support.inside import MIB
+
+pytestmark = pytest.mark.documented
 
 TRAINERS = """
 import gc, json, sys
