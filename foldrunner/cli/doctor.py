@@ -7,9 +7,9 @@ from typing import Any
 
 import typer
 
-from foldrunner import display
 from foldrunner.cli.documents import print_json
 from foldrunner.display import plain, terminal
+from foldrunner.display.tables import Table
 from foldrunner.errors import GpuError
 from foldrunner.system import host, memory, slurm
 from foldrunner.system.ledger import Ledger
@@ -118,7 +118,7 @@ def _print(facts: dict[str, Any]) -> None:
             for index, card in enumerate(facts["cards"])
         ]
         headers = ("GPU", "name", "free", "total", "trials", "enforcement")
-        console.print(display.table(headers, rows, flexible=("name", "enforcement")))
+        console.print(Table(headers, rows, flexible=("name", "enforcement")))
         for advice in dict.fromkeys(card["advice"] for card in facts["cards"] if card["advice"]):
             console.print(plain(advice, "yellow"))
     console.print(plain(f"Host: {facts['cores']} cores, {format_size(facts['memory'])} of memory"))

@@ -6,11 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rich.table import Table
-
-from foldrunner import display
 from foldrunner.cli.documents import print_json
 from foldrunner.display import plain, terminal
+from foldrunner.display.tables import Table
 from foldrunner.errors import ArgumentError
 from foldrunner.options import Splitting
 from foldrunner.plan.build import SplitData, split_data
@@ -68,7 +66,7 @@ def _balance_table(balance: list[dict[str, Any]], repeated: bool) -> Table:
     def classes(row: dict[str, Any]) -> str:
         return encodable(", ".join(f"{name}: {count}" for name, count in row["val_classes"].items()))
 
-    return display.table(
+    return Table(
         [*(key.replace("_", " ") for key in keys), "val classes"],
         ([*(row[key] for key in keys), classes(row)] for row in balance),
         flexible=("val classes",),

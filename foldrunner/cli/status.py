@@ -15,6 +15,7 @@ from foldrunner import display
 from foldrunner.cli.documents import as_document, print_json
 from foldrunner.display import plain, terminal
 from foldrunner.display.summary import summary_view
+from foldrunner.display.tables import Table
 from foldrunner.errors import listing
 from foldrunner.results.caveats import caveats
 from foldrunner.results.labels import Labels
@@ -64,7 +65,7 @@ def _status_view(snapshot: Snapshot) -> RenderableType:
         shown = sorted(states, key=lambda state: (state.status != "running", state.status not in FAILED))[:_MOST_ROWS]
     rows = [_row(state, labels, writer.get("memory", {})) for state in shown]
     headers = ("trial", "config", "status", "metrics", "memory", "time")
-    parts += ["", display.table(headers, rows, flexible=("config", "metrics"))]
+    parts += ["", Table(headers, rows, headings=["config"], flexible=["metrics"])]
     if len(shown) < len(states):
         parts.append(plain(f"and {len(states) - len(shown):,} more trials: see --json"))
     if snapshot.metric_names:

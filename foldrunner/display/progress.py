@@ -11,6 +11,7 @@ from pathlib import Path
 from foldrunner import display
 from foldrunner.display import events, plain
 from foldrunner.display.stream import Stream
+from foldrunner.display.tables import Table
 from foldrunner.results.labels import Labels
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.gpus import GpuPool
@@ -144,7 +145,7 @@ class Progress:
         if self._seconds[None] and running:
             work = sum(left or 0 for left in lefts) + queued * statistics.fmean(self._seconds[None])
             footer += f"; about {format_duration(max(work / len(running), *(left or 0 for left in lefts)))} left"
-        parts = [display.table(headers, rows, flexible=("config", "latest"))] if rows else []
+        parts = [Table(headers, rows, headings=["config"], flexible=["latest"])] if rows else []
         waiting = [plain(f"Waiting for {waiting_for}", "dim")] if waiting_for else []
         self._stream.draw(*parts, plain(footer, "bold"), *waiting)
 
