@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKS ?= not documented and not slow
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
@@ -26,14 +27,14 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/speed
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not documented" $(PYTEST_ARGS)
+	$(PYTEST) -m "$(MARKS)" $(PYTEST_ARGS)
 
 test-docs: $(INSTALLED)
 	$(PYTEST) -m documented $(PYTEST_ARGS)
 
 # Needs Debian and root: it installs SLURM if that is missing, and starts a cluster for the tests.
 test-with-slurm: $(INSTALLED)
-	tests/support/with-slurm $(MAKE) test
+	tests/support/with-slurm $(MAKE) test MARKS="not documented"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

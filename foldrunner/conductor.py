@@ -117,6 +117,9 @@ class Conductor:
         for needed in (old.task.cwd, *([] if old.task.kind == "command" else [old.task.python])):
             if not os.path.exists(needed):
                 raise FolderError(f"The run used {needed}, which is not there now. Make the same call again to resume.")
+        for file, digest in old.task.script.items():
+            if sources.file_part("script", file).digest not in (digest, "missing"):
+                warn(f"{file} has been edited, but resume runs it as it was stored. For the new code, run the script.")
         new = replace(
             old, configs=[config for config in old.configs if config.requested], options=asdict(self._options)
         )

@@ -70,4 +70,4 @@ _OTHER_NAMES = {
 
 
 def suggest_option(name: str, known: Mapping[str, Any]) -> str:
-    return suggest(_OTHER_NAMES[name] if _OTHER_NAMES.get(name, "") in known else name, known)
+    return suggest(_OTHER_NAMES[name] if _OTHER_NAMES.get(name, "") in known else name, known, most=len(known))

@@ -77,13 +77,13 @@ def listing(items: Iterable[object], most: int = 8, separator: str = ", ") -> st
     return separator.join(texts[:most]) + rest
 
 
-def suggest(wrong: object, known: Iterable[object]) -> str:
+def suggest(wrong: object, known: Iterable[object], most: int = 8) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = {str(name).casefold(): str(name) for name in known}
     near = difflib.get_close_matches(str(wrong).casefold(), names, n=1)
     if near:
         return f"Did you mean {names[near[0]]!r}?"
-    return f"Known: {listing(map(repr, names.values()))}." if names else "There are none."
+    return f"Known: {listing(map(repr, names.values()), most)}." if names else "There are none."
 
 
 def suggest_file(missing: str | os.PathLike[str]) -> str:

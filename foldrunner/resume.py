@@ -36,6 +36,7 @@ class Work:
     jobs: list[Job]
     kept: list[TrialState]  # asked for, but not to be run
     prepare: Job | None = None  # to be done before any job
+    note: str | None = None  # on done trials that run again unasked
 
 
 def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases: Cases | None) -> None:
@@ -105,7 +106,7 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
     current = _with_imported(folder, call.code, [*earlier, *names])
     changes = {name: changed_parts(folder.code(name), current) for name in names}
 
-    jobs, kept, stale = [], [], []
+    jobs, kept, stale, replaced = [], [], [], []
     for state in states:
         done = state.status == "done"
         changed = (
@@ -117,18 +118,24 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
             _is_wanted(state, policy.rerun) or (done and changed and policy.on_change == "rerun")
         ):
             jobs.append(_next_job(state, bool(changed), policy))
+            replaced += [changed] * bool(done and changed)
             continue
         kept += [state] * (state.trial.id in asked)
         stale += [changed] * bool(done and changed)
     if stale and policy.on_change == "refuse":
         raise FolderError(
-            f"{plural(len(stale), 'done trial')} in {folder.path} came from other code. "
-            f"Changed: {listing(sorted(set().union(*stale)))}.\n"
+            f"{_of_other_code(stale, folder)}\n"
             "Pass on_change='rerun' to train them again, on_change='keep' to keep them marked as mixed, "
             "or another folder as out."
         )
     prepare = _prepare_job(folder, manifest, call, policy) if jobs and manifest.prepare else None
-    return Work(manifest, current, call.prepare_code, jobs, kept, prepare)
+    note = f"{_of_other_code(replaced, folder)} They run again." if replaced else None
+    return Work(manifest, current, call.prepare_code, jobs, kept, prepare, note)
+
+
+def _of_other_code(changes: list[list[str]], folder: RunFolder) -> str:
+    changed = listing(sorted(set().union(*changes)))
+    return f"{plural(len(changes), 'done trial')} in {folder.path} came from other code. Changed: {changed}."
 
 
 def _is_wanted(state: TrialState, rerun: str | frozenset[str]) -> bool:

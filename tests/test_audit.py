@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sklearn.model_selection import KFold, TimeSeriesSplit
 
-from foldrunner import Command, FoldrunnerWarning
+from foldrunner import FoldrunnerWarning
 from foldrunner.errors import DataError
 from foldrunner.options import Splitting
 from foldrunner.plan.build import make_plan, split_data
@@ -16,7 +16,7 @@ CASES = [{"image": f"{n}.nii.gz", "patient": f"P{n % 4}", "kind": "ab"[n // 4]} 
 
 
 def audit(data, **options):
-    return make_plan(Command(["true"]), data, Splitting(**options)).audit
+    return make_plan("support.slurm_trials:seeded", data, Splitting(**options)).audit
 
 
 def warned(data, **options):

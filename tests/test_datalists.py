@@ -50,7 +50,7 @@ def write(tmp_path):
 
 
 def plan(data, **options):
-    return make_plan(Command(["true"]), data, Splitting(**options))
+    return make_plan("support.slurm_trials:seeded", data, Splitting(**options))
 
 
 def validated(plan):

@@ -25,6 +25,7 @@ def watched(values, name="ram", **limits):
     return timeline
 
 
+@pytest.mark.slow
 def test_accuracy_on_generated_timelines(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     from diagnosis import judge_generated

@@ -296,6 +296,7 @@ def test_the_allocator_is_capped_under_the_budget_and_what_it_refuses_is_reporte
     assert "(fold 0): 3" in process.err
 
 
+@pytest.mark.slow
 def test_torchrun_trials_get_two_cards_a_port_and_a_cap_per_rank(project, gpus):
     cards = [gpus.add(), gpus.add()]
     project.write("site/sitecustomize.py", "import os\nos.environ['THEIR_SITECUSTOMIZE'] = str(os.getpid())")

@@ -250,6 +250,7 @@ def test_fail_fast_and_ctrl_c_stop_the_sweep(project):
     assert project.column("status") == ["cancelled"]
 
 
+@pytest.mark.slow
 def test_optuna_optimises_the_mean_and_gets_no_number_from_a_failed_fold(project):
     body = """
         assert (cfg.lr, cfg.fold) != (3, 1), "diverged"

@@ -4,6 +4,8 @@ import pytest
 from hydra.core.plugins import Plugins
 from hydra.test_utils import launcher_common_tests as suites
 
+pytestmark = pytest.mark.slow
+
 Plugins.instance()  # before the suites' fixture saves the singletons, which would otherwise lack the plugins' configs
 
 

@@ -1,11 +1,14 @@
 """The likeliest mistakes. Each gets one message with its remedy, and none of foldrunner's frames."""
 
 import re
+import warnings
 from pathlib import Path
 
 import pytest
 
 import foldrunner
+from foldrunner.options import Splitting
+from foldrunner.plan.build import make_plan
 
 INTERNAL_FRAME = re.compile(rf'File "({re.escape(str(Path(foldrunner.__file__).parent))}/(?!boundary)|<frozen)')
 
@@ -42,6 +45,7 @@ def fails(project, call, body="return {'dice': 0.5}"):
         ("run_folds(train, executor=Slurm(partiton='gpu'))", "Did you mean 'partition'?"),
         ("run_folds(train, executor=Slurm('gpu', 4))", "needs a unit, as in '90m'"),
         ("run_folds(Command('python train.py'))", "as in ['python', 'train.py']"),
+        ("run_folds('cases.csv', train)", "The task comes first"),
         ("load_run('nowhere')", "Check the path."),
     ],
 )
@@ -56,6 +60,7 @@ def test_in_python_before_anything_starts(project, call, remedy):
     ("call", "remedy"),
     [
         ("best('dcie', mode='max')", "Did you mean 'dice'?"),
+        ("export('a.tex')", "as in export('latex', 'a.tex')."),
         ("best('dice')", "Call it as Run.best(metric, mode=...)."),
     ],
 )
@@ -93,7 +98,9 @@ def test_inside_trials_the_users_line_is_shown_once(project, call, body, frame, 
     [
         ("status nowhere", "There is no folder"),
         ("resume .", "is not a run folder"),
-        ("run --gpu-memory 6 -- python train.py", "needs a unit"),
+        ("run --gpu-memory 6 -- python train.py", "--gpu-memory '6' needs a unit"),
+        ("run --param lr=1e-3 1e-4 -- python train.py", "Join values with commas"),
+        ("report run --out table.xlsx", "End it in one of .html, .csv"),
         ("run --param lr -- python train.py", "needs a name and a value"),
         ("run --cv 5 python train.py --seed 3", "put -- before its command"),
         ("run -- train.py", "as in: python train.py"),
@@ -109,7 +116,56 @@ def test_on_the_command_line(project, words, remedy):
     assert not Path("runs").exists()
 
 
+def test_help_fits_a_terminal(project):
+    lines = project.cli("run", "--help").out.splitlines()
+    assert any(line.split()[:1] == ["--gpu-memory"] for line in lines) and max(map(len, lines)) <= 80
+
+
 def test_a_misspelt_flag_or_folder_gets_the_near_one(project):
     assert "--gpu-memory" in project.cli("run", "tasks:train", "--gpu-mem", "6GiB", expected=2).err.splitlines()[-1]
     project.cli("run", "tasks:train", "--out", "spleen")
     assert "Did you mean 'spleen'?" in project.cli("status", "splen", expected=2).err
+
+
+@pytest.mark.parametrize(
+    ("words", "warning"),
+    [
+        (["true"], "has no {fold}"),
+        (["true", "{fold}"], None),
+        (["true", "{fold}", "drawn"], "has no {train} or {val}"),
+        (["true", "{val}", "drawn"], None),
+        (["true", "{fold}", "listed"], None),
+    ],
+)
+def test_a_command_that_is_not_told_its_split(words, warning):
+    data = [{"fold": 0}, {"fold": 1}] if "listed" in words else [1, 2] if "drawn" in words else None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_plan(foldrunner.Command(words), data, Splitting(cv=None if "listed" in words else 2))
+    assert [warning in str(one.message) for one in caught] == [True] * bool(warning)
+
+
+def test_resuming_after_an_edit(project):
+    project.study("def train(trial):\n    return 1", "params={'lr': 0.1}")
+    assert "edited" not in project.cli("resume", "run").err
+    project.edit("study.py", "return 1", "return 2")
+    resumed = project.cli("resume", "run")
+    assert "study.py has been edited, but resume runs it as it was stored" in resumed.err
+    assert resumed.out.splitlines()[-1].split()[:3] == ["lr=0.1", "score", "1.0000"]
+
+    project.edit("study.py", "out=", "on_change='rerun', out=")
+    assert "Changed: function train. They run again." in project.python("study.py").err
+
+
+def test_remedies_on_the_command_line_name_flags(project):
+    project.cli("run", "tasks:train", "--out", "run")
+    project.edit("tasks.py", "0.5", "0.75")
+    said = project.cli("run", "tasks:train", "--out", "run", expected=2).err
+    assert "Pass --on-change 'rerun' to train them again" in said and "another folder as --out" in said
+
+
+def test_an_error_in_a_hydra_app(project):
+    app = "import hydra\n@hydra.main(version_base=None)\ndef main(cfg):\n    1 / 0\nmain()"
+    project.python(project.write("app.py", app), "-m", "hydra/launcher=foldrunner", "hydra.sweep.dir=run", expected=1)
+    log = Path(project.column("log")[0]).read_text()
+    assert "in main" in log and not INTERNAL_FRAME.search(log)

@@ -164,6 +164,7 @@ def test_changes_that_do_not_count(project):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_monai_script_with_unseeded_objects_resumes(project):
     project.write_study(
         """
@@ -252,6 +253,7 @@ def test_a_newer_format_is_refused(project):
         load_run("run")
 
 
+@pytest.mark.slow
 def test_killing_the_parent_at_random_moments_changes_nothing(project):
     body = """
         import random

@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 from sklearn import model_selection as sk
 
-from foldrunner import Command, FoldrunnerError, FoldrunnerWarning
+from foldrunner import FoldrunnerError, FoldrunnerWarning
 from foldrunner.options import Splitting
 from foldrunner.plan.build import make_plan
 from foldrunner.splitters import MonaiKFold, NnUNetKFold
@@ -18,7 +18,7 @@ CASES = [{"ward": n // 2, "kind": "ab"[n % 2]} for n in range(12)]
 
 
 def plan(data, **options):
-    return make_plan(Command(["true"]), data, Splitting(**options))
+    return make_plan("support.slurm_trials:seeded", data, Splitting(**options))
 
 
 def as_lists(pairs):

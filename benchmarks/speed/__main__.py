@@ -108,6 +108,14 @@ def imports() -> None:
         ("foldrunner --help", ["-m", "foldrunner", "--help"], 0.4),
     ]:
         at_most(what, statistics.median(timed(*argv)[0] for _ in range(9)), limit, " s")
+    probe = (
+        "from time import process_time as now; start = now(); import hydra.core.plugins; middle = now(); "
+        "import hydra_plugins.foldrunner_launcher.launcher; print(middle - start, now() - middle)"
+    )
+    hydra, plugin = map(
+        statistics.median, zip(*(map(float, timed("-c", probe)[1].split()) for _ in range(9)), strict=True)
+    )
+    at_most(f"the plugin in any Hydra app ({plugin / hydra:.2f}x importing Hydra)", plugin, 0.05, " s")
 
 
 PARTS = {part.__name__: part for part in (imports, gap, sharing, watching, scale, sweep)}

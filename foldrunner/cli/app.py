@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from foldrunner import __version__
-from foldrunner.cli.flags import with_flags
+from foldrunner.cli.flags import in_flags, with_flags
 from foldrunner.cli.words import require_task
 from foldrunner.declaring import declared_in
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning
@@ -60,12 +60,16 @@ def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -
 @app.command(no_args_is_help=True)
 @with_flags(Splitting, Options, Policy, Slurm)
 def run(
-    task: Annotated[list[str], typer.Argument(metavar="MODULE:FUNCTION | -- COMMAND...", show_default=False)],
+    task: Annotated[
+        list[str], typer.Argument(metavar="TASK", help="MODULE:FUNCTION, or -- and a command.", show_default=False)
+    ],
     *,
     data: Annotated[Path | None, typer.Option(help="A data list.")] = None,
-    param: Annotated[list[str] | None, typer.Option(help="NAME=VALUE,VALUE: an axis of the grid.")] = None,
-    metric: Annotated[list[str] | None, typer.Option(help="NAME=PATTERN: read from a command's output.")] = None,
-    prepare: Annotated[str | None, typer.Option(help="MODULE:FUNCTION to run once, for trial.shared.")] = None,
+    param: Annotated[list[str] | None, typer.Option(metavar="NAME=A,B", help="An axis of the grid.")] = None,
+    metric: Annotated[list[str] | None, typer.Option(metavar="NAME=PATTERN", help="Read from the output.")] = None,
+    prepare: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="MODULE:FUNCTION to run once, for trial.shared.")
+    ] = None,
     out: Out = None,
     slurm: OnSlurm = None,
     given: Given,
@@ -76,6 +80,8 @@ def run(
     \b
     foldrunner run --cv 5 --param lr=1e-3,1e-4 --metric 'dice=Dice: ([0-9.]+)' \\
         -- python train.py --fold {fold} --lr {lr}
+
+    In a command, {NAME} stands for a parameter, or for fold, repeat, seed, dir, train or val (files of cases).
     """
     from foldrunner.cli.running import start
 
@@ -170,7 +176,7 @@ def main() -> None:
 
     def plain_format(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> str:
         if issubclass(category, FoldrunnerWarning):
-            return f"Warning: {message}\n"
+            return f"Warning: {in_flags(str(message))}\n"
         return usual_format(message, category, *rest, **more)
 
     warnings.formatwarning = plain_format
@@ -180,7 +186,7 @@ def main() -> None:
             require_task(sys.argv[2:])
         app(prog_name="foldrunner")
     except FoldrunnerError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {in_flags(str(error))}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -12,12 +13,26 @@ import typer
 from foldrunner.cli.words import read_option
 from foldrunner.declaring import Option, OptionGroup, declared_in
 from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.options import Options, Policy, Splitting
 
 _Command = Callable[..., None]
+_METAVARS = {int: "N", str: "TEXT", list[str]: "TEXT"}
 
 
 def flag_of(name: str, option: Option) -> str:
     return option.switch or f"--{name.replace('_', '-')}"
+
+
+def in_flags(message: str) -> str:
+    """Messages name the arguments of `run_folds`. Indented lines list users' own values, and stay as they are."""
+    declared = declared_in(Splitting, Options, Policy, Slurm)
+
+    def as_flag(found: re.Match[str]) -> str:
+        return flag_of(found[1], declared[found[1]]) + f" {found[2]}" * (found[2] != "True")
+
+    argument = re.compile(rf"(?<!\S)({'|'.join(declared)})=('[^']*'|-?\d+|True)")
+    lines = message.replace(" as out", " as --out").split("\n")
+    return "\n".join(line if line.startswith(" ") else argument.sub(as_flag, line) for line in lines)
 
 
 def with_flags(*groups: type[OptionGroup]) -> Callable[[_Command], _Command]:
@@ -54,5 +69,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
         flag += f"/--no-{flag[2:]}"
     elif option.default not in (None, ()) and not option.switch:
         text += f" Default: {option.default}."
-    annotation: Any = Annotated[option.typed | None, typer.Option(flag, help=text, show_default=False)]
+    annotation: Any = Annotated[
+        option.typed | None, typer.Option(flag, help=text, metavar=_METAVARS.get(option.typed), show_default=False)
+    ]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from foldrunner import display
 from foldrunner.checks import choice
 from foldrunner.cli.documents import json_text, print_json
 from foldrunner.display import terminal
+from foldrunner.display.tables import Table
 from foldrunner.errors import ArgumentError, warn
 from foldrunner.results.caveats import caveats
 from foldrunner.results.comparison import comparison_table
@@ -40,7 +40,7 @@ def make_report(folder: Path, table: str | None, compare: str | None, out: Path 
     elif file_format == "terminal" and compare is not None:
         readable = readable_comparison(snapshot, compare)
         rows = [[encodable(str(cell)) for cell in row] for row in readable.rows]
-        terminal().print(display.table(list(map(encodable, readable.headers)), rows, flexible=("a", "b")))
+        terminal().print(Table(list(map(encodable, readable.headers)), rows, headings=["a", "b"]))
     else:
         text = _as_json(snapshot, compare) if file_format == "json" else export_table(snapshot, file_format, compare)
         _print(text if out is None else f"Wrote {write_text(out, text)}\n")
@@ -55,11 +55,12 @@ def _choose_format(table: str | None, compare: str | None, out: Path | None, as_
         return "json"
     if out is not None and out.suffix.lower() in _SUFFIXES:
         return _SUFFIXES[out.suffix.lower()]
-    if compare is None:
+    if out is None:
+        return "html" if compare is None else "terminal"
+    if compare is None and out.suffix.lower() in (".html", ".htm", ""):
         return "html"
-    if out is not None:
-        raise ArgumentError(f"The name {out.name!r} does not tell the format. Add --table csv, markdown or latex.")
-    return "terminal"
+    endings = ", ".join([".html"] * (compare is None) + list(_SUFFIXES))
+    raise ArgumentError(f"The name {out.name!r} does not tell the format. End it in one of {endings}, or add --table.")
 
 
 def _as_json(snapshot: Snapshot, compare: str | None) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -40,6 +41,8 @@ def start(
         if patterns:
             raise ArgumentError("--metric reads a command's output. A function returns its metrics instead.")
         chosen = task[0]
+    elif axes and re.fullmatch(r"[-+.\d][-+.\de]*", task[0]):
+        raise ArgumentError(f"{task[0]} belongs to no option. Join values with commas, as in --param lr=1e-3,1e-4")
     else:
         chosen = Command(task, metrics=patterns)
     params = {name: parse_values(text, name) for name, text in named(axes, "--param", "lr=1e-3,1e-4").items()}

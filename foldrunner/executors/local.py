@@ -39,6 +39,8 @@ class LocalRunner:
 
         def take(work: Work) -> None:
             launcher.manifest = work.manifest
+            if work.note and order.show_progress:
+                progress.notice(work.note)
             progress.expect(work.manifest, work.jobs, work.kept)
             for state in work.kept:
                 scheduler.learn(state.trial.config.id, state.result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,9 +56,11 @@ def split_data(data: Any, splitting: Splitting, configs: int = 1) -> SplitData:
 def make_plan(
     task: Any, data: Any, splitting: Splitting, *, params: Any = None, prepare: Any = None, packer: Packer | None = None
 ) -> Plan:
+    if inspect.isfunction(data) and not callable(task):
+        raise ArgumentError("The task comes first, and then the data, as in run_folds(train, 'cases.csv').")
     config_count = count_configs(params)
 
-    cases = None
+    cases, is_drawn = None, False
     audit: dict[str, Any] = {"warnings": [], "leaks": [], "balance": []}
     if data is None:
         if splitting.groups is not None or splitting.stratify is not None:
@@ -66,6 +69,7 @@ def make_plan(
     else:
         made = split_data(data, splitting, config_count)
         cases, splits, audit = made.cases, made.division.splits, made.audit
+        is_drawn = made.division.is_drawn
 
     configs = make_configs(params)
     planned = plan_task(task, cases and cases.data, configs, packer=packer)
@@ -80,4 +84,6 @@ def make_plan(
         info = DataInfo(cases.count, *cases.digests(), content_name(*planned.data_payload), case_format)
     for message in audit["warnings"]:
         warn(message)
+    if isinstance(task, command.Command) and (unseen := command.unseen_splits(task, splits[-1].fold + 1, is_drawn)):
+        warn(unseen)
     return Plan(splitting.seed, configs, splits, planned, cases, info, splitting.allow_leakage, audit, preparation)

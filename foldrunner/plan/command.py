@@ -127,6 +127,17 @@ def unused(command: Command, configs: Sequence[Config]) -> Collection[str]:
     return sorted(varying - command._placeholders)
 
 
+def unseen_splits(command: Command, folds: int, is_drawn: bool) -> str | None:
+    """A warning if the command line does not tell one split from another."""
+    if uses_case_files(command):
+        return None
+    if is_drawn:
+        return "The command has no {train} or {val}, so it sees the cases of its split only through current_trial()."
+    if folds > 1 and not command._placeholders & {"fold", "seed"}:
+        return "The command has no {fold}, so unless it asks current_trial(), every fold runs the same."
+    return None
+
+
 def code_of(command: Command, configs: Sequence[Config]) -> Code:
     # The same script under another path to Python, as on another machine, is the same code.
     line = [re.sub(r"^.*[\\/](?=python[\d.]*(\.exe)?$)", "", command.argv[0]), *command.argv[1:]]

@@ -9,6 +9,7 @@ import contextlib
 import dis
 import functools
 import hashlib
+import inspect
 import logging
 import os
 import re
@@ -121,6 +122,10 @@ class Digester:
 
     def _definition(self, value: Any) -> list[str]:
         module, name = value.__module__, value.__qualname__
+        # Behind a decorator such as hydra.main too, the script's source speaks for it: bytecode varies with Python.
+        decorated: Any = vars(sys.modules["__main__"]).get(name)
+        if self._is_replayed(decorated) and inspect.unwrap(decorated) is value:
+            value = decorated
         if module == "__main__" and is_found_by_name(value):
             self.main_names.add(name.partition(".")[0])
         if self._is_replayed(value) or (module != "__main__" and is_found_by_name(value)):

@@ -30,6 +30,7 @@ class Script:
         self.replayed: list[ast.stmt] = []
         self.guarded: list[ast.stmt] = []
         tree = ast.parse(source, file)
+        self.digest = syntax.syntax_digest(tree.body)
         for statement in tree.body:
             if isinstance(statement, ast.If) and is_guard(statement):
                 replayed, guarded = statement.orelse, statement.body

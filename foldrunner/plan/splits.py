@@ -62,6 +62,7 @@ class Division:
     repeats: int
     source: str
     is_holdout: bool  # the data sets its validation cases apart, so the others are not meant to be validated
+    is_drawn: bool  # here, so that no script can know them from the data alone
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -113,7 +114,7 @@ def divide(
             "To draw stratified folds, pass a number as cv."
         )
     is_repeated = isinstance(repeats, int) and repeats > 0 and len(sides) % repeats == 0
-    return Division(sides, repeats if is_repeated else 1, source, bool(given and given.is_holdout), notes)
+    return Division(sides, repeats if is_repeated else 1, source, bool(given and given.is_holdout), not given, notes)
 
 
 def _given(cases: Cases, cv: Any) -> own.Given | None:

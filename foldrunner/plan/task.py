@@ -51,6 +51,8 @@ def plan_task(
     packed = (packer or Packer(main_script())).pack(task, data, finder, with_data=with_data)
     libraries = libraries_of(task, packed.script, finder)
     place |= {"argv": list(sys.argv), "payload": content_name(packed.task), "libraries": libraries}
+    if packed.script:
+        place["script"] = {packed.script.file: packed.script.digest}
     if isinstance(task, str):
         code = packed.code | finder.project_code([task.partition(":")[0]])
         return PlannedTask(TaskSpec("name", task, **place), code, packed.task, packed.data)

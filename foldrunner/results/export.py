@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foldrunner.checks import choice
+from foldrunner.errors import ArgumentError
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import Table, summary_table
@@ -61,6 +62,8 @@ class Readable:
 
 
 def export_table(snapshot: Snapshot, file_format: str, compare: str | None = None) -> str:
+    if "." in str(file_format):
+        raise ArgumentError(f"The format comes first, and then the file, as in export('latex', {str(file_format)!r}).")
     choice(file_format, "format", FORMATS)
     if file_format == "csv":
         return _as_csv(summary_table(snapshot) if compare is None else comparison_table(snapshot, compare))

@@ -8,7 +8,7 @@ from foldrunner.store.records import Config, SplitInfo
 
 
 class Labels:
-    """A config is named by the parameters that vary in the run."""
+    """A config is named by the parameters that vary in the run, or by all if none of its own does."""
 
     def __init__(self, configs: Sequence[Config], splits: Sequence[SplitInfo]) -> None:
         first = configs[0].params if configs else {}
@@ -21,7 +21,8 @@ class Labels:
         self._repeated = any(split.repeat for split in splits)
 
     def config(self, config: Config) -> str:
-        return " ".join(f"{name}={value}" for name, value in config.params.items() if name in self._varying)
+        names = [name for name in config.params if name in self._varying] or config.params
+        return " ".join(f"{name}={config.params[name]}" for name in names)
 
     def split(self, split: SplitInfo) -> str:
         return f"{split.repeat}/{split.fold}" if self._repeated else str(split.fold)

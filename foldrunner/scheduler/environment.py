@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from foldrunner.store.records import ATTEMPT_VARIABLE, PARENT_CARDS_VARIABLE
+from foldrunner.system.host import usable_cores
 
 _STARTUP_FOLDER = str(Path(__file__).parents[1] / "worker" / "startup")
 # With these, Lightning, torch and others take a trial for one rank of a larger launch and wait for the rest.
@@ -24,12 +25,12 @@ _THREAD_VARIABLES = (
 )
 
 
-def thread_settings(inherited: Mapping[str, str], cpus: int | None, cores: int, at_once: int) -> dict[str, str]:
+def thread_settings(inherited: Mapping[str, str], cpus: int | None, at_once: int) -> dict[str, str]:
     if cpus is not None:
         return dict.fromkeys(_THREAD_VARIABLES, str(cpus))
     if at_once <= 1 or "OMP_NUM_THREADS" in inherited:
         return {}
-    return {name: str(max(1, cores // at_once)) for name in _THREAD_VARIABLES if name not in inherited}
+    return {name: str(max(1, usable_cores() // at_once)) for name in _THREAD_VARIABLES if name not in inherited}
 
 
 def own_environment(attempt: Path, port: int) -> dict[str, str]:

@@ -69,7 +69,6 @@ class Scheduler:
         self._told: dict[str, str] = {}
         self._waiting_for: str | None = None
         self._published = 0.0
-        self._cores = host.usable_cores()
         self._at_once = 1
         self._starters = launcher.starters
         self._starters.notify, self._starters.wake = self._notify, self._wake.set
@@ -262,7 +261,7 @@ class Scheduler:
     def _start(self, job: Job, grant: Grant | None, at_once: int) -> Attempt | None:
         """`None` while a fork server is still importing."""
         launcher = self._launcher
-        threads = thread_settings(launcher.inherited, self._options.cpus, self._cores, at_once)
+        threads = thread_settings(launcher.inherited, self._options.cpus, at_once)
         setting = launcher.setting(job, [card.uuid for card in grant.cards] if grant else [], threads)
         if not launcher.is_ready(job, setting):
             if self._pool and self._pool.count == 1:  # let the other cards' templates import meanwhile

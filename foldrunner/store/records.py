@@ -140,6 +140,7 @@ class TaskSpec:
     payload: str | None = None
     patterns: dict[str, str] = field(default_factory=dict)
     libraries: list[str] = field(default_factory=list)  # that can be imported ahead of the user's code
+    script: dict[str, str] = field(default_factory=dict)  # the digest of the one in the payload, by its path
 
 
 @dataclass(frozen=True)

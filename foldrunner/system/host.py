@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 import shutil
@@ -15,6 +16,7 @@ _PORTS = range(20000, 29000)  # under the kernel's ephemeral range and torch's d
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"
 
 
+@functools.cache
 def usable_cores() -> int:
     from joblib import cpu_count  # honours affinity and a container's quota
 

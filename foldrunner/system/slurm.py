@@ -75,6 +75,12 @@ class OwnTask:
         return cls(f"{job}_{index}", index, int(os.environ.get("SLURM_RESTART_COUNT", "0")))
 
 
+def warning_lead(request: str) -> int | None:
+    """The seconds in a value of sbatch's --signal, if it asks for our warning."""
+    found = re.fullmatch(f"B:(?:SIG)?{WARNING_SIGNAL}@([1-9][0-9]*)", request)
+    return int(found[1]) if found else None
+
+
 def sbatch_path() -> str | None:
     return shutil.which("sbatch")
 

@@ -15,7 +15,11 @@ from foldrunner.store.records import Result, Status
 from foldrunner.worker.metrics import MetricError
 
 _MAX_ERROR_CHARACTERS = 2000
-_MACHINERY = (os.path.dirname(__file__) + os.sep, "<frozen importlib.", importlib.__file__)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_MACHINERY = (
+    *(os.path.join(_PACKAGE, part, "") for part in ("worker", "integrations")),
+    *(os.path.join(_PACKAGE, "boundary.py"), "<frozen importlib.", importlib.__file__),
+)
 _GPU = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
     r"|CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_(?:\w+_)?ALLOC(?:ATION)?_FAILED|CUFFT_ALLOC_FAILED"

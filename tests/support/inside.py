@@ -13,7 +13,7 @@ def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up after {seconds} s"
-        time.sleep(0.01)
+        time.sleep(0.02)
     return value
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from submitit import SlurmExecutor
 
-from foldrunner.executors.slurm.settings import NAMED_OPTIONS, WARNING_REQUEST, Slurm
+from foldrunner.executors.slurm.settings import NAMED_OPTIONS, Slurm
 from foldrunner.options import Options
-from foldrunner.system.slurm import LOG_PATTERN, WARNING_SIGNAL
+from foldrunner.system.slurm import LOG_PATTERN, WARNING_SIGNAL, warning_lead
 from foldrunner.units import MIB, parse_duration
 
 _HEADROOM = 512 * MIB  # for the scheduler, and so that a trial meets its own limit before the job meets SLURM's
@@ -48,8 +48,8 @@ def _minutes(settings: Slurm) -> int | None:
 
 def warning_seconds(settings: Slurm) -> int:
     """How long before the time limit trials are asked to stop."""
-    if given := WARNING_REQUEST.fullmatch(given_options(settings).get("signal", "")):
-        return int(given[1])
+    if given := warning_lead(given_options(settings).get("signal", "")):
+        return given
     limit = _minutes(settings)
     return 120 if limit is None else min(300, max(20, limit * 6))
 

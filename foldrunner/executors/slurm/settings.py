@@ -15,7 +15,6 @@ from foldrunner.boundary import public_init
 from foldrunner.checks import count, flag, whole_number
 from foldrunner.declaring import OptionGroup, option
 from foldrunner.errors import ArgumentError
-from foldrunner.system import slurm
 from foldrunner.units import parse_duration
 
 OF_ONE_CALL = ("wait", "dry_run")  # neither stored, nor of use to a sweep
@@ -28,7 +27,6 @@ _OWN_OPTIONS = {
     "time": "pass Slurm(time=...)",
     **dict.fromkeys(("wrap", "parsable", "quiet", "help", "usage", "version"), "foldrunner needs sbatch to submit"),
 }
-WARNING_REQUEST = re.compile(f"B:(?:SIG)?{slurm.WARNING_SIGNAL}@([1-9][0-9]*)")
 
 
 def _text(value: object, name: str) -> str:
@@ -66,6 +64,8 @@ def option_name(given: object) -> str:
 
 
 def _other_options(given: object, argument: str) -> dict[str, str | bool]:
+    from foldrunner.system import slurm  # late, since every Hydra app loads this module
+
     if not isinstance(given, Mapping):
         raise ArgumentError(f"{argument}={given!r} must map options to values, as in {{'mail-type': 'END'}}.")
     options: dict[str, str | bool] = {}
@@ -76,7 +76,7 @@ def _other_options(given: object, argument: str) -> dict[str, str | bool]:
                 raise ArgumentError(f"sbatch cannot set {own!r}: {instead}.")
         if value is not None and value is not False:
             options[name] = value is True or _text(value, f"sbatch[{key!r}]")
-    if "signal" in options and not WARNING_REQUEST.fullmatch(str(options["signal"])):
+    if "signal" in options and not slurm.warning_lead(str(options["signal"])):
         raise ArgumentError(
             f"sbatch['signal'] must be 'B:{slurm.WARNING_SIGNAL}@SECONDS': that is how a job hears of its time limit."
         )

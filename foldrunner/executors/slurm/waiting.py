@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from foldrunner import display
 from foldrunner.display import events, plain
 from foldrunner.display.stream import Stream
+from foldrunner.display.tables import Table
 from foldrunner.executors.base import Order, Outcome
 from foldrunner.results.labels import Labels
 from foldrunner.resume import Work
@@ -52,6 +52,8 @@ class Follower:
 
     def expect(self, work: Work) -> None:
         self._manifest = work.manifest
+        if work.note:
+            self.say(work.note, "yellow")
         attached = [state.trial for state in work.kept if state.status == "pending"]
         trials = [job.trial for job in work.jobs] + [state.trial for state in work.kept]
         self._open |= {trial.id: trial for trial in [job.trial for job in work.jobs] + attached}
@@ -144,7 +146,7 @@ class Follower:
                 seconds = format_duration(max(0.0, time.time() - spec.started))
                 rows.append((labels.config(config) or config.id, labels.split(spec.split), spec.host, *latest, seconds))
         headers = ("config", "fold", "node", "step", "latest", "time")
-        parts = [display.table(headers, rows, flexible=("config", "latest"))] if rows else []
+        parts = [Table(headers, rows, headings=["config"], flexible=["latest"])] if rows else []
         footer = plain(f"{self._tally()}, {len(running):,} running", "bold")
         waiting = [plain(f"Waiting for {waiting_for}", "dim")] if waiting_for else []
         self._stream.draw(*parts, footer, *waiting)

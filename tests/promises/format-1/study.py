@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 
 import numpy as np
@@ -9,7 +10,7 @@ STEP = 0.25
 
 
 def prepare(cases):
-    return np.eye(2, dtype=np.uint8)
+    return pickle.PickleBuffer(bytes([1, 0, 0, 1] * 1024))  # mapped, yet needing no version of NumPy
 
 
 def train(trial: Trial):
@@ -22,7 +23,8 @@ def train(trial: Trial):
         current_trial().report(epoch, loss=1 / (epoch + 1))
         trial.save_checkpoint(epoch + 1)
     (trial.dir / "model.txt").write_text("weights")
-    trial.save_predictions([{"mask": trial.shared, "file": trial.dir / "model.txt"} for _ in trial.val])
+    mask = np.frombuffer(trial.shared, np.uint8)[:4].reshape(2, 2)
+    trial.save_predictions([{"mask": mask, "file": trial.dir / "model.txt"} for _ in trial.val])
     return {"dice": scale / 2 + trial.fold * STEP, "hd95": float("nan") if trial.fold else 3}
 
 
