@@ -2,7 +2,7 @@
 
     python tutorials/ensemble.py
 
-The volumes are generated and small, so it takes under a minute on a CPU. A second call finds the folds done.
+The volumes are generated and small, so it takes about a minute on a CPU. A second call finds the folds done.
 """
 
 from pathlib import Path

@@ -14,7 +14,7 @@ from promises.surface import callables
 import foldrunner
 from foldrunner import load_run
 
-pytestmark = pytest.mark.documented
+pytestmark = [pytest.mark.documented, pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")]
 
 ROOT = Path(__file__).parents[2]
 _SET_UP = re.compile(r"^(make|pip|exports=|tests/)", re.MULTILINE)  # `.ci/run` does these itself

@@ -48,6 +48,8 @@ def example(request, project, monkeypatch):
     if request.param == "card":
         request.getfixturevalue("real_card")
     elif request.param == "stand-in":
+        # Its "GPU" tensors are on the host, where malloc may keep what they free, and that would be a leak there.
+        monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**20))
         machine = request.getfixturevalue("gpus")
         machine.add(), machine.add()
     return Example(project, request)
