@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,10 @@ TESTS = Path(__file__).parent
 # Tests run side by side, and idle threads that spin would take the cores from them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# Started in the background or under nohup, pytest ignores these, and so would the processes that tests signal.
+for number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)  # unlike ignoring, a handler is not handed down
 
 
 @pytest.fixture(autouse=True)
