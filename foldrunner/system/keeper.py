@@ -19,7 +19,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, NoReturn
 
 KILL = b"kill\n"
@@ -55,8 +55,10 @@ class _Keeper:
         self.returncode: int | None = None
         self.childless = threading.Event()
 
-    def run(self) -> NoReturn:
+    def run(self, early_signals: Sequence[int] = ()) -> NoReturn:
         signal.signal(signal.SIGTERM, self._on_signal)
+        if early_signals:
+            self._on_signal()
         for watch in (self._listen, self._reap):
             threading.Thread(target=watch, daemon=True).start()
         while not self.wake.wait(1.0 if _LIBC else 0.25) and not self.asked_to_stop and self._parent_lives():
@@ -156,6 +158,8 @@ def main() -> None:
         return
     order = json.loads(line)
     _adopt_orphans()
+    early: list[int] = []  # the child runs before the keeper's own handler is set
+    signal.signal(signal.SIGTERM, lambda number, _: early.append(number))
     try:
         child = subprocess.Popen(
             order["argv"],
@@ -168,7 +172,7 @@ def main() -> None:
         )
     except OSError as error:
         _finish({"error": f"{error.filename or order['argv'][0]}: {error.strerror}"})
-    _Keeper(order, orders, child.pid, child).run()
+    _Keeper(order, orders, child.pid, child).run(early)
 
 
 def keep_a_fork(order: dict[str, Any], fork: Callable[[], int]) -> None:
