@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from foldrunner.errors import ArgumentError
+from foldrunner.spelling import spell
 
 Check = Callable[[Any, str], Any]
 
@@ -20,7 +21,7 @@ def is_instance(value: Any, module: str, name: str) -> bool:
 
 def whole_number(value: object, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ArgumentError(f"{name}={value!r} must be a whole number, {least} or more.")
+        raise ArgumentError(f"{spell(name, value)} must be a whole number, {least} or more.")
     return int(value)
 
 
@@ -30,7 +31,7 @@ def count(value: object, name: str) -> int:
 
 def choice(value: object, name: str, allowed: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
-        raise ArgumentError(f"{name}={value!r} must be one of {', '.join(map(repr, allowed))}.")
+        raise ArgumentError(f"{spell(name, value)} must be one of {', '.join(map(repr, allowed))}.")
     return value
 
 
@@ -40,7 +41,7 @@ def one_of(*allowed: str) -> Check:
 
 def flag(value: object, name: str) -> bool:
     if value not in (True, False):
-        raise ArgumentError(f"{name}={value!r} must be True or False.")
+        raise ArgumentError(f"{spell(name, value)} must be True or False.")
     return bool(value)
 
 

@@ -21,6 +21,7 @@ from foldrunner.results.publishing import publish_results
 from foldrunner.results.run import Run
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.resume import Call, Work, find_work, refuse_other_identity
+from foldrunner.spelling import spell
 from foldrunner.store.folder import RunFolder, code_name
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Manifest, Result, TrialRef, changed_parts
 from foldrunner.store.states import TrialState
@@ -165,7 +166,7 @@ class Conductor:
             raise FolderError(
                 f"Trials of {folder.path} wait or run on SLURM with other code. Changed: {listing(changed)}.\n"
                 f"Stop them first with: foldrunner cancel {folder.path}\n"
-                "Or pass on_change='keep' to let them finish, marked as mixed."
+                f"Or pass {spell('on_change', 'keep')} to let them finish, marked as mixed."
             )
         taken = {trial for task in live for trial in task.trials}
         attached = [job.trial for job in work.jobs if job.trial.id in taken]

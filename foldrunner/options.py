@@ -9,6 +9,7 @@ from typing import Any
 from foldrunner.checks import count, flag, one_of, plain_json, whole_number
 from foldrunner.declaring import OptionGroup, option
 from foldrunner.errors import ArgumentError
+from foldrunner.spelling import spell
 from foldrunner.units import parse_duration, parse_size
 
 AUTO = "auto"
@@ -17,7 +18,7 @@ RERUN_WORDS = ("failed", "none", "all")
 
 def _seed(value: object, name: str) -> int:
     if (seed := count(value, name)) >= 2**32:
-        raise ArgumentError(f"{name}={seed} must be under 2**32.")
+        raise ArgumentError(f"{spell(name, seed)} must be under 2**32.")
     return seed
 
 
@@ -45,14 +46,14 @@ def _gpu_memory(value: object, name: str) -> int | str:
     except ValueError:
         percent = 0
     if not 0 < percent <= 100:
-        raise ArgumentError(f"{name}={value!r} must be a share above 0% and at most 100%.")
+        raise ArgumentError(f"{spell(name, value)} must be a share above 0% and at most 100%.")
     return f"{percent:g}%"
 
 
 def _ladder(value: object, name: str) -> list[dict[str, Any]]:
     if not isinstance(value, Sequence) or not all(isinstance(step, Mapping) and step for step in value):
         raise ArgumentError(
-            f"{name}={value!r} must be a list of parameter changes, as in [{{'amp': True}}, {{'batch_size': 2}}]."
+            f"{spell(name, value)} must be a list of parameter changes, as in [{{'amp': True}}, {{'batch_size': 2}}]."
         )
     return [plain_json(step, name) for step in value]
 
@@ -86,7 +87,7 @@ def _rerun(value: object, name: str) -> str | frozenset[str]:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return frozenset(map(str, value))
     if value not in RERUN_WORDS:
-        raise ArgumentError(f"{name}={value!r} must be 'failed', 'none', 'all' or a list of trial ids.")
+        raise ArgumentError(f"{spell(name, value)} must be 'failed', 'none', 'all' or a list of trial ids.")
     return str(value)
 
 

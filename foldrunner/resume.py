@@ -11,6 +11,7 @@ from foldrunner.options import Policy
 from foldrunner.plan import sources
 from foldrunner.plan.cases import CASE_DIGEST_LENGTH, Cases
 from foldrunner.scheduler.recovery import Job
+from foldrunner.spelling import spell
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import FAILED, PREPARE, Code, Config, DataInfo, Manifest, SplitInfo, changed_parts
 from foldrunner.store.states import TrialState, read_states
@@ -50,7 +51,7 @@ def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases
     if differences:
         raise FolderError(
             f"{folder.path} holds a run that this call cannot add to.\n  " + "\n  ".join(differences) + "\n"
-            "Pass another folder as out, or restore what changed."
+            f"Pass another folder as {spell('out')}, or restore what changed."
         )
 
 
@@ -125,8 +126,8 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
     if stale and policy.on_change == "refuse":
         raise FolderError(
             f"{_of_other_code(stale, folder)}\n"
-            "Pass on_change='rerun' to train them again, on_change='keep' to keep them marked as mixed, "
-            "or another folder as out."
+            f"Pass {spell('on_change', 'rerun')} to train them again, {spell('on_change', 'keep')} to keep them "
+            f"marked as mixed, or another folder as {spell('out')}."
         )
     prepare = _prepare_job(folder, manifest, call, policy) if jobs and manifest.prepare else None
     note = f"{_of_other_code(replaced, folder)} They run again." if replaced else None

@@ -169,3 +169,15 @@ def test_an_error_in_a_hydra_app(project):
     project.python(project.write("app.py", app), "-m", "hydra/launcher=foldrunner", "hydra.sweep.dir=run", expected=1)
     log = Path(project.column("log")[0]).read_text()
     assert "in main" in log and not INTERNAL_FRAME.search(log)
+
+
+def test_a_parameter_named_like_an_option_is_not_taken_for_one(project):
+    project.write("picky.py", "def train(trial):\n    return 1 / (trial.params['seed'] - trial.fold)\n")
+    said = project.cli("run", "picky:train", "--cv", "2", "--param", "seed=1,2", expected=1).err
+    assert "seed=1" in said.partition("Warning:")[2] and "--seed" not in said
+
+
+def test_remedies_in_hydra_name_its_keys(project):
+    app = project.write("app.py", "import hydra\n@hydra.main(version_base=None)\ndef main(cfg): ...\nmain()")
+    said = project.python(app, "-m", "hydra/launcher=foldrunner", "hydra.launcher.gpu_memory=6", expected=1).err
+    assert "hydra.launcher.gpu_memory=6 needs a unit" in said

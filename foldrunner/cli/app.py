@@ -12,12 +12,13 @@ from typing import Annotated, Any
 import typer
 
 from foldrunner import __version__
-from foldrunner.cli.flags import in_flags, with_flags
+from foldrunner.cli.flags import as_flag, with_flags
 from foldrunner.cli.words import require_task
 from foldrunner.declaring import declared_in
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options import Options, Policy, Splitting
+from foldrunner.spelling import spelled_by
 
 app = typer.Typer(
     help="Cross-validation with every fold in a fresh process, under a GPU memory budget.",
@@ -176,7 +177,7 @@ def main() -> None:
 
     def plain_format(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> str:
         if issubclass(category, FoldrunnerWarning):
-            return f"Warning: {in_flags(str(message))}\n"
+            return f"Warning: {message}\n"
         return usual_format(message, category, *rest, **more)
 
     warnings.formatwarning = plain_format
@@ -184,9 +185,10 @@ def main() -> None:
     try:
         if sys.argv[1:2] == ["run"]:
             require_task(sys.argv[2:])
-        app(prog_name="foldrunner")
+        with spelled_by(as_flag):
+            app(prog_name="foldrunner")
     except FoldrunnerError as error:
-        print(f"Error: {in_flags(str(error))}", file=sys.stderr)
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -23,16 +22,12 @@ def flag_of(name: str, option: Option) -> str:
     return option.switch or f"--{name.replace('_', '-')}"
 
 
-def in_flags(message: str) -> str:
-    """Messages name the arguments of `run_folds`. Indented lines list users' own values, and stay as they are."""
-    declared = declared_in(Splitting, Options, Policy, Slurm)
-
-    def as_flag(found: re.Match[str]) -> str:
-        return flag_of(found[1], declared[found[1]]) + f" {found[2]}" * (found[2] != "True")
-
-    argument = re.compile(rf"(?<!\S)({'|'.join(declared)})=('[^']*'|-?\d+|True)")
-    lines = message.replace(" as out", " as --out").split("\n")
-    return "\n".join(line if line.startswith(" ") else argument.sub(as_flag, line) for line in lines)
+def as_flag(name: str, value: str | None) -> str | None:
+    option = declared_in(Splitting, Options, Policy, Slurm).get(name)
+    if option is None:
+        return "--out" if name == "out" else None
+    flag = flag_of(name, option)
+    return flag if value is None or option.typed is bool else f"{flag} {value}"
 
 
 def with_flags(*groups: type[OptionGroup]) -> Callable[[_Command], _Command]:

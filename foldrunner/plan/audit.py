@@ -15,6 +15,7 @@ from foldrunner.plan.datalists.decathlon import SIDES
 from foldrunner.plan.identity import fingerprint, fingerprints
 from foldrunner.plan.names import is_patient_name, is_side_name, quoted, simplified
 from foldrunner.plan.splits import Division, Indices, group_labels, is_measure
+from foldrunner.spelling import spell
 from foldrunner.units import plural
 
 # The audit is stored with the run, so each part of it has a limit.
@@ -60,7 +61,7 @@ def audit_splits(
     leaks = []
     for leak, remedy in _leaks(cases, division, prints, groups):
         if not allow_leakage:
-            raise DataError(f"{leak} That inflates the scores. {remedy}, or pass allow_leakage=True.")
+            raise DataError(f"{leak} That inflates the scores. {remedy}, or pass {spell('allow_leakage', True)}.")
         leaks.append(leak)
     warnings = [
         *([f"allow_leakage lets a leak through, so the scores are inflated. {leaks[0]}"] if leaks else []),
@@ -187,7 +188,7 @@ def _crossing_patients(cases: Cases, division: Division, group_column: Any) -> I
             if (shared := patients.shared(train, val[~np.isin(val, train)])).size:
                 yield (
                     f"The column {quoted(column)} looks like a patient id, and {name} has {patients.examples(shared)} "
-                    f"on both sides. To keep a patient's cases together, pass groups={quoted(column)}."
+                    f"on both sides. To keep a patient's cases together, pass {spell('groups', column, quoted)}."
                 )
                 break
 

@@ -19,6 +19,7 @@ from foldrunner.plan.datalists.paths import resolved_rows
 from foldrunner.plan.digest import Digester
 from foldrunner.plan.names import quoted, simplified
 from foldrunner.plan.syntax import short_hash
+from foldrunner.spelling import spell
 from foldrunner.worker.cases import take
 
 CASE_DIGEST_LENGTH = 8
@@ -109,24 +110,25 @@ class Cases:
             )
         values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
         if missing := [index for index, value in enumerate(values) if is_missing(value)]:
-            wanted = f"{argument}={quoted(source)}" if isinstance(source, str) else argument
+            wanted = spell(argument, source, quoted) if isinstance(source, str) else argument
             more = f" It is the first of {len(missing):,} such cases." if len(missing) > 1 else ""
             raise DataError(f"{self.place(missing[0])} has no value for {wanted}.{more} Fill it in, or drop the case.")
         return values
 
     def _named(self, name: str, argument: str) -> list[Any]:
+        given = spell(argument, name, quoted)
         if (column := self.find_column(name)) is not None:
             if self.columns.count(column) > 1:
-                raise DataError(f"{argument}={quoted(name)} names several columns of the data. Rename all but one.")
+                raise DataError(f"{given} names several columns of the data. Rename all but one.")
             return self.column(column)
         if self.columns:
             owner = self.datalist.path if self.datalist else "the data"
-            raise DataError(f"{argument}={quoted(name)} is not a column of {owner}. {suggest(name, self.columns)}")
+            raise DataError(f"{given} is not a column of {owner}. {suggest(name, self.columns)}")
         if self.rows is None and isinstance(first := self.data[0], Mapping):
             if (key := _matching(name, list(first))) is None:
-                raise DataError(f"{argument}={quoted(name)} is not a key of the cases. {suggest(name, first)}")
+                raise DataError(f"{given} is not a key of the cases. {suggest(name, first)}")
             return [case.get(key) for case in self._each()]
-        raise DataError(f"{argument}={quoted(name)} names a column, but the cases have none. Pass one value per case.")
+        raise DataError(f"{given} names a column, but the cases have none. Pass one value per case.")
 
     def digests(self) -> tuple[str, str]:
         """Of the whole, and of each case in a row if there are few enough."""

@@ -14,6 +14,7 @@ from foldrunner.errors import DataError, listing
 from foldrunner.plan.cases import Cases, is_missing
 from foldrunner.plan.datalists.decathlon import SIDES
 from foldrunner.plan.names import is_fold_name, is_side_name, natural_order, quoted, simplified
+from foldrunner.spelling import spell
 
 _TRAINING_ONLY = -1  # as in scikit-learn's PredefinedSplit
 _MOST_LIKELY_FOLDS = 20
@@ -39,8 +40,8 @@ def own_folds(cases: Cases) -> Given | None:
         return from_column(cases, named[0])
     if (likely := _likely_fold_column(cases)) is not None:
         raise DataError(
-            f"The data has no column 'fold', but {quoted(likely)} looks like one. Did you mean cv={quoted(likely)}? "
-            "To draw new folds, pass their number as cv."
+            f"The data has no column 'fold', but {quoted(likely)} looks like one. "
+            f"Did you mean {spell('cv', likely, quoted)}? To draw new folds, pass their number as {spell('cv')}."
         )
     return None
 

@@ -21,6 +21,7 @@ from foldrunner.plan.cases import Cases
 from foldrunner.plan.configs import MAX_TRIALS, limit_trials
 from foldrunner.plan.names import quoted
 from foldrunner.plan.splitfile import read_splits_file
+from foldrunner.spelling import spell
 from foldrunner.store.records import SplitInfo
 from foldrunner.units import plural
 
@@ -83,7 +84,7 @@ def divide(
         source, pairs = f"{name} with seed {seed}", _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
     elif repeats != 1:
         raise ArgumentError(
-            f"repeats={repeats} needs cv to be a number of folds: "
+            f"{spell('repeats', repeats)} needs {spell('cv')} to be a number of folds: "
             f"the splits from {given.source if given else 'a splitter'} cannot be drawn again."
         )
     elif given:
@@ -156,7 +157,9 @@ def _shuffled(
 ) -> Iterator[Any]:
     units, noun = (count, "case") if groups is None else (len(np.unique(group_labels(groups))), "group")
     if units < folds:
-        raise DataError(f"cv={folds} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds.")
+        raise DataError(
+            f"{spell('cv', folds)} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds."
+        )
     if classes is not None and (at := next((at for at, value in enumerate(classes) if is_measure(value)), -1)) >= 0:
         raise DataError(f"stratify needs classes, but case {at} has {classes[at]}. Put the values into bins first.")
     from sklearn import model_selection

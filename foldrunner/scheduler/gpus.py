@@ -11,6 +11,7 @@ from foldrunner.errors import GpuError, warn
 from foldrunner.options import Options
 from foldrunner.scheduler import placement
 from foldrunner.scheduler.placement import CardState, Tenant
+from foldrunner.spelling import spell
 from foldrunner.system.host import free_port
 from foldrunner.system.ledger import HeldLease, Lease, Ledger
 from foldrunner.system.nvml import CardReading, Driver, open_driver
@@ -153,12 +154,15 @@ def _fixed_budgets(driver: Driver, count: int, options: Options) -> dict[str, in
     """Refuses what could never start."""
     cards = driver.cards
     if len(cards) < count:
-        raise GpuError(f"gpus={count}, but only {plural(len(cards), 'card')} can be used here.")
+        raise GpuError(f"{spell('gpus', count)}, but only {plural(len(cards), 'card')} can be used here.")
     if count > 1 and any(card.uuid.startswith("MIG-") for card in cards):
-        raise GpuError(f"gpus={count}, but a process can use only one MIG slice. Hide the slices, or pass gpus=1.")
+        raise GpuError(
+            f"{spell('gpus', count)}, but a process can use only one MIG slice. "
+            f"Hide the slices, or pass {spell('gpus', 1)}."
+        )
     if str(options.gpu_memory).endswith("%") and any(card.capacity is None for card in cards):
         raise GpuError(
-            f"gpu_memory={options.gpu_memory!r} needs the card's size, which the driver withholds. Give a size."
+            f"{spell('gpu_memory', options.gpu_memory)} needs the card's size, which the driver withholds. Give a size."
         )
     budgets = {card.uuid: options.gpu_budget(card.capacity or 0) for card in cards}
     if placement.slots(cards, count, budgets) == 0:
@@ -181,9 +185,9 @@ def open_pool(options: Options) -> Iterator[GpuPool | None]:
                 warn("The machine's folder of GPU leases is not writable, so other runs cannot see this one's budgets.")
             yield stack.enter_context(contextlib.closing(GpuPool(driver, ledger, options)))
             return
-        reason = driver.why_no_cards if driver else "gpus=0"
+        reason = driver.why_no_cards if driver else spell("gpus", 0)
         if options.gpus:
-            raise GpuError(f"gpus={options.gpus}, but {reason}. Leave gpus out to train on the CPU.")
+            raise GpuError(f"{spell('gpus', options.gpus)}, but {reason}. Leave it out to train on the CPU.")
         if options.gpu_memory is not None:
-            warn(f"gpu_memory is not enforced: {reason}, so trials run on the CPU.")
+            warn(f"{spell('gpu_memory')} is not enforced: {reason}, so trials run on the CPU.")
         yield None

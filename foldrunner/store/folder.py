@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foldrunner.errors import FolderError, suggest_file
+from foldrunner.spelling import spell
 from foldrunner.store import files
 from foldrunner.store.attempts import DAMAGE, TrialFolder
 from foldrunner.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo
@@ -72,7 +73,9 @@ class RunFolder:
                     path.mkdir()
                     break
         except OSError as error:
-            raise FolderError(f"Cannot make a run folder under {parent}: {error.strerror}. Pass out=.") from None
+            raise FolderError(
+                f"Cannot make a run folder under {parent}: {error.strerror}. Pass one as {spell('out')}."
+            ) from None
         return cls(path)
 
     def trial(self, trial_id: str) -> TrialFolder:
@@ -110,7 +113,7 @@ class RunFolder:
             if in_the_way and not names & {self._lock.name, self.manifest_file.name}:
                 raise FolderError(
                     f"{self.path} is not empty and is not a run folder, so it is left alone. "
-                    "Pass a new or empty folder as out."
+                    f"Pass a new or empty folder as {spell('out')}."
                 )
             lock = FileLock(self._lock)
         except OSError as error:

@@ -11,6 +11,7 @@ from typing import Any
 import pynvml
 
 from foldrunner.errors import GpuError
+from foldrunner.spelling import spell
 from foldrunner.system.visibility import Board, Card, hides_all, visible_cards
 
 _WITHHELD = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
@@ -92,7 +93,7 @@ def open_driver() -> Iterator[Driver]:
                 if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
                     raise GpuError(
                         f"An NVIDIA driver is installed but does not work: {error}. "
-                        "Check nvidia-smi, or pass gpus=0 to train on the CPU."
+                        f"Check nvidia-smi, or pass {spell('gpus', 0)} to train on the CPU."
                     ) from None
         yield driver
 

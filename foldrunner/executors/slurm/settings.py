@@ -15,6 +15,7 @@ from foldrunner.boundary import public_init
 from foldrunner.checks import count, flag, whole_number
 from foldrunner.declaring import OptionGroup, option
 from foldrunner.errors import ArgumentError
+from foldrunner.spelling import spell
 from foldrunner.units import parse_duration
 
 OF_ONE_CALL = ("wait", "dry_run")  # neither stored, nor of use to a sweep
@@ -31,16 +32,16 @@ _OWN_OPTIONS = {
 
 def _text(value: object, name: str) -> str:
     if isinstance(value, bool) or not isinstance(value, (str, numbers.Real, os.PathLike)):
-        raise ArgumentError(f"{name}={value!r} must be text or a number.")
+        raise ArgumentError(f"{spell(name, value)} must be text or a number.")
     text = str(value)
     if not text.strip() or not text.isprintable():
-        raise ArgumentError(f"{name}={value!r} must be one line of text, and not empty.")
+        raise ArgumentError(f"{spell(name, value)} must be one line of text, and not empty.")
     return text
 
 
 def _time(value: object, name: str) -> str:
     if re.fullmatch(r"[\d.]+", str(value).strip()):  # sbatch reads that as minutes, and `timeout` as seconds
-        raise ArgumentError(f"{name}={value!r} needs a unit, as in '90m', '4h' or '1-12:00:00'.")
+        raise ArgumentError(f"{spell(name, value)} needs a unit, as in '90m', '4h' or '1-12:00:00'.")
     seconds = parse_duration(value, name)
     return value if isinstance(value, str) else f"{math.ceil(seconds)}s"
 
@@ -48,7 +49,7 @@ def _time(value: object, name: str) -> str:
 def _setup_lines(value: object, name: str) -> tuple[str, ...]:
     lines = [value] if isinstance(value, str) else value
     if not isinstance(lines, Sequence) or not all(isinstance(line, str) and "\0" not in line for line in lines):
-        raise ArgumentError(f"{name}={value!r} must be a list of shell lines, as in ['module load cuda'].")
+        raise ArgumentError(f"{spell(name, value)} must be a list of shell lines, as in ['module load cuda'].")
     split = tuple(part for line in lines for part in line.splitlines())
     for line in split:
         if line.lstrip().startswith("#SBATCH"):
@@ -67,7 +68,7 @@ def _other_options(given: object, argument: str) -> dict[str, str | bool]:
     from foldrunner.system import slurm  # late, since every Hydra app loads this module
 
     if not isinstance(given, Mapping):
-        raise ArgumentError(f"{argument}={given!r} must map options to values, as in {{'mail-type': 'END'}}.")
+        raise ArgumentError(f"{spell(argument, given)} must map options to values, as in {{'mail-type': 'END'}}.")
     options: dict[str, str | bool] = {}
     for key, value in given.items():
         name = option_name(key)

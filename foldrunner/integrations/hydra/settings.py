@@ -9,8 +9,10 @@ from foldrunner.declaring import declared_in, refuse_unknown, take
 from foldrunner.errors import ArgumentError
 from foldrunner.executors.slurm.settings import OF_ONE_CALL, Slurm
 from foldrunner.options import Options, Policy, Splitting
+from foldrunner.spelling import spell
 
 DEFAULT_FOLD_KEY = "fold"
+_PREFIX = "hydra.launcher."
 
 
 def launcher_defaults(*, on_slurm: bool) -> dict[str, Any]:
@@ -20,6 +22,13 @@ def launcher_defaults(*, on_slurm: bool) -> dict[str, Any]:
     if on_slurm:
         defaults["sbatch"] = {}  # so that an override can add to it
     return {name: default for name, default in defaults.items() if name not in OF_ONE_CALL}
+
+
+def as_key(name: str, value: str | None) -> str | None:
+    if name != "out" and name not in launcher_defaults(on_slurm=True):
+        return None
+    key = "hydra.sweep.dir" if name == "out" else _PREFIX + name
+    return key if value is None else f"{key}={value}"
 
 
 @dataclass(frozen=True)
@@ -35,13 +44,13 @@ class Settings:
     @classmethod
     def parse(cls, given: dict[str, Any], *, on_slurm: bool) -> Settings:
         defaults = launcher_defaults(on_slurm=on_slurm)
-        refuse_unknown(given, defaults, prefix="hydra.launcher.")
+        refuse_unknown(given, defaults, prefix=_PREFIX)
         values = defaults | given
         fold_key, metric = values["fold_key"], values["metric"]
         if not (isinstance(fold_key, str) and fold_key):
-            raise ArgumentError(f"fold_key={fold_key!r} must be a key of the app's config, as in data.fold.")
+            raise ArgumentError(f"{spell('fold_key', fold_key)} must be a key of the app's config, as in data.fold.")
         names = metric if isinstance(metric, list) else [metric]
         if metric is not None and not (names and all(isinstance(name, str) for name in names)):
-            raise ArgumentError(f"metric={metric!r} must be the name of a metric, or a list of names.")
+            raise ArgumentError(f"{spell('metric', metric)} must be the name of a metric, or a list of names.")
         executor = take(Slurm, values) if on_slurm else None
         return cls(take(Options, values), take(Splitting, values), take(Policy, values), executor, **values)

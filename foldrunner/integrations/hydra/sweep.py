@@ -17,15 +17,16 @@ from omegaconf import DictConfig
 from foldrunner.conductor import Conductor, conduct
 from foldrunner.display import terminal
 from foldrunner.display.summary import summary_view
-from foldrunner.errors import FolderError, FoldrunnerError
+from foldrunner.errors import FoldrunnerError
 from foldrunner.integrations.hydra.composing import Composer, Job
 from foldrunner.integrations.hydra.numbering import Numbering
 from foldrunner.integrations.hydra.planning import Planner
 from foldrunner.integrations.hydra.returns import LauncherError, job_return
-from foldrunner.integrations.hydra.settings import Settings
+from foldrunner.integrations.hydra.settings import Settings, as_key
 from foldrunner.results.caveats import caveats, unfinished
 from foldrunner.results.publishing import publish_results
 from foldrunner.results.snapshot import Snapshot
+from foldrunner.spelling import spelled_by
 from foldrunner.store.states import read_states
 from foldrunner.units import plural
 
@@ -35,12 +36,10 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def reported_briefly() -> Iterator[None]:
     try:
-        yield
+        with spelled_by(as_key):
+            yield
     except FoldrunnerError as error:
-        message = str(error)
-        if isinstance(error, FolderError):  # it speaks of run_folds' arguments
-            message = message.replace("as out", "as hydra.sweep.dir").replace("on_change=", "hydra.launcher.on_change=")
-        raise LauncherError(f"foldrunner: {message}") from None
+        raise LauncherError(f"foldrunner: {error}") from None
 
 
 class Sweep:
