@@ -1,7 +1,9 @@
 """Nothing outlives its trial, or the parent."""
 
+import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -104,3 +106,32 @@ def train(trial):
     wait_for_end(family, 3)
     parent.finish()
     assert project.column("status") == ["crashed", "done"]
+
+
+SIGNALLED_KEEPER = """
+import os, signal, subprocess, sys
+from foldrunner.system import keeper
+
+def then_sigterm(start):
+    def started(*arguments, **named):
+        if child := start(*arguments, **named):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return child
+    return started
+
+if sys.argv[1] == "spawn":
+    subprocess.Popen = then_sigterm(subprocess.Popen)
+    keeper.main()
+keeper.keep_a_fork({"result": "result.json", "parent": os.getppid()}, then_sigterm(os.fork))
+signal.pause()
+"""
+
+
+@pytest.mark.parametrize("kind", ["spawn", "fork"])
+def test_a_keeper_hears_a_sigterm_that_comes_as_its_child_starts(kind):
+    order = {"argv": ["sleep", "600"], "cwd": ".", "env": dict(os.environ), "result": "none", "parent": os.getpid()}
+    argv = [sys.executable, "-c", SIGNALLED_KEEPER, kind]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as keeper:
+        print(json.dumps(order), file=keeper.stdin, flush=True)
+        assert keeper.wait(60) == 0
+        assert json.load(keeper.stdout) == {"returncode": -signal.SIGTERM, "interrupted": True}

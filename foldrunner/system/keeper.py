@@ -19,7 +19,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, BinaryIO, NoReturn
 
 KILL = b"kill\n"
@@ -39,6 +39,17 @@ def _adopt_orphans() -> None:
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def _hold_sigterm(held: bool) -> None:
+    """Held while the child starts: a keeper that died of it then would neither end the tree nor say why."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK if held else signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _begin_as_child() -> None:
+    die_with_parent()
+    _hold_sigterm(False)
+
+
 class _Keeper:
     def __init__(
         self, order: dict[str, Any], orders: BinaryIO, pid: int, child: subprocess.Popen[bytes] | None
@@ -55,10 +66,9 @@ class _Keeper:
         self.returncode: int | None = None
         self.childless = threading.Event()
 
-    def run(self, early_signals: Sequence[int] = ()) -> NoReturn:
+    def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._on_signal)
-        if early_signals:
-            self._on_signal()
+        _hold_sigterm(False)
         for watch in (self._listen, self._reap):
             threading.Thread(target=watch, daemon=True).start()
         while not self.wake.wait(1.0 if _LIBC else 0.25) and not self.asked_to_stop and self._parent_lives():
@@ -158,8 +168,7 @@ def main() -> None:
         return
     order = json.loads(line)
     _adopt_orphans()
-    early: list[int] = []  # the child runs before the keeper's own handler is set
-    signal.signal(signal.SIGTERM, lambda number, _: early.append(number))
+    _hold_sigterm(True)
     try:
         child = subprocess.Popen(
             order["argv"],
@@ -168,21 +177,22 @@ def main() -> None:
             stdin=subprocess.DEVNULL if order["result"] else subprocess.PIPE,
             stdout=sys.stderr,
             start_new_session=True,  # `kill 0` in a shell script must not reach the keeper
-            preexec_fn=die_with_parent if _LIBC else None,
+            preexec_fn=None if sys.platform == "win32" else _begin_as_child,
         )
     except OSError as error:
         _finish({"error": f"{error.filename or order['argv'][0]}: {error.strerror}"})
-    _Keeper(order, orders, child.pid, child).run(early)
+    _Keeper(order, orders, child.pid, child).run()
 
 
 def keep_a_fork(order: dict[str, Any], fork: Callable[[], int]) -> None:
     """This process becomes the keeper. Returns only in its child, which is set up as a spawned one is."""
     _adopt_orphans()
+    _hold_sigterm(True)
     if pid := fork():
         _Keeper(order, open(0, "rb"), pid, None).run()  # noqa: SIM115
     if sys.platform != "win32":
         os.setsid()
-    die_with_parent()
+    _begin_as_child()
     os.dup2(2, 1)
     close_input()
 
