@@ -17,10 +17,12 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def public(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    signature, title = inspect.signature(function), function.__qualname__.removesuffix(".__init__")
+
     @functools.wraps(function)
     def entry(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
         try:
-            _check_call(function, arguments, named)
+            _check_call(title, signature, arguments, named)
             return function(*arguments, **named)
         except FoldrunnerError as error:
             error.__traceback__ = None
@@ -37,9 +39,7 @@ def public_init(kind: _Class) -> _Class:
     return kind
 
 
-def _check_call(function: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-    signature = inspect.signature(function)
-    title = function.__qualname__.removesuffix(".__init__")
+def _check_call(title: str, signature: inspect.Signature, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
     known = {name: parameter for name, parameter in signature.parameters.items() if name != "self"}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
         for name in sorted(named.keys() - known.keys()):

@@ -94,6 +94,22 @@ def test_inside_trials_the_users_line_is_shown_once(project, call, body, frame, 
 
 
 @pytest.mark.parametrize(
+    ("expression", "ending"),
+    [
+        ("trial.lr", "Write trial.params['lr']."),
+        ("trial.params.lr", "Write params['lr']."),
+        ("trial.params['lrr']", "The trial has no such parameter. Did you mean 'lr'?"),
+        ("{}['lr'] * trial.params['lr']", "KeyError: 'lr'"),
+        ("{}['lrr']", "KeyError: 'lrr'"),
+    ],
+)
+def test_a_parameter_read_the_wrong_way(project, expression, ending):
+    project.write("misread.py", f"def train(trial):\n    return {expression}\n")
+    project.cli("run", "misread:train", "--param", "lr=0.1", "--out", "run", expected=1)
+    assert project.column("error")[0].endswith(ending)
+
+
+@pytest.mark.parametrize(
     ("words", "remedy"),
     [
         ("status nowhere", "There is no folder"),

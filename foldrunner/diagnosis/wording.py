@@ -15,6 +15,7 @@ _CURES = {
 }
 _LOOK_FOR = "Look for what is kept at every step, such as a list of outputs or a loss added up without `.item()`."
 _ASK_FOR_REPORTS = "Call trial.report() at every step, and foldrunner can name what holds it."
+_LOOK_AT_WORKERS = "The reporting process alone shows no such steady growth, so look at the loader's workers first."
 _BUDGET = {"host": "memory", "GPU": "gpu_memory"}
 _LADDER = "on_oom=[{'amp': True}, {'batch_size': 2}]"
 
@@ -26,9 +27,7 @@ def leak(memory: Memory, gauge: Gauge, growth: Growth, *, ran_out: bool) -> str:
         sentences.append(found)
     elif memory.timeline.by_step:
         is_in_workers = gauge.label.endswith("processes") and gauge.unit != "second"
-        sentences.append(
-            "It is not in the reporting process: look at the loader's workers." if is_in_workers else _LOOK_FOR
-        )
+        sentences.append(_LOOK_AT_WORKERS if is_in_workers else _LOOK_FOR)
     else:
         sentences.append("Seen from outside only, where data that is being loaded or cached looks the same.")
         sentences.append(_ASK_FOR_REPORTS)

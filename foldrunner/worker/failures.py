@@ -9,10 +9,15 @@ import os
 import re
 import sys
 import traceback
+from typing import TYPE_CHECKING
 
-from foldrunner.errors import FoldrunnerError
+from foldrunner.errors import FoldrunnerError, suggest
 from foldrunner.store.records import Result, Status
+from foldrunner.worker import imports, preload
 from foldrunner.worker.metrics import MetricError
+
+if TYPE_CHECKING:
+    from foldrunner.worker.trial import Trial
 
 _MAX_ERROR_CHARACTERS = 2000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -20,6 +25,7 @@ _MACHINERY = (
     *(os.path.join(_PACKAGE, part, "") for part in ("worker", "integrations")),
     *(os.path.join(_PACKAGE, "boundary.py"), "<frozen importlib.", importlib.__file__),
 )
+_IMPORT_HOOKS = (preload.__file__, imports.__file__)  # they only pass on what an import raises
 _GPU = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
     r"|CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_(?:\w+_)?ALLOC(?:ATION)?_FAILED|CUFFT_ALLOC_FAILED"
@@ -37,7 +43,7 @@ def memory_failure(text: str) -> Status | None:
     return "ram_oom" if _HOST.search(text) else None
 
 
-def failed_by(error: BaseException) -> Result:
+def failed_by(error: BaseException, trial: Trial) -> Result:
     """Also prints the traceback to the log."""
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = _telling_frames(shown.stack, is_deliberate=isinstance(error, FoldrunnerError))
@@ -48,8 +54,22 @@ def failed_by(error: BaseException) -> Result:
     if isinstance(error, MetricError):
         return Result("error", error=str(error))
     text = "".join(shown.format_exception_only()).strip()
+    if remedy := _misread_parameter(error, trial, shown.stack[-1].line if shown.stack else None):
+        text = f"{type(error).__name__}: {error}. {remedy}"
     wrapped = "".join(traceback.format_exception_only(error.__cause__)) if error.__cause__ else ""
     return Result(memory_failure(text + wrapped) or "error", error=text[:_MAX_ERROR_CHARACTERS])
+
+
+def _misread_parameter(error: BaseException, trial: Trial, line: str | None) -> str | None:
+    if isinstance(error, AttributeError) and error.obj is trial and error.name in trial.params:
+        return f"Write trial.params[{error.name!r}]."
+    if isinstance(error, AttributeError) and error.obj is trial.params and error.name in trial.params:
+        return f"Write params[{error.name!r}]."
+    key = error.args[0] if isinstance(error, KeyError) and error.args else None
+    is_looked_up = isinstance(key, str) and re.search(rf"trial\.params\[.{re.escape(key)}.\]", line or "")
+    if is_looked_up and key not in trial.params:
+        return f"The trial has no such parameter. {suggest(key, trial.params)}"
+    return None
 
 
 def _telling_frames(frames: list[traceback.FrameSummary], is_deliberate: bool) -> list[traceback.FrameSummary]:
@@ -57,5 +77,5 @@ def _telling_frames(frames: list[traceback.FrameSummary], is_deliberate: bool) -
     return [
         frame
         for frame in itertools.dropwhile(lambda frame: frame.filename.startswith(_MACHINERY), frames)
-        if not (frame.filename.startswith(_MACHINERY) and (is_deliberate or frame.name == "noting_import"))
+        if not frame.filename.startswith(_MACHINERY if is_deliberate else _IMPORT_HOOKS)
     ]

@@ -90,7 +90,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        result = failed_by(error)
+        result = failed_by(error, trial)
         if result.status in OUT_OF_MEMORY:
             with contextlib.suppress(MemoryError):
                 trial._note_findings(trial._inspector.after_failure(error))
