@@ -16,6 +16,7 @@ from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options import Options, Policy
 from foldrunner.plan import sources
 from foldrunner.plan.build import Plan
+from foldrunner.rereading import store_reread
 from foldrunner.results import caveats
 from foldrunner.results.publishing import publish_results
 from foldrunner.results.run import Run
@@ -221,6 +222,7 @@ class Conductor:
             prepare_code = folder.write_code(work.prepare_code) if work.manifest.prepare else None
             self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
             folder.write_manifest(self._manifest)
+            store_reread(folder, work.reread, work.code)
         except OSError as error:
             raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
         self._is_first_batch = False

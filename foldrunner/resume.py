@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.options import Policy
 from foldrunner.plan import sources
 from foldrunner.plan.cases import CASE_DIGEST_LENGTH, Cases
+from foldrunner.rereading import reread
 from foldrunner.scheduler.recovery import Job
 from foldrunner.spelling import spell
 from foldrunner.store.folder import RunFolder
@@ -37,7 +38,8 @@ class Work:
     jobs: list[Job]
     kept: list[TrialState]  # asked for, but not to be run
     prepare: Job | None = None  # to be done before any job
-    note: str | None = None  # on done trials that run again unasked
+    note: str | None = None  # on what happens to earlier trials unasked
+    reread: list[TrialState] = field(default_factory=list)  # with new results, which are yet to be stored
 
 
 def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases: Cases | None) -> None:
@@ -107,8 +109,13 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
     current = _with_imported(folder, call.code, [*earlier, *names])
     changes = {name: changed_parts(folder.code(name), current) for name in names}
 
+    read = reread(folder, states, manifest.task.patterns, current, policy)
+
     jobs, kept, stale, replaced = [], [], [], []
     for state in states:
+        if state.trial.id in read:
+            kept += [read[state.trial.id]] * (state.trial.id in asked)
+            continue
         done = state.status == "done"
         changed = (
             [*changes.get(state.result.code, ()), *["its composed config"] * state.input_changed]
@@ -130,8 +137,9 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
             f"marked as mixed, or another folder as {spell('out')}."
         )
     prepare = _prepare_job(folder, manifest, call, policy) if jobs and manifest.prepare else None
-    note = f"{_of_other_code(replaced, folder)} They run again." if replaced else None
-    return Work(manifest, current, call.prepare_code, jobs, kept, prepare, note)
+    notes = [f"The new patterns were read from the logs of {plural(len(read), 'finished trial')}."] * bool(read)
+    notes += [f"{_of_other_code(replaced, folder)} They run again."] if replaced else []
+    return Work(manifest, current, call.prepare_code, jobs, kept, prepare, " ".join(notes) or None, list(read.values()))
 
 
 def _of_other_code(changes: list[list[str]], folder: RunFolder) -> str:

@@ -17,6 +17,7 @@ from foldrunner.store.records import Code, CodePart, Config
 from foldrunner.system.project import is_project_file
 
 BUILT_IN = ("fold", "repeat", "seed", "dir", "train", "val")
+PATTERNS_LABEL = "metric patterns"
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 # Not every file that an argument names: it may as well be an output.
 _SOURCE_SUFFIXES = (
@@ -143,7 +144,7 @@ def code_of(command: Command, configs: Sequence[Config]) -> Code:
     line = [re.sub(r"^.*[\\/](?=python[\d.]*(\.exe)?$)", "", command.argv[0]), *command.argv[1:]]
     code = {
         "command line": CodePart(syntax.short_hash(*line)),
-        "metric patterns": CodePart(syntax.short_hash(dumps(command.metrics, sort_keys=True))),
+        PATTERNS_LABEL: CodePart(syntax.short_hash(dumps(command.metrics, sort_keys=True))),
     }
     built_in = {name: "*" if name in ("fold", "repeat") else "" for name in BUILT_IN}
     arguments = {word for config in configs for word in substitute(command.argv, {**built_in, **config.params})}

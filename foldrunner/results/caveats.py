@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from foldrunner.errors import listing
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.safe_text import printable
+from foldrunner.spelling import spell
 from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
 
@@ -22,7 +23,12 @@ def unfinished(states: Sequence[TrialState]) -> str:
     for state in missing:
         cause = (state.result.error or "").partition("\n")[0][:200]
         lines.append(f"{state.trial.describe()}: {state.status}" + (f": {cause}" if cause else ""))
-    return f"{len(missing):,} of {len(states):,} trials are not done:{_lines(lines)}"
+    text = f"{len(missing):,} of {len(states):,} trials are not done:{_lines(lines)}"
+    if any(state.status == "error" and state.result.patterns for state in missing):
+        text += (
+            f"\nCorrect a wrong pattern and pass this folder as {spell('out')}: logs are read again without training."
+        )
+    return text
 
 
 def uncovered(gaps: Sequence[str]) -> str:

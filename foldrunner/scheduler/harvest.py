@@ -10,13 +10,21 @@ from pathlib import Path
 from foldrunner.store import files
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.logs import blocks_from_end
-from foldrunner.store.records import MAX_METRIC_BYTES
+from foldrunner.store.records import MAX_METRIC_BYTES, Result
 from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
 
 _NOT_FINITE = r"[-+]?(?i:nan|inf)\b"
 
 
-def command_metrics(folder: AttemptFolder, patterns: Mapping[str, str]) -> dict[str, float]:
+def command_result(folder: AttemptFolder, patterns: Mapping[str, str]) -> Result:
+    """Of a command that has exited with 0."""
+    try:
+        return Result("done", _command_metrics(folder, patterns), patterns=dict(patterns))
+    except (MetricError, OSError) as error:
+        return Result("error", error=str(error), patterns=dict(patterns))
+
+
+def _command_metrics(folder: AttemptFolder, patterns: Mapping[str, str]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for report in folder.reports():
         metrics |= report.metrics

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from foldrunner.plan import sources
 from foldrunner.scheduler.attempt import Attempt
-from foldrunner.scheduler.harvest import command_metrics
+from foldrunner.scheduler.harvest import command_result
 from foldrunner.store.logs import last_lines
 from foldrunner.store.records import Code, Result
 from foldrunner.system.memory import kills_by_the_system
@@ -15,7 +15,6 @@ from foldrunner.system.processes import Exit, signal_name
 from foldrunner.units import format_size
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import memory_failure
-from foldrunner.worker.metrics import MetricError
 
 _SIGNAL_HINTS = {
     "SIGSEGV": "a segmentation fault in native code",
@@ -75,10 +74,7 @@ def _outcome(attempt: Attempt, ended: Exit) -> Result:
         return Result(status, error=reason)
     is_command = attempt.spec.task.kind == "command"
     if is_command and ended.returncode == 0:
-        try:
-            return Result("done", command_metrics(attempt.folder, attempt.spec.task.patterns))
-        except (MetricError, OSError) as error:
-            return Result("error", error=str(error))
+        return command_result(attempt.folder, attempt.spec.task.patterns)
 
     tail = last_lines(attempt.folder.log, 200 if is_command else 20)
     if name := signal_name(ended.returncode or 0):

@@ -264,6 +264,7 @@ class Result:
     overrides: dict[str, Any] = field(default_factory=dict)
     input_digest: str | None = None
     sequel: Sequel | None = None
+    patterns: dict[str, str] | None = None  # of a command that exited with 0: those that its log was read with
     # From the worker to the parent only: the project modules it imported, as [path, mtime, size],
     # and the kernel's high-water mark of its resident memory with the part that is mapped files.
     imported: dict[str, list[Any]] = field(default_factory=dict)

@@ -1,0 +1,57 @@
+"""A command's patterns only read its output. When nothing else has changed, its log serves instead of training."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from foldrunner.errors import ArgumentError
+from foldrunner.options import Policy
+from foldrunner.plan.command import PATTERNS_LABEL
+from foldrunner.scheduler.harvest import command_result
+from foldrunner.spelling import spell
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import Code, changed_parts
+from foldrunner.store.states import TrialState
+from foldrunner.units import plural
+
+
+def reread(
+    folder: RunFolder, states: Sequence[TrialState], patterns: Mapping[str, str], code: Code, policy: Policy
+) -> dict[str, TrialState]:
+    """By id, the trials whose logs the new patterns can read, as they then stand. Writes nothing."""
+    finished = [state for state in states if _may_be_reread(state, policy)]
+    changes = {name: changed_parts(folder.code(name), code) for name in {state.result.code for state in finished}}
+    tried = [(state, _with(state, patterns)) for state in finished if changes[state.result.code] == [PATTERNS_LABEL]]
+    read = {new.trial.id: new for _, new in tried if new.status == "done"}
+    if tried and not read and policy.rerun == "failed" and all(old.status != "done" for old, _ in tried):
+        first = tried[0][1]
+        assert first.latest
+        raise ArgumentError(
+            f"The new patterns cannot read the {plural(len(tried), 'trial')} that ran to the end either. "
+            f"In {first.latest.log}, {first.result.error}\n"
+            f"Correct them, or pass {spell('rerun', 'all')} to train again regardless."
+        )
+    return read
+
+
+def store_reread(folder: RunFolder, states: Sequence[TrialState], code: Code) -> None:
+    for state in states:
+        assert state.latest
+        ran = folder.code(state.result.code) | {PATTERNS_LABEL: code[PATTERNS_LABEL]}
+        state.latest.write_result(replace(state.result, code=folder.write_code(ran)))
+
+
+def _may_be_reread(state: TrialState, policy: Policy) -> bool:
+    is_forced = policy.rerun == "all" or (isinstance(policy.rerun, frozenset) and state.trial.id in policy.rerun)
+    is_open = state.status == "error" or (state.status == "done" and policy.on_change != "keep")
+    return state.result.patterns is not None and is_open and not is_forced
+
+
+def _with(state: TrialState, patterns: Mapping[str, str]) -> TrialState:
+    assert state.latest
+    old, new = state.result, command_result(state.latest, patterns)
+    # These came from files that may be gone by now.
+    others = {name: value for name, value in old.metrics.items() if name not in (old.patterns or ())}
+    result = replace(old, status=new.status, error=new.error, metrics=others | new.metrics, patterns=new.patterns)
+    return replace(state, result=result)
