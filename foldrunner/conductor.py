@@ -225,6 +225,8 @@ class Conductor:
             store_reread(folder, work.reread, work.code)
         except OSError as error:
             raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
+        if work.reread:  # here, since a call that leaves its trials to SLURM does not conclude
+            publish_results(Snapshot(folder, as_writer=True))
         self._is_first_batch = False
         return replace(work, manifest=self._manifest)
 

@@ -18,13 +18,16 @@ from foldrunner.units import plural
 
 def reread(
     folder: RunFolder, states: Sequence[TrialState], patterns: Mapping[str, str], code: Code, policy: Policy
-) -> dict[str, TrialState]:
-    """By id, the trials whose logs the new patterns can read, as they then stand. Writes nothing."""
-    finished = [state for state in states if _may_be_reread(state, policy)]
+) -> list[tuple[TrialState, TrialState]]:
+    """Each trial that differs in its patterns alone, as it stands and as these would leave it. Writes nothing."""
+    finished = [state for state in states if _may_be_reread(state, patterns, policy)]
     changes = {name: changed_parts(folder.code(name), code) for name in {state.result.code for state in finished}}
-    tried = [(state, _with(state, patterns)) for state in finished if changes[state.result.code] == [PATTERNS_LABEL]]
-    read = {new.trial.id: new for _, new in tried if new.status == "done"}
-    if tried and not read and policy.rerun == "failed" and all(old.status != "done" for old, _ in tried):
+    return [(state, _with(state, patterns)) for state in finished if changes[state.result.code] == [PATTERNS_LABEL]]
+
+
+def refuse_vain_correction(tried: Sequence[tuple[TrialState, TrialState]]) -> None:
+    """Patterns that fit no finished trial's log would most likely fail again after training."""
+    if tried and not any(state.status == "done" for pair in tried for state in pair):
         first = tried[0][1]
         assert first.latest
         raise ArgumentError(
@@ -32,7 +35,6 @@ def reread(
             f"In {first.latest.log}, {first.result.error}\n"
             f"Correct them, or pass {spell('rerun', 'all')} to train again regardless."
         )
-    return read
 
 
 def store_reread(folder: RunFolder, states: Sequence[TrialState], code: Code) -> None:
@@ -42,10 +44,16 @@ def store_reread(folder: RunFolder, states: Sequence[TrialState], code: Code) ->
         state.latest.write_result(replace(state.result, code=folder.write_code(ran)))
 
 
-def _may_be_reread(state: TrialState, policy: Policy) -> bool:
+def _may_be_reread(state: TrialState, patterns: Mapping[str, str], policy: Policy) -> bool:
+    result = state.result
     is_forced = policy.rerun == "all" or (isinstance(policy.rerun, frozenset) and state.trial.id in policy.rerun)
-    is_open = state.status == "error" or (state.status == "done" and policy.on_change != "keep")
-    return state.result.patterns is not None and is_open and not is_forced
+    if result.patterns is None or is_forced or not (state.latest and state.latest.log.exists()):
+        return False
+    if state.status == "done":
+        loses_a_metric = bool(result.patterns.keys() - patterns.keys())
+        return policy.on_change == "rerun" or (policy.on_change == "refuse" and not loses_a_metric)
+    # One that was refused memory may have skipped batches, which the scheduler weighs only in a done attempt.
+    return state.status == "error" and not result.allocator_ooms
 
 
 def _with(state: TrialState, patterns: Mapping[str, str]) -> TrialState:

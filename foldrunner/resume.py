@@ -10,7 +10,8 @@ from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.options import Policy
 from foldrunner.plan import sources
 from foldrunner.plan.cases import CASE_DIGEST_LENGTH, Cases
-from foldrunner.rereading import reread
+from foldrunner.plan.command import PATTERNS_LABEL
+from foldrunner.rereading import refuse_vain_correction, reread
 from foldrunner.scheduler.recovery import Job
 from foldrunner.spelling import spell
 from foldrunner.store.folder import RunFolder
@@ -96,7 +97,9 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
         # A sweep may ask for the folder's other trials in a later batch.
         known = asked | {trial.id for trial in (old.trials() if old else ()) if trial.input_digest}
         for unknown in sorted(policy.rerun - known):
-            raise ArgumentError(f"rerun names {unknown!r}, which is no trial of this run. {suggest(unknown, known)}")
+            raise ArgumentError(
+                f"{spell('rerun')} names {unknown!r}, which is no trial of this run. {suggest(unknown, known)}"
+            )
     manifest = replace(call.manifest, configs=_merged_configs(old.configs if old else [], call))
     examined = [trial for trial in manifest.trials() if trial.id in asked] if call.adds_to_batch else None
     states = read_states(folder, manifest, as_writer=True, only=examined)
@@ -109,7 +112,11 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
     current = _with_imported(folder, call.code, [*earlier, *names])
     changes = {name: changed_parts(folder.code(name), current) for name in names}
 
-    read = reread(folder, states, manifest.task.patterns, current, policy)
+    in_tables = [state for state in states if state.trial.id in asked or state.status == "done"]
+    tried = reread(folder, in_tables, manifest.task.patterns, current, policy)
+    if old and old.task.patterns != manifest.task.patterns and policy.rerun == "failed":
+        refuse_vain_correction(tried)
+    read = {state.trial.id: state for _, state in tried if state.status == "done"}
 
     jobs, kept, stale, replaced = [], [], [], []
     for state in states:
@@ -125,7 +132,7 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
         if state.trial.id in asked and (
             _is_wanted(state, policy.rerun) or (done and changed and policy.on_change == "rerun")
         ):
-            jobs.append(_next_job(state, bool(changed), policy))
+            jobs.append(_next_job(state, bool(set(changed) - {PATTERNS_LABEL}), policy))
             replaced += [changed] * bool(done and changed)
             continue
         kept += [state] * (state.trial.id in asked)

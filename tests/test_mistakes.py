@@ -100,6 +100,7 @@ def test_inside_trials_the_users_line_is_shown_once(project, call, body, frame, 
         ("trial.params.lr", "Write params['lr']."),
         ("trial.params['lrr']", "The trial has no such parameter. Did you mean 'lr'?"),
         ("{}['lr'] * trial.params['lr']", "KeyError: 'lr'"),
+        ("setattr(trial, 'params', object()) or trial.params.lr", "has no attribute 'lr'"),
         ("{}['lrr']", "KeyError: 'lrr'"),
     ],
 )

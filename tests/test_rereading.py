@@ -1,8 +1,10 @@
 """Changed patterns read a command's logs again, instead of training."""
 
+import json
+
 import pytest
 
-from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, load_run, run_folds
+from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, Slurm, load_run, run_folds
 
 DICE, LOSS, WRONG = {"dice": r"Dice: (\S+)"}, {"loss": r"Loss: (\S+)"}, {"dice": r"DSC (\S+)"}
 
@@ -31,12 +33,14 @@ def test_a_corrected_pattern_costs_no_training(project, capsys):
     assert project.trials()["error"].isna().all()
 
 
-def test_done_trials_gain_and_lose_patterns_but_keep_their_other_metrics(project):
+def test_done_trials_gain_a_metric_but_lose_one_only_when_told_to(project):
     run(DICE)
     for file in project.path.glob("run/**/metrics.json"):
         file.unlink()
     assert set(run(DICE | LOSS).summary()["metric"]) == {"dice", "loss", "epochs"}
-    assert set(run(LOSS).summary()["metric"]) == {"loss", "epochs"}
+    with pytest.raises(FoldrunnerError, match="Changed: metric patterns"):
+        run(LOSS)
+    assert set(run(LOSS, on_change="rerun").summary()["metric"]) == {"loss", "epochs"}
     assert project.column("attempts") == [1, 1]
 
 
@@ -73,6 +77,36 @@ def test_a_trial_that_did_not_finish_runs_again(project):
 def test_keep_and_rerun_mean_what_they_say(project):
     first = run(DICE).trials()["trial"][0]
     with pytest.warns(FoldrunnerWarning, match="mixed"):
-        assert "metrics.loss" not in run(LOSS, on_change="keep").trials()
-    run(LOSS, rerun=[first])
+        assert "metrics.loss" not in run(DICE | LOSS, on_change="keep").trials()
+    run(DICE | LOSS, rerun=[first])
     assert project.column("attempts") == [2, 1] and project.column("metrics.loss") == [2, 2]
+
+
+def test_an_accepted_correction_is_not_refused_later_for_the_logs_that_it_left(project):
+    project.write("train.sh", "if [ $1 = 0 ] || [ -e mended ]; then echo Dice: 0.25; fi\n")
+    fail(WRONG)
+    run(DICE, executor=Slurm(dry_run=True))
+    assert "0.25" in (project.path / "run/summary.csv").read_text()
+    project.write("mended", "")
+    assert run(DICE).ok and project.column("attempts") == [1, 2]
+
+
+def test_an_unfinished_trial_keeps_its_files_when_only_patterns_change(project):
+    project.write("train.sh", "[ -e $2/checkpoint ] && echo Dice: 1 && exit; touch $2/checkpoint; exit 1\n")
+    with pytest.raises(RunFailed, match="status 1"):
+        run(WRONG)
+    assert run(DICE).summary()[["mean", "mixed"]].to_numpy().tolist() == [[1, False]]
+
+
+def test_a_trial_that_was_refused_memory_trains_again(project):
+    fail(WRONG)
+    first = min(project.path.glob("run/trials/*/attempt-1/result.json"))
+    first.write_text(json.dumps(json.loads(first.read_text()) | {"allocator_ooms": 1}))
+    assert run(DICE).ok and project.column("attempts") == [2, 1]
+
+
+def test_failed_configs_that_are_not_asked_for_play_no_part(project):
+    fail(WRONG, params={"model": "a"})
+    with pytest.raises(RunFailed, match="matched nothing"):
+        run({"dice": r"dice (\S+)"}, params={"model": "b"})
+    assert project.column("params.model") == ["b", "b"]

@@ -64,7 +64,7 @@ def audit_splits(
             raise DataError(f"{leak} That inflates the scores. {remedy}, or pass {spell('allow_leakage', True)}.")
         leaks.append(leak)
     warnings = [
-        *([f"allow_leakage lets a leak through, so the scores are inflated. {leaks[0]}"] if leaks else []),
+        *(f"{spell('allow_leakage')} lets a leak through, so the scores are inflated. {leak}" for leak in leaks[:1]),
         *(cases.datalist.warnings if cases.datalist else []),
         *division.warnings,
         *_never_validated(cases, division),

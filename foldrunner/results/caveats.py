@@ -24,7 +24,7 @@ def unfinished(states: Sequence[TrialState]) -> str:
         cause = (state.result.error or "").partition("\n")[0][:200]
         lines.append(f"{state.trial.describe()}: {state.status}" + (f": {cause}" if cause else ""))
     text = f"{len(missing):,} of {len(states):,} trials are not done:{_lines(lines)}"
-    if any(state.status == "error" and state.result.patterns for state in missing):
+    if any(state.result.patterns and (state.result.error or "").startswith("the pattern") for state in missing):
         text += (
             f"\nCorrect a wrong pattern and pass this folder as {spell('out')}: logs are read again without training."
         )

@@ -81,7 +81,7 @@ class GpuPool:
                 notify(
                     f"foreign {state.card.uuid}",
                     f"Other programs hold {format_size(state.foreign)} of {self.label(state.card)}. Trials start "
-                    "there anyway; set gpu_memory to wait for room instead.",
+                    f"there anyway; set {spell('gpu_memory')} to wait for room instead.",
                 )
         return Grant(cards, budget, held, readings)
 

@@ -61,6 +61,8 @@ def failed_by(error: BaseException, trial: Trial) -> Result:
 
 
 def _misread_parameter(error: BaseException, trial: Trial, line: str | None) -> str | None:
+    if type(getattr(trial, "params", None)) is not dict:  # the task may have replaced it
+        return None
     if isinstance(error, AttributeError) and error.obj is trial and error.name in trial.params:
         return f"Write trial.params[{error.name!r}]."
     if isinstance(error, AttributeError) and error.obj is trial.params and error.name in trial.params:

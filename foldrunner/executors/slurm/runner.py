@@ -17,6 +17,7 @@ from foldrunner.executors.slurm.stored import to_stored
 from foldrunner.executors.slurm.waiting import Follower, command
 from foldrunner.options import Options
 from foldrunner.resume import Work
+from foldrunner.spelling import spell
 from foldrunner.store.folder import RunFolder, payloads_of
 from foldrunner.store.records import PREPARE
 from foldrunner.store.submissions import Ending, Submission, SubmissionFolder
@@ -72,7 +73,9 @@ class SlurmRunner:
 
     def _submit(self, folder: RunFolder, work: Work, follower: Follower) -> None:
         if "\\" in str(folder.path):
-            raise FolderError(f"SLURM cannot write logs under {folder.path}, for its backslash. Pass another out.")
+            raise FolderError(
+                f"SLURM cannot write logs under {folder.path}, for its backslash. Pass another {spell('out')}."
+            )
         try:
             folder.write_slurm_settings(to_stored(self.settings))
         except OSError as error:
