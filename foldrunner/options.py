@@ -100,3 +100,7 @@ class Policy(OptionGroup):
         "refuse", one_of("refuse", "rerun", "keep"), "For done trials of other code: refuse, rerun or keep."
     )
     progress: bool = option(True, flag, "Show progress on stderr.", bool)
+
+    def forces(self, trial_id: str) -> bool:
+        """Whether the trial is to run again however it ended."""
+        return trial_id in self.rerun if isinstance(self.rerun, frozenset) else self.rerun == "all"

@@ -11,17 +11,16 @@ from foldrunner.plan.command import PATTERNS_LABEL
 from foldrunner.scheduler.harvest import command_result
 from foldrunner.spelling import spell
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Code, changed_parts
+from foldrunner.store.records import Code
 from foldrunner.store.states import TrialState
 from foldrunner.units import plural
 
 
 def reread(
-    folder: RunFolder, states: Sequence[TrialState], patterns: Mapping[str, str], code: Code, policy: Policy
+    states: Sequence[TrialState], changes: Mapping[str | None, list[str]], patterns: Mapping[str, str], policy: Policy
 ) -> list[tuple[TrialState, TrialState]]:
     """Each trial that differs in its patterns alone, as it stands and as these would leave it. Writes nothing."""
     finished = [state for state in states if _may_be_reread(state, patterns, policy)]
-    changes = {name: changed_parts(folder.code(name), code) for name in {state.result.code for state in finished}}
     return [(state, _with(state, patterns)) for state in finished if changes[state.result.code] == [PATTERNS_LABEL]]
 
 
@@ -46,8 +45,7 @@ def store_reread(folder: RunFolder, states: Sequence[TrialState], code: Code) ->
 
 def _may_be_reread(state: TrialState, patterns: Mapping[str, str], policy: Policy) -> bool:
     result = state.result
-    is_forced = policy.rerun == "all" or (isinstance(policy.rerun, frozenset) and state.trial.id in policy.rerun)
-    if result.patterns is None or is_forced or not (state.latest and state.latest.log.exists()):
+    if result.patterns is None or policy.forces(state.trial.id) or not (state.latest and state.latest.log.exists()):
         return False
     if state.status == "done":
         loses_a_metric = bool(result.patterns.keys() - patterns.keys())

@@ -113,7 +113,7 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
     changes = {name: changed_parts(folder.code(name), current) for name in names}
 
     in_tables = [state for state in states if state.trial.id in asked or state.status == "done"]
-    tried = reread(folder, in_tables, manifest.task.patterns, current, policy)
+    tried = reread(in_tables, changes, manifest.task.patterns, policy)
     if old and old.task.patterns != manifest.task.patterns and policy.rerun == "failed":
         refuse_vain_correction(tried)
     read = {state.trial.id: state for _, state in tried if state.status == "done"}
@@ -130,7 +130,7 @@ def find_work(folder: RunFolder, old: Manifest | None, call: Call, policy: Polic
             else []
         )
         if state.trial.id in asked and (
-            _is_wanted(state, policy.rerun) or (done and changed and policy.on_change == "rerun")
+            _is_wanted(state, policy) or (done and changed and policy.on_change == "rerun")
         ):
             jobs.append(_next_job(state, bool(set(changed) - {PATTERNS_LABEL}), policy))
             replaced += [changed] * bool(done and changed)
@@ -154,12 +154,10 @@ def _of_other_code(changes: list[list[str]], folder: RunFolder) -> str:
     return f"{plural(len(changes), 'done trial')} in {folder.path} came from other code. Changed: {changed}."
 
 
-def _is_wanted(state: TrialState, rerun: str | frozenset[str]) -> bool:
+def _is_wanted(state: TrialState, policy: Policy) -> bool:
     if state.status != "done" and state.status not in FAILED:
         return True
-    if isinstance(rerun, frozenset):
-        return state.trial.id in rerun
-    return rerun == "all" or (rerun == "failed" and state.status in FAILED)
+    return policy.forces(state.trial.id) or (policy.rerun == "failed" and state.status in FAILED)
 
 
 def _merged_configs(earlier: list[Config], call: Call) -> list[Config]:
