@@ -22,6 +22,7 @@ from foldrunner.results.publishing import publish_results
 from foldrunner.results.run import Run
 from foldrunner.results.snapshot import Snapshot
 from foldrunner.resume import Call, Work, find_work, refuse_other_identity
+from foldrunner.scheduler.survivors import clear_the_way
 from foldrunner.spelling import spell
 from foldrunner.store.folder import RunFolder, code_name
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Manifest, Result, TrialRef, changed_parts
@@ -216,6 +217,8 @@ class Conductor:
 
     def _store(self, work: Work, plan: Plan | None = None) -> Work:
         folder = self.folder
+        if self._lock.supported:  # else they may belong to a run that is alive
+            clear_the_way(folder, filter(None, [work.prepare, *work.jobs]))
         try:
             if plan:
                 self._store_plan(plan, work)

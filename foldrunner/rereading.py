@@ -59,5 +59,5 @@ def _with(state: TrialState, patterns: Mapping[str, str]) -> TrialState:
     old, new = state.result, command_result(state.latest, patterns)
     # These came from files that may be gone by now.
     others = {name: value for name, value in old.metrics.items() if name not in (old.patterns or ())}
-    result = replace(old, status=new.status, error=new.error, metrics=others | new.metrics, patterns=new.patterns)
-    return replace(state, result=result)
+    result = replace(old, status=new.status, error=new.error, warnings=new.warnings, patterns=new.patterns)
+    return replace(state, result=replace(result, metrics=others | new.metrics))

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, run_folds
-from foldrunner.scheduler.harvest import last_matches
+from foldrunner.scheduler.patterns import last_matches
 
 DICE = {"dice": r"Dice: ([0-9.]+)"}
 
@@ -63,7 +63,7 @@ def test_metrics_come_from_patterns_a_file_and_reports(project):
 )
 def test_the_last_match(project, log, expected):
     (project.path / "log").write_bytes(log.encode())
-    assert last_matches(project.path / "log", DICE)["dice"] == pytest.approx(expected, nan_ok=True)
+    assert last_matches(project.path / "log", DICE)["dice"].value == pytest.approx(expected, nan_ok=True)
 
 
 @pytest.mark.parametrize(

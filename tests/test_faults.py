@@ -14,7 +14,7 @@ import psutil
 import pytest
 from support.inside import GIB, MIB, hang, mark, marked, wait_for, wait_for_mark, wait_until_seen
 
-from foldrunner import FoldrunnerError, FoldrunnerWarning, RunFailed, load_run, run_folds
+from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, load_run, run_folds
 
 
 def run_with_fault(fault, **options):
@@ -52,7 +52,7 @@ def bus_error(trial):
         pytest.param(bus_error, "crashed", "SIGBUS", id="bus error"),
         pytest.param(lambda t: os._exit(0), "crashed", "status 0 and left no result", id="os._exit"),
         pytest.param(lambda t: "0.9", "error", "returned the str '0.9'", id="text"),
-        pytest.param(lambda t: {"dice": [1, 2]}, "error", "'dice' must be one number", id="list"),
+        pytest.param(lambda t: input("Go on? "), "error", "asked for a terminal", id="input"),
         pytest.param(lambda t: {f"m{n}": 1 for n in range(10**5)}, "error", "over 1 MiB", id="too many metrics"),
         pytest.param(lambda t: bytearray(2**60), "ram_oom", "MemoryError", id="MemoryError"),
     ],
@@ -65,6 +65,16 @@ def test_a_fault(fault, status, cause, method, capsys):
     shown = capsys.readouterr().err
     for part in (f"{status} {row['trial']} (fold 1, lr=0.1)", cause, "| last words of fold 1", f"log: {row['log']}"):
         assert part in shown
+
+
+@pytest.mark.parametrize(
+    "asking",
+    ["import pdb; pdb.set_trace(); pass", "import getpass; getpass.getpass()", "import os; os.get_terminal_size()"],
+)
+@pytest.mark.parametrize("is_command", [False, True])
+def test_a_trial_that_asks_for_a_terminal_is_told_that_it_has_none(asking, is_command):
+    with pytest.raises(RunFailed, match="a trial has neither"):
+        run_folds(Command([sys.executable, "-c", asking]) if is_command else lambda trial: exec(asking))
 
 
 def test_a_failure_is_shown_while_others_still_run(project):

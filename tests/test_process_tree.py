@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 from support.inside import marks, wait_for, wait_for_mark
 
-from foldrunner.system.processes import is_alive
+from foldrunner.system.ending import is_alive
+from foldrunner.system.processes import open_locked_log
 
 STRAYS = """
 import multiprocessing, signal
@@ -106,6 +108,103 @@ def train(trial):
     wait_for_end(family, 3)
     parent.finish()
     assert project.column("status") == ["crashed", "done"]
+
+
+SURVIVOR = """
+import os
+from support.inside import *
+if marked("survivor"):
+    import psutil
+    from foldrunner.system.ending import is_alive
+    pid = int(marks("survivor")[0])
+    print("Alone:", int(not (psutil.pid_exists(pid) and is_alive(psutil.Process(pid)))))
+else:
+    mark("survivor", os.getpid())
+    hang()
+"""
+
+
+def kill_parent_and_keeper(parent):
+    """Gives the process that outlives them."""
+    survivor = psutil.Process(int(wait_for_mark("survivor")))
+    keeper = survivor.parent().parent()
+    parent.send_signal(signal.SIGSTOP)
+    keeper.kill(), parent.kill(), parent.wait()
+    wait_for(lambda: not is_alive(keeper))
+    assert is_alive(survivor)
+    return survivor
+
+
+@pytest.mark.parametrize(
+    "line", ["{} train.py > own.log 2>&1; cat own.log", "env -u FOLDRUNNER_ATTEMPT setsid -w {} train.py; true"]
+)
+def test_a_resume_first_ends_what_outlived_both_parent_and_keeper(project, line):
+    project.write("train.py", SURVIVOR)
+    script = project.write_study(
+        f"train = Command(['sh', '-c', {line.format(sys.executable)!r}], metrics={{'alone': 'Alone: (.)'}})"
+    )
+    survivor = kill_parent_and_keeper(project.start(sys.executable, script))
+    try:
+        project.python(script)
+    finally:
+        wait_for_end([survivor], 0)
+    assert project.column("metrics.alone") == [1]
+
+
+def test_also_a_fork_of_a_forked_trial(project):
+    project.write("train.py", SURVIVOR)
+    body = """
+        def train(trial):
+            if os.fork() == 0:
+                exec(open("train.py").read())
+                os._exit(0)
+            return os.wait()[1]
+    """
+    survivor = kill_parent_and_keeper(project.start_study(body, "start_method='forkserver'"))
+    try:
+        project.cli("resume", "run")
+    finally:
+        wait_for_end([survivor], 0)
+    assert "Alone: 1" in Path(project.column("log")[0]).read_text()
+
+
+def test_a_survivor_that_is_out_of_reach_stops_the_resume(project):
+    project.study("train = lambda trial: 1 / 0", expected=1)
+    with open_locked_log(Path(project.column("log")[0])):  # as the output of a process on another host
+        assert "still runs on" in project.cli("resume", "run", expected=2).err
+    assert project.column("attempts") == [1]
+
+
+SHARING = """
+import glob
+from multiprocessing import shared_memory
+import torch
+
+def share():
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    held = torch.ones(10).share_memory_(), shared_memory.SharedMemory(create=True, size=10)
+    mark("shared", " ".join([*glob.glob(f"/dev/shm/torch_{os.getpid()}_*"), f"/dev/shm/{held[1].name}"]))
+    return held
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("os.held = held; return 1", "done"),
+        ("os._exit(1)", "crashed"),
+        ("held = held, b'x' * GIB; hang()", "ram_oom"),
+        ("os.kill(psutil.Process().parent().ppid(), 15); hang()", "cancelled"),
+        ("x = b'x' * 300 * MIB; wait_until_seen(trial, 'ram', 400 * MIB); os.kill(os.getppid(), 9); hang()", "crashed"),
+    ],
+    ids=["return", "crash", "over budget", "run stopped", "keeper killed"],
+)
+def test_nothing_stays_in_shared_memory(project, ending, status):
+    project.study(f"{SHARING}import psutil\ndef train(trial):\n    held = share(); {ending}", "memory='900MiB'", None)
+    files = wait_for_mark("shared").split()
+    assert (project.column("status"), len(files)) == ([status], 2)
+    assert list(filter(os.path.exists, files)) == []
 
 
 SIGNALLED_KEEPER = """

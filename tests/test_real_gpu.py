@@ -1,12 +1,13 @@
 """`pytest -m gpu`: the same promises, on a real card with a CUDA build of torch."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support.inside import GIB, MIB, hang, meet, wait_until_seen
+from support.inside import GIB, MIB, hang, mark, marks, meet, wait_until_seen
 
 from foldrunner import FoldrunnerWarning, RunFailed, run_folds
 
@@ -39,7 +40,10 @@ def test_an_overrun_is_a_traceback_at_the_guilty_line():
     assert "torch.ones(" in Path(row["log"]).read_text()
 
 
-def test_a_caught_overrun_is_warned_of():
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_a_caught_overrun_is_warned_of(backend, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"backend:{backend}")
+
     def train(trial):
         try:
             allocate(trial, 3 * GIB)
@@ -49,6 +53,48 @@ def test_a_caught_overrun_is_warned_of():
 
     with pytest.warns(FoldrunnerWarning, match="skipped batches"):
         assert run_folds(train, gpu_memory="2GiB").trials()["metrics.score"].tolist() == [1]
+
+
+@pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
+def test_what_cudnn_catches_in_its_search_is_no_overrun(capsys):
+    def train(trial):
+        import torch
+
+        torch.backends.cudnn.benchmark = True
+        layer = torch.nn.Conv3d(32, 32, 3, padding=1, device=trial.device)
+        images = torch.randn(2, 32, 64, 64, 64, device=trial.device, requires_grad=True)
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(400 * MIB / total)  # room for the tensors, and little else
+        layer(images).sum().backward()
+        return torch.cuda.memory_stats()["num_ooms"]
+
+    (row,) = run_folds(train, gpu_memory="2GiB").trials().to_dict("records")
+    assert (row["status"], row["attempts"]) == ("done", 1)
+    with capsys.disabled():
+        print(f"\nrefusals that cuDNN caught: {row['metrics.score']:.0f}")
+
+
+@pytest.mark.parametrize("checkpoints", ["ours", "its own"])
+def test_a_generator_state_that_is_restored_before_cuda_starts_wins(checkpoints):
+    def train(trial):
+        import torch
+
+        own_file = trial.dir / "generator.pt"
+        if checkpoints == "ours":
+            torch.manual_seed(1)
+            trial.load_checkpoint()
+        elif own_file.exists():
+            torch.cuda.set_rng_state(torch.load(own_file))
+        if trial.attempt == 2:
+            return torch.rand(1, device=trial.device)
+        assert torch.cuda.initial_seed() == (1 if checkpoints == "ours" else trial.seed)
+        torch.rand(1, device=trial.device)
+        trial.save_checkpoint(1)
+        torch.save(torch.cuda.get_rng_state(), own_file)
+        mark("next", torch.rand(1, device=trial.device).item())
+        os._exit(1)
+
+    assert run_folds(train, retries=1).trials()["metrics.score"].tolist() == [float(marks("next")[0])]
 
 
 def test_memory_past_the_allocator_cap_is_stopped_from_outside():

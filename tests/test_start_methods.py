@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import sys
 import zipfile
 
 import psutil
@@ -9,6 +10,8 @@ import pytest
 from support.inside import mark, marks, wait_for, wait_for_mark
 
 from foldrunner import run_folds
+from foldrunner.plan.libraries import libraries_of
+from foldrunner.plan.sources import ModuleFinder
 
 BOTH = pytest.mark.parametrize("method", ["spawn", "forkserver"])
 
@@ -88,6 +91,19 @@ def test_a_variable_set_before_an_import_reaches_the_library(project, library, m
     assert run_folds(f"sets_{where}:train", cv=3, start_method=method).trials()["metrics.score"].tolist() == [7] * 3
     told = capsys.readouterr().err.count("it sets SETTING before it imports library")
     assert told == ((method, where) == ("forkserver", "module"))
+
+
+def test_a_variable_set_after_the_imports_costs_no_second_start(project, library):
+    library()
+    project.write("late.py", "import os, library\nos.environ['SETTING'] = '7'\ntrain = lambda trial: 1")
+    assert run_folds("late:train", cv=2, start_method="forkserver").ok
+    assert len(marks("import-*")) == 1
+
+
+def test_monai_is_imported_early_when_it_comes_through_our_integration(project):
+    project.write("uses.py", "from foldrunner.integrations.monai import TrialHandler\ntrain = lambda trial: 1")
+    early = libraries_of("uses:train", None, ModuleFinder([str(project.path), *sys.path]))
+    assert {name.partition(".")[0] for name in early} == {"torch", "monai", "ignite"}
 
 
 def test_a_library_put_first_on_the_path_wins(project, library):

@@ -41,10 +41,10 @@ def run_input(trial: Trial) -> dict[str, float] | None:
 
 def hand_over(trial: Trial, work: Callable[[], Any], hidden: Collection[str] = ()) -> dict[str, float] | None:
     """Stores what `work` returns or raises, without the values of the `hidden` variables. Gives the metrics in it."""
-    file, pid = trial._folder.trial.outcome_file(trial.attempt), os.getpid()
+    file = trial._folder.trial.outcome_file(trial.attempt)
 
     def store(outcome: Any) -> None:
-        if os.getpid() == pid:  # and not a fork that came back here too
+        if os.getpid() == trial._result_writer:  # not a fork that came back here too, nor another rank
             with files.publishing(file, private=True) as opened:
                 _Pickler(opened, hidden).dump(outcome)
 

@@ -16,6 +16,8 @@ from foldrunner.plan.digest import captured_by, is_found_by_name
 from foldrunner.plan.script import Script
 from foldrunner.system.project import is_project_file
 
+_MONAI = "foldrunner.integrations.monai"  # searched as the user's modules are, since it imports large libraries
+
 
 class _Search:
     def __init__(self, finder: sources.ModuleFinder) -> None:
@@ -27,13 +29,14 @@ class _Search:
         top_name = name.partition(".")[0]
         if name in ("foldrunner.run_folds", "foldrunner.*"):  # a replay of the script loads the planner too
             self.found.append("foldrunner.api")
-        if name in self._seen or top_name in sys.stdlib_module_names or top_name == "foldrunner":
+        is_ours = top_name == "foldrunner"
+        if name in self._seen or top_name in sys.stdlib_module_names or (is_ours and not name.startswith(_MONAI)):
             return
         self._seen.add(name)
         top, spec = self._finder.find(top_name), self._finder.find(name)
         if top is None or spec is None:
             return
-        if not is_project_file(top.origin or spec.origin):
+        if not is_ours and not is_project_file(top.origin or spec.origin):
             self.found += [name] if spec.origin else []
             return
         self.module(name.rpartition(".")[0])

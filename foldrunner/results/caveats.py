@@ -63,9 +63,12 @@ def caveats(snapshot: Snapshot, *, of_unfinished: bool = True) -> Iterator[str]:
     ]
     if refused:
         yield (
-            "torch's allocator ran out of memory in trials that went on to finish. If their code catches that "
-            f"error, they skipped batches; cuDNN's search for an algorithm also counts here. Counts:{_lines(refused)}"
+            "Some trials caught an out-of-memory error of torch and went on to finish, so they may have skipped "
+            f"batches. Counts:{_lines(refused)}"
         )
+    warned = [f"{state.trial.describe()}: {text}" for state in done for text in state.result.warnings]
+    if warned:
+        yield f"Some done trials come with a warning:{_lines(warned)}"
     changed = [f"{state.trial.describe()}: {state.result.overrides}" for state in done if state.result.overrides]
     if changed:
         yield f"Some trials ran out of memory and finished with other parameters:{_lines(changed)}"

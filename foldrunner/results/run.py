@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from dataclasses import dataclass
@@ -11,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from foldrunner.boundary import public
 from foldrunner.checks import choice
-from foldrunner.errors import FoldrunnerError, warn
+from foldrunner.errors import FoldrunnerError, listing, warn
 from foldrunner.results.caveats import caveats, uncovered
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.export import export_table
 from foldrunner.results.predictions import predictions_table
 from foldrunner.results.report import notebook_table, write_report
 from foldrunner.results.snapshot import Snapshot
-from foldrunner.results.tables import Table, summary_table, trials_table
+from foldrunner.results.tables import Table, complete_rows, rankable_rows, summary_table, trials_table
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.output import write_text
 
@@ -153,10 +152,21 @@ class Run:
         snapshot = Snapshot(self._folder)
         snapshot.require_metric(metric)
         rows = [row for row in summary_table(snapshot).rows if row["metric"] == metric]
-        complete = [row for row in rows if row["done"] == row["planned"] and not math.isnan(row["mean"])]
+        complete, rankable = complete_rows(rows), rankable_rows(snapshot, rows)
         if not complete:
             raise FoldrunnerError(f"No config has a number for {metric!r} from every split. See trials() for why.")
-        row = pick(complete, key=lambda row: row["mean"])
+        if not rankable:
+            raise FoldrunnerError(
+                "The configs ran on different folds and none on all, so their means cannot be ranked. "
+                "Run them on the same folds, or see compare(), which pairs the folds that two configs share."
+            )
+        if len(rankable) < len(complete):
+            ranked = {row["config"] for row in rankable}
+            others = [snapshot.names[row["config"]] for row in complete if row["config"] not in ranked]
+            warn(
+                f"These configs are not ranked, as they ran on fewer folds than the others: {listing(others, 8, '; ')}."
+            )
+        row = pick(rankable, key=lambda row: row["mean"])
         if row["mixed"]:
             warn(
                 f"The best config, {row['config']}, is mixed: its trials did not all run the same code and parameters."

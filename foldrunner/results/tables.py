@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -68,3 +69,18 @@ def summary_table(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> T
                 }
             )
     return Table([*_SUMMARY_COLUMNS.split(), *(f"params.{name}" for name in snapshot.param_names)], rows)
+
+
+def complete_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The summary's rows with a number from every split that their config was to run."""
+    return [row for row in rows if row["done"] == row["planned"] and not math.isnan(row["mean"])]
+
+
+def rankable_rows(snapshot: Snapshot, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The complete rows that cover every split which any complete row covers.
+
+    In a Hydra sweep, configs can have different folds, and one that ran only on an easy fold would win.
+    """
+    complete = complete_rows(rows)
+    splits = {state.trial.split.name for row in complete for state in snapshot.by_config[row["config"]]}
+    return [row for row in complete if row["done"] == len(splits)]

@@ -14,7 +14,7 @@ from foldrunner.system.memory import kills_by_the_system
 from foldrunner.system.processes import Exit, signal_name
 from foldrunner.units import format_size
 from foldrunner.worker.checkpoints import Restart
-from foldrunner.worker.failures import memory_failure
+from foldrunner.worker.failures import memory_failure, with_remedy
 
 _SIGNAL_HINTS = {
     "SIGSEGV": "a segmentation fault in native code",
@@ -25,7 +25,9 @@ _SIGNAL_HINTS = {
 
 
 def judge(attempt: Attempt, ended: Exit) -> Result:
-    result = _outcome(attempt, ended)
+    own = attempt.folder.allocator_reading()
+    allocator_refused = own is not None and own.has_refused
+    result = _outcome(attempt, ended, allocator_refused)
     restart = attempt.folder.checkpoint_state().restart
     if restart and (result.status == "cancelled" or ended.returncode == Restart().code):
         result = replace(result, status="cancelled", error=restart)
@@ -33,13 +35,15 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
         result = replace(
             result, status="ram_oom", error="the system ran out of host memory and killed one of its processes"
         )
-    usage, own = attempt.usage, attempt.folder.allocator_reading()
+    usage = attempt.usage
     peak_gpu = max(filter(None, [usage.peak_gpu, *(own.peak_reserved if own else ())]), default=None)
     peak_ram = usage.peak_ram
     if result.resident_peak:
         high_water, mapped_files = result.resident_peak
         peak_ram = max(peak_ram or 0, high_water - max(mapped_files, usage.peak_mapped_files))
     error = result.error
+    if error and result.status == "error" and not result.patterns:
+        error = with_remedy(error, "\n".join(last_lines(attempt.folder.log, 12)))
     if result.status == "gpu_oom" and not attempt.stopped and attempt.spec.gpu_budget:
         error = f"{error} [peak {format_size(peak_gpu)}, budget {format_size(attempt.spec.gpu_budget)}]"
     return replace(
@@ -63,10 +67,12 @@ def _was_killed(result: Result, ended: Exit) -> bool:
     return ended.returncode in (-9, 128 + 9) or "killed by signal: Killed" in (result.error or "")
 
 
-def _outcome(attempt: Attempt, ended: Exit) -> Result:
+def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
     if ended.error:
         return Result("error", error=f"it could not be started: {ended.error}")
     written = None if ended.interrupted else attempt.folder.result()
+    if written and written.status == "error":
+        return replace(written, status=memory_failure(written.error or "", allocator_refused) or "error")
     if written:
         return written
     if ended.interrupted or (attempt.stopped and ended.returncode is None):
@@ -74,6 +80,8 @@ def _outcome(attempt: Attempt, ended: Exit) -> Result:
         return Result(status, error=reason)
     is_command = attempt.spec.task.kind == "command"
     if is_command and ended.returncode == 0:
+        if attempt.folder.has_handled_sigterm():
+            return Result("crashed", error="it exited after a SIGTERM, so its numbers may be of unfinished training")
         return command_result(attempt.folder, attempt.spec.task.patterns)
 
     tail = last_lines(attempt.folder.log, 200 if is_command else 20)
@@ -86,7 +94,7 @@ def _outcome(attempt: Attempt, ended: Exit) -> Result:
         result = Result("crashed", error=f"it exited with status {ended.returncode} and left no result")
     if name in (None, "SIGABRT"):
         for line in reversed(tail):
-            if status_from_log := memory_failure(line):
+            if status_from_log := memory_failure(line, allocator_refused):
                 return Result(status_from_log, error=f"{result.error}: {line.strip()}")
     return result
 

@@ -7,10 +7,11 @@ import functools
 import json
 import os
 import re
+import signal
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,17 @@ from foldrunner.store.records import (
 from foldrunner.store.timeline import Finding, Timeline
 
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a damaged record raises
+_APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+_MOST_WARNINGS = 20
 
 
 class AttemptFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        """A `Trial` is sent to other processes, where this one's descriptor means another file."""
+        return AttemptFolder, (self.path,)
 
     @functools.cached_property
     def log(self) -> Path:
@@ -101,7 +108,7 @@ class AttemptFolder:
     @functools.cached_property
     def _reports_descriptor(self) -> int:
         """Kept open: on NFS, opening a file for every step costs a round trip."""
-        descriptor = os.open(self._reports, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
+        descriptor = os.open(self._reports, _APPENDING, 0o666)
         weakref.finalize(self, os.close, descriptor).atexit = False  # an exit hook may still report
         return descriptor
 
@@ -116,6 +123,41 @@ class AttemptFolder:
                 offset += len(line)
                 for report in _parse_reports([line] if line.endswith(b"\n") else []):
                     yield report, offset
+
+    def last_values(self) -> dict[str, float]:
+        """Of each reported metric. What an attempt did not have to redo was reported by those before it."""
+        values: dict[str, float] = {}
+        for attempt in self.with_forerunners():
+            for report in attempt.reports():
+                values |= report.metrics
+        return values
+
+    def with_forerunners(self) -> list[AttemptFolder]:
+        """The attempts whose training this one continues, oldest first, and then itself."""
+        chain = [self]
+        for number in range(self.number - 1, 0, -1):
+            earlier = self.trial.attempt(number)
+            if earlier.had_its_files_set_aside:
+                break
+            if earlier.first_step() is None:  # it ended before it had trained
+                continue
+            if not chain[0]._continues(earlier):
+                break
+            chain.insert(0, earlier)
+        return chain
+
+    def _continues(self, earlier: AttemptFolder) -> bool:
+        if self.checkpoint_state().loaded:
+            return True
+        own, theirs = self.first_step(), earlier.first_step()  # the task may have checkpoints of its own
+        return own is not None and theirs is not None and own > theirs
+
+    @property
+    def had_its_files_set_aside(self) -> bool:
+        return (self.path / self.trial.work.name).exists()
+
+    def first_step(self) -> float | None:
+        return next((report.step for report in self.reports()), None)
 
     def last_report(self) -> Report | None:
         return next(_parse_reports(reversed(last_lines(self._reports, 2, width=None))), None)
@@ -153,6 +195,26 @@ class AttemptFolder:
 
     def notices(self) -> list[str]:
         return [text for one in self._per_process("notice-") if (text := one.get("text"))]
+
+    def leave_warnings(self, texts: Iterable[str]) -> None:
+        """From any process of the attempt, to be kept with its result. Replaces those that this process left."""
+        first = list(islice(texts, _MOST_WARNINGS))
+        files.publish_json(self.path / f"warnings-{os.getpid()}.json", {"texts": first}, durable=False)
+
+    def warnings(self) -> list[str]:
+        """With those of the attempts whose training it continues."""
+        left = [one for attempt in self.with_forerunners() for one in attempt._per_process("warnings-")]
+        return list(dict.fromkeys(text for one in left for text in one.get("texts", [])))
+
+    def open_signal_record(self) -> int:
+        """A descriptor to append to: a byte for each signal that the task has handled."""
+        return os.open(self.path / "signals", _APPENDING, 0o666)
+
+    def has_handled_sigterm(self) -> bool:
+        try:
+            return signal.SIGTERM in (self.path / "signals").read_bytes()
+        except OSError:
+            return False
 
     def write_imported(self, modules: dict[str, list[Any]]) -> None:
         """From each Python process of a command: the project modules that it imported."""
@@ -195,6 +257,7 @@ class AttemptFolder:
                     [sum(pair) for pair in zip_longest(total.reserved, held, fillvalue=0)],
                     [max(pair) for pair in zip_longest(total.peak_reserved, one.peak_reserved, fillvalue=0)],
                     total.ooms + one.ooms,
+                    total.has_refused or one.has_refused,
                 )
         return total
 
@@ -234,6 +297,10 @@ class TrialFolder:
     @property
     def checkpoint(self) -> Path:
         return self.work / "checkpoint.foldrunner"
+
+    def rank_generators_file(self, rank: int, save: int) -> Path:
+        """Two take turns, since a kill may come between a rank's save and the first rank's."""
+        return self.work / f".generators-{rank}-{save % 2}.foldrunner"
 
     @property
     def metrics_file(self) -> Path:

@@ -258,13 +258,14 @@ class Result:
     startup_seconds: float | None = None
     peak_gpu_bytes: int | None = None
     peak_ram_bytes: int | None = None
-    allocator_ooms: int = 0
+    allocator_ooms: int = 0  # out-of-memory errors that reached Python
     code: str | None = None
     diagnosis: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
     input_digest: str | None = None
     sequel: Sequel | None = None
     patterns: dict[str, str] | None = None  # of a command that exited with 0: those that its log was read with
+    warnings: list[str] = field(default_factory=list)  # what bears on its metrics
     # From the worker to the parent only: the project modules it imported, as [path, mtime, size],
     # and the kernel's high-water mark of its resident memory with the part that is mapped files.
     imported: dict[str, list[Any]] = field(default_factory=dict)
@@ -299,6 +300,7 @@ class CheckpointState:
     """What an attempt has done with checkpoints."""
 
     resumable: bool = False  # it called load_checkpoint()
+    loaded: bool = False  # and got a checkpoint
     advanced: bool = False  # it saved one that is further on than the one it loaded
     restart: str | None = None  # why it ended right after a save
 
@@ -309,4 +311,5 @@ class AllocatorReading:
 
     reserved: list[int]
     peak_reserved: list[int]
-    ooms: int
+    ooms: int  # out-of-memory errors that reached Python
+    has_refused: bool = False  # seen to refuse anything, if only to cuDNN; cudaMallocAsync does not say

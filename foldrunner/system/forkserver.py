@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.system.interpreter import python_running
-from foldrunner.system.processes import ProcessTree
+from foldrunner.system.processes import ProcessTree, open_locked_log
 
 _REPLY_SECONDS = 10.0
 
@@ -66,7 +66,7 @@ class Template:
                 ours.callback(os.close, replies)
                 theirs.callback(os.close, their_input)
                 theirs.callback(os.close, their_output)
-                output = theirs.enter_context(open(log, "ab"))
+                output = theirs.enter_context(open_locked_log(log))
                 try:
                     self._requests.settimeout(_REPLY_SECONDS)
                     socket.send_fds(self._requests, [order], [their_input, their_output, output.fileno(), *locks])

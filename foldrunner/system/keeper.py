@@ -18,13 +18,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, BinaryIO, NoReturn
 
+from foldrunner.system import KEEPER_VARIABLE
+
 KILL = b"kill\n"
 _GRACE_SECONDS = 1.5
-_CONFIRM_SECONDS = 30.0  # a process stuck in the kernel does not die even of SIGKILL
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -120,7 +120,7 @@ class _Keeper:
     def _living(self) -> list[Any]:
         import psutil
 
-        from foldrunner.system.processes import is_alive
+        from foldrunner.system.ending import is_alive
 
         self.known = set(filter(is_alive, self.known.union(psutil.Process().children(recursive=True))))
         return list(self.known)
@@ -128,31 +128,16 @@ class _Keeper:
     def _end_tree(self) -> None:
         if self.kill_now and self.returncode is None and sys.platform != "win32":
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)  # before the slower search for strays
+                # Before the slower search. The others only stop, since one of them may have shared memory to remove.
+                os.killpg(self.pid, signal.SIGSTOP)
+                os.kill(self.pid, signal.SIGKILL)
         if (self.kill_now or self.returncode is not None) and self.childless.wait(0.02):
             return
-        if not self.kill_now:
-            self._signal_all("terminate")
-            self._wait_for_end(_GRACE_SECONDS)
-        deadline = time.monotonic() + _CONFIRM_SECONDS
-        while time.monotonic() < deadline:
-            self._signal_all("kill")
-            if self._wait_for_end(0.05):
-                return
+        from foldrunner.system.ending import end_processes  # only now, as psutil takes time and memory
 
-    def _signal_all(self, method: str) -> None:
-        import psutil
-
-        for process in self._living():
-            with contextlib.suppress(psutil.Error):
-                getattr(process, method)()
-
-    def _wait_for_end(self, seconds: float) -> bool:
+        end_processes(self._living, grace=0 if self.kill_now else _GRACE_SECONDS)
         if sys.platform == "linux":
-            return self.childless.wait(seconds)
-        import psutil
-
-        return not psutil.wait_procs(self._living(), seconds)[1]
+            self.childless.wait(1)  # until the child's status has been read
 
 
 def _finish(outcome: dict[str, Any]) -> NoReturn:
@@ -173,7 +158,7 @@ def main() -> None:
         child = subprocess.Popen(
             order["argv"],
             cwd=order["cwd"],
-            env=order["env"],
+            env=order["env"] | {KEEPER_VARIABLE: str(os.getpid())},
             stdin=subprocess.DEVNULL if order["result"] else subprocess.PIPE,
             stdout=sys.stderr,
             start_new_session=True,  # `kill 0` in a shell script must not reach the keeper

@@ -17,16 +17,9 @@ from typing import IO
 
 import psutil
 
+from foldrunner.system.ending import end_processes, is_alive
 from foldrunner.system.interpreter import python_running
 from foldrunner.system.keeper import KILL
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        # A process whose first thread has ended reads as a zombie while its other threads run.
-        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-    except psutil.Error:
-        return False
 
 
 def process_name(pid: int) -> str | None:
@@ -135,11 +128,20 @@ class ProcessTree:
         returncode = reap()
         self.stop()
         if not said:
-            for process in self._members.values():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()  # psutil checks that the pid has not been recycled
+            end_processes(lambda: self._members.values())
         self.exit = Exit(**json.loads(said)) if said else Exit(returncode or None, interrupted=not returncode)
         on_exit()
+
+
+def open_locked_log(log: Path) -> IO[bytes]:
+    """The lock lasts while any process has this as its output, which another host can see."""
+    output = open(log, "ab")  # noqa: SIM115
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return output
 
 
 def start_tree(
@@ -152,7 +154,7 @@ def start_tree(
     on_exit: Callable[[], None],
 ) -> ProcessTree:
     """Without a `result`, the process gets a pipe on which to wait for `begin`. `locks` last as long as the tree."""
-    with open(log, "ab") as output:
+    with open_locked_log(log) as output:
         keeper = subprocess.Popen(
             python_running("foldrunner.system.keeper"),
             stdin=subprocess.PIPE,

@@ -14,7 +14,8 @@ from typing import Any
 
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE, AllocatorReading
-from foldrunner.worker.imports import when_imported
+from foldrunner.worker.hooks.imports import when_imported
+from foldrunner.worker.hooks.oom_errors import on_each_instance
 
 _READING_SECONDS = 0.2
 
@@ -24,6 +25,7 @@ class AllocatorProbe:
         self._folder = folder
         self._cuda: Any = None
         self._cards = 0
+        self._errors_raised = 0
         self._pid: int | None = None
         self._last: AllocatorReading | None = None
         self._writing = threading.Lock()
@@ -33,6 +35,10 @@ class AllocatorProbe:
         # The allocator's environment variable is no alternative: an older torch rejects the key.
         self._cuda = torch.cuda
         torch.cuda._lazy_call(self._start)
+        on_each_instance(torch.cuda.OutOfMemoryError, self._count_error)
+
+    def _count_error(self) -> None:
+        self._errors_raised += 1
 
     def _start(self) -> None:
         try:
@@ -69,7 +75,8 @@ class AllocatorProbe:
             reading = AllocatorReading(
                 reserved=[card.get("reserved_bytes.all.current", 0) for card in figures],
                 peak_reserved=[card.get("reserved_bytes.all.peak", 0) for card in figures],
-                ooms=sum(card.get("num_ooms", 0) for card in figures),
+                ooms=self._errors_raised,
+                has_refused=any(card.get("num_ooms") for card in figures),
             )
             if reading != self._last:
                 self._folder.write_allocator_reading(reading)

@@ -67,12 +67,12 @@ Census = dict[Place, Holding]
 def take_census(frames: Sequence[types.FrameType]) -> Census:
     """`frames` go from the outermost in. An object counts once, for the first variable that leads to it."""
     walk = _Walk()
-    for place, value in _variables(frames):
+    for place, value in variables_of(frames):
         walk.variable(place, value)
     return walk.census
 
 
-def _variables(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
+def variables_of(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
     libraries = (_PACKAGE, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
     def is_users(file: object) -> bool:
@@ -81,7 +81,7 @@ def _variables(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]
     own = [frame for frame in frames if is_users(frame.f_code.co_filename)]
     namespaces = {id(frame.f_globals): (frame.f_code.co_filename, frame.f_globals) for frame in own}
     for module in list(sys.modules.values()):
-        names = _attributes(module)
+        names = attributes_of(module)
         if is_users(names.get("__file__")):
             namespaces.setdefault(id(names), (names["__file__"], names))
     yield from _locals(own)
@@ -190,7 +190,7 @@ class _Walk:
         return len(self._nodes) - before
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     try:
         names = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -204,7 +204,7 @@ def _parts(value: Any, *, is_variable: bool) -> Iterator[tuple[str, Any]]:
         if is_variable:
             yield from ((name, part) for name, part in list(vars(value).items()) if not name.startswith("__"))
         return
-    yield from list(_attributes(value).items())
+    yield from list(attributes_of(value).items())
     if cls is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import os
 import pickle
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,9 @@ from foldrunner.store import files
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import AttemptSpec, CheckpointState
 from foldrunner.units import format_size
-from foldrunner.worker.generators import generator_states, restore_generators
+from foldrunner.worker.held_generators import Roots
+from foldrunner.worker.random_state import RandomState
+from foldrunner.worker.ranks import own_rank
 
 _ZIP_MAGIC = b"PK"  # how torch.save's files begin
 
@@ -54,9 +56,12 @@ class Checkpoints:
         self._loaded: tuple[float | None, str] | None = None
         self._forecasts = {name: Forecast(limit) for name, limit in spec.restart_limits.items()}
         self._maps_to_cpu = not spec.cards
+        self._random = RandomState()
+        self._saves = 0  # over all attempts
 
-    def load(self) -> Any:
+    def load(self, data: Roots) -> Any:
         self._update(resumable=True)
+        self._random.find_generators(data)
         try:
             with open(self._path, "rb") as file:
                 is_torch = file.read(2) == _ZIP_MAGIC
@@ -64,20 +69,39 @@ class Checkpoints:
                 saved = self._load_torch(file) if is_torch else pickle.load(file)
         except FileNotFoundError:
             return None
+        self._update(loaded=True)
         self._loaded = self._loaded or (saved["step"], _fingerprint(saved["state"]))
-        restore_generators(saved["generators"])
+        self._saves = saved.get("save", 0)
+        self._random.restore(self._generators_of_own_rank() or saved)
         return saved["state"]
+
+    def _generators_of_own_rank(self) -> dict[str, Any] | None:
+        """`None` for the first rank, and for one that does not call `save_checkpoint()`."""
+        try:
+            content = self._folder.trial.rank_generators_file(own_rank().number, self._saves).read_bytes()
+        except FileNotFoundError:
+            return None
+        saved: dict[str, Any] = pickle.loads(content)
+        return saved if saved["save"] == self._saves else None
 
     def _load_torch(self, file: Any) -> Any:
         import torch
 
         return torch.load(file, map_location="cpu" if self._maps_to_cpu else None, weights_only=False)
 
-    def save(self, state: Any, step: float | None, peaks: dict[str, int]) -> None:
-        if os.environ.get("RANK", "0") != "0" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            return  # ranks hold the same state, and one file has one writer
+    def save(self, state: Any, step: float | None, peaks: dict[str, int], warn: Callable[[str], None]) -> None:
+        self._saves += 1
+        rank, generators = own_rank(), {"save": self._saves, **self._random.capture()}
+        if not rank.is_first:  # ranks hold the same state, but each draws its own numbers
+            files.publish(self._folder.trial.rank_generators_file(rank.number, self._saves), pickle.dumps(generators))
+            return
         with files.publishing(self._path) as file:
-            _dump({"state": state, "step": step, "generators": generator_states()}, file)
+            _dump({"state": state, "step": step, **generators}, file)
+        if path := self._random.replaying_generator():
+            warn(
+                f"It went on from a checkpoint, but the random generator `{path}` was made after load_checkpoint(), "
+                "so it repeated its first draws. Build transforms and loaders before that call."
+            )
         if not self._state.advanced and self._is_progress(state, step):
             self._update(advanced=True)
         reason = self._reason_to_restart(peaks)
@@ -103,13 +127,13 @@ class Checkpoints:
     def _update(self, **changes: Any) -> None:
         if (state := replace(self._state, **changes)) != self._state:
             self._state = state
-            if os.environ.get("RANK", "0") == "0":
+            if own_rank().is_first:
                 self._folder.write_checkpoint_state(state)
 
 
 def _may_end_process() -> bool:
     """Other ranks would hang or crash on a rank that leaves, and a thread can end only itself."""
-    return int(os.environ.get("WORLD_SIZE", "1")) == 1 and threading.current_thread() is threading.main_thread()
+    return own_rank().is_alone and threading.current_thread() is threading.main_thread()
 
 
 def _dump(value: Any, file: Any) -> None:

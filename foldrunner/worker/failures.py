@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from foldrunner.errors import FoldrunnerError, suggest
 from foldrunner.store.records import Result, Status
-from foldrunner.worker import imports, preload
+from foldrunner.worker.hooks import chdir, environ, first_imports, imports
 from foldrunner.worker.metrics import MetricError
 
 if TYPE_CHECKING:
@@ -25,11 +25,25 @@ _MACHINERY = (
     *(os.path.join(_PACKAGE, part, "") for part in ("worker", "integrations")),
     *(os.path.join(_PACKAGE, "boundary.py"), "<frozen importlib.", importlib.__file__),
 )
-_IMPORT_HOOKS = (preload.__file__, imports.__file__)  # they only pass on what an import raises
+_HOOKS = tuple(
+    str(hook.__file__) for hook in (chdir, environ, first_imports, imports)
+)  # they raise nothing of their own
 _GPU = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
     r"|CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_(?:\w+_)?ALLOC(?:ATION)?_FAILED|CUFFT_ALLOC_FAILED"
     r"|\b(?:torch|cupy)[.\w]*\.OutOfMemoryError"
+    # On a MIG slice or a Jetson, torch fails as it asks NVML for the figures of its out-of-memory message.
+    r"|NVML_SUCCESS == .*INTERNAL ASSERT FAILED at .*CUDACachingAllocator"
+)
+# These also come from an old card or a mismatched library, so they count only after the allocator has refused memory.
+_GPU_AFTER_REFUSAL = re.compile(
+    r"unable to find an engine|Unable to find a valid cuDNN algorithm|CUDNN_STATUS_NOT_SUPPORTED"
+    r"|CUBLAS_STATUS_NOT_INITIALIZED"
+)
+_NEEDS_A_TERMINAL = re.compile(
+    r"EOF when reading a line|\bBdbQuit\b|\bgetpass\.py\b|Inappropriate ioctl for device|/dev/tty\b"
+    r"|(?i:\bnot a (?:tty|terminal)\b|\bno-tty\b)|^Aborted!$|click\.exceptions\.Abort",
+    re.MULTILINE,
 )
 _HOST = re.compile(
     r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|\b_?(?:Array)?MemoryError\b|std::bad_alloc"
@@ -37,10 +51,22 @@ _HOST = re.compile(
 )
 
 
-def memory_failure(text: str) -> Status | None:
-    if _GPU.search(text):
+def memory_failure(text: str, allocator_refused: bool = False) -> Status | None:
+    if _GPU.search(text) or (allocator_refused and _GPU_AFTER_REFUSAL.search(text)):
         return "gpu_oom"
     return "ram_oom" if _HOST.search(text) else None
+
+
+def with_remedy(error: str, output: str) -> str:
+    """Adds what a failure has to do with running as a trial, from the end of the trial's `output`."""
+    if _NEEDS_A_TERMINAL.search(output):
+        remedy = "It asked for a terminal or for input, and a trial has neither. Remove the prompt or breakpoint."
+    elif re.search("EADDRINUSE|[Aa]ddress already in use", output):
+        remedy = "Trials that run at once cannot share a fixed port. Use the one in $MASTER_PORT, which is their own."
+    else:
+        return error
+    first, newline, rest = error.partition("\n")  # tables show only the first line
+    return f"{first.rstrip('.: ')}. {remedy}{newline}{rest}"
 
 
 def failed_by(error: BaseException, trial: Trial) -> Result:
@@ -79,5 +105,5 @@ def _telling_frames(frames: list[traceback.FrameSummary], is_deliberate: bool) -
     return [
         frame
         for frame in itertools.dropwhile(lambda frame: frame.filename.startswith(_MACHINERY), frames)
-        if not frame.filename.startswith(_MACHINERY if is_deliberate else _IMPORT_HOOKS)
+        if not frame.filename.startswith(_MACHINERY if is_deliberate else _HOOKS)
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +12,7 @@ from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.units import MIB, format_size, plural
 from foldrunner.worker.census import Census, Holding, Place, take_census
 from foldrunner.worker.garbage import Garbage, collector_paused
+from foldrunner.worker.ranks import own_rank
 
 MOST_LOOKS = 6
 _FIGURES: dict[MemoryKind, str] = {"GPU": "allocated", "host": "ram"}
@@ -66,7 +66,7 @@ class Inspector:
         self._reports_since = 0
         self._step = 0.0
         self._collections = 0
-        self._is_settled = os.environ.get("RANK", "0") != "0"  # only the first rank's findings are kept
+        self._is_settled = not own_rank().is_first  # only the first rank's findings are kept
 
     def observe(self, step: float, figures: Mapping[str, int]) -> list[Finding]:
         """Called inside every `report()`, with the `by_step` figures of a timeline that this process can read."""

@@ -21,14 +21,15 @@ from foldrunner.worker import payload
 from foldrunner.worker.allocator import watch_allocator
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import failed_by
-from foldrunner.worker.imports import watch_imports
+from foldrunner.worker.held_generators import seed_unseeded
+from foldrunner.worker.hooks.environ import pin_cards
+from foldrunner.worker.hooks.imports import watch_imports
+from foldrunner.worker.hooks.signals import record_signals
 from foldrunner.worker.leaving import leave
-from foldrunner.worker.metrics import returned_metrics
+from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
 from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
 from foldrunner.worker.seeding import seed_everything
-from foldrunner.worker.signals import watch_for_sigterm
 from foldrunner.worker.trial import Trial, current_trial
-from foldrunner.worker.variables import pin_cards
 
 
 def adopt(start: dict[str, Any]) -> None:
@@ -45,7 +46,10 @@ def load_task(
         loaded = payload.load_task(
             trial._run.payload_file(task.payload) if task.payload else trial._folder.trial.input_file
         )
-        return payload.find_by_name(task.name) if task.kind == "name" else loaded
+        if task.kind == "name":
+            loaded = payload.find_by_name(task.name)
+    seed_unseeded([("task", loaded), ("script", dict(vars(sys.modules["__main__"])))], trial.seed)
+    return loaded
 
 
 def main() -> None:
@@ -68,6 +72,7 @@ def main() -> None:
 def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str | None = None) -> NoReturn:
     faulthandler.enable()
     trial, pid, first_line = current_trial(), os.getpid(), None
+    trial._result_writer = pid
 
     def start_over(reason: str) -> None:
         trial._folder.note_cold_start(reason)
@@ -77,7 +82,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
 
     if unfit:
         start_over(unfit)
-    was_asked_to_stop = watch_for_sigterm()
+    record_signals(trial._folder.open_signal_record())
     pin_cards(trial._folder)
     allocator = watch_allocator() if trial._spec.cards else None
     try:
@@ -96,7 +101,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
                 trial._note_findings(trial._inspector.after_failure(error))
     if os.getpid() != pid:  # the task forked, and the child came back here too
         sys.exit(0)
-    if result.status == "done" and was_asked_to_stop():
+    if result.status == "done" and trial._folder.has_handled_sigterm():
         result = Result("crashed", error="it returned after a SIGTERM, so its numbers may be of unfinished training")
     if allocator:
         allocator.write_reading()
@@ -106,6 +111,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
             result,
             seconds=time.time() - started,
             startup_seconds=first_line and first_line - started,
+            warnings=trial._folder.warnings(),
             imported=imported,
             resident_peak=own_resident_peak(),
         )
@@ -118,8 +124,20 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
 
 def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
     if not trial._spec.trial.is_prepare:
-        return returned_metrics(task(trial), trial._reported)
+        return _final_metrics(task(trial), trial)
     from foldrunner.worker.preparing import run_prepare
 
     run_prepare(task, trial.data, trial._folder.trial.shared_file)
     return {}
+
+
+def _final_metrics(returned: Any, trial: Trial) -> dict[str, float]:
+    metrics = returned_metrics(returned)
+    numbers = metrics.numbers
+    if returned is None or (metrics.left_out and not numbers):
+        numbers = as_metrics(trial._last_reported()).numbers
+    if metrics.left_out and not numbers:
+        what = next(iter(metrics.left_out.values()))
+        raise MetricError(f"The task returned {what}. Return a number, a mapping of names to numbers, or None.")
+    trial._warn(metrics.warnings())
+    return numbers

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
 import copy
 import importlib
 import linecache
@@ -15,7 +14,7 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -23,6 +22,7 @@ from typing import Any
 
 from foldrunner.errors import TaskError
 from foldrunner.worker import mapped
+from foldrunner.worker.hooks.chdir import where_it_was_launched
 
 replayed_names: set[str] = set()  # that the script bound in this process
 
@@ -101,8 +101,9 @@ def _replay(script: MainModule) -> types.ModuleType:
             if isinstance(statement, ast.If) and is_guard(statement):
                 statement.test = _Imported().visit(statement.test)
         _pin_after_makers(tree, script.pinned, vars(main))
-        with _where_it_was_launched(script.file):
+        with where_it_was_launched(script.file):
             exec(compile(tree, script.file, "exec", dont_inherit=True), vars(main))
+        del vars(main)["__pin__"]
         for values in script.pinned.values():
             _take_over(vars(main), values)
         replayed_names.update(vars(main))
@@ -144,22 +145,6 @@ def _is_only_its_attributes(value: Any) -> bool:
     return hasattr(value, "__dict__") and not any(
         vars(base).get("__slots__") or "__new__" in vars(base) for base in bases
     )
-
-
-@contextlib.contextmanager
-def _where_it_was_launched(file: str) -> Iterator[None]:
-    """The working directory is the one at the call, which a script's own `os.chdir` has led to already."""
-    at_call, usual_chdir = os.getcwd(), os.chdir
-    as_typed = os.sep + os.path.normpath(sys.argv[0])
-    if file.endswith(as_typed):
-        os.chdir(file.removesuffix(as_typed) or os.sep)
-    else:
-        os.chdir = lambda path: None
-    try:
-        yield
-    finally:
-        os.chdir = usual_chdir
-        os.chdir(at_call)
 
 
 def load_task(path: Path) -> Callable[..., Any]:

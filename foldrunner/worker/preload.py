@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import gc
 import importlib
@@ -10,9 +9,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
-from typing import Any
 
-from foldrunner.worker.variables import filters
+from foldrunner.worker.hooks.first_imports import noting_first_imports
+
+_PORT = "MASTER_PORT"
 
 
 def preload(libraries: Sequence[str], has_time: Callable[[], bool]) -> str | None:
@@ -41,28 +41,17 @@ def has_started_cuda() -> bool:
 def loading_user_code(preloaded: Sequence[str], start_over: Callable[[str], object]) -> Iterator[None]:
     """Calls `start_over` if the code sets up a library that it has yet to import, but that is loaded already."""
     early = {name.partition(".")[0] for name in preloaded}
-    unimported, path_before, usual_import = set(early), list(sys.path), builtins.__import__
+    path_before, variables_before = list(sys.path), dict(os.environ)
 
-    def noting_import(name: str, *arguments: Any, **keywords: Any) -> Any:
-        unimported.discard(name.partition(".")[0])
-        return usual_import(name, *arguments, **keywords)
+    def check_variables(library: str) -> None:
+        for name in sorted({*variables_before, *os.environ} - {_PORT}):
+            if os.environ.get(name) != variables_before.get(name):
+                start_over(f"it sets {name} before it imports {library}")
 
-    def before_change(name: str, value: str | None) -> str | None:
-        if name == "MASTER_PORT":  # a fixed one at the top of a script would be every trial's
-            return os.environ.get(name, value)
-        if unimported and os.environ.get(name) != value:
-            start_over(f"it sets {name} before it imports {min(unimported)}")
-        return value
-
-    filters().append(before_change)
-    if early:
-        builtins.__import__ = noting_import
-    try:
+    with noting_first_imports(early, check_variables):
         yield
-    finally:
-        filters().remove(before_change)
-        if builtins.__import__ is noting_import:
-            builtins.__import__ = usual_import
+    if _PORT in variables_before:  # a fixed one at the top of a script would be every trial's
+        os.environ[_PORT] = variables_before[_PORT]
     added = [entry for entry in sys.path if entry not in path_before and sys.path.index(entry) < len(path_before)]
     for name in early if added else ():
         if (spec := PathFinder.find_spec(name, added)) and spec.origin not in (None, sys.modules[name].__file__):

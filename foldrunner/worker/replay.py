@@ -7,10 +7,10 @@ import multiprocessing
 import sys
 import zlib
 
+from foldrunner.worker.hooks.environ import pin_cards
 from foldrunner.worker.main import adopt, load_task
 from foldrunner.worker.seeding import seed_everything
 from foldrunner.worker.trial import current_trial
-from foldrunner.worker.variables import pin_cards
 
 if __name__ in ("__main__", "__mp_main__"):
     _trial = current_trial()

@@ -7,9 +7,9 @@ import functools
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from foldrunner.errors import FoldrunnerError
 from foldrunner.store.attempts import AttemptFolder
@@ -22,8 +22,24 @@ from foldrunner.worker import payload, predictions
 from foldrunner.worker.allocator import allocator_figures
 from foldrunner.worker.cases import take
 from foldrunner.worker.checkpoints import Checkpoints
+from foldrunner.worker.held_generators import Roots, seed_unseeded
 from foldrunner.worker.holders import Inspector
 from foldrunner.worker.metrics import MetricError, as_metrics, as_number
+from foldrunner.worker.ranks import own_rank
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def _taking_any_metric_name(report: _Method) -> _Method:
+    """A logger's dict often has the key `step`. Beside a step that is given by position, it is a metric."""
+
+    @functools.wraps(report)
+    def by_position_first(self: Trial, /, *step: float, **metrics: Any) -> None:
+        if len(step) != 1 and (step or "step" not in metrics):
+            raise MetricError("report() takes the step, and then metrics by name, as in report(epoch, loss=0.3).")
+        self._report(step[0] if step else metrics.pop("step"), metrics)
+
+    return cast(_Method, by_position_first)
 
 
 class Trial:
@@ -50,7 +66,9 @@ class Trial:
         self._folder = folder
         self._run = RunFolder(folder.run_path)
         self._spec = spec = folder.spec()
-        self._reported: dict[str, float] = {}
+        self._unwritten: dict[str, float] = {}  # metrics whose last report met a full disk
+        self._warnings: dict[str, str] = {}  # by topic
+        self._result_writer: int | None = None  # the pid of the attempt's own process, known only there
         self._step: float | None = None
         self._inspector = Inspector()
         self._findings: list[Finding] = []
@@ -76,7 +94,11 @@ class Trial:
     def data(self) -> Any:
         """All cases. Its arrays are mapped, whereas `train` and `val` of one large array are copies."""
         name = self._spec.data_payload
-        return payload.load_data(self._run.payload_file(name)) if name else None
+        if not name:
+            return None
+        data = payload.load_data(self._run.payload_file(name))
+        seed_unseeded([("data", data)], self.seed)
+        return data
 
     @property
     def train_indices(self) -> Any:
@@ -103,24 +125,36 @@ class Trial:
         """What `prepare` returned, or `None`. All trials map one copy; what a trial writes stays its own."""
         return payload.load_data(self._run.trial(PREPARE.id).shared_file) if self._spec.has_shared else None
 
+    @_taking_any_metric_name
     def report(self, step: float, **metrics: Any) -> None:
         """Record progress. If the task returns `None`, the last value of each metric is its result.
+
+        Arrays and nested dicts become named numbers, such as `dice.0`. Of several ranks, only rank 0 is heard.
 
         Example:
             >>> trial.report(epoch, loss=loss)
         """
+        self._report(step, metrics)
+
+    def _report(self, step: float, values: dict[str, Any]) -> None:
         position = as_number(step)
         if position is None or not math.isfinite(position):
             raise MetricError(f"report() takes the step first, as in report(epoch, loss=0.3), not {step!r}.")
         self._step = int(position) if position.is_integer() else position
-        report = Report(self._step, as_metrics(metrics), time.time(), os.getpid(), self._read_memory())
-        self._reported.update(report.metrics)
+        if not own_rank().is_first:
+            return
+        metrics = as_metrics(values)
+        self._warn(metrics.warnings())
+        report = Report(self._step, metrics.numbers, time.time(), os.getpid(), self._read_memory())
+        self._unwritten |= report.metrics
         with _despite_full_disk():
             self._folder.append_report(report)
+            for name in report.metrics:
+                del self._unwritten[name]
         self._note_findings(self._inspector.observe(report.step, report.memory))
 
     def save_checkpoint(self, state: Any) -> None:
-        """Save `state` and the global random generators, atomically.
+        """Save `state` and the random generators, atomically.
 
         If memory is heading for its limit and the task has called `load_checkpoint()`, this does not return:
         the task starts again in a fresh process, where `load_checkpoint()` gives `state`.
@@ -131,7 +165,7 @@ class Trial:
         self._read_memory()
         outside = self._folder.peaks()
         peaks = {name: max(outside.get(name, 0), self._peaks.get(name, 0)) for name in {*outside, *self._peaks}}
-        self._checkpoints.save(state, self._step, peaks)
+        self._checkpoints.save(state, self._step, peaks, lambda text: self._warn({"generators": text}))
 
     def load_checkpoint(self) -> Any:
         """The state last saved, or `None`. Restores the random generators, so call it right before the loop.
@@ -140,15 +174,35 @@ class Trial:
             >>> if state := trial.load_checkpoint():
             ...     model.load_state_dict(state["model"])
         """
-        return self._checkpoints.load()
+        return self._checkpoints.load(self._data_roots())
+
+    def _data_roots(self) -> Roots:
+        roots = []
+        for name in ("data", "shared"):
+            with contextlib.suppress(Exception):  # a command's Python may be unable to load what it never uses
+                roots.append((name, getattr(self, name)))
+        return roots
 
     def save_predictions(self, values: Any) -> None:
-        """Keep one value per validation case, in order, for `Run.predictions()`.
+        """Keep one value per validation case, in order, for `Run.predictions()`. Only rank 0's are kept.
 
         Example:
             >>> trial.save_predictions(classifier.predict(X[trial.val_indices]))
         """
-        predictions.save_predictions(self._folder.trial, values, self.val_indices)
+        if own_rank().is_first:
+            predictions.save_predictions(self._folder.trial, values, self.val_indices)
+
+    def _last_reported(self) -> dict[str, float]:
+        """From the files, since another process or an earlier attempt may have done the reporting."""
+        return self._folder.last_values() | self._unwritten
+
+    def _warn(self, by_topic: dict[str, str]) -> None:
+        """The first word on a topic stands, so that a loop does not repeat it."""
+        fresh = {topic: text for topic, text in by_topic.items() if topic not in self._warnings}
+        if fresh:
+            self._warnings |= fresh
+            with _despite_full_disk():
+                self._folder.leave_warnings(self._warnings.values())
 
     def _read_memory(self) -> dict[str, int]:
         figures = allocator_figures()
@@ -159,7 +213,7 @@ class Trial:
         return figures
 
     def _note_findings(self, findings: list[Finding]) -> None:
-        if findings and os.environ.get("RANK", "0") == "0":
+        if findings and own_rank().is_first:
             self._findings += findings
             with _despite_full_disk():
                 self._folder.write_findings(self._findings)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-import random
+import itertools
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from ignite.engine import Engine
+from ignite.handlers import Checkpoint
 from ignite.metrics import Metric
 
 from foldrunner.errors import ArgumentError, FoldrunnerError
+from foldrunner.worker.generators import set_state, state_of
+from foldrunner.worker.held_generators import Held, generators_in
 
 _PROGRESS = ("epoch", "iteration", "epoch_length")
 _RESULTS = ("metrics", "best_metric", "best_metric_epoch")
-_MOST_PARTS = 1000  # a longer list holds cases, not transforms
-_NOT_A_PIPELINE = (type, str, bytes, torch.Tensor, np.ndarray, Engine)
 
 
 class EngineState:
@@ -30,7 +31,17 @@ class EngineState:
         self._parts: dict[str, Any] = {}
         for name, part in given.items():
             self._add(name, part)
-        for one in self.engines:  # grows as evaluators are found
+        self._add_parts_of_engines(0)
+        # Checkpoints of 0.1.0 hold just these, and only these engines' metrics are reported.
+        self._required, self.reported_engines = set(self._parts), list(self.engines)
+        for one in self.engines:
+            known = len(self.engines)
+            for named in _engines_named_in_handlers(one):
+                self._add("", named)
+            self._add_parts_of_engines(known)
+
+    def _add_parts_of_engines(self, first: int) -> None:
+        for one in itertools.islice(self.engines, first, None):  # grows as evaluators are found
             for owner in (one, *_handlers(one)):
                 self._add(type(owner).__name__, owner)
                 for name, part in getattr(owner, "__dict__", {}).items():
@@ -53,31 +64,34 @@ class EngineState:
                 for one in self.engines
             ],
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
-            "generators": {path: _generator_state(generator) for path, generator in self._generators()},
+            "generators": {held.path: state_of(held.generator) for held in self._generators()},
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        if differing := sorted(saved["parts"].keys() ^ self._parts.keys()):
+        if differing := sorted((saved["parts"].keys() - self._parts.keys()) | (self._required - saved["parts"].keys())):
             raise FoldrunnerError(
                 f"The checkpoint is from an engine with other parts: {', '.join(differing)}. "
                 "Run the trial again from its start, with rerun=."
             )
-        for name, part in self._parts.items():
-            part.load_state_dict(saved["parts"][name])
+        for name, state in saved["parts"].items():
+            part = self._parts[name]
+            part.load_state_dict(state)
+            if isinstance(part, Checkpoint):
+                _forget_deleted_models(part)
         for one, results in zip(self.engines, saved["results"], strict=False):
             vars(one.state).update(results)
         vars(self.engines[0].state).update(saved["progress"])
-        for path, generator in self._generators():
-            if path in saved["generators"]:
-                _set_generator_state(generator, saved["generators"][path])
+        for held in self._generators():
+            if held.path in saved["generators"]:
+                set_state(held.generator, saved["generators"][held.path])
 
-    def _generators(self) -> Iterator[tuple[str, Any]]:
+    def _generators(self) -> Iterator[Held]:
         """Each random MONAI transform has a generator of its own, which no global state reaches."""
-        seen: set[int] = set()
+        roots = []
         for index, one in enumerate(self.engines):
             loader = getattr(one, "data_loader", one.state.dataloader if index == 0 else None)
-            yield from _generators_in(loader, f"{index}.loader", seen)
-            yield from _generators_in(getattr(one, "prepare_batch", None), f"{index}.prepare_batch", seen)
+            roots += [(f"{index}.loader", loader), (f"{index}.prepare_batch", getattr(one, "prepare_batch", None))]
+        return generators_in(roots, not_inside=(Engine,))
 
 
 def _handlers(engine: Engine) -> Iterator[Any]:
@@ -93,34 +107,21 @@ def _has_state(part: Any) -> bool:
     return all(callable(getattr(type(part), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def _generators_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if id(value) in seen or isinstance(value, _NOT_A_PIPELINE) or inspect.ismodule(value):
-        return
-    seen.add(id(value))
-    if isinstance(value, np.random.RandomState | np.random.Generator | torch.Generator | random.Random):
-        yield path, value
-    elif isinstance(value, list | tuple):
-        for index, part in enumerate(value if len(value) <= _MOST_PARTS else ()):
-            yield from _generators_in(part, f"{path}[{index}]", seen)
-    else:
-        for name, part in getattr(value, "__dict__", {}).items():
-            yield from _generators_in(part, f"{path}.{name}", seen)
+def _engines_named_in_handlers(engine: Engine) -> Iterator[Engine]:
+    """In plain Ignite, a function such as `lambda: evaluator.run(loader)` is all that leads to the evaluator."""
+    for registered in engine._event_handlers.values():
+        for function, arguments, keywords in registered:
+            handler, named = inspect.unwrap(function), [*arguments, *keywords.values()]
+            if inspect.isfunction(handler):
+                with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+                    reached = inspect.getclosurevars(handler)
+                    named += [*reached.nonlocals.values(), *reached.globals.values()]
+            yield from (value for value in named if isinstance(value, Engine))
 
 
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().tolist()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
+def _forget_deleted_models(saver: Checkpoint) -> None:
+    """After our checkpoint, it may have replaced a model by a better one. It would fail to delete that one again."""
+    folder = getattr(saver.save_handler, "dirname", None)
+    fixed_name = getattr(saver.save_handler, "filename", None)  # MONAI's, which then ignores the saver's names
+    if folder is not None and fixed_name is None:
+        saver._saved = [item for item in saver._saved if os.path.exists(os.path.join(folder, item.filename))]

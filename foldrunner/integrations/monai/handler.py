@@ -9,10 +9,11 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from foldrunner.boundary import public
+from foldrunner.checks import is_instance
 from foldrunner.errors import ArgumentError
 from foldrunner.integrations.monai.engine_state import EngineState
 from foldrunner.worker.checkpoints import Restart
-from foldrunner.worker.metrics import as_number
+from foldrunner.worker.metrics import as_metrics, as_number
 from foldrunner.worker.trial import Trial, current_trial
 
 _CHECKPOINTED: weakref.WeakSet[Trial] = weakref.WeakSet()
@@ -58,7 +59,7 @@ class TrialHandler:
         self._checkpoint_every = checkpoint_every
         self._loss = loss or _usual_loss
         self._last_loss: dict[str, float] = {}
-        self._has_started = False
+        self._has_started = self._is_resuming = False
 
     def attach(self, engine: Engine) -> None:
         """MONAI calls this for each of its `train_handlers`.
@@ -66,22 +67,29 @@ class TrialHandler:
         Example:
             >>> TrialHandler(trial, save={"model": model, "adam": adam}).attach(ignite_engine)
         """
-        engine.add_event_handler(Events.STARTED, self._go_last)
+        engine.add_event_handler(Events.STARTED, self._begin)
+        started = engine._event_handlers[Events.STARTED]
+        started.insert(0, started.pop())
 
-    def _go_last(self, engine: Engine) -> None:
-        """Behind every other handler: a checkpoint must hold what they did, and override weights that they load."""
-        if not self._has_started:
-            self._has_started = True
-            engine.add_event_handler(Events.STARTED, self._resume)
-            engine.add_event_handler(Events.ITERATION_COMPLETED(every=self._report_every), self._report_loss)
-            engine.add_event_handler(Events.EPOCH_COMPLETED, self._end_epoch)
-            self._state = EngineState(engine, self._save, self._evaluator)
-            self._may_resume = self._checkpoint_every is not None
-
-    def _resume(self, engine: Engine) -> None:
-        if not self._may_resume:
+    def _begin(self, engine: Engine) -> None:
+        """Ahead of every other handler, so that none validates or saves a resumed network while it is untrained."""
+        if self._has_started:  # a second run() goes on from where the first one ended
             return
-        self._may_resume = False  # a second run() goes on from where the first one ended
+        self._has_started = True
+        self._state = EngineState(engine, self._save, self._evaluator)
+        # These go last: a checkpoint must hold what other handlers did, and override weights that they load.
+        engine.add_event_handler(Events.ITERATION_COMPLETED(every=self._report_every), self._report_loss)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._end_epoch)
+        if self._checkpoint_every is None:
+            return
+        self._claim_checkpoint()
+        self._is_resuming = True
+        engine.add_event_handler(Events.STARTED, self._resume)
+        if saved := self._trial.load_checkpoint():
+            self._state.restore(saved["engine"])
+            _skip_first_validation(engine)
+
+    def _claim_checkpoint(self) -> None:
         if not self._state.has_weights:
             raise ArgumentError(
                 "TrialHandler found no model to save. Pass save={'model': model, 'optimizer': optimizer}, "
@@ -93,6 +101,11 @@ class TrialHandler:
                 "to all of them, or give each engine a trial of its own."
             )
         _CHECKPOINTED.add(self._trial)
+
+    def _resume(self, engine: Engine) -> None:
+        if not self._is_resuming:
+            return
+        self._is_resuming = False
         if saved := self._trial.load_checkpoint():
             self._state.restore(saved["engine"])
             self._last_loss = saved["loss"]
@@ -109,12 +122,11 @@ class TrialHandler:
     def _report_metrics(self, engine: Engine) -> None:
         metrics = dict(self._last_loss)
         taken: set[str] = set()
-        for one in self._state.engines:
-            numbers = {name: as_number(value) for name, value in one.state.metrics.items()}
+        for one in self._state.reported_engines:
+            numbers = as_metrics(one.state.metrics).numbers
             for name, number in numbers.items():
-                if number is not None:
-                    is_taken = name in taken or name == "step" or (one is not engine and name in metrics)
-                    metrics[f"val_{name}" if is_taken else name] = number
+                is_taken = name in taken or name == "step" or (one is not engine and name in metrics)
+                metrics[f"val_{name}" if is_taken else name] = number
             taken.update(numbers)
         self._trial.report(engine.state.iteration, **metrics)
 
@@ -131,6 +143,12 @@ class TrialHandler:
             engine._event_handlers.pop(Events.EXCEPTION_RAISED, None)
             engine.logger.disabled = True
             raise
+
+
+def _skip_first_validation(engine: Engine) -> None:
+    """That of `ValidationHandler(exec_at_start=True)`, which an earlier attempt has done."""
+    started = engine._event_handlers[Events.STARTED]
+    started[:] = [entry for entry in started if not is_instance(entry[0], "monai.handlers", "ValidationHandler")]
 
 
 def _finish_the_pass(engine: Engine) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 Point = tuple[float, float]
 
+_HEIGHT = operator.itemgetter(1)
 _LARGEST = 1e300  # beyond it, the span of an axis could overflow
 # The plotting area inside the template's 400 by 200 frame.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 386, 10, 164
@@ -73,5 +75,38 @@ def thinned(points: Sequence[Point], most: int) -> Sequence[Point]:
     kept = [points[0]]
     for start in range(0, len(points), size):
         stretch = points[start : start + size]
-        kept += sorted({min(stretch, key=lambda point: point[1]), max(stretch, key=lambda point: point[1])})
+        kept += sorted(set(_extremes(*stretch)))
     return [*kept, points[-1]]
+
+
+class Outline:
+    """Takes any number of points, and keeps the ends and the lowest and highest of at most 400 equal stretches."""
+
+    _MOST_STRETCHES = 400
+
+    def __init__(self) -> None:
+        self._stretches: list[tuple[Point, Point]] = []
+        self._length = 1
+        self._count = 0
+
+    def add(self, point: Point) -> None:
+        if not self._count:
+            self._first = point
+        self._last = point
+        if self._count == self._length * self._MOST_STRETCHES:
+            pairs = zip(self._stretches[::2], self._stretches[1::2], strict=True)
+            self._stretches = [_extremes(*earlier, *later) for earlier, later in pairs]
+            self._length *= 2
+        if self._count % self._length:
+            self._stretches[-1] = _extremes(*self._stretches[-1], point)
+        else:
+            self._stretches.append((point, point))
+        self._count += 1
+
+    def points(self) -> list[Point]:
+        inner = [point for stretch in self._stretches for point in stretch]
+        return list(dict.fromkeys([self._first, *inner, self._last]))
+
+
+def _extremes(*points: Point) -> tuple[Point, Point]:
+    return min(points, key=_HEIGHT), max(points, key=_HEIGHT)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from foldrunner.results.report.charts import Line, LineChart, Point, drawable, thinned
+from foldrunner.results.report.charts import Line, LineChart, Outline, drawable, thinned
 from foldrunner.store.records import FAILED, Report
 from foldrunner.store.states import TrialState
 
 _MOST_TRIALS = 60
 _MOST_REPORTS = 60_000  # no further trial is read once so many are
 _MOST_METRICS = 12
+_MOST_SERIES = 500  # of one trial
 _MOST_POINTS = 200
 
 
@@ -36,32 +37,37 @@ def learning_curves(states: Sequence[TrialState], colours: Mapping[str, str]) ->
     for state in [*failed[:half], *others, *failed[half:]][:_MOST_TRIALS]:
         if reports_read > _MOST_REPORTS:
             break
-        reports = _reports(state)
-        trials_read, reports_read = trials_read + 1, reports_read + len(reports)
+        series, count = _series(_reports(state))
+        trials_read, reports_read = trials_read + 1, reports_read + count
         style = f"c{colours.get(state.trial.config.id, '')}" + " broken" * (state.status in FAILED)
-        for metric, points in _series(reports).items():
+        for metric, outline in series.items():
             title = f"{state.trial.describe()[:200]}: {state.status}"
+            points = sorted(outline.points(), key=lambda point: point[0])
             lines[metric].append(Line(thinned(points, _MOST_POINTS), style, title))
     # The first line is drawn last, on top.
     charts = [LineChart(metric, "step", lines[metric][::-1]) for metric in list(lines)[:_MOST_METRICS]]
     return Curves(charts, trials_read, len(started), len(lines))
 
 
-def _reports(state: TrialState) -> list[Report]:
-    """The latest attempt's, after those of the attempts that it went on from."""
-    reports: list[Report] = []
-    for attempt in reversed(state.folder.attempts()):
-        if (attempt.path / state.folder.work.name).exists():  # its files were set aside: what follows began anew
-            break
-        redone_from = reports[0].step if reports else math.inf
-        reports[:0] = [report for report in attempt.reports() if report.step < redone_from]
-    return reports
+def _reports(state: TrialState) -> Iterator[Report]:
+    """Those of the attempts that the latest went on from, as far as they were not redone, and then its own."""
+    assert state.latest
+    attempts = state.latest.with_forerunners()
+    for position, attempt in enumerate(attempts):
+        later_starts = [later.first_step() for later in attempts[position + 1 :]]
+        redone_from = min((step for step in later_starts if step is not None), default=math.inf)
+        for report in attempt.reports():
+            if report.step < redone_from:
+                yield report
 
 
-def _series(reports: Sequence[Report]) -> dict[str, list[Point]]:
-    series: dict[str, list[Point]] = defaultdict(list)
+def _series(reports: Iterable[Report]) -> tuple[dict[str, Outline], int]:
+    """With the number of reports, of which there can be more than memory holds."""
+    series: dict[str, Outline] = defaultdict(Outline)
+    count = 0
     for report in reports:
+        count += 1
         for metric, value in report.metrics.items():
-            if drawable(value) and drawable(report.step):
-                series[metric].append((report.step, value))
-    return {metric: sorted(points, key=lambda point: point[0]) for metric, points in series.items()}
+            if drawable(value) and drawable(report.step) and (metric in series or len(series) < _MOST_SERIES):
+                series[metric].add((report.step, value))
+    return series, count

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 from foldrunner.results.report.charts import Axis, drawable
 from foldrunner.results.snapshot import Snapshot
-from foldrunner.results.tables import summary_table
+from foldrunner.results.tables import rankable_rows, summary_table
 
 _MOST_METRICS = 12
 _MOST_ROWS = 1000  # over all metrics
@@ -53,13 +52,11 @@ def rankings(snapshot: Snapshot) -> list[Ranking]:
 
 
 def _ranking(snapshot: Snapshot, metric: str, rows: list[dict[str, Any]], most: int) -> Ranking:
-    def is_complete(row: dict[str, Any]) -> bool:
-        return bool(row["done"] == row["planned"]) and not math.isnan(row["mean"])
-
     lowest_first = is_cost(metric)
-    complete = sorted(filter(is_complete, rows), key=lambda row: row["mean"], reverse=not lowest_first)
+    complete = sorted(rankable_rows(snapshot, rows), key=lambda row: row["mean"], reverse=not lowest_first)
     ranked: list[tuple[int | None, dict[str, Any]]] = list(enumerate(complete, start=1))
-    unranked: list[tuple[int | None, dict[str, Any]]] = [(None, row) for row in rows if not is_complete(row)]
+    has_rank = {row["config"] for row in complete}
+    unranked: list[tuple[int | None, dict[str, Any]]] = [(None, row) for row in rows if row["config"] not in has_rank]
     order = [row["config"] for _, row in ranked + unranked]
     if len(order) > most:
         unranked = unranked[: max(most // 5, most - len(ranked))]

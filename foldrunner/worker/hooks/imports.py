@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -14,6 +15,14 @@ from foldrunner.system.project import installed_folders, is_project_file, stamp
 Hook = Callable[[Any], object]
 
 
+def _call(hook: Hook, module: ModuleType) -> None:
+    """A library whose insides have changed must still import."""
+    try:
+        hook(module)
+    except Exception as error:
+        print(f"foldrunner: a hook on {module.__name__} failed, and is left out: {error!r}", file=sys.stderr)
+
+
 class _LoaderWithHooks:
     def __init__(self, loader: Any, name: str) -> None:
         self._loader = loader
@@ -22,12 +31,17 @@ class _LoaderWithHooks:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For code that looks at what `find_spec` gives."""
+        return type(self._loader)
+
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
         for hook in _watcher.hooks.pop(self._name, ()):
-            hook(module)
+            _call(hook, module)
 
 
 class _ImportWatcher:
@@ -42,8 +56,7 @@ class _ImportWatcher:
             return None
         self._searching.add(search)
         try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+            spec = self._ask_later_finders(name, path, target)
         finally:
             self._searching.discard(search)
         if spec is None:
@@ -53,6 +66,14 @@ class _ImportWatcher:
         if name in self.hooks and hasattr(spec.loader, "exec_module"):
             spec.loader = _LoaderWithHooks(spec.loader, name)  # type: ignore[assignment]
         return spec
+
+    def _ask_later_finders(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
+        for finder in itertools.dropwhile(lambda finder: finder is not self, list(sys.meta_path)):
+            if not hasattr(finder, "find_spec"):  # of an older kind, which Python must ask before the next
+                return None
+            if spec := finder.find_spec(name, path, target):
+                return spec
+        return None
 
 
 _watcher = _ImportWatcher()
@@ -68,7 +89,7 @@ def watch_imports() -> dict[str, list[Any]]:
 
 def when_imported(name: str, hook: Hook) -> None:
     if name in sys.modules:
-        hook(sys.modules[name])
+        _call(hook, sys.modules[name])
     else:
         watch_imports()
         _watcher.hooks.setdefault(name, []).append(hook)

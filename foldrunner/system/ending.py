@@ -1,0 +1,64 @@
+"""Ends a set of processes so that their shared memory goes with them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+
+import psutil
+
+_CLEANING_SECONDS = 4.0  # torch's manager waits 2 s for a new client before it cleans up
+_CONFIRM_SECONDS = 30.0  # a process stuck in the kernel does not die even of SIGKILL
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose first thread has ended reads as a zombie while its other threads run.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False
+
+
+def _is_cleaner(process: psutil.Process) -> bool:
+    """torch, multiprocessing and joblib each start one, which empties /dev/shm and exits once its clients are gone."""
+    try:
+        words = process.cmdline()
+    except psutil.Error:
+        return False
+    if words and words[0].endswith("torch_shm_manager"):
+        return True
+    return any(".resource_tracker import main" in word for word in words)
+
+
+def end_processes(find: Callable[[], Iterable[psutil.Process]], grace: float = 0) -> None:
+    """`find` is asked again and again, as they may start others. SIGTERM comes `grace` seconds before SIGKILL."""
+
+    def living() -> list[psutil.Process]:
+        return list(filter(is_alive, find()))
+
+    def workers() -> list[psutil.Process]:
+        return [process for process in living() if not _is_cleaner(process)]
+
+    if grace:
+        _tell(workers(), psutil.Process.terminate)
+        _until_gone(workers, grace)
+    _until_gone(workers, _CONFIRM_SECONDS, psutil.Process.kill)
+    _until_gone(living, _CLEANING_SECONDS, psutil.Process.resume)
+    _until_gone(living, 1, psutil.Process.kill)
+
+
+def _until_gone(
+    find: Callable[[], list[psutil.Process]], seconds: float, action: Callable[[psutil.Process], None] | None = None
+) -> None:
+    deadline = time.monotonic() + seconds
+    while (processes := find()) and time.monotonic() < deadline:
+        if action:
+            _tell(processes, action)
+        time.sleep(0.02)
+
+
+def _tell(processes: Iterable[psutil.Process], action: Callable[[psutil.Process], None]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            action(process)  # psutil checks that the pid has not been recycled

@@ -1,0 +1,111 @@
+"""Finds the random generators that objects hold. No global seed or state reaches them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from foldrunner.checks import is_instance
+from foldrunner.worker.census import attributes_of, variables_of
+from foldrunner.worker.generators import generator_kinds
+
+_MOST_OBJECTS = 100_000
+_MOST_PARTS = 1000  # a larger container holds cases, not transforms
+_LEAVES = (type(None), int, float, str, bytes, types.ModuleType, types.FrameType)
+
+Roots = Iterable[tuple[str, Any]]  # values with their names
+
+
+class Held(NamedTuple):
+    path: str  # such as `loader.dataset.transform.transforms[0].R`; the same in every attempt
+    generator: Any
+    owner: Any
+
+    @property
+    def is_of_monai(self) -> bool:
+        return is_instance(self.owner, "monai.transforms.transform", "Randomizable")
+
+
+def generators_in(roots: Roots, *, not_inside: tuple[type, ...] = ()) -> Iterator[Held]:
+    """The nearest first, each by its shortest path. Runs none of the objects' code."""
+    kinds, leaves = generator_kinds(), _LEAVES + not_inside
+    waiting = deque((name, value, None) for name, value in roots)
+    seen: dict[int, Any] = {}  # holds them, so that no id is reused
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, value, owner = waiting.popleft()
+        if id(value) in seen or issubclass(type(value), leaves):
+            continue
+        seen[id(value)] = value
+        if issubclass(type(value), kinds):
+            if type(value).__name__ != "SystemRandom":  # it has no state
+                yield Held(path, value, owner)
+        elif owner is None or not issubclass(type(value), type):  # a class counts only where a variable names it
+            for step, part in _parts(value):
+                if not issubclass(type(part), leaves):
+                    waiting.append((path + step, part, value))
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = list(dict.items(value)) if dict.__len__(value) <= _MOST_PARTS else []
+        return [(f"[{key!r}]", part) for key, part in items if isinstance(key, (str, int))]
+    if kind in (list, tuple) and len(value) <= _MOST_PARTS:
+        return [(f"[{index}]", part) for index, part in enumerate(value)]
+    if kind is types.FunctionType:
+        return [(f".{name}", part) for name, part in _captured_by(value)]
+    if kind is types.MethodType:
+        return [(".__self__", value.__self__)]
+    if kind is functools.partial:
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    attributes = vars(value) if issubclass(kind, type) else attributes_of(value)
+    return [(f".{name}", part) for name, part in list(attributes.items())]
+
+
+def _captured_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    yield "__defaults__", function.__defaults__
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+
+
+def variables_in_reach() -> Roots:
+    """The locals of the functions that have led here, and the globals of the user's modules."""
+    frames, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        frames.append(frame)
+    for place, value in variables_of(frames[::-1]):
+        # Without the folder, as a project may move between two attempts.
+        scope = place.function or inspect.getmodulename(place.file)
+        yield f"{scope}:{place.path[0]}", value
+
+
+def seed_unseeded(roots: Roots, seed: int) -> None:
+    """For what was built in the parent: its generators would be the same in every trial, and differ in every call."""
+    if "numpy.random" not in sys.modules:
+        return
+    for held in list(generators_in(roots)):
+        if not _drew_its_own_seed(held.generator):
+            continue
+        own = int.from_bytes(hashlib.sha256(f"{seed} {held.path}".encode()).digest()[:4], "little")
+        if held.is_of_monai:
+            held.owner.set_random_state(seed=own)  # a Compose passes it on to its transforms
+        elif is_instance(held.generator, "numpy.random", "RandomState"):
+            held.generator.set_state(type(held.generator._bit_generator)(own).state)
+        else:
+            held.generator.bit_generator.state = type(held.generator.bit_generator)(own).state
+
+
+def _drew_its_own_seed(generator: Any) -> bool:
+    """Given no seed, NumPy takes 128 random bits. A seed that the user chose stays."""
+    bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
+    entropy = getattr(getattr(bits, "_seed_seq", None), "entropy", None)
+    return isinstance(entropy, int) and entropy >= 2**64
