@@ -29,11 +29,13 @@ def test_requests_reach_slurm_and_text_stays_text(cluster, project, monkeypatch)
     folder.mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("SBATCH_PARTITION", "urgent")
+    monkeypatch.setenv("SLURM_SACK_SOCKET", str(project.path / "sack.socket"))
     comment = 'a\\\' --exclusive "b" #c; $(touch made)\\'
     executor = Slurm("main", "90m", setup=["export SITE=$((6 * 7))"], sbatch={"comment": comment})
 
     def train(trial):
         mark("job", own_task())
+        mark("socket", os.environ["SLURM_SACK_SOCKET"])
         return int(os.environ["SITE"])
 
     run = run_folds(train, cpus=2, memory="1GiB", executor=executor)
@@ -42,6 +44,7 @@ def test_requests_reach_slurm_and_text_stays_text(cluster, project, monkeypatch)
     wanted = ("Partition=main", "TimeLimit=01:30:00", "CPUs/Task=2", "MinMemoryNode=1.50G", "gpu:1")
     assert [part for part in (*wanted, f"Comment={comment}", "OverSubscribe=OK") if part not in shown] == []
     assert not list(project.path.rglob("made"))
+    assert marks("socket") == [str(project.path / "sack.socket")]
     assert "found no NVIDIA card on its node" in project.cli("status", run.dir).out
 
 
@@ -52,6 +55,30 @@ def test_a_rejected_submission_says_why_and_can_be_resumed(project):
     mark("go")
     project.cli("resume", "run", "--partition", "main")
     assert project.column("status") == ["done"]
+
+
+def test_the_advice_on_a_submit_limit_works_and_is_given_for_no_other_limit(cluster, project):
+    if "slurmdbd" not in cluster.conf.read_text():
+        pytest.skip("limits need accounting")
+    mark("go")
+    too_many = project.cli(*GATED, "--cv", "3", "--qos", "small", "--time", "5m", "--n-jobs", "1", expected=2).err
+    assert "needs 3 jobs" in too_many and "raise --trials-per-job" in too_many
+    too_long = project.cli("resume", "run", "--trials-per-job", "3", "--time", "2h", expected=2).err
+    assert "QOSMaxWallDuration" in too_long and "--trials-per-job" not in too_long
+    project.cli("resume", "run", "--time", "15m")
+    assert project.column("status") == ["done"] * 3
+
+
+def test_a_job_can_ask_for_shards(cluster):
+    run_folds(seeded, executor=Slurm(gres="shard:2", sbatch=HELD, wait=False))
+    shown = cluster.show(*cluster.queue())
+    assert "shard:2" in shown and "gpu:1" not in shown
+
+
+@pytest.mark.parametrize(("packed", "cpus"), [(3, 3), (6, 4)])
+def test_packed_trials_get_a_cpu_each_as_far_as_a_node_has_them(cluster, packed, cpus):
+    run_folds(seeded, cv=packed, gpu_memory="1GiB", executor=Slurm(trials_per_job=packed, sbatch=HELD, wait=False))
+    assert f"CPUs/Task={cpus}" in cluster.show(*cluster.queue())
 
 
 def test_a_failing_setup_line_fails_the_trial_and_is_named(project):

@@ -1,6 +1,7 @@
 """Time limits, preemption, killed jobs and lost parents, on a real cluster."""
 
 import os
+import shutil
 import signal
 import sys
 import time
@@ -48,6 +49,36 @@ def test_a_real_time_limit_stops_at_a_checkpoint_and_requeues(cluster):
     assert int(marks("from-1-2")[0]) > 0
     assert steps(run, 1) == list(range(1, len(steps(run, 1)) + 1))
     assert "Restarts=0" not in cluster.show(marks("began-1-2")[0])
+
+
+def show_running_as(state, project, monkeypatch):
+    """SLURM shows some flags only for an instant, so the real squeue's answer is reworded."""
+    project.write("bin/squeue", f'#!/bin/sh\n{shutil.which("squeue")} "$@" | sed s/RUNNING/{state}/').chmod(0o755)
+    monkeypatch.setenv("PATH", str(project.path / "bin"), prepend=os.pathsep)
+
+
+def test_a_warning_is_heeded_while_the_job_shows_as_signaling(cluster, project, monkeypatch):
+    show_running_as("SIGNALING", project, monkeypatch)
+    run = run_folds(stepping, gpus=0, executor=Slurm(wait=False), out="run")
+    task = wait_for_mark("began-0-1")
+    signal_task(run.trials()["trial"][0], signal.SIGUSR2)
+    eventually(lambda: task in cluster.queue("--states=PENDING"), 60)
+    mark("go")
+    assert run.wait().trials()[["status", "attempts"]].values.tolist() == [["done", 2]]
+    assert int(marks("from-0-2")[0]) > 0
+
+
+def test_only_a_job_that_is_being_ended_has_no_time_left(project, monkeypatch):
+    run = run_folds(gated, gpus=0, executor=Slurm(time="1h", wait=False), out="run")
+    task = wait_for_mark("began-0-1")
+    has_time, status = {}, {}
+    for state in ("STOPPED", "RESIZING", "YET_UNKNOWN", "REQUEUE_HOLD", "COMPLETING"):
+        with monkeypatch.context() as patch:
+            show_running_as(state, project, patch)
+            has_time[state] = slurm.seconds_left(task) is not None
+            status[state] = load_run(run.dir).trials()["status"][0]
+    assert [state for state in has_time if not has_time[state]] == ["COMPLETING"]
+    assert {state: one for state, one in status.items() if one != "running"} == {"REQUEUE_HOLD": "pending"}
 
 
 def test_requeues_are_bounded_and_a_trial_without_checkpoints_is_stopped(cluster):

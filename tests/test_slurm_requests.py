@@ -48,10 +48,44 @@ def directives(capsys):
         ({"trials_per_job": 4}, {"gpu_memory": "2GiB", "cpus": 2, "n_jobs": 5}, {"array=0-1%1", "cpus-per-task=8"}),
         ({"trials_per_job": 4}, {"gpu_memory": "50%", "cpus": 1}, {"cpus-per-task=2"}),
         ({"trials_per_job": 4, "gres": "gpu:2"}, {"cpus": 1}, {"gres=gpu:2", "cpus-per-task=2"}),
+        ({"trials_per_job": 4}, {"gpu_memory": "2GiB"}, {"cpus-per-task=4"}),
+        ({"trials_per_job": 4, "gres": "gpu:a100:1,gpu:v100:2"}, {}, {"cpus-per-task=3"}),
+        ({"trials_per_job": 4, "sbatch": {"gpus": "a100:1,v100:2"}}, {}, {"cpus-per-task=3"}),
+        ({"trials_per_job": 4, "sbatch": {"tres-per-task": "gres/gpu:a100=2"}}, {}, {"cpus-per-task=2"}),
+        ({"trials_per_job": 4, "sbatch": {"cpus-per-task": 9}}, {"gpu_memory": "2GiB"}, {"cpus-per-task=9"}),
+        ({"trials_per_job": 4, "gres": "shard:4"}, {"cpus": 1}, {"cpus-per-task=1"}),
+        ({"gres": "gpumem:10G"}, {}, {"gres=gpumem:10G,gpu:1"}),
+        ({"sbatch": {"tres-per-task": "cpu=2"}}, {}, {"gres=gpu:1"}),
     ],
 )
 def test_resources_become_requests(directives, settings, call, wanted):
     assert wanted <= set(directives(settings, **call))
+
+
+@pytest.mark.parametrize("gres", ["shard", "shard:a100:2", "mps:50", "scratch:10,gres/mps:1K", "gpu:1g.10gb", "none"])
+def test_a_gres_that_settles_the_gpus_stands_alone(directives, gres):
+    assert f"gres={gres}" in directives({"gres": gres})
+
+
+@pytest.mark.parametrize(
+    "sbatch",
+    [
+        {"gpus-per-node": "a100:2"},
+        {"tres-per-task": "cpu=4,gres/gpu=1"},
+        {"tres-per-task": "gres/shard=2"},
+        {"ntasks": 1, "ntasks-per-gpu": 1},
+    ],
+)
+def test_no_gres_is_added_to_another_way_of_asking_for_gpus(directives, sbatch):
+    assert not [one for one in directives({"sbatch": sbatch}) if one.startswith("gres")]
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "cpus"), [({"cpus-per-gpu": 8}, 2), ({"tres-per-task": "cpu=8"}, 2), ({"ntasks": 8}, None)]
+)
+def test_no_cpus_are_added_to_another_way_of_asking_for_them(directives, sbatch, cpus):
+    shown = directives({"trials_per_job": 4, "sbatch": sbatch}, gpu_memory="2GiB", cpus=cpus)
+    assert not [one for one in shown if one.startswith("cpus-per-task")]
 
 
 def test_nothing_is_requested_unasked(directives):

@@ -75,7 +75,7 @@ def _standing_in_task(task: Task, trial: TrialRef, latest: AttemptFolder | None)
     if latest and latest.number >= task.trials[trial.id]["attempt"]:
         if ending is None:
             result = _standing(latest, task.writer, task.submission.state(task.number).get("diagnoses", {}))
-            was_requeued = result.status == "running" and task.queued and task.queued.state == "PENDING"
+            was_requeued = result.status == "running" and task.queued and task.queued.is_waiting
             return replace(result, status="pending") if was_requeued else result
         result = _standing(latest, None, {})
         unfinished = result.status in ("pending", "cancelled")

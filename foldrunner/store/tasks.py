@@ -225,7 +225,7 @@ class Tasks:
         states = [task.submission.state(task.number) for task in live if task.number in started[task.submission]]
         latest = [task for task in tasks if task.submission is tasks[-1].submission]
         notices = [notice for task in latest if task.ending for notice in task.ending.notices]
-        reasons = {task.queued.reason for task in live if task.queued and task.queued.state == "PENDING"} - {"None"}
+        reasons = {task.queued.reason for task in live if task.queued and task.queued.is_waiting} - {"None"}
         waiting_for = f"SLURM: {', '.join(sorted(reasons))}" if reasons else None
         if live and (error := self.queue_error()):
             waiting_for = f"the tasks' files, since the queue cannot be read: {error}"

@@ -23,10 +23,17 @@ _FINAL_STATES = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
 }
+# squeue shows a flag, such as SIGNALING or REQUEUE_HOLD, in place of the state. So no test names RUNNING.
+_ENDING_STATES = {*_FINAL_STATES, "COMPLETING"}
+_WAITING_STATES = {"PENDING", "EXPEDITING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 # What describes the caller's own allocation, or would filter or redirect one of the programs.
-_DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SQUEUE_", "SCANCEL_", "SACCT_", "PMI_", "PMIX_")
+_DROPPED_PREFIXES = (
+    *("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SQUEUE_", "SCANCEL_", "SACCT_", "SINFO_"),
+    *("PMI_", "PMIX_"),
+)
 _DROPPED = {"CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT"}
-_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+# How the programs find the controller, and prove who calls.
+_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", "SLURM_SACK_KEY", "SLURM_SACK_JWKS"}
 _PROFILE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint", "wckey")
 _ROW_END = "|end\n"  # a folder's name may hold a line break
 
@@ -50,6 +57,10 @@ class QueuedTask:
     @property
     def has_ended(self) -> bool:
         return self.state in _FINAL_STATES
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING_STATES
 
 
 @dataclass(frozen=True)
@@ -145,6 +156,14 @@ def submit(script: str, folder: Path, options: Mapping[str, object], cluster: st
     return ids[-1]
 
 
+def may_be_submit_limit(refusal: SlurmError) -> bool:
+    """One message covers the limits on number, size and time. Most versions name the limit on a line before it."""
+    if "accounting/QOS policy" not in str(refusal):
+        return False
+    named = re.search(r"\b(?:Assoc|QOS|Max)[A-Z]\w+", str(refusal))
+    return named is None or "Submit" in named[0]
+
+
 def queue(user: int, cluster: str | None) -> list[QueuedTask]:
     """All array tasks of a user, in one request. Unlike sacct, this needs no accounting and does not lag."""
     said = _call(
@@ -189,7 +208,7 @@ def seconds_left(task: str) -> float | None:
         state, end = _call(*argv, cluster=None, patience=5, SLURM_TIME_FORMAT="%s").split()
     except (SlurmError, ValueError):
         return math.inf
-    if state != "RUNNING":
+    if state in _ENDING_STATES:
         return None
     return max(0.0, int(end) - time.time()) if end.isdigit() else math.inf
 
@@ -224,6 +243,17 @@ def site(cluster: str | None) -> Site:
     limits = re.findall(r"(?:MaxArraySize *= *|max_array_tasks=)(\d+)", said)
     largest = max(1, min(map(int, limits), default=Site.largest_array))
     return Site(settings.get("ClusterName"), largest, "jobs" in settings.get("PrivateData", ""))
+
+
+def cpus_of_smallest_node(partition: str | None, cluster: str | None) -> int | None:
+    argv = ["sinfo", "--noheader", "--exact", "--format=%c"]
+    if partition:
+        argv.append(f"--partition={partition}")
+    try:
+        said = _call(*argv, cluster=cluster)
+    except SlurmError:
+        return None
+    return min(map(int, re.findall(r"^\d+", said, re.MULTILINE)), default=None)
 
 
 if sys.platform == "win32":

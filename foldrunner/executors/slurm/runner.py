@@ -102,7 +102,7 @@ class SlurmRunner:
         )
 
     def _divide(self, work: Work) -> Submission:
-        cluster = script.given_options(self.settings).get("clusters") or slurm.default_cluster()
+        cluster = script.cluster_of(self.settings)
         site = slurm.site(cluster)
         size, largest = self.settings.trials_per_job, site.largest_array
         first = [[work.prepare]] if work.prepare else []
@@ -164,7 +164,14 @@ class _Arrays:
             for task in tasks:
                 submission.write_ending(task, Ending("cancelled", f"SLURM rejected its job: {error}"), own=False)
         accepted = f"Those accepted before it go on: {', '.join(self.jobs)}. " if self.jobs else ""
+        advice = ""
+        if slurm.may_be_submit_limit(error):
+            advice = (
+                f"This call needs {plural(len(self._record.tasks), 'job')}. Each task of an array counts towards a "
+                f"limit such as MaxSubmitJobs, even while {spell('n_jobs')} holds it back. If that is the limit, "
+                f"raise {spell('trials_per_job')}, and the time with it, or wait for your other jobs to end.\n"
+            )
         return SlurmError(
-            f"SLURM rejected the job.\n{error}\n{accepted}Nothing is lost: correct the call and make it again, "
+            f"SLURM rejected the job.\n{error}\n{advice}{accepted}Nothing is lost: correct the call and make it again, "
             f"or pass the change to: {command('resume', self._folder)}"
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,15 @@ from submitit import SlurmExecutor
 
 from foldrunner.executors.slurm.settings import NAMED_OPTIONS, Slurm
 from foldrunner.options import Options
+from foldrunner.system import slurm
 from foldrunner.system.slurm import LOG_PATTERN, WARNING_SIGNAL, warning_lead
 from foldrunner.units import MIB, parse_duration
 
 _HEADROOM = 512 * MIB  # for the scheduler, and so that a trial meets its own limit before the job meets SLURM's
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
-_GPUS_IN_GRES = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,]+?)??(?::(\d+))?(?=,|$)")
+_PARTS_OF_A_GPU = ("shard", "mps")  # SLURM refuses these beside a request for whole cards
+_CPU_OPTIONS = {"cpus-per-task", "cpus-per-gpu"}
+_IMPLY_CPUS = {"exclusive", "mincpus", "ntasks", "ntasks-per-node", "ntasks-per-gpu"}
 # Unlike `set -e`, this leaves the insides of sourced files and of functions such as `module` alone.
 _ON_FAILURE = (
     "code=$?; if ((${#BASH_SOURCE[@]} <= 1)); then "
@@ -58,12 +62,47 @@ def _gpus_per_trial(options: Options) -> int:
     return 1 if options.gpus is None else options.gpus
 
 
+def _resources(listed: object) -> Counter[str]:
+    """Counts by name, from a list such as `gpu:a100:2,scratch` or `cpu=4,gres/gpu=2`."""
+    counts: Counter[str] = Counter()
+    for entry in str(listed).split(","):
+        name, *rest = re.split("[:=]", re.sub("^gres[:/]", "", entry.strip()))
+        counts[name] += int(rest[-1]) if rest and rest[-1].isdigit() else 1
+    return counts
+
+
 def _gpus_given(given: dict[str, Any]) -> int | None:
     """How many cards the user's own options ask for, if they ask for any."""
-    if found := _GPUS_IN_GRES.search(str(given.get("gres", ""))):
-        return int(found[1] or 1)
-    counts = [str(given[name]).rpartition(":")[2] for name in _GPU_OPTIONS if name in given]
-    return None if not counts else int(counts[0]) if counts[0].isdigit() else 1
+    for option in ("gres", "tres-per-task"):
+        counts = _resources(given.get(option, ""))
+        if "gpu" in counts:
+            return counts["gpu"]
+        if counts.keys() & _PARTS_OF_A_GPU:
+            return 1
+    for option in _GPU_OPTIONS:
+        if option in given:
+            return _resources(f"gpu:{given[option]}".replace(",", ",gpu:"))["gpu"]
+    if "ntasks-per-gpu" in given and "ntasks" in given:  # SLURM works out the number from these
+        return 1
+    return None
+
+
+def cluster_of(settings: Slurm) -> str | None:
+    return given_options(settings).get("clusters") or slurm.default_cluster()
+
+
+def _cpus_per_job(settings: Slurm, options: Options, at_once: int) -> int | None:
+    """`None` leaves the number to the user's own options, or to the cluster."""
+    given = given_options(settings)
+    if given.keys() & _CPU_OPTIONS or "cpu" in _resources(given.get("tres-per-task", "")):
+        return None
+    if options.cpus:
+        return options.cpus * at_once
+    if at_once == 1 or given.keys() & _IMPLY_CPUS:
+        return None
+    # SLURM's default is one CPU for the whole job. A number that nobody asked for must not rule out a node.
+    most = slurm.cpus_of_smallest_node(given.get("partition"), cluster_of(settings))
+    return min(at_once, most or at_once)
 
 
 def trials_at_once(settings: Slurm, options: Options, trials: int) -> int:
@@ -86,9 +125,8 @@ def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
         "output": LOG_PATTERN,
         "signal": f"B:{WARNING_SIGNAL}@{warning_seconds(settings)}",
         "requeue": None if "no-requeue" in given else True,
+        "cpus-per-task": _cpus_per_job(settings, options, at_once),
     }
-    if options.cpus and "cpus-per-gpu" not in given:
-        made["cpus-per-task"] = options.cpus * at_once
     if options.memory and not given.keys() & {"mem-per-cpu", "mem-per-gpu"}:
         made["mem"] = f"{math.ceil((options.memory * at_once + _HEADROOM) / MIB)}M"
     if (gpus := _gpus_per_trial(options)) and _gpus_given(given) is None and given.get("gres") != "none":

@@ -98,7 +98,7 @@ class Slurm(OptionGroup):
         partition: Default: the cluster's.
         time: Limit per job, as in `"4h"` or `"1-12:00:00"`. A job that nears it is requeued.
         account: Passed to sbatch, like `qos` and `constraint`.
-        gres: Passed to sbatch. If it names GPUs, as in `"gpu:a100:1"`, it replaces the request made from `gpus`.
+        gres: Passed to sbatch. GPUs in it, as in `"gpu:a100:1"` or `"shard:2"`, replace the request made from `gpus`.
         setup: Shell lines to run before the trials, such as `"module load cuda"`. One that fails ends the job.
         sbatch: Any other option by its long name, as in `{"mail-type": "END", "exclusive": True}`.
         trials_per_job: They run in turn, or side by side where `gpu_memory` or `gres` leaves room.
