@@ -12,15 +12,18 @@ import socket
 import threading
 from collections.abc import Callable, Collection, Iterator
 
+from foldrunner.system import cgroups
+
 _PORTS = range(20000, 29000)  # under the kernel's ephemeral range and torch's default of 29500
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"
 
 
 @functools.cache
 def usable_cores() -> int:
-    from joblib import cpu_count  # honours affinity and a container's quota
+    from joblib import cpu_count  # honours affinity, and a quota only at the top of the hierarchy
 
-    return int(cpu_count())
+    cores = int(cpu_count())
+    return min(cores, cgroups.cpu_quota() or cores)
 
 
 def free_port(taken: Collection[int]) -> int:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import mmap
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
+
+from foldrunner.system import cgroups
 
 _SIZES = re.compile(rb"\n(VmHWM|RssAnon|RssFile|RssShmem|Pss_Anon|Pss_Shmem):\s*(\d+) kB")
 
@@ -43,22 +43,17 @@ def total_bytes() -> int:
     return int(psutil.virtual_memory().total)
 
 
-def available_bytes() -> int:
-    """What the machine has to spare, or the limit of this job or container if that is less."""
+def spare_bytes() -> int:
+    """What the whole machine has to spare."""
     import psutil
 
-    return int(min([psutil.virtual_memory().available, *_group_limits()]))
+    return int(psutil.virtual_memory().available)
 
 
-@functools.cache
-def _group_limits() -> list[int]:
-    limits = []
-    with contextlib.suppress(OSError):
-        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int((folder / "memory.max").read_text()))
-    return limits
+def available_bytes() -> int:
+    """What the machine has to spare, or what this job or container has left if that is less."""
+    left = cgroups.memory_left()
+    return spare_bytes() if left is None else min(left, spare_bytes())
 
 
 def kills_by_the_system() -> int:
