@@ -68,7 +68,9 @@ def conduct(
                     f"{folder.path}\nTo go on here instead, first stop them: foldrunner cancel {folder.path}"
                 )
             if not lock.supported:
-                warn(f"The file system of {folder.path} has no locks, so a second run on it would go unnoticed.")
+                warn(
+                    f"The file system of {folder.path} has no locks, so a second run from this host would go unnoticed."
+                )
             yield Conductor(folder, lock, runner, options, policy, continues)
 
 

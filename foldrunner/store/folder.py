@@ -13,14 +13,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foldrunner.errors import FolderError, suggest_file
+from foldrunner.errors import FolderError, suggest_file, warn
 from foldrunner.spelling import spell
 from foldrunner.store import files
 from foldrunner.store.attempts import DAMAGE, TrialFolder
 from foldrunner.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo
-from foldrunner.system.locks import FileLock, is_held
+from foldrunner.system.locks import FileLock, holds_on_one_host_only, is_held
 
 if TYPE_CHECKING:
+    from foldrunner.store.claim import Claim
     from foldrunner.store.submissions import Submissions
     from foldrunner.store.tasks import Tasks
 
@@ -48,6 +49,10 @@ def code_name(code: Code) -> str:
 
 def payloads_of(manifest: Manifest) -> list[str]:
     return [part.payload for part in (manifest.task, manifest.data, manifest.prepare) if part and part.payload]
+
+
+def _describe(holder: dict[str, Any]) -> str:
+    return f"process {holder['pid']} on {holder.get('host', '?')}" if "pid" in holder else "another process"
 
 
 class RunFolder:
@@ -103,6 +108,12 @@ class RunFolder:
 
     # Writers: the one process that holds the lock, or the tasks of SLURM jobs
 
+    @functools.cached_property
+    def _claim(self) -> Claim:
+        from foldrunner.store.claim import Claim  # trials have no use for it either
+
+        return Claim(self.path / "foldrunner.host")
+
     @contextlib.contextmanager
     def writing(self, *, beside_others: bool = False) -> Iterator[FileLock]:
         """Become the folder's only writer. Refuses a folder that holds anything but a run."""
@@ -120,24 +131,38 @@ class RunFolder:
             reason = "it is a file" if self.path.is_file() else error.strerror
             raise FolderError(f"Cannot use {self.path} as a run folder: {reason}.") from None
         with lock:
-            self.take_lock(lock)
-            yield lock
+            try:
+                self.take_lock(lock)
+                yield lock
+            finally:
+                self._claim.release()
 
     def take_lock(self, lock: FileLock) -> None:
         if not lock.acquire(_LOCK_PATIENCE_SECONDS):
-            writer = self.writer()
-            holder = f"process {writer['pid']} on {writer.get('host', '?')}" if "pid" in writer else "another process"
-            raise FolderError(
-                f"{self.path} is in use by {holder}. Wait for that run, or stop it with: foldrunner cancel {self.path}"
+            raise self._in_use_by(self.writer())
+        earlier = self._claim.of_other_host()
+        if not self._claim.take():
+            raise self._in_use_by(self._claim.of_other_host())
+        if earlier and (holds_on_one_host_only(self.path) or not lock.supported):
+            warn(
+                f"{self.path} was held by {_describe(earlier)}, which has fallen silent. Locks here do not reach "
+                "other hosts, so it cannot be detected whether it has ended. If it is only suspended, kill it."
             )
+
+    def _in_use_by(self, holder: dict[str, Any]) -> FolderError:
+        return FolderError(
+            f"{self.path} is in use by {_describe(holder)}. "
+            f"Wait for that run, or stop it with: foldrunner cancel {self.path}"
+        )
 
     def release_lock(self, lock: FileLock) -> None:
         """Let other calls in while this one only waits. `lock` stays open, to be taken again."""
+        self._claim.release()
         with FileLock(self._lock) as unlocked:
             os.dup2(unlocked.descriptor, lock.descriptor, inheritable=False)
 
     def is_locked(self) -> bool:
-        return is_held(self._lock)
+        return is_held(self._lock) or self._claim.seems_held_elsewhere()
 
     def has_writer(self) -> bool:
         return self.is_locked() or bool(self.tasks.live())

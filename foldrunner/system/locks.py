@@ -12,6 +12,8 @@ import sys
 import time
 from pathlib import Path
 
+from foldrunner.system.mounts import OWN_PROC, mount_of
+
 if sys.platform == "win32":
     import msvcrt
 
@@ -26,6 +28,7 @@ else:
 
 
 _BUSY = (errno.EAGAIN, errno.EACCES, errno.EDEADLK)
+_ONE_HOST_OPTIONS = {"localflock", "nolock", "local_lock=flock", "local_lock=all", "nobrl"}  # Lustre, NFS, SMB
 
 
 class FileLock:
@@ -65,3 +68,9 @@ def is_held(path: Path) -> bool:
             return not lock.acquire(shared=True)
     except OSError:
         return False
+
+
+def holds_on_one_host_only(path: Path, proc: Path = OWN_PROC) -> bool:
+    """Whether a lock on `path` may leave other hosts free to take it too. A FUSE mount does not say."""
+    mount = mount_of(path, proc)
+    return mount is not None and bool(mount.options & _ONE_HOST_OPTIONS or mount.kind.startswith("fuse."))
