@@ -1,5 +1,6 @@
 """The joblib backend, with scikit-learn and real processes."""
 
+import importlib
 import os
 import signal
 import sys
@@ -69,6 +70,34 @@ def test_one_at_a_time_is_still_isolated_and_output_is_passed_on(capsys):
     assert "note 2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("given_to", ["parallel_config", "Parallel"])
+def test_the_initializer_runs_in_each_calls_process_before_the_call_is_loaded(project, monkeypatch, given_to):
+    def initialize(name, value):
+        mark(f"initialized-{os.getpid()}", os.getpid())
+        os.environ[name] = value
+
+    source = "import os\nAT_IMPORT = os.environ.get('SITE')\ndef call():\n    return AT_IMPORT, os.getpid()"
+    monkeypatch.syspath_prepend(project.write(f"of_{given_to}.py", source).parent)
+    call = importlib.import_module(f"of_{given_to}").call
+    given = {"parallel_config": {"initializer": print}, "Parallel": {}}
+    given[given_to] = {"initializer": initialize, "initargs": ("SITE", "north")}
+    with parallel_config(backend="foldrunner", **given["parallel_config"]):
+        sites, pids = zip(*Parallel(**given["Parallel"])(delayed(call)() for _ in range(2)), strict=True)
+    assert sites == ("north", "north") and "SITE" not in os.environ
+    assert sorted(map(int, marks("initialized-*"))) == sorted(pids)
+
+
+def test_an_initializers_exception_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        Parallel(backend="foldrunner", initializer=divmod, initargs=(1, 0))([delayed(mark)("called")])
+    assert marks("called") == []
+
+
+def test_a_limit_that_is_given_to_parallel_itself_holds():
+    with pytest.raises(FoldrunnerError, match="ram_oom"):
+        Parallel(backend="foldrunner", memory="2MiB")([delayed(hang)()])
+
+
 def test_two_generators_can_be_open_at_once():
     with parallel_config(backend="foldrunner"):
         first, second = (Parallel(return_as="generator")([delayed(meet)("both", name, 2)]) for name in "ab")
@@ -131,6 +160,9 @@ def test_calls_share_a_card_under_their_budget_from_a_script_without_a_guard(pro
         ({"gpu_memroy": "4GiB"}, 1, "Did you mean 'gpu_memory'"),
         ({"on_oom": [{"batch": 1}]}, 1, "takes no on_oom"),
         ({"gpus": 1}, 1, "gpus=1"),
+        ({"initializer": "setup"}, 1, "must be a function"),
+        ({"initializer": print, "initargs": 3}, 1, "must be a tuple"),
+        ({"initializer": print, "initargs": [threading.Lock()]}, 1, "initializer cannot be sent"),
         ({}, threading.Lock(), "cannot be pickled"),
     ],
 )

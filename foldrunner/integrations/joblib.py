@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import os
 import queue
 import random
@@ -16,7 +17,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,6 +43,18 @@ __all__: list[str] = []
 
 _AS_MANY_AS_FIT = 2**20  # joblib takes only a number as the default of n_jobs
 _WITHOUT_MEANING = {"on_oom": "a call has no parameters to change", "fail_fast": "joblib always stops at a failure"}
+_OPTION_NAMES = declared_in(Options) | dict.fromkeys(("seed", "out", "progress", "initializer", "initargs"))
+
+
+@dataclass(frozen=True)
+class _CalledOnLoad:
+    """Unpickles as the value of a call, which is thus made in the process that loads it."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,34 @@ class _Settings:
     seed: int | None
     out: Path | None
     policy: Policy
+    initializer: _CalledOnLoad | None
+
+
+def _checked_settings(
+    *,
+    seed: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    initializer: Callable[..., Any] | None = None,
+    initargs: Iterable[Any] = (),
+    **options: Any,
+) -> _Settings:
+    for name in sorted(options.keys() & _WITHOUT_MEANING.keys()):
+        raise ArgumentError(f"The joblib backend takes no {name}: {_WITHOUT_MEANING[name]}.")
+    refuse_unknown(options, _OPTION_NAMES)
+    if out is not None and not isinstance(out, (str, os.PathLike)):
+        raise ArgumentError(f"out={out!r} must be the path of a folder.")
+    if initializer is not None and not callable(initializer):
+        raise ArgumentError(f"initializer={initializer!r} must be a function.")
+    if initializer is not None and not isinstance(initargs, Iterable):
+        raise ArgumentError(f"initargs={initargs!r} must be a tuple of the initializer's arguments.")
+    return _Settings(
+        Options(**options),
+        None if seed is None else Splitting(seed=seed).seed,
+        None if out is None else Path(out).expanduser().absolute(),
+        Policy(on_change="keep", progress=progress),
+        None if initializer is None else _CalledOnLoad(initializer, tuple(initargs)),
+    )
 
 
 class _Backend(ParallelBackendBase):  # type: ignore[misc]
@@ -63,42 +104,33 @@ class _Backend(ParallelBackendBase):  # type: ignore[misc]
 
 
 class _ConfiguredBackend(_Backend):
-    """Takes `run_folds`' resource options, and `seed`, `out` and `progress`."""
+    """Takes `run_folds`' resource options, `seed`, `out` and `progress`, and joblib's `initializer` and `initargs`."""
 
-    def __init__(
-        self,
-        *,
-        nesting_level: int | None = None,
-        seed: int | None = None,
-        out: str | os.PathLike[str] | None = None,
-        progress: bool = False,
-        **options: Any,
-    ) -> None:
+    def __init__(self, *, nesting_level: int | None = None, **options: Any) -> None:
         super().__init__(nesting_level=nesting_level)
-        for name in sorted(options.keys() & _WITHOUT_MEANING.keys()):
-            raise ArgumentError(f"The joblib backend takes no {name}: {_WITHOUT_MEANING[name]}.")
-        refuse_unknown(options, declared_in(Options) | dict.fromkeys(("seed", "out", "progress")))
-        if out is not None and not isinstance(out, (str, os.PathLike)):
-            raise ArgumentError(f"out={out!r} must be the path of a folder.")
-        self._settings = _Settings(
-            Options(**options),
-            None if seed is None else Splitting(seed=seed).seed,
-            None if out is None else Path(out).expanduser().absolute(),
-            Policy(on_change="keep", progress=progress),
-        )
+        self._settings = _checked_settings(**options)
+        self._given = options
 
     def configure(
-        self, n_jobs: int = 1, parallel: Any = None, prefer: str | None = None, temp_folder: str | None = None, **_: Any
+        self,
+        n_jobs: int = 1,
+        parallel: Any = None,
+        prefer: str | None = None,
+        temp_folder: str | None = None,
+        **of_parallel: Any,
     ) -> int:
         """Hands each `Parallel` a backend of its own, since several may be at work in one `parallel_config`."""
         most = _most_at_once(n_jobs)
         if prefer == "threads":  # small calls, such as the trees of a forest that a search refits
             raise FallbackToBackend((ThreadingBackend if most else SequentialBackend)(nesting_level=self.nesting_level))
         refuse_recursion()
-        options = self._settings.options
+        settings = self._settings
+        if own := {name: value for name, value in of_parallel.items() if name in _OPTION_NAMES}:
+            settings = _checked_settings(**(self._given | own))  # the rest is for joblib's own backends
+        options = settings.options
         options = replace(options, n_jobs=most, cpus=options.cpus or self.inner_max_num_threads)
         temp_folder = temp_folder or os.environ.get("JOBLIB_TEMP_FOLDER")
-        raise FallbackToBackend(_ParallelsBackend(replace(self._settings, options=options), temp_folder))
+        raise FallbackToBackend(_ParallelsBackend(replace(settings, options=options), temp_folder))
 
 
 def _most_at_once(n_jobs: int | None) -> int | None:
@@ -180,8 +212,12 @@ class _Run:
         self._thread.start()
 
     def add(self, call: Callable[[], Any], future: Future[Any]) -> None:
+        sent: object = call
+        if initializer := self._settings.initializer:
+            # As in joblib's own workers, it runs before the call is unpickled and its modules are imported.
+            sent = _CalledOnLoad(operator.getitem, ((initializer, call), 1))
         try:
-            packed = self._packer.pack_input(call, "The call")
+            packed = self._packer.pack_input(sent, "The call or its initializer" if initializer else "The call")
         except FoldrunnerError as error:
             future.set_exception(error)
             return
