@@ -56,6 +56,7 @@ def _card(driver: Driver, card: Card, leases: int) -> dict[str, Any]:
         "leases": leases,
     }
     facts["exclusive_process"] = card.exclusive_process
+    facts["unified_memory"] = card.unified
     try:
         reading = driver.read(card)
         facts["free"] = reading.free
@@ -69,10 +70,10 @@ def _card(driver: Driver, card: Card, leases: int) -> dict[str, Any]:
 
 
 def _examine() -> dict[str, Any]:
-    facts: dict[str, Any] = {"driver": None, "cards": [], "problem": None, "why_no_cards": None}
+    facts: dict[str, Any] = {"driver": None, "cards": [], "unreadable": [], "problem": None, "why_no_cards": None}
     try:
         with open_driver() as driver:
-            facts["driver"] = driver.version
+            facts["driver"], facts["unreadable"] = driver.version, driver.unreadable
             if driver.cards:
                 with contextlib.closing(Ledger()) as ledger, ledger.turn():
                     leased = [uuid for lease in ledger.leases() for uuid in lease.cards]
@@ -84,6 +85,7 @@ def _examine() -> dict[str, Any]:
     return facts | {
         "cores": host.usable_cores(),
         "memory": memory.total_bytes(),
+        "available_memory": memory.available_bytes(),
         "shared_memory": host.shared_memory_bytes(),
         "slurm": slurm.sbatch_path(),
     }
@@ -98,6 +100,15 @@ def show_doctor(as_json: bool) -> None:
     raise typer.Exit(int(facts["problem"] is not None))
 
 
+def _described(card: dict[str, Any]) -> str:
+    name: str = card["name"]
+    if card["unified_memory"]:
+        name += " (unified memory)"
+    if card["exclusive_process"]:
+        name += " (exclusive process)"
+    return name
+
+
 def _print(facts: dict[str, Any]) -> None:
     console = terminal()
     if facts["problem"]:
@@ -109,7 +120,7 @@ def _print(facts: dict[str, Any]) -> None:
         rows = [
             (
                 index,
-                card["name"] + (" (exclusive process)" if card["exclusive_process"] else ""),
+                _described(card),
                 format_size(card["free"]),
                 format_size(card["total"]),
                 card["leases"],
@@ -121,7 +132,10 @@ def _print(facts: dict[str, Any]) -> None:
         console.print(Table(headers, rows, flexible=("name", "enforcement")))
         for advice in dict.fromkeys(card["advice"] for card in facts["cards"] if card["advice"]):
             console.print(plain(advice, "yellow"))
-    console.print(plain(f"Host: {facts['cores']} cores, {format_size(facts['memory'])} of memory"))
+        for card in facts["unreadable"]:
+            console.print(plain(f"NVML cannot read {card}, so runs skip it.", "yellow"))
+    total, available = format_size(facts["memory"]), format_size(facts["available_memory"])
+    console.print(plain(f"Host: {facts['cores']} cores, {total} of memory, {available} available here"))
     shared = facts["shared_memory"]
     console.print(plain(f"Shared memory: {format_size(shared)}"))
     if shared is not None and shared < GIB:

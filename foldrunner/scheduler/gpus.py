@@ -44,6 +44,7 @@ class GpuPool:
         self.fixed_budgets = _fixed_budgets(driver, self.count, options)
         self.waiting_for: str | None = None
         self._ledger = ledger
+        self._host_memory = options.memory
         self._table = ProcessTable()
         self._draining: list[Grant] = []
         self._own_usage: dict[int | None, dict[str, int]] = {}
@@ -75,9 +76,9 @@ class GpuPool:
             cards = [state.card for state in chosen]
             budget = min((size for card in cards if (size := budgets[card.uuid])), default=None)
             port = free_port({lease.port for lease in leases})
-            held = self._ledger.add(Lease([card.uuid for card in cards], budget, port))
+            held = self._ledger.add(Lease([card.uuid for card in cards], budget, port, host_memory=self._host_memory))
         for state in chosen:
-            if budget is None and state.foreign > _FOREIGN_WORTH_A_WORD:
+            if budget is None and not state.card.unified and state.foreign > _FOREIGN_WORTH_A_WORD:
                 notify(
                     f"foreign {state.card.uuid}",
                     f"Other programs hold {format_size(state.foreign)} of {self.label(state.card)}. Trials start "
@@ -87,8 +88,11 @@ class GpuPool:
 
     def _state(self, card: Card, first: CardReading, second: CardReading, leases: list[Lease]) -> CardState:
         # Free memory was read between two process lists. Taking the smaller usage errs towards less room.
-        tenants = []
-        for lease in (lease for lease in leases if card.uuid in lease.cards):
+        tenants, set_aside = [], 0
+        on_card = [lease for lease in leases if card.uuid in lease.cards]
+        if card.unified and on_card:
+            set_aside = (self._host_memory or 0) + sum(lease.host_memory or 0 for lease in on_card)
+        for lease in on_card:
             pids = self._table.descendants(lease.root) if lease.root else set()
             used = min(sum(reading.usage.get(pid) or 0 for pid in pids) for reading in (first, second))
             tenants.append(Tenant(lease.budget, used or self._own_usage.get(lease.root, {}).get(card.uuid, 0)))
@@ -96,7 +100,7 @@ class GpuPool:
             (process_name(pid) or "").startswith("nvidia-cuda-mps") for pid in second.usage
         ):
             card = replace(card, exclusive_process=False)  # the MPS server holds the one context for all
-        return CardState(card, first.free, tenants, has_context=bool(second.usage))
+        return CardState(card, first.free, tenants, has_context=bool(second.usage), set_aside=set_aside)
 
     def label(self, card: Card) -> str:
         return f"GPU {[one.uuid for one in self.driver.cards].index(card.uuid)}"
@@ -140,6 +144,8 @@ class GpuPool:
                 now, before = self.driver.read(card), grant.before[card.uuid]
                 if grant.pids & now.usage.keys():
                     return True
+                if card.unified:  # what is free there moves with all that the host does
+                    continue
                 unattributed = grant.budget is None and not grant.pids and now.free and before.free
                 if unattributed and (before.free or 0) - (now.free or 0) > _FOREIGN_WORTH_A_WORD:
                     return True
@@ -180,6 +186,8 @@ def open_pool(options: Options) -> Iterator[GpuPool | None]:
     with contextlib.ExitStack() as stack:
         driver = None if options.gpus == 0 else stack.enter_context(open_driver())
         if driver and driver.cards:
+            for card in driver.unreadable:
+                warn(f"NVML cannot read {card}, so it is skipped. Trials run on the other cards.")
             ledger = stack.enter_context(contextlib.closing(Ledger()))
             if not ledger.shared:
                 warn("The machine's folder of GPU leases is not writable, so other runs cannot see this one's budgets.")

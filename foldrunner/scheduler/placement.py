@@ -26,6 +26,7 @@ class CardState:
     free: int | None
     tenants: Sequence[Tenant] = ()
     has_context: bool = False  # of any process; that fills a card in exclusive-process mode
+    set_aside: int = 0  # of a card with unified memory, for the host memory of the trials that would share it
 
     @property
     def foreign(self) -> int:
@@ -38,7 +39,7 @@ class CardState:
     def room(self) -> int:
         """Free memory, less what tenants were promised and have not taken yet."""
         promised = sum(max(tenant.budget or 0, tenant.used) for tenant in self.tenants)
-        return max(0, (self.card.capacity or 0) - self.foreign - promised)
+        return max(0, (self.card.capacity or 0) - self.foreign - promised - self.set_aside)
 
 
 def obstacle(state: CardState, budget: int | None) -> str | None:
@@ -53,7 +54,8 @@ def obstacle(state: CardState, budget: int | None) -> str | None:
     if budget > state.card.capacity:
         return f"has only {format_size(state.card.capacity)} in all"
     foreign = f" (other programs hold {format_size(state.foreign)})" if state.foreign else ""
-    return f"has room for {format_size(state.room)}{foreign}"
+    aside = f", with {format_size(state.set_aside)} set aside as host memory" if state.set_aside else ""
+    return f"has room for {format_size(state.room)}{foreign}{aside}"
 
 
 def place(states: Sequence[CardState], count: int, budgets: Mapping[str, int | None]) -> list[CardState] | None:

@@ -204,17 +204,22 @@ def _held_by_others(
     reading = readings[card.uuid]
     if usage.gpu is None or reading is None or reading.free is None or card.capacity is None:
         return None
+    if card.unified:  # the attempt's own host memory would pass for another program's
+        return None
     return max(0, card.capacity - reading.free - usage.gpu)
 
 
 def _unexplained(grant: Grant, readings: dict[str, CardReading | None]) -> bool:
     """Whether memory that belongs to no process of this machine's pid space has grown since the lease began."""
 
-    def nameless(reading: CardReading) -> int:
+    def nameless(card: Card, reading: CardReading) -> int:
         named = sum(used for pid, used in reading.usage.items() if used and process_name(pid) is not None)
+        if card.unified:  # what is free there moves with all that the host does
+            return sum(filter(None, reading.usage.values())) - named
         return -(reading.free or 0) - named
 
-    return any(
-        reading and (not reading.lists_processes or nameless(reading) - nameless(grant.before[uuid]) > _UNEXPLAINED)
-        for uuid, reading in readings.items()
-    )
+    for card in grant.cards:
+        now, before = readings[card.uuid], grant.before[card.uuid]
+        if now and (not now.lists_processes or nameless(card, now) - nameless(card, before) > _UNEXPLAINED):
+            return True
+    return False

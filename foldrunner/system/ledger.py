@@ -26,6 +26,7 @@ class Lease:
     budget: int | None  # on each card; None takes the cards whole
     port: int
     root: int | None = None  # the keeper's pid, once there is one. Read to count usage, never signalled
+    host_memory: int | None = None  # the trial's limit, which comes out of a card with unified memory too
 
 
 class HeldLease:
@@ -94,7 +95,8 @@ class Ledger:
                     file.seek(1)
                     stored = json.loads(file.read(65536))
                 budget, root = (stored[name] and int(stored[name]) for name in ("budget", "root"))
-                found.append(Lease(list(stored["cards"]), budget, int(stored["port"]), root))
+                host_memory = int(stored.get("host_memory") or 0) or None  # 0.1.0 does not write it
+                found.append(Lease(list(stored["cards"]), budget, int(stored["port"]), root, host_memory))
         return found
 
     def add(self, lease: Lease) -> HeldLease:

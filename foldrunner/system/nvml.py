@@ -12,9 +12,12 @@ import pynvml
 
 from foldrunner.errors import GpuError
 from foldrunner.spelling import spell
-from foldrunner.system.visibility import Board, Card, hides_all, visible_cards
+from foldrunner.system.memory import spare_bytes, total_bytes
+from foldrunner.system.visibility import Board, Card, hides_all, visible_boards, visible_cards
+from foldrunner.units import MIB
 
 _WITHHELD = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_SHARE_OF_HOST = 7 / 8  # that a card with unified memory offers; the rest is for the system and the trials' processes
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Driver:
     def __init__(self) -> None:
         self.version: str | None = None
         self.cards: list[Card] = []
+        self.unreadable: list[str] = []  # the visible cards that were skipped, each with its error
         self.why_no_cards = "no NVIDIA driver is installed"
         self._handles: dict[str, Any] = {}
 
@@ -38,28 +42,45 @@ class Driver:
         self.version = pynvml.nvmlSystemGetDriverVersion()
         boards = [self._board(index) for index in range(pynvml.nvmlDeviceGetCount())]
         self.cards = visible_cards(boards, variable)
+        faults = [board.fault for board in visible_boards(boards, variable) if board.fault]
+        self.unreadable = list(dict.fromkeys(faults))
+        if self.unreadable and not self.cards:
+            raise _broken(f"NVML cannot read {', '.join(self.unreadable)}")
         self.why_no_cards = "the driver shows no card that may be used"
         if variable is not None and boards:
             self.why_no_cards = f"CUDA_VISIBLE_DEVICES={variable!r} shows no card that may be used"
 
     def _board(self, index: int) -> Board:
-        handle = _unless_withheld(pynvml.nvmlDeviceGetHandleByIndex, index)
-        if handle is None:
-            return Board(f"withheld-{index}", [])
-        uuid = pynvml.nvmlDeviceGetUUID(handle)
-        mode = _unless_withheld(pynvml.nvmlDeviceGetComputeMode, handle)
-        if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
-            return Board(uuid, [])
-        mig = _unless_withheld(pynvml.nvmlDeviceGetMigMode, handle)
-        handles = list(_slices(handle)) if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE else [handle]
-        return Board(uuid, [self._card(one, mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS) for one in handles])
+        """A card that has fallen off the bus is still counted, but answers with errors."""
+        uuid, cards, fault = f"unknown-{index}", [], None
+        try:
+            handle = _unless_withheld(pynvml.nvmlDeviceGetHandleByIndex, index)
+            if handle is None:
+                return Board(uuid, [])
+            uuid = pynvml.nvmlDeviceGetUUID(handle)
+            mode = _unless_withheld(pynvml.nvmlDeviceGetComputeMode, handle)
+            if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+                return Board(uuid, [])
+            mig = _unless_withheld(pynvml.nvmlDeviceGetMigMode, handle)
+            handles = list(_slices(handle)) if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE else [handle]
+        except pynvml.NVMLError as error:
+            return Board(uuid, [], f"card {index} of nvidia-smi ({error})")
+        for one in handles:
+            try:
+                cards.append(self._card(one, mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS))
+            except pynvml.NVMLError as error:
+                fault = f"{'card' if one is handle else 'a slice of card'} {index} of nvidia-smi ({error})"
+        return Board(uuid, cards, fault)
 
     def _card(self, handle: Any, exclusive_process: bool) -> Card:
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         self._handles[uuid] = handle
+        name = _unless_withheld(pynvml.nvmlDeviceGetName, handle) or "GPU"
+        if not uuid.startswith("MIG-") and _has_unified_memory(handle):
+            return Card(uuid, name, int(total_bytes() * _SHARE_OF_HOST), exclusive_process, unified=True)
         memory = _memory(handle)
         capacity = memory.total - getattr(memory, "reserved", 0) if memory else None
-        return Card(uuid, _unless_withheld(pynvml.nvmlDeviceGetName, handle) or "GPU", capacity, exclusive_process)
+        return Card(uuid, name, capacity, exclusive_process)
 
     def read(self, card: Card) -> CardReading:
         handle = self._handles[card.uuid]
@@ -73,7 +94,10 @@ class Driver:
             # A pid can be in several lists for the same memory. A context is never empty, so 0 is withheld.
             usage[process.pid] = max(usage.get(process.pid) or 0, process.usedGpuMemory or 0) or None
         clients = frozenset(process.pid for process in mps or [])
-        return CardReading(memory.free if memory else None, usage, clients, lists_processes=compute is not None)
+        free = memory.free if memory else None
+        if card.unified and card.capacity:
+            free = min(card.capacity, spare_bytes())  # not a cgroup's figure: CUDA's memory is not charged to one
+        return CardReading(free, usage, clients, lists_processes=compute is not None)
 
 
 @contextlib.contextmanager
@@ -91,11 +115,15 @@ def open_driver() -> Iterator[Driver]:
                 driver._discover(variable)
             except pynvml.NVMLError as error:
                 if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-                    raise GpuError(
-                        f"An NVIDIA driver is installed but does not work: {error}. "
-                        f"Check nvidia-smi, or pass {spell('gpus', 0)} to train on the CPU."
-                    ) from None
+                    raise _broken(str(error)) from None
         yield driver
+
+
+def _broken(cause: str) -> GpuError:
+    return GpuError(
+        f"An NVIDIA driver is installed but does not work: {cause}. "
+        f"Check nvidia-smi, or pass {spell('gpus', 0)} to train on the CPU."
+    )
 
 
 def _shut_down() -> None:
@@ -119,6 +147,15 @@ def _slices(handle: Any) -> Iterator[Any]:
         except pynvml.NVMLError as error:
             if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, *_WITHHELD):
                 raise
+
+
+def _has_unified_memory(handle: Any) -> bool:
+    """For a card such as GB10 or a Jetson's, drivers deny that it has memory, or give zero or the host's size."""
+    try:
+        total: int = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+    except pynvml.NVMLError as error:
+        return bool(error.value == pynvml.NVML_ERROR_NOT_SUPPORTED)
+    return total == 0 or abs(total - total_bytes()) < MIB
 
 
 def _memory(handle: Any) -> Any:

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK, NOT_SUPPORTED = 3, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, NO_FUNCTION = 13 };
+enum { OK, NOT_SUPPORTED = 3, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, NO_FUNCTION = 13, LOST = 15 };
 enum { COMPUTE = 1, GRAPHICS = 2, MPS = 4, EVEN_DEAD = 8, MOST = 256 };
 enum { TRUE_FIGURES, ZERO_FIGURES, NO_FIGURES, NO_PROCESSES, NO_LISTS };
 
@@ -128,6 +128,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Card **card) {
     if (setting("forbidden_cards") >> index & 1) return NO_PERMISSION;
+    if (setting("lost_cards") >> index & 1) return LOST;
     return (*card = child_of(-1, index)) ? OK : NOT_FOUND;
 }
 
@@ -142,19 +143,28 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Card *card, unsigned index, Card **slice
     return (*slice = child_of(card - cards, index)) ? OK : NOT_FOUND;
 }
 
-static int query_error(Card *card) { return child_of(card - cards, 0) ? NO_PERMISSION : setting("query_error"); }
+static int query_error(Card *card) {
+    if (setting("mute_cards") >> (card - cards) & 1) return LOST;
+    return child_of(card - cards, 0) ? NO_PERMISSION : setting("query_error");
+}
+
+/* A card of size 0 has unified memory. */
+static int memory_error(Card *card) {
+    if (setting("sizes_withheld")) return NO_PERMISSION;
+    return card->total ? query_error(card) : NOT_SUPPORTED;
+}
 
 int nvmlDeviceGetMemoryInfo(Card *card, Memory *memory) {
     u64 used = used_on(card) + card->reserved;
     *memory = (Memory){card->total, card->total - used, used};
-    return card->total ? query_error(card) : NOT_SUPPORTED;
+    return memory_error(card);
 }
 
 int nvmlDeviceGetMemoryInfo_v2(Card *card, Memory2 *memory) {
     if (setting("old_driver")) return NO_FUNCTION;
     u64 used = used_on(card);
     *memory = (Memory2){memory->version, card->total, card->reserved, card->total - card->reserved - used, used};
-    return card->total ? query_error(card) : NOT_SUPPORTED;
+    return memory_error(card);
 }
 
 static int list(Card *card, int wanted, unsigned *count, Process *out) {
