@@ -81,6 +81,14 @@ def test_packed_trials_get_a_cpu_each_as_far_as_a_node_has_them(cluster, packed,
     assert f"CPUs/Task={cpus}" in cluster.show(*cluster.queue())
 
 
+def test_a_partitions_better_default_of_cpus_stands():
+    def train(trial):
+        return int(os.environ["SLURM_CPUS_ON_NODE"])
+
+    run = run_folds(train, cv=2, gpu_memory="1GiB", executor=Slurm("generous", trials_per_job=2))
+    assert run.trials()["metrics.score"].tolist() == [4, 4]
+
+
 def test_a_failing_setup_line_fails_the_trial_and_is_named(project):
     project.write("profile", "false\ntrue\n")
     with pytest.raises(RunFailed, match=r"crashed: its SLURM job \d+_0 ended with no result") as caught:

@@ -107,6 +107,10 @@ def default_cluster() -> str | None:
     return os.environ.get("SLURM_CLUSTERS")
 
 
+def default_partition() -> str | None:
+    return os.environ.get("SBATCH_PARTITION")
+
+
 def outside_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     """`inherited` without the traces of an allocation."""
     environment = {
@@ -243,6 +247,19 @@ def site(cluster: str | None) -> Site:
     limits = re.findall(r"(?:MaxArraySize *= *|max_array_tasks=)(\d+)", said)
     largest = max(1, min(map(int, limits), default=Site.largest_array))
     return Site(settings.get("ClusterName"), largest, "jobs" in settings.get("PrivateData", ""))
+
+
+def default_cpus_per_gpu(partition: str | None, cluster: str | None) -> int:
+    """The DefCpuPerGPU of a partition, by default the cluster's default one, or else of the cluster. 0 if unset."""
+    try:
+        rows = _call("scontrol", "--oneliner", "show", "partition", cluster=cluster).splitlines()
+        config = _call("scontrol", "show", "config", cluster=cluster)
+    except SlurmError:
+        return 0
+    wanted = f"PartitionName={partition.partition(',')[0]}" if partition else "Default=YES"
+    own = "".join(row for row in rows if wanted in row.split())
+    found = re.search(r"DefCpuPerGPU *= *(\d+)", f"{own}\n{config}")
+    return int(found[1]) if found else 0
 
 
 def cpus_of_smallest_node(partition: str | None, cluster: str | None) -> int | None:

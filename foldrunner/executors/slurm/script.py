@@ -100,8 +100,13 @@ def _cpus_per_job(settings: Slurm, options: Options, at_once: int) -> int | None
         return options.cpus * at_once
     if at_once == 1 or given.keys() & _IMPLY_CPUS:
         return None
-    # SLURM's default is one CPU for the whole job. A number that nobody asked for must not rule out a node.
-    most = slurm.cpus_of_smallest_node(given.get("partition"), cluster_of(settings))
+    # SLURM's usual default is one CPU for the whole job. A number that nobody asked for must neither undercut a
+    # better default nor rule out a node.
+    partition, cluster = given.get("partition") or slurm.default_partition(), cluster_of(settings)
+    cards = _gpus_given(given) or _gpus_per_trial(options)
+    if slurm.default_cpus_per_gpu(partition, cluster) * cards >= at_once:
+        return None
+    most = slurm.cpus_of_smallest_node(partition, cluster)
     return min(at_once, most or at_once)
 
 
