@@ -43,6 +43,19 @@ def test_prints_balance_and_audit():
     assert "Warning: The column 'patient' looks like a patient id" in splits("cases.csv")
 
 
+def test_no_all_clear_beside_a_shared_file():
+    Path("pairs.csv").write_text("fixed,moving,fold\na.nii,b.nii,0\nb.nii,c.nii,1\nd.nii,e.nii,1\n")
+    text = splits("pairs.csv")
+    assert "1 file on both" in text and "No case" not in text
+
+
+def test_says_what_to_pass_for_images_under_another_root():
+    Path("list.json").write_text(json.dumps({"training": ["a.nii", "b.nii"]}))
+    assert '"dataroot"' in splits("list.json", "--cv", "2")
+    Path("a.nii").touch()
+    assert '"dataroot"' not in splits("list.json", "--cv", "2")
+
+
 def test_json_holds_the_audit():
     document = json.loads(splits("cases.csv", "--cv", "kind", "--groups", "patient", "--allow-leakage", "--json"))
     assert (document["cases"], len(document["leaks"]), document["balance"][1]["val"]) == (12, 2, 6)

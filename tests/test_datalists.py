@@ -17,7 +17,7 @@ from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, run_folds
 from foldrunner.errors import DataError
 from foldrunner.options import Splitting
 from foldrunner.plan.build import make_plan, split_data
-from foldrunner.plan.datalists import files, read_datalist
+from foldrunner.plan.datalists import documents, files, read_datalist
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 
@@ -163,6 +163,70 @@ def test_ambiguous_comma_is_not_guessed(write, content):
         assert plan(write(content), cv=2).cases.data[0]["y"] in ("1,2", "1,234")
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id;voxels;ml\na;987;1,5\nb;1.234;2,5\n",
+        "id\tvoxels\tml\na\t987\t1,5\nb\t1.234\t2,5\n",
+        "id;voxels\na;987\nb;1.234\n",
+        "id;voxels\na;1,5\nb;1.234\n",
+        "id;voxels\na;987\nb;1\u00a0234\n",
+        "id;voxels;ml\na;987;1.5\nb;1,234;2.5\n",
+    ],
+)
+def test_number_that_may_be_a_thousand_is_named(write, content):
+    with pytest.warns(FoldrunnerWarning, match="row 3.*'1.+234'"):
+        plan(write(content), cv=2)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["x,y\na,1.234\nb,2.345\n", "x;y\na;1.234\nb;0.125\n", "x;y;z\na;1.234;0.5\nb;2.345;1\n", "x;y\na;1,234\nb;2\n"],
+)
+def test_fraction_with_three_decimals_is_no_thousand(write, content):
+    assert plan(write(content), cv=2).cases.rows[0]["y"] == 1.234
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "5.1,3.5,a\n14.9,13.0,b\n4.7,3.2,b\n",
+        "anna,34\nben,101\ncarl,7\n",
+        "cat,red\ndog,blue\ncat,blue\n",
+        "ISIC_9,mel\nISIC_10,nv\nISIC_11,nv\n",
+        "n/9.jpg 3\nn/10.jpg 1\nn/11.jpg 1\n",
+        "a.png,cat\nb.jpg,dog\nc.jpg,dog\n",
+    ],
+)
+def test_first_case_is_not_taken_as_the_header_in_silence(write, content):
+    with pytest.warns(FoldrunnerWarning, match="row 1 looks like a case"):
+        plan(write(content), cv=2)
+
+
+@pytest.mark.parametrize("header", ["country,2019,2020", "id,400,425", "0,1,2", ",0,1", "x1,x2,x3"])
+def test_numbers_can_name_columns(write, header):
+    assert plan(write(f"{header}\n10,1.5,2.5\n11,3.5,4.5\n"), cv=2).cases.count == 2
+
+
+@pytest.mark.parametrize("rows", ['2,"big\n3,x\n4,5"', '2,"\n3,x\n4,"', '"2,a\n3,b\n4,c"'])
+def test_rows_between_two_stray_quotation_marks_are_named(write, rows):
+    with pytest.raises(
+        (FoldrunnerWarning, DataError), match="row 3 has a quotation mark that is not closed until row 5"
+    ):
+        plan(write(f"id,note\n1,x\n{rows}\n5,y\n"), cv=2)
+
+
+def test_note_of_several_lines_is_one_value(write):
+    made = plan(write('image,note\na.png,"Clear.\nNo mass, no fluid."\nb.png,x\n'), cv=2)
+    assert made.cases.rows[0]["note"] == "Clear.\nNo mass, no fluid."
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_column_full_of_symbols_keeps_them(write, encoding):
+    content = "id,fee\n" + "".join(f"{n},5\u20ac\n" for n in range(40))
+    assert read_datalist(write(content.encode(encoding))).rows[0]["fee"] == "5\u20ac"
+
+
 def test_wide_rows_above_the_header_are_not_left_out_silently(write):
     with pytest.warns(FoldrunnerWarning, match="column names are taken from row 3"):
         assert plan(write("Rows,2\n\nimage,fold\na.png,0\nb.png,1\n")).cases.count == 2
@@ -244,7 +308,8 @@ def test_lists_per_fold(write):
         ({"training": {"image": "a.nii"}}, "must be a list"),
         ({"training": [*scans(1), 7]}, r"training\[1\] is 7"),
         ({"training": scans(1, fold=0) + scans(2, flod=1)}, r"training\[1\] has the key 'flod'. Did you mean 'fold'"),
-        ({"training": scans(1, fold=0) + scans(2)}, r"training\[1\] has no value"),
+        ({"training": scans(1, fold=0) + scans(2, fold=None)}, r"training\[1\] has no value"),
+        ({"training": scans(1, 2, fold=0)}, "Every case has 0.*-1 for cases that are always in training"),
         ({"train_fold0": scans(1), "validation_fold0": scans(2), "train_fold1": scans(2)}, "'validation_fold1'"),
         ([{"train": ["a"], "val": ["b"]}], "Pass it as cv"),
         ('{"training": ["a.nii",\n]}', "no comma after the last"),
@@ -331,6 +396,48 @@ def test_limits_are_quick_refusals(write, tmp_path):
             plan(path)
         assert time.process_time() - start < 5
     assert len(read_datalist(write('[{"box":' + "[" * 98 + "]" * 98 + "}]", "fine.json")).rows) == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_json_is_measured_as_it_would_parse(write, monkeypatch, seed):
+    rng = random.Random(seed)
+    sizes = []
+
+    def value(depth):
+        if depth == 0 or rng.random() < 0.2:
+            return "".join(rng.choices('[]{},"\\é', k=rng.randrange(5)))
+        sizes.append(rng.randint(1, 7))
+        items = [value(depth - 1) for _ in range(sizes[-1])]
+        return rng.choice([items, dict(enumerate(items))])
+
+    text = json.dumps([value(3), value(3)], ensure_ascii=False)
+    monkeypatch.setattr(documents, "_PIECE", rng.randint(3, 40))
+    monkeypatch.setattr(files, "MAX_CASES", max([2, *sizes]))
+    assert documents.parse_json("list.json", text) == json.loads(text)
+    monkeypatch.setattr(files, "MAX_CASES", files.MAX_CASES - 1)
+    with pytest.raises(DataError, match="has over"):
+        documents.parse_json("list.json", text)
+
+
+def test_limits_refuse_before_memory_is_spent(write):
+    code = """
+import resource, sys, psutil
+from sklearn.model_selection import LeaveOneOut
+from foldrunner.errors import DataError
+from foldrunner.plan.build import Splitting, split_data
+room = psutil.Process().memory_info().vms + 300 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (room, room))
+cases = [{"id": n} for n in range(20_000)]
+ranges = [(range(1, 20_000), [0])] * 20_000
+for data, cv in [(sys.argv[1], 5), *((cases, cv) for cv in (20_000, "id", LeaveOneOut(), ranges)), (range(10**9), 5)]:
+    try:
+        split_data(data, Splitting(cv=cv))
+    except DataError as error:
+        print(error)
+"""
+    path = write('{"training": [' + "{}," * 8_000_000 + "{}]}", "many.json")
+    said = subprocess.check_output([sys.executable, "-c", code, path], text=True)
+    assert (said.count("over 2,000,000 cases"), said.count("over 200,000,000 cases")) == (1, 5)
 
 
 def test_workbook_is_limited_by_its_unpacked_size(tmp_path, monkeypatch):

@@ -127,7 +127,78 @@ def test_column_of_sides_is_one_split_without_the_test_cases():
     assert pairs(with_folds(["train", "test", "val", "train"], "split"), cv="split") == [([0, 3], [2])]
 
 
-@pytest.mark.parametrize("name", ["folder", "fold_change", "gold", "scaffold", "set"])
+@pytest.mark.parametrize("folds", [["fold0", "fold1", "test"], [0, 1, "Test"], ["a", "b", "hold-out"]], ids=str)
+def test_test_cases_beside_folds_are_in_no_split(folds):
+    assert pairs(with_folds(folds)) == [([1], [0]), ([0], [1])]
+
+
+def test_fold_that_may_be_a_side_is_named():
+    with pytest.warns(FoldrunnerWarning, match="'external_test' may name a side"):
+        assert len(pairs(with_folds(["f0", "f1", "external_test"]))) == 3
+    assert len(pairs(with_folds(["test_1", "test_2"]))) == 2
+
+
+@pytest.mark.parametrize("cv", [None, 4])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("test_fold_grouped", [0, 1, 2]),
+        ("FoldAssignment", [1, 2, 3]),
+        ("fold_seed42", ["north", "south"]),
+        ("cv", [0, 1, 2]),
+        ("split_0", ["train", "val"]),
+        ("phase", ["train", "valid", "test"]),
+        ("bucket", ["Fold 1", "Fold 2"]),
+        ("is_valid", [True, False]),
+    ],
+)
+def test_folds_under_another_name_are_not_redrawn_silently(name, values, cv):
+    with pytest.warns(FoldrunnerWarning) as caught:
+        plan(with_folds(values * 6, name), cv=cv)
+    assert f"pass cv={name!r}" in str(caught[0].message)
+
+
+def test_choice_among_fold_columns_stands():
+    cases = [{"fold_a": n % 2, "fold_b": n // 2} for n in range(4)]
+    assert validated(cases, cv="fold_b") == [[0, 1], [2, 3]]
+
+
+def test_unusable_own_folds_are_not_recommended():
+    assert len(pairs(with_folds([-1] * 6, "kfold"), cv=3)) == 3
+    with pytest.warns(FoldrunnerWarning, match="cannot be used as it is.*fold 1 is empty") as caught:
+        plan(with_folds([0, 2] * 3), cv=3)
+    assert "leave cv out" not in str(caught[0].message)
+
+
+SCANS = pd.DataFrame({"who": np.repeat(list("abcd"), 3), "x": range(12)})
+SHUFFLED = SCANS.sample(frac=1, random_state=0)
+
+
+def test_series_follows_the_index_of_the_data():
+    expected = pairs(SHUFFLED, cv=2, groups="who")
+    assert pairs(SHUFFLED, cv=2, groups=SCANS.who) == expected
+    for groups in (SCANS.who.str.upper(), SCANS[["who"]]):
+        with pytest.warns(FoldrunnerWarning, match="matched by index"):
+            assert pairs(SHUFFLED, cv=2, groups=groups) == expected
+
+
+def test_mask_follows_the_index_of_the_data():
+    with pytest.warns(FoldrunnerWarning, match="index of cv"):
+        val, _ = validated(SHUFFLED, cv=[(SCANS.x < 9, SCANS.x >= 9), (SCANS.x >= 9, SCANS.x < 9)])
+    assert sorted(SHUFFLED.x.iloc[val]) == [9, 10, 11]
+
+
+def test_series_that_equals_its_column_keeps_its_order():
+    renumbered = SHUFFLED.reset_index(drop=True)
+    assert pairs(renumbered, cv=2, groups=SHUFFLED.who) == pairs(renumbered, cv=2, groups="who")
+
+
+def test_series_with_a_foreign_index_is_not_matched_silently():
+    with pytest.warns(FoldrunnerWarning, match="index of groups cannot be matched"):
+        plan(SHUFFLED.rename(index="scan{}".format), cv=2, groups=SCANS.who)
+
+
+@pytest.mark.parametrize("name", ["folder", "fold_change", "gold", "scaffold", "set", "cv_death", "test"])
 def test_column_that_only_sounds_like_folds_is_left_alone(name):
     assert len(pairs(with_folds([0, 1] * 3, name))) == 5
 

@@ -12,6 +12,7 @@ from foldrunner.display.tables import Table
 from foldrunner.errors import ArgumentError
 from foldrunner.options import Splitting
 from foldrunner.plan.build import SplitData, split_data
+from foldrunner.plan.datalists import DataList, paths
 from foldrunner.plan.export import choose_format, export_splits
 from foldrunner.safe_text import encodable
 from foldrunner.units import plural
@@ -37,8 +38,8 @@ def show_splits(
     _print_audit(made, has_groups=splitting.groups is not None)
     if export:
         _say(f"Wrote {export} ({file_format}).")
-        if file_format != "nnunet" and export.absolute().parent != data.absolute().parent:
-            _say(f"Relative paths in it still start at {data.absolute().parent}.")
+        if made.cases.datalist and file_format != "nnunet" and export.absolute().parent != made.cases.datalist.root:
+            _say(f"Relative paths in it still start at {made.cases.datalist.root}.")
 
 
 def _say(text: str, style: str = "") -> None:
@@ -54,10 +55,21 @@ def _print_audit(made: SplitData, has_groups: bool) -> None:
     _say("")
     for leak in audit["leaks"]:
         _say(f"Leak: {leak}", "red")
-    if not audit["leaks"]:
+    if made.is_apart:
         _say(f"No case {'or group ' if has_groups else ''}is on both sides of a split.", "green")
     for warning in audit["warnings"]:
         _say(f"Warning: {warning}", "yellow")
+    if made.cases.datalist:
+        _note_absent_images(made.cases.datalist)
+
+
+def _note_absent_images(datalist: DataList) -> None:
+    """Auto3DSeg's lists often lie apart from their images. The audit warns only if it finds those nearby."""
+    if datalist.format != "json" or datalist.data_root:
+        return
+    images = paths.absent_images(datalist)
+    if images and not paths.likely_root(datalist, images):
+        _say(f"Note: {paths.root_advice(datalist, images[0], None)}")
 
 
 def _balance_table(balance: list[dict[str, Any]], repeated: bool) -> Table:

@@ -41,6 +41,7 @@ class SplitData:
     cases: Cases
     division: Division
     audit: dict[str, Any]
+    is_apart: bool  # no case, group or file is on both sides of a split
 
 
 def split_data(data: Any, splitting: Splitting, configs: int = 1) -> SplitData:
@@ -49,8 +50,11 @@ def split_data(data: Any, splitting: Splitting, configs: int = 1) -> SplitData:
     classes = None if stratify is None else cases.values(stratify, "stratify")
     division = divide(cases, splitting.cv, group_values, classes, splitting.repeats, splitting.seed, configs)
     group_column = cases.find_column(groups) if isinstance(groups, str) else None
-    audit = audit_splits(cases, division, group_values, group_column, classes, splitting.allow_leakage)
-    return SplitData(cases, division, audit)
+    class_column = cases.find_column(stratify) if isinstance(stratify, str) else None
+    audit, is_apart = audit_splits(
+        cases, division, group_values, group_column, classes, class_column, splitting.allow_leakage
+    )
+    return SplitData(cases, division, audit, is_apart)
 
 
 def make_plan(

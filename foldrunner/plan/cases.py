@@ -5,32 +5,39 @@ from __future__ import annotations
 import csv
 import io
 import json
+import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foldrunner.checks import is_instance
 from foldrunner.errors import DataError, suggest
+from foldrunner.plan.alignment import align
 from foldrunner.plan.datalists import DataList, read_datalist
 from foldrunner.plan.datalists.paths import resolved_rows
 from foldrunner.plan.digest import Digester
-from foldrunner.plan.names import quoted, simplified
+from foldrunner.plan.names import is_id_name, quoted, simplified
 from foldrunner.plan.syntax import short_hash
 from foldrunner.spelling import spell
 from foldrunner.worker.cases import take
 
 CASE_DIGEST_LENGTH = 8
 _MOST_CASE_DIGESTS = 20_000
+_WIDE = 50  # columns, beyond which whole numbers are features too
 
 
 class Cases:
     def __init__(self, data: Any) -> None:
         self.datalist: DataList | None = None
+        self.warnings: list[str] = []  # about the list, and about what was matched with its cases
         if isinstance(data, (str, bytes, os.PathLike)):
             self.datalist = read_datalist(data)
+            self.warnings += self.datalist.warnings
             data = resolved_rows(self.datalist)
         if isinstance(data, Mapping) or not hasattr(data, "__getitem__"):
             raise DataError(
@@ -69,29 +76,55 @@ class Cases:
         """Where the user finds this case."""
         return f"{self.datalist.path}, {self.datalist.place(index)}" if self.datalist else f"Case {index}"
 
+    def some(self, indices: Sequence[int] | NDArray[Any], most: int = 3) -> str:
+        """The first few of these cases, for a message."""
+        place = self.datalist.place if self.datalist else "case {}".format
+        rest = f", and {len(indices) - most:,} more" if len(indices) > most else ""
+        return ", ".join(place(index) for index in indices[:most]) + rest
+
     @cached_property
     def columns(self) -> list[Any]:
         if self._is_frame:
             return list(self.data.columns)
         if isinstance(self.data, np.ndarray) and self.data.dtype != object:
             return list(self.data.dtype.names or ())
-        rows = () if self.rows is None else self.rows
+        rows = () if self.rows is None or isinstance(self.rows, range) else self.rows
         return list(dict.fromkeys(key for row in rows if isinstance(row, Mapping) for key in row))
 
     def find_column(self, name: str) -> Any:
         return _matching(name, self.columns)
 
-    def column(self, name: Any) -> list[Any]:
+    def column(self, name: Any, absent: Any = None) -> list[Any]:
         if self._is_frame:
             return list(self.data.iloc[:, self.columns.index(name)].tolist())
         if isinstance(self.data, np.ndarray) and self.data.dtype.names:
             return list(self.data[name].tolist())
-        return [row.get(name) if isinstance(row, Mapping) else None for row in self.rows]
+        return [row.get(name, absent) if isinstance(row, Mapping) else None for row in self.rows]
 
-    def values(self, source: Any, argument: str) -> list[Any]:
-        """One value per case, from a column name, a function of one case, or a sequence."""
+    @cached_property
+    def telling_columns(self) -> list[Any]:
+        """Those that may name a file, a subject or a fold. A large table is spared the walk through the others."""
+        if self._is_frame:
+            first = self.data.iloc[:1].astype(object).to_numpy()[0]
+        elif self.columns and isinstance(self.rows[0], Mapping):
+            first = [self.rows[0].get(name) for name in self.columns]
+        else:
+            return self.columns
+        telling = []
+        for name, value in zip(self.columns, first, strict=True):
+            is_fraction = isinstance(value, (float, np.floating)) and value % 1 > 0
+            is_feature = is_fraction or (isinstance(value, numbers.Number) and len(self.columns) > _WIDE)
+            if not is_feature or is_id_name(name) or re.search("(?i)fold|split|test|val", str(name)):
+                telling.append(name)
+        return telling
+
+    def values(self, source: Any, argument: str, absent: Any = None) -> list[Any]:
+        """One value per case, from a column name, a function of one case, or a sequence.
+
+        A case that lacks the named key has the value `absent`.
+        """
         if isinstance(source, str):
-            values = self._named(source, argument)
+            values = self._named(source, argument, absent)
         elif callable(source):
             values = []
             for index, case in enumerate(self._each()):
@@ -101,9 +134,10 @@ class Cases:
                     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # the user's frames
                     raise DataError(f"{self.place(index)}: the {argument} function failed with {error!r}") from error
         elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1) > 0:
+            if len(source) != self.count:
+                raise DataError(f"{argument} has {len(source)} values, but the data has {self.count} cases.")
+            source = self.aligned(source, argument)
             values = list(source.to_numpy() if is_instance(source, "pandas", "DataFrame") else source)
-            if len(values) != self.count:
-                raise DataError(f"{argument} has {len(values)} values, but the data has {self.count} cases.")
         else:
             raise DataError(
                 f"{argument} must be a column name, a sequence or a function of one case, not {quoted(source)}."
@@ -115,12 +149,19 @@ class Cases:
             raise DataError(f"{self.place(missing[0])} has no value for {wanted}.{more} Fill it in, or drop the case.")
         return values
 
-    def _named(self, name: str, argument: str) -> list[Any]:
+    def aligned(self, values: Any, argument: str) -> Any:
+        """One value per case, in the cases' order if both have a pandas index."""
+        values, doubt = align(values, self.data, spell(argument))
+        if doubt and doubt not in self.warnings:
+            self.warnings.append(doubt)
+        return values
+
+    def _named(self, name: str, argument: str, absent: Any) -> list[Any]:
         given = spell(argument, name, quoted)
         if (column := self.find_column(name)) is not None:
             if self.columns.count(column) > 1:
                 raise DataError(f"{given} names several columns of the data. Rename all but one.")
-            return self.column(column)
+            return self.column(column, absent)
         if self.columns:
             owner = self.datalist.path if self.datalist else "the data"
             raise DataError(f"{given} is not a column of {owner}. {suggest(name, self.columns)}")

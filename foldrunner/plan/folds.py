@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from foldrunner.errors import DataError, listing
-from foldrunner.plan.cases import Cases, is_missing
-from foldrunner.plan.datalists.decathlon import SIDES
-from foldrunner.plan.names import is_fold_name, is_side_name, natural_order, quoted, simplified
+from foldrunner.plan.cases import Cases
+from foldrunner.plan.foldnames import as_fold, likely_fold_column, possible_fold_columns
+from foldrunner.plan.names import is_fold_name, marked_side, natural_order, quoted, words
 from foldrunner.spelling import spell
 
 _TRAINING_ONLY = -1  # as in scikit-learn's PredefinedSplit
-_MOST_LIKELY_FOLDS = 20
-_OTHER_WORDS = ("folder", "food", "flood", "field")
+_IN_NO_SPLIT = -2
+_LEAVE_OUT = "To use its own, leave cv out."
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,9 @@ class Given:
     source: str
     pairs: Iterable[Any]
     is_holdout: bool = False
+    listed: int = 0  # cases on all sides together, where that is known before the pairs are made
+    column: Any = None
+    warnings: Sequence[str] = ()
 
 
 def own_folds(cases: Cases) -> Given | None:
@@ -38,7 +39,7 @@ def own_folds(cases: Cases) -> Given | None:
         raise DataError(f"The data has the fold columns {listing(map(quoted, named))}. Name one of them as cv.")
     if named:
         return from_column(cases, named[0])
-    if (likely := _likely_fold_column(cases)) is not None:
+    if (likely := likely_fold_column(cases)) is not None:
         raise DataError(
             f"The data has no column 'fold', but {quoted(likely)} looks like one. "
             f"Did you mean {spell('cv', likely, quoted)}? To draw new folds, pass their number as {spell('cv')}."
@@ -46,91 +47,111 @@ def own_folds(cases: Cases) -> Given | None:
     return None
 
 
-def overridden_folds(cases: Cases, sides: Sequence[tuple[Any, Any]]) -> str | None:
-    """Where the data has folds of its own, if they are not these."""
+def overridden_folds(cases: Cases, sides: Sequence[tuple[Any, Any]], source: str, is_drawn: bool) -> str | None:
+    """A warning, if the data has or seems to have folds of its own, and they are not these."""
+    instead = f"but these splits come from {source}"
     if cases.datalist and cases.datalist.splits:
-        candidates = [own_folds(cases)]
-    else:
-        candidates = [_column_or_none(cases, name) for name in cases.columns if is_fold_name(name)]
-    wanted = {np.sort(val).tobytes() for _, val in sides}
-    for given in candidates:
-        if given and {np.sort(np.asarray(val, np.int64)).tobytes() for _, val in given.pairs} == wanted:
+        if _are_same(cases.datalist.splits, sides):
             return None
-    if not candidates:
-        return None
-    return candidates[0].source if candidates[0] else "a fold column"
+        return f"The data has its own folds in the lists in {cases.datalist.path.name}, {instead}. {_LEAVE_OUT}"
+    if cases.datalist and cases.datalist.splits_file and is_drawn:
+        return f"nnU-Net has splits of this data in {cases.datalist.splits_file}, {instead}. {_LEAVE_OUT}"
 
-
-def _column_or_none(cases: Cases, name: str) -> Given | None:
-    try:
-        return from_column(cases, name)
-    except DataError:  # drawing new folds is the way out of a broken column
-        return None
-
-
-def _likely_fold_column(cases: Cases) -> Any:
-    for name in cases.columns:
-        word = simplified(name)
-        is_near = word not in _OTHER_WORDS and (
-            bool(
-                re.search(r"folds?(id|idx|index|no|nr|num|number)?$", word) and not re.search("scaffold|manifold", word)
+    named = [name for name in cases.columns if is_fold_name(name)]
+    columns = named + (possible_fold_columns(cases) if is_drawn else [])
+    usable, faults = [], []
+    for name in columns:
+        if len(set(map(str, cases.column(name)))) == 1:  # a placeholder, such as -1 for all
+            continue
+        try:
+            if _are_same(from_column(cases, str(name)).pairs, sides):
+                return None
+            usable.append(name)
+        except DataError as error:
+            faults.append(
+                f"The column {quoted(name)} seems to hold folds, {instead}. It cannot be used as it is: {error}"
             )
-            or (word[:1] in "fk" and bool(difflib.get_close_matches(word, ("fold", "kfold"), cutoff=0.75)))
-        )
-        if not (is_near or is_side_name(name)):
-            continue
-        values = [value for value in cases.column(name) if not is_missing(value)]
-        distinct = {str(_as_fold(value)) for value in values}
-        if not 1 < len(distinct) <= _MOST_LIKELY_FOLDS or any(isinstance(_as_fold(v), float) for v in values):
-            continue
-        if is_near or word == "split" or all(simplified(value) in SIDES for value in distinct):
-            return name
-    return None
+    if not usable:
+        return faults[0] if faults else None
+    if named == usable[:1]:
+        return f"The data has its own folds in the column {quoted(usable[0])}, {instead}. {_LEAVE_OUT}"
+    return (
+        f"The data seems to have its own folds in {listing(map(quoted, usable))}, {instead}. "
+        f"To use its own, pass {spell('cv', usable[0], quoted)}."
+    )
 
 
-def _as_fold(value: Any) -> Any:
-    """1, 1.0 and "1" are one fold."""
-    if isinstance(value, str):
-        value = value.strip()
-        return int(value.partition(".")[0]) if re.fullmatch(r"-?[0-9]{1,18}(\.0+)?", value) else value
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _are_same(pairs: Iterable[Any], sides: Sequence[tuple[Any, Any]]) -> bool:
+    validated = {np.sort(np.asarray(val, np.int64)).tobytes() for _, val in pairs}
+    return validated == {np.sort(val).tobytes() for _, val in sides}
 
 
 def from_column(cases: Cases, name: str) -> Given:
-    source = f"the column {quoted(name)}"
-    values = [_as_fold(value) for value in cases.values(name, "cv")]
-    if is_fold_name(name):
-        _refuse_strays(cases, source, values)
-    numbered = all(type(value) is int for value in values)
-    keys: list[Any] = values if numbered else [str(value) for value in values]
-    folds = sorted(set(keys) - {_TRAINING_ONLY}) if numbered else sorted(set(keys), key=natural_order)
-    if len(set(keys)) < 2:
+    source, column = f"the column {quoted(name)}", cases.find_column(name)
+    # As in Auto3DSeg, a case without the key is always in training. An empty value is refused.
+    absent = _TRAINING_ONLY if is_fold_name(name) else None
+    values = [as_fold(value) for value in cases.values(name, "cv", absent)]
+    if len(set(map(str, values))) < 2:
         raise DataError(
-            f"Every case has {quoted(values[0])} in {source}, so there is nothing to train on. "
-            "Give it two or more folds, or pass a number as cv to draw new ones."
+            f"Every case has {quoted(values[0])} in {source}, so there is nothing to train on. Give it two or more "
+            "folds, or -1 for cases that are always in training, or pass a number as cv to draw new ones."
         )
-    if not numbered:
-        sides = {fold: SIDES.get(simplified(fold)) for fold in folds}
-        if "train" in sides.values() and None not in sides.values() and len(set(sides.values())) > 1:
-            return _holdout(source, [sides[key] for key in keys])
-        _refuse_two_spellings(cases, source, keys)
-    elif is_fold_name(name):
-        _refuse_gaps(cases, source, values, folds)
+    sides = [marked_side(value) for value in values]
+    if "train" in sides and None not in sides and len(set(sides)) > 1:
+        return Given(source, [_holdout(sides)], is_holdout=True, column=column)
+
+    used = dict(enumerate(values))
+    not_tests = {index: value for index, value in used.items() if sides[index] != "test"}
+    kinds = set(map(type, not_tests.values()))
+    # Beside two or more folds, test cases are no further fold.
+    if len(set(map(str, not_tests.values()))) > 1 and len(kinds) == 1:
+        used = not_tests
+    if is_fold_name(name):
+        _refuse_strays(cases, source, used)
+    if all(type(value) is int for value in used.values()):
+        folds = sorted(set(used.values()) - {_TRAINING_ONLY})
+        if is_fold_name(name):
+            _refuse_gaps(cases, source, values, folds)
+    else:
+        used = {index: str(value) for index, value in used.items()}
+        _refuse_two_spellings(cases, source, used)
+        folds = sorted(set(used.values()), key=natural_order)
+        if is_fold_name(name) and str(_TRAINING_ONLY) in folds:
+            folds.remove(str(_TRAINING_ONLY))
+
     number_of = {fold: number for number, fold in enumerate(folds)}
-    codes = np.array([number_of.get(key, _TRAINING_ONLY) for key in keys])
-    return Given(source, ((np.flatnonzero(codes != n), np.flatnonzero(codes == n)) for n in range(len(folds))))
+    codes = np.full(cases.count, _IN_NO_SPLIT)
+    codes[list(used)] = [number_of.get(value, _TRAINING_ONLY) for value in used.values()]
+    pairs = (
+        (np.flatnonzero((codes != number) & (codes != _IN_NO_SPLIT)), np.flatnonzero(codes == number))
+        for number in range(len(folds))
+    )
+    doubts = _sides_as_folds(source, folds)
+    return Given(
+        source, pairs, is_holdout=len(folds) == 1, listed=len(folds) * len(used), column=column, warnings=doubts
+    )
 
 
-def _holdout(source: str, sides: list[str | None]) -> Given:
+def _holdout(sides: list[str | None]) -> list[list[int]]:
     """Test cases stay out of it, unless there are no others to validate on."""
     held_out = "val" if "val" in sides else "test"
-    pair = [[index for index, side in enumerate(sides) if side == wanted] for wanted in ("train", held_out)]
-    return Given(source, [pair], is_holdout=True)
+    return [[index for index, side in enumerate(sides) if side == wanted] for wanted in ("train", held_out)]
 
 
-def _refuse_strays(cases: Cases, source: str, values: list[Any]) -> None:
-    mostly_numbers = sum(type(value) is int for value in values) * 2 >= len(values)
-    for index, value in enumerate(values):
+def _sides_as_folds(source: str, folds: list[Any]) -> list[str]:
+    """Names such as `external_test` beside `fold0`. Folds that are all called so, `val1` to `val5`, are folds."""
+    sides = [fold for fold in folds if any(map(marked_side, words(fold)))]
+    if not sides or len({tuple(words(fold)) for fold in folds}) == 1:
+        return []
+    return [
+        f"In {source}, {listing(map(quoted, sides))} may name a side, but each is taken as a fold: validated once, and "
+        "in training otherwise. Mark cases that are in no split as 'test', and number the folds."
+    ]
+
+
+def _refuse_strays(cases: Cases, source: str, values: dict[int, Any]) -> None:
+    mostly_numbers = sum(type(value) is int for value in values.values()) * 2 >= len(values)
+    for index, value in values.items():
         if (value < _TRAINING_ONLY) if type(value) is int else (mostly_numbers or not isinstance(value, str)):
             raise DataError(
                 f"{cases.place(index)} has {quoted(value)} in {source}. "
@@ -147,11 +168,11 @@ def _refuse_gaps(cases: Cases, source: str, values: list[Any], folds: list[int])
             )
 
 
-def _refuse_two_spellings(cases: Cases, source: str, names: list[str]) -> None:
+def _refuse_two_spellings(cases: Cases, source: str, names: dict[int, str]) -> None:
     spellings: dict[str, str] = {}
-    for name in dict.fromkeys(names):
+    for index, name in names.items():
         if (first := spellings.setdefault("".join(name.casefold().split()), name)) != name:
             raise DataError(
-                f"{cases.place(names.index(name))} has {quoted(name)} in {source}, and an earlier case has "
+                f"{cases.place(index)} has {quoted(name)} in {source}, and an earlier case has "
                 f"{quoted(first)}. Spell each fold one way."
             )

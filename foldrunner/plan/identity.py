@@ -8,7 +8,7 @@ from typing import Any
 
 from foldrunner.errors import DataError
 from foldrunner.plan.cases import Cases, is_missing
-from foldrunner.plan.names import is_file_name, is_fold_name, is_id_name, stem
+from foldrunner.plan.names import NNUNET_ID, is_file_name, is_fold_name, is_id_name, stem
 
 _FIRST_CHANNEL = "_0000"
 
@@ -19,8 +19,8 @@ def possible_ids(cases: Cases) -> Iterator[tuple[list[str], bool]]:
         if cases.rows is not None and all(isinstance(row, (str, os.PathLike)) for row in cases.rows):
             yield from ((ids, False) for ids in _spellings([os.fspath(row) for row in cases.rows]))
         return
-    files = [cases.find_column("label"), cases.find_column("image")]
-    ranked = sorted(cases.columns, key=lambda name: files.index(name) if name in files else 3 - is_id_name(name))
+    first = [NNUNET_ID, cases.find_column("label"), cases.find_column("image")]
+    ranked = sorted(cases.columns, key=lambda name: first.index(name) if name in first else 4 - is_id_name(name))
     for name in ranked:
         values = [value[0] if isinstance(value, list) and value else value for value in cases.column(name)]
         kinds = (str, os.PathLike, int) if is_id_name(name) else (str, os.PathLike)

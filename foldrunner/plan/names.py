@@ -9,6 +9,15 @@ import reprlib
 import unicodedata
 from typing import Any
 
+NNUNET_ID = "nnunet_id"  # the key that holds the id of a case from nnU-Net's dataset.json
+
+SIDES = {
+    **dict.fromkeys(("training", "train"), "train"),
+    **dict.fromkeys(("validation", "val", "valid"), "val"),
+    **dict.fromkeys(("testing", "test"), "test"),
+}
+_MARKS = SIDES | {"dev": "val", "validate": "val", "holdout": "test", "heldout": "test"}
+
 _PERSON = r"(patient|pat|subject|subj|sub|participant|person|individual|donor|animal)"
 _NUMBER = r"(id|uid|identifier|no|nr|num|number|code|name)"
 _PATIENT = re.compile(rf"{_PERSON}{_NUMBER}?|p(t)?id|mrn|case{_NUMBER}")
@@ -28,6 +37,16 @@ def quoted(value: object) -> str:
 def simplified(name: Any) -> str:
     """Equal for names that differ only in letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
+
+
+def words(name: object) -> list[str]:
+    """`testFold_2` gives `test` and `fold`."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", str(name)).lower())
+
+
+def marked_side(value: object) -> str | None:
+    """`train`, `val` or `test`, if a cell says so."""
+    return _MARKS.get(simplified(value).removesuffix("set")) if isinstance(value, str) else None
 
 
 def is_fold_name(name: object) -> bool:

@@ -8,23 +8,26 @@ from typing import Any
 
 from foldrunner.errors import DataError, listing, suggest
 from foldrunner.plan.cases import Cases
-from foldrunner.plan.datalists import files
+from foldrunner.plan.datalists import documents, files
+from foldrunner.plan.folds import Given
 from foldrunner.plan.identity import possible_ids
 from foldrunner.plan.names import quoted
 
 _FORM = 'A splits file is JSON of the form [{"train": ["case_1", ...], "val": ["case_2", ...]}, ...].'
 
 
-def read_splits_file(location: str | os.PathLike[str], cases: Cases) -> list[list[list[int]]]:
+def read_splits_file(location: str | os.PathLike[str], cases: Cases) -> Given:
     path = Path(os.path.expanduser(location))
     text = files.decode(path, files.read_bytes(path))
-    is_json = path.suffix.lower() == ".json" or files.looks_like_json(text)
-    document = files.parse_json(path, text) if is_json else None
+    is_json = path.suffix.lower() == ".json" or documents.looks_like_json(text)
+    document = documents.parse_json(path, text) if is_json else None
     if not isinstance(document, list) or not document:
         raise DataError(f"{path} holds no list of splits. {_FORM} A list of cases with their folds goes in data.")
     named = [[_ids(path, number, entry, side) for side in ("train", "val")] for number, entry in enumerate(document)]
     positions = _positions(path, {name for split in named for side in split for name in side}, cases)
-    return [[[index for name in side for index in positions[name]] for side in split] for split in named]
+    listed = sum(len(positions[name]) for split in named for side in split for name in side)
+    pairs = ([[index for name in side for index in positions[name]] for side in split] for split in named)
+    return Given(os.fspath(location), pairs, listed=listed)
 
 
 def _ids(path: Path, number: int, entry: Any, side: str) -> list[str]:

@@ -7,7 +7,7 @@ import itertools
 import numbers
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,11 @@ class Division:
     is_holdout: bool  # the data sets its validation cases apart, so the others are not meant to be validated
     is_drawn: bool  # here, so that no script can know them from the data alone
     warnings: list[str] = field(default_factory=list)
+    column: Any = None  # that the splits come from
+
+    def named_sides(self) -> Iterator[tuple[str, Indices, Indices]]:
+        for split, (train, val) in zip(self.splits, self.sides, strict=True):
+            yield f"fold {split.fold}" + (f" of repeat {split.repeat}" if self.repeats > 1 else ""), train, val
 
     @property
     def splits(self) -> list[Split]:
@@ -77,11 +82,13 @@ def divide(
 ) -> Division:
     given = _given(cases, cv)
     pairs: Iterable[Any]
+    expected = 1
     if given is None and (cv is None or isinstance(cv, numbers.Number)):
         folds = whole_number(_DEFAULT_FOLDS if cv is None else cv, "cv", least=2)
         limit_trials(configs, folds * repeats)
         name = ("Stratified" if classes is not None else "") + ("Group" if groups is not None else "") + "KFold"
         source, pairs = f"{name} with seed {seed}", _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
+        _limit_indices(min(folds, cases.count) * repeats * cases.count, source)
     elif repeats != 1:
         raise ArgumentError(
             f"{spell('repeats', repeats)} needs {spell('cv')} to be a number of folds: "
@@ -89,51 +96,77 @@ def divide(
         )
     elif given:
         source, pairs = given.source, given.pairs
+        _limit_indices(given.listed, source)
     else:
         source, pairs = type(cv).__name__, _split(cv, _features(cases), groups, classes)
         repeats = getattr(cv, "n_repeats", 1)
+        expected = _foreseen_splits(cv, cases, groups)
+        limit_trials(configs, expected)
 
     sides, indices = [], 0
     for number, pair in enumerate(itertools.islice(pairs, MAX_TRIALS + 1)):
         limit_trials(configs, number + 1)
-        sides.append(_checked_pair(pair, f"Split {number} from {source}", cases.count))
+        sides.append(_checked_pair(pair, f"Split {number} from {source}", cases))
         indices += sum(map(len, sides[-1]))
-        if indices > _MAX_INDICES:
-            raise DataError(f"The splits from {source} list over {_MAX_INDICES:,} cases in all. Use fewer folds.")
+        _limit_indices(indices * expected if number == 0 else indices, source)
     if not sides:
         raise DataError("cv gave no splits. A generator of splits can be used only once.")
 
-    notes = []
-    if cv is not None and (ignored := own.overridden_folds(cases, sides)):
-        notes.append(
-            f"The data has its own folds in {ignored}, but these splits come from {source}. "
-            "To use its own, leave cv out."
-        )
+    notes = list(given.warnings) if given else []
+    if (cv is not None or not given) and (ignored := own.overridden_folds(cases, sides, source, not given)):
+        notes.append(ignored)
     if given and classes is not None:
         notes.append(
             f"stratify does not change the splits from {source}: their balance is only checked. "
             "To draw stratified folds, pass a number as cv."
         )
     is_repeated = isinstance(repeats, int) and repeats > 0 and len(sides) % repeats == 0
-    return Division(sides, repeats if is_repeated else 1, source, bool(given and given.is_holdout), not given, notes)
+    is_holdout, column = (given.is_holdout, given.column) if given else (False, None)
+    return Division(sides, repeats if is_repeated else 1, source, is_holdout, not given, notes, column)
+
+
+def _limit_indices(count: int, source: str) -> None:
+    if count > _MAX_INDICES:
+        raise DataError(f"The splits from {source} list over {_MAX_INDICES:,} cases in all. Use fewer folds.")
+
+
+def _foreseen_splits(splitter: Any, cases: Cases, groups: list[Any] | None) -> int:
+    """How many there are at least. Only known splitters are asked: their first split is about as large as any."""
+    if not type(splitter).__module__.startswith(("sklearn.", "foldrunner.")):
+        return 1
+    try:
+        return int(splitter.get_n_splits(range(cases.count), None, None if groups is None else group_labels(groups)))
+    except (ValueError, TypeError):  # splitting fails too, and says why
+        return 1
 
 
 def _given(cases: Cases, cv: Any) -> own.Given | None:
     """The splits that exist already. `None` if they are to be drawn."""
+    if cv is None and cases.datalist and cases.datalist.splits_file:
+        return read_splits_file(cases.datalist.splits_file, cases)
     if cv is None:
         return own.own_folds(cases)
     if isinstance(cv, str) and (cases.find_column(cv) is not None or not _is_meant_as_path(cv)):
         return own.from_column(cases, cv)
     if isinstance(cv, (str, os.PathLike)):
-        return own.Given(os.fspath(cv), read_splits_file(cv, cases))
+        return read_splits_file(cv, cases)
     if isinstance(cv, numbers.Number) or (hasattr(cv, "split") and not isinstance(cv, (type, bytes))):
         return None
     if isinstance(cv, Iterable) and not isinstance(cv, (bytes, Mapping)):
-        return own.Given("cv", cv)
+        return own.Given("cv", cv, listed=_listed_in(cv))
     raise ArgumentError(
         "cv must be a number, a splitter such as KFold(5), a column name, a splits file or (train, val) pairs, "
         f"not {quoted(cv)}."
     )
+
+
+def _listed_in(pairs: Iterable[Any]) -> int:
+    """Ranges take no memory until they become arrays."""
+    listed = 0
+    for pair in pairs if isinstance(pairs, Sequence) else ():
+        if isinstance(pair, Sequence):
+            listed += sum(len(side) for side in pair if isinstance(side, range))
+    return listed
 
 
 def _is_meant_as_path(text: str) -> bool:
@@ -205,16 +238,25 @@ def _split(splitter: Any, features: Any, groups: list[Any] | None, classes: list
         yield pair
 
 
-def _checked_pair(pair: Any, subject: str, count: int) -> tuple[Indices, Indices]:
+def _checked_pair(pair: Any, subject: str, cases: Cases) -> tuple[Indices, Indices]:
     try:
-        train, val = (np.asarray(sorted(side) if isinstance(side, (set, frozenset)) else side) for side in pair)
+        train, val = (_as_array(side, cases) for side in pair)
     except (TypeError, ValueError):
         raise DataError(f"{subject} is {quoted(pair)}, not a pair of training and validation indices.") from None
-    train, val = _checked_side(train, subject, "training", count), _checked_side(val, subject, "validation", count)
+    train = _checked_side(train, subject, "training", cases.count)
+    val = _checked_side(val, subject, "validation", cases.count)
     indices, counts = np.unique(val, return_counts=True)
     if counts.max() > 1:  # on the training side that is oversampling
         raise DataError(f"{subject} validates case {indices[counts.argmax()]} more than once. List it once.")
     return train, val
+
+
+def _as_array(side: Any, cases: Cases) -> NDArray[Any]:
+    if isinstance(side, (set, frozenset)):
+        return np.asarray(sorted(side))
+    array = np.asarray(side)
+    is_mask = array.dtype == bool and array.shape == (cases.count,)
+    return np.asarray(cases.aligned(side, "cv")) if is_mask else array
 
 
 def _checked_side(side: NDArray[Any], subject: str, name: str, count: int) -> Indices:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from foldrunner.errors import DataError
-from foldrunner.plan.datalists import decathlon, delimited, files, tables
+from foldrunner.plan.datalists import auto3dseg, decathlon, delimited, documents, files, nnunet
 from foldrunner.plan.datalists.model import DataList
 
 __all__ = ["DataList", "read_datalist"]
@@ -21,8 +23,22 @@ def read_datalist(location: str | bytes | os.PathLike[str]) -> DataList:
 
         return read_workbook(path, content)
     text = files.decode(path, content)
-    if path.suffix.lower() == ".json" or files.looks_like_json(text):
-        return decathlon.read_document(path, files.parse_json(path, text))
+    if path.suffix.lower() == ".json" or documents.looks_like_json(text):
+        return _from_document(path, documents.parse_json(path, text))
+    if path.suffix.lower() in (".yaml", ".yml") and auto3dseg.is_task(task := auto3dseg.parse_task(path, text)):
+        return _from_document(path, task)
     if path.suffix.lower() in (".yaml", ".yml", ".xml", ".html", ".py", ".xls", ".xlsx"):
         raise DataError(f"{path} is not a CSV, TSV, xlsx or JSON file. Save the list as one of these.")
-    return tables.read_table(path, *delimited.read_lines(path, text))
+    return delimited.read_delimited(path, text)
+
+
+def _from_document(path: Path, document: Any) -> DataList:
+    if decathlon.lists_cases(document):
+        return decathlon.read_document(path, document)
+    if nnunet.is_dataset(document):
+        return nnunet.read_dataset(path, document)
+    if auto3dseg.is_task(document):
+        named, root = (auto3dseg.named_path(path, document, key) for key in ("datalist", "dataroot"))
+        listed = documents.parse_json(named, files.decode(named, files.read_bytes(named)))
+        return replace(decathlon.read_document(named, listed), data_root=root)
+    return decathlon.read_document(path, document)  # which says what is missing

@@ -23,6 +23,7 @@ def _notation(mark: str, thousands: str) -> re.Pattern[str]:
 
 _WITH_POINT, _WITH_COMMA = _notation(".", ","), _notation(",", ".")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(( [0-9]{3})+|(['\u2019][0-9]{3})+)")
 _ACCOUNTING = re.compile(r"\([0-9.,]+\)|[0-9.,]+-")
 
 
@@ -63,6 +64,29 @@ def read_column(name: str, cells: list[str], separator: str | None) -> tuple[lis
     return [meaning.get(cell) for cell in cells], doubt
 
 
+def decimal_marks(cells: list[str]) -> set[str]:
+    """The marks that these cells can only mean as decimal marks, as in `0.125` or `12,5`."""
+    texts = {_plain_digits(text) for text in set(cells) - _MISSING}
+    marks = set()
+    for mark, notation in ((".", _WITH_POINT), (",", _WITH_COMMA)):
+        are_numbers = all(map(notation.fullmatch, texts))
+        if are_numbers and any(mark in text and not _MAYBE_THOUSANDS.fullmatch(text) for text in texts):
+            marks.add(mark)
+    return marks
+
+
+def maybe_thousands(cells: list[str]) -> int | None:
+    """The first cell such as `1.234`, unless another shows that its mark is a decimal mark."""
+    first = None
+    for case, text in enumerate(cells):
+        if "." in text or "," in text:
+            if not _MAYBE_THOUSANDS.fullmatch(_plain_digits(text)):
+                return None
+            if first is None:
+                first = case
+    return first
+
+
 def _plain_digits(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFKC", text).replace("\u2212", "-")
 
@@ -89,9 +113,16 @@ def _means_decimal_comma(texts: list[str], separator: str | None) -> bool:
 def _doubt(texts: list[str], cells: list[str]) -> Doubt | None:
     others = [text for text in texts if not is_number(text)]
     if not others:
+        pointed = [text for text in texts if "." in text and _MAYBE_THOUSANDS.fullmatch(text)]
+        if pointed and any("," in text for text in texts):
+            reason = f"the point in {quoted(pointed[0])} may be a decimal mark or not. Use one mark in the column."
+            return Doubt(cells.index(pointed[0]), reason)
         odd = next(text for text in texts if not _WITH_POINT.fullmatch(_plain_digits(text)))
         reason = f"the comma in {quoted(odd)} may be a decimal mark or not. For numbers, write decimal points alone."
         return Doubt(cells.index(odd), reason)
+    if len(others) < len(texts) and all(_GROUPED.fullmatch(_plain_digits(text)) for text in others):
+        reason = f"{quoted(others[0])} seems to have thousands separators. For numbers, leave them out."
+        return Doubt(cells.index(others[0]), reason)
     # Whole numbers beside words are often codes, as in the stages 1, 2 and 3a. Fractions are measurements.
     if len(others) * 2 < len(texts) and (
         any(_ACCOUNTING.fullmatch(text) for text in others)

@@ -14,15 +14,16 @@ from foldrunner.errors import DataError, suggest
 from foldrunner.plan.datalists import files
 from foldrunner.plan.datalists.columns import composed
 from foldrunner.plan.datalists.model import DataList, Row
-from foldrunner.plan.names import is_fold_name, quoted, simplified
+from foldrunner.plan.names import SIDES, is_fold_name, quoted, simplified
 
-SIDES = {
-    **dict.fromkeys(("training", "train"), "train"),
-    **dict.fromkeys(("validation", "val", "valid"), "val"),
-    **dict.fromkeys(("testing", "test"), "test"),
-}
 _PER_FOLD = re.compile(r"([a-z]+)fold([0-9]{1,6})")
 _CASE_KEYS = ("image", "label", "fold")
+
+
+def lists_cases(document: Any) -> bool:
+    return isinstance(document, dict) and any(
+        isinstance(value, list) and simplified(key).startswith("train") for key, value in document.items()
+    )
 
 
 def read_document(path: Path, document: Any) -> DataList:
@@ -47,8 +48,16 @@ def read_document(path: Path, document: Any) -> DataList:
     val = _rows(path, val_key, document[val_key]) if val_key else []
     listed = _joined(path, {train_key: train})
     if val and any(is_fold_name(key) for row in train for key in row):
+        # AutoRunner copies a validation list into `training`, as fold 0.
+        copied = {str(row.get("image", row)) for row in train}
+        apart = [row for row in val if str(row.get("image", row)) not in copied]
         note = f"{path} has folds, so its list {quoted(val_key)} is in no split. To use that list, remove the folds."
-        return replace(listed, test_rows=test_rows + val, warnings=[note])
+        if not apart:
+            note = (
+                f"{path} has folds, and each is run. To validate on its list {quoted(val_key)} alone, remove the "
+                f"folds, and take that list's cases out of {quoted(train_key)}."
+            )
+        return replace(listed, test_rows=test_rows + apart, warnings=[note])
     if val:
         split = list(range(len(train))), list(range(len(train), len(train) + len(val)))
         listed = replace(_joined(path, {train_key: train, val_key: val}), splits=[split])

@@ -1,20 +1,15 @@
-"""From a path to bytes, text or JSON, within the limits that keep a wrong file from filling the memory."""
+"""From a path to bytes and text, within the limits that keep a wrong file from filling the memory."""
 
 from __future__ import annotations
 
 import codecs
-import json
 import re
-from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from foldrunner.errors import DataError, suggest_file
-from foldrunner.plan.names import quoted
 
 MAX_BYTES = 256 * 2**20
 MAX_CASES = 2_000_000
-MAX_NESTING = 100
 
 _MARKS = (  # UTF-32 first: its little-endian mark starts with that of UTF-16
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -35,9 +30,10 @@ def read_bytes(path: Path) -> bytes:
     try:
         if path.is_dir():
             raise DataError(f"{path} is a folder. Pass a file that lists the cases, or a list of them.")
-        refuse_large(path, path.stat().st_size)
+        size = path.stat().st_size
+        refuse_large(path, size)
         with open(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)  # a pipe has no size
+            content = file.read(size or MAX_BYTES + 1)  # a pipe has no size
     except DataError:
         raise
     except FileNotFoundError:
@@ -96,55 +92,3 @@ def _decoded(content: bytes) -> str:
         if content.startswith(codecs.BOM_UTF8) or _NOT_WESTERN.search(content):
             raise
         return content.decode("cp1252")
-
-
-def looks_like_json(text: str) -> bool:
-    return bool(re.match(r'\s*(\{\s*"|\[\s*[\[{"])', text))
-
-
-def parse_json(path: Path, text: str) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        entry = dict(pairs)
-        if len(entry) < len(pairs):
-            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise DataError(f"{path} has the key {quoted(key)} twice in {quoted(entry)}. Keep one of them.")
-        return entry
-
-    too_deep = DataError(f"{path} is nested over {MAX_NESTING} levels deep, so it is not a list of cases.")
-    try:
-        document = json.loads(text, object_pairs_hook=without_repeats, parse_constant=lambda _: None)
-    except RecursionError:
-        raise too_deep from None
-    except json.JSONDecodeError as error:
-        raise DataError(f"{path}, line {error.lineno}, column {error.colno}: {_json_fault(error)}.") from None
-    except DataError:
-        raise
-    except ValueError:
-        raise DataError(f"{path} has a number with thousands of digits. Put it in quotes.") from None
-    level = [document] if isinstance(document, (dict, list)) else []
-    for _ in range(MAX_NESTING):
-        refuse_many(path, max(map(len, level), default=0))
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, (dict, list))
-        ]
-    if level:
-        raise too_deep
-    return document
-
-
-def _json_fault(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 40]
-    if rest.startswith(("//", "/*", "#")):
-        return "JSON allows no comments. Remove this one"
-    if re.match(r",\s*[\]}]", before + rest) or "trailing comma" in error.msg:
-        return "JSON allows no comma after the last item. Remove it"
-    if rest.startswith(("'", "\u201c")):
-        return "JSON needs straight double quotes. Replace these"
-    if error.msg == "Extra data":
-        return "more follows the end of the JSON. Put all the cases in one list"
-    if not rest.strip():
-        return "the JSON ends early. Export the file again"
-    return f"this is not JSON ({error.msg}). Correct it at {quoted(rest)}"

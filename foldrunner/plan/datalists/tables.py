@@ -1,54 +1,37 @@
-"""From lines of cells to cases: finds the header, and refuses rows that are not cases."""
+"""From lines of cells to cases: names the columns, and refuses rows that are not cases."""
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from foldrunner.errors import DataError
 from foldrunner.plan.datalists import columns, files
-from foldrunner.plan.datalists.model import DataList
-from foldrunner.plan.names import is_file_name, is_fold_name, is_id_name, quoted, simplified
+from foldrunner.plan.datalists.header import MONAI_KEYS, SAMPLE_ROWS, check_header, find_header, has_values
+from foldrunner.plan.datalists.model import DataList, Line
+from foldrunner.plan.names import quoted, simplified
 
-MOST_TITLE_ROWS = 50
-_SAMPLE_ROWS = 200
-_MONAI_KEYS = ("image", "label")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "mean", "average")
-
-
-class Line(NamedTuple):
-    number: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return len(self.cells) - self.cells.count("")
-
-    def cell(self, position: int) -> str:
-        return self.cells[position] if position < len(self.cells) else ""
-
-    def shown(self) -> str:
-        return quoted(", ".join(filter(None, self.cells)))
 
 
 def read_table(path: Path, lines: list[Line], separator: str | None) -> DataList:
     """`separator` is `None` for a sheet, whose rows end at their last value."""
     if len(lines) < 2:
         raise DataError(f"{path} has no cases. It needs a row of column names, and a row per case below it.")
-    at = _find_header(lines)
+    at = find_header(lines)
     header, body = lines[at], lines[at + 1 :]
     if not body:
         raise DataError(f"{path} has no cases below the column names in row {header.number}. Add a row per case.")
     files.refuse_many(path, len(body))
-    _refuse_case_as_header(path, header, body[0])
+    warnings = check_header(path, header, body)
     names = _column_names(path, header, body)
     _refuse_other_rows(path, header, body, ragged=separator is None)
 
     numbers = [line.number for line in body]
-    values, warnings = [], []
+    values = {}
     if any(line.filled >= max(2, header.filled - 1) for line in lines[:at]):  # wide enough to be part of the table
         warnings.append(
             f"{path}: the column names are taken from row {header.number}, {header.shown()}, and the rows above it "
@@ -56,66 +39,37 @@ def read_table(path: Path, lines: list[Line], separator: str | None) -> DataList
         )
     for position, name in names.items():
         column, doubt = columns.read_column(name, [line.cell(position) for line in body], separator)
-        values.append(column)
+        values[position] = column
         if doubt:
             warnings.append(f"{path}, row {numbers[doubt.case]}: column {quoted(name)} stays text, as {doubt.reason}")
-    rows = [dict(zip(names.values(), row, strict=True)) for row in zip(*values, strict=True)]
+    if separator:  # a sheet stores numbers, not their spelling
+        warnings += _two_way_numbers(path, body, names, values, separator)
+    rows = [dict(zip(names.values(), row, strict=True)) for row in zip(*values.values(), strict=True)]
     return DataList(path, "csv", rows, lambda index: f"row {numbers[index]}", warnings=warnings)
 
 
-def has_known_header(lines: list[Line]) -> bool:
-    return _has_known_name(lines[_find_header(lines)])
-
-
-def _has_known_name(line: Line) -> bool:
-    return any(
-        simplified(cell) in _MONAI_KEYS or is_fold_name(cell) or is_id_name(cell)
-        for cell in line.cells
-        if not re.search(r"\d|:$", cell)
-    )
-
-
-def _has_values(line: Line) -> bool:
-    return any(is_file_name(cell) or re.search(r"\d", cell) for cell in line.cells)
-
-
-def _find_header(lines: list[Line]) -> int:
-    """A title is narrower than the table. Of the wide rows without values, the fullest holds the names."""
-    sample = lines[:_SAMPLE_ROWS]
-    width = sorted(line.filled for line in sample[len(sample) // 2 :])[len(sample) // 4]
-    wide = [at for at, line in enumerate(lines[:MOST_TITLE_ROWS]) if line.filled > width / 2 or _is_indexed(line)]
-    if not wide:
-        return 0
-    best = wide[0]
-    for at in wide[1:]:
-        line, rival = lines[at], lines[best]
-        if any(is_file_name(cell) or columns.is_number(cell) for cell in line.cells):
-            continue
-        is_fuller = line.filled > rival.filled + _is_indexed(rival)
-        starts_block = line.number > lines[at - 1].number + 1 and not _has_values(line)
-        known, rival_known = _has_known_name(line), _has_known_name(rival)
-        if (is_fuller and (known or not rival_known)) or (starts_block and known and not rival_known):
-            best = at
-    return best
-
-
-def _is_indexed(line: Line) -> bool:
-    """pandas and R leave the name of their first column empty."""
-    return len(line.cells) > 1 and not line.cells[0] and all(line.cells[1:])
-
-
-def _refuse_case_as_header(path: Path, header: Line, first: Line) -> None:
-    def is_alike(name: str, value: str) -> bool:
-        shape = re.sub(r"\d", "0", name)
-        return "0" in shape and shape == re.sub(r"\d", "0", value)
-
-    pairs = list(zip(header.cells, first.cells, strict=False))
-    has_file = any(is_file_name(name) and Path(name).suffix == Path(value).suffix for name, value in pairs)
-    if has_file or (not _has_known_name(header) and any(is_alike(*pair) for pair in pairs)):
-        raise DataError(
-            f"{path}, row {header.number} looks like a case, not like column names: {header.shown()}. "
-            "Put a row with a name for every column above the cases."
-        )
+def _two_way_numbers(
+    path: Path, body: list[Line], names: dict[int, str], values: dict[int, list[Any]], separator: str
+) -> Iterator[str]:
+    """`1.234` is read as a fraction, but among decimal commas it is likelier a thousand. So is `1,234` among points."""
+    marks: set[str] = set()
+    doubtful = {}
+    for position in names:
+        cells = [line.cell(position) for line in body]
+        marks |= columns.decimal_marks(cells)
+        case = columns.maybe_thousands(cells)
+        if case is not None and not isinstance(values[position][case], str):
+            doubtful[position] = case
+    if not marks and separator == ";":
+        marks = {","}
+    for position, case in doubtful.items():
+        text = body[case].cell(position)
+        if any(mark not in text for mark in marks):
+            yield (
+                f"{path}, row {body[case].number}: {quoted(text)} in column {quoted(names[position])} is read as "
+                f"{values[position][case]}, but in this file its mark may separate thousands. Write numbers without "
+                "thousands separators, and with one decimal mark throughout."
+            )
 
 
 def _column_names(path: Path, header: Line, body: list[Line]) -> dict[int, str]:
@@ -123,7 +77,7 @@ def _column_names(path: Path, header: Line, body: list[Line]) -> dict[int, str]:
     for position in range(max(len(header.cells), *(len(line.cells) for line in body))):
         name = unicodedata.normalize("NFC", " ".join(header.cell(position).split()))
         if name:
-            names[position] = name.lower() if name.lower() in _MONAI_KEYS else name
+            names[position] = name.lower() if name.lower() in MONAI_KEYS else name
         elif stray := next((line for line in body if line.cell(position)), None):
             if position > 0:
                 raise DataError(
@@ -141,9 +95,9 @@ def _refuse_other_rows(path: Path, header: Line, body: list[Line], ragged: bool)
     def refuse(line: Line, what: str, remedy: str = "Remove it") -> None:
         raise DataError(f"{path}, row {line.number} {what}: {line.shown()}. {remedy}.")
 
-    if _is_units(body[0], body[1:_SAMPLE_ROWS]):
+    if _is_units(body[0], body[1:SAMPLE_ROWS]):
         refuse(body[0], "looks like units or a second header, not like a case")
-    labels = [simplified(next(filter(None, line.cells))) for line in body[-_SAMPLE_ROWS:]]
+    labels = [simplified(next(filter(None, line.cells))) for line in body[-SAMPLE_ROWS:]]
     if labels[-1] in _TOTALS and labels.count(labels[-1]) == 1:
         refuse(body[-1], "looks like totals, not like a case")
     width = max(position for position, name in enumerate(header.cells) if name) + 1
@@ -161,4 +115,4 @@ def _is_units(first: Line, others: list[Line]) -> bool:
         for position, cell in enumerate(first.cells)
         if len(others) > 1 and all(columns.is_number(line.cell(position)) for line in others)
     ]
-    return not _has_values(first) and not all(map(columns.is_missing, above_numbers))
+    return not has_values(first) and not all(map(columns.is_missing, above_numbers))

@@ -15,9 +15,8 @@ from typing import Any
 import openpyxl
 
 from foldrunner.errors import DataError, listing
-from foldrunner.plan.datalists import files, tables
-from foldrunner.plan.datalists.model import DataList
-from foldrunner.plan.datalists.tables import Line
+from foldrunner.plan.datalists import files, header, tables
+from foldrunner.plan.datalists.model import DataList, Line
 from foldrunner.plan.names import quoted
 
 _SHEET_ROWS = 2**20  # all that the format allows
@@ -28,7 +27,7 @@ def read_workbook(path: Path, content: bytes) -> DataList:
     if not sheets:
         raise DataError(f"{path} is empty. Export the list again.")
     wide = [name for name, lines in sheets.items() if sum(line.filled > 1 for line in lines) > 1] or list(sheets)
-    likely = [name for name in wide if tables.has_known_header(sheets[name])] or wide
+    likely = [name for name in wide if header.has_known_header(sheets[name])] or wide
     table = tables.read_table(path, sheets[likely[0]], None)
     if len(likely) == 1:
         return table
