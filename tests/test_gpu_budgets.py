@@ -280,18 +280,54 @@ def test_the_allocator_is_capped_under_the_budget_and_what_it_refuses_is_reporte
     body = """
         def train(trial):
             import torch
-            figures = {"num_ooms": 3, "reserved_bytes.all.peak": 2 * GIB}
+            figures = {"num_ooms": 0, "reserved_bytes.all.peak": 2 * GIB}  # cudaMallocAsync never counts
             fractions = pretend_cuda_starts(8 * GIB, figures)
-            if trial.fold == 1:
-                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+            for batch in range(3):
+                try:
+                    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+                except RuntimeError:
+                    if trial.fold == 1:
+                        raise
             return fractions[0] * 8
     """
     process = project.study(body, "cv=2, gpu_memory='4GiB'")
     assert project.column("status") == ["done", "gpu_oom"]
     assert project.column("metrics.score")[0] == 3.25
     assert "[peak 2.00 GiB, budget 4.00 GiB]" in project.column("error")[1]
-    assert "they skipped batches" in process.err
+    assert "may have skipped batches" in process.err
     assert "(fold 0): 3" in process.err
+
+
+def test_what_only_cudnn_was_refused_neither_warns_nor_trains_again(project, gpus):
+    gpus.add(16 * GIB)
+    body = """
+        def train(trial):
+            import torch
+            pretend_cuda_starts(16 * GIB, {"num_ooms": 2, "reserved_bytes.all.peak": GIB})
+            return 1
+    """
+    assert "Warning" not in project.study(body, "cv=2, gpu_memory='auto', start_method='forkserver'").err
+    assert project.column("attempts") == [1, 1]
+
+
+def test_errors_that_hide_a_lack_of_memory_reach_on_oom(project, gpus):
+    gpus.add()
+    body = """
+        ERRORS = [
+            ('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830', 0),
+            ("GET was unable to find an engine to execute this computation", 1),
+            ("GET was unable to find an engine to execute this computation", 0),  # as on an old card
+        ]
+        def train(trial):
+            import torch
+            text, refusals = ERRORS[trial.fold]
+            pretend_cuda_starts(8 * GIB, {"num_ooms": refusals})
+            if trial.params["batch"] > 1:
+                raise RuntimeError(text)
+            return 1
+    """
+    project.study(body, "cv=3, params={'batch': 2}, on_oom=[{'batch': 1}], start_method='forkserver'")
+    assert project.trials()[["status", "params.batch"]].values.tolist() == [["done", 1], ["done", 1], ["error", 2]]
 
 
 @pytest.mark.slow

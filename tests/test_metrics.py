@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from foldrunner import Command, FoldrunnerWarning, run_folds
+from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, load_run, run_folds
 from foldrunner.results.report.charts import Outline
 from foldrunner.scheduler.patterns import last_matches
-from foldrunner.worker.metrics import MetricError, returned_metrics
+from foldrunner.worker.metrics import returned_metrics
 
 
 def read(project, pattern, log):
@@ -86,9 +86,8 @@ def test_a_number_that_the_pattern_may_have_meant_is_pointed_out(project, patter
 
 
 @pytest.mark.parametrize("text", ["0,85", "1,234.5"])
-def test_a_comma_inside_a_number_is_never_cut_off(project, text):
-    with pytest.raises(MetricError, match="stops at a comma"):
-        read(project, r"loss: ([0-9.]+)", f"loss: {text}")
+def test_a_comma_inside_a_number_is_pointed_out(project, text):
+    assert f"cut at a comma in 'loss: {text}'" in read(project, r"loss: ([0-9.]+)", f"loss: {text}").warning
 
 
 def test_a_commands_doubts_stay_with_its_result(project):
@@ -180,8 +179,6 @@ def test_a_million_reports_fit_in_the_parent_and_in_the_report(project):
 
 
 def test_best_ranks_only_means_over_the_same_folds(project):
-    from foldrunner import FoldrunnerError, load_run
-
     app = """
         import hydra
         @hydra.main(version_base=None, config_path=None)

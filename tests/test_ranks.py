@@ -66,7 +66,7 @@ COMMANDS = {
     "torchrun": ("-m torch.distributed.run --nproc-per-node=2", "write(int(os.environ['RANK']))"),
     "accelerate": (
         "",
-        "import accelerate\naccelerate.debug_launcher(lambda: write(accelerate.PartialState().process_index))",
+        "import accelerate\naccelerate.debug_launcher(lambda: write(accelerate.PartialState(cpu=True).process_index))",
     ),
     "Lightning": ("", LIGHTNING + "fit('ddp')"),
 }

@@ -52,6 +52,7 @@ def test_generators_go_on_wherever_they_are_held():
         import random
 
         import torch
+        from monai.transforms import Compose
 
         def make_draw(generator):
             return lambda: generator.random()

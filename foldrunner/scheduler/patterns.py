@@ -20,7 +20,7 @@ _DIGITS = r"(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 _EXPONENT = r"(?:\.?[eE][-+]?\d+)"
 _NOT_FINITE = r"[-+]?(?<![A-Za-z])(?i:nan|inf(?:inity)?)\b"
 _UNUSUAL = rf"{_NOT_FINITE}|(?:{_MINUS}|(?<!\w)\+){_DIGITS}{_EXPONENT}?|{_DIGITS}{_EXPONENT}"
-_NUMBER = re.compile(rf"(?:{_MINUS})?{_DIGITS}{_EXPONENT}?")
+_NUMBER = re.compile(rf"(?:{_MINUS})?{_DIGITS}{_EXPONENT}?|{_NOT_FINITE}")
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|(?P<group>\((?!\?)|\(\?P<\w+>)|\(\?[\w-]*:?|(?P<letter>[^\W\d])")
 
 
@@ -86,6 +86,8 @@ class _Search:
             return Reading(value, self._doubt(value, unusual))
         if plain and self._has_words and plain.follows(chosen):
             return Reading(value, self._doubt(value, plain))
+        if (chosen.match[1] or "").isdecimal() and re.match(r",\d", chosen.match.string[chosen.match.end() :][:2]):
+            return Reading(value, f"The pattern for {self._name!r} gave {value:g}, cut at a comma in {chosen.line!r}.")
         return Reading(value)
 
     def _doubt(self, value: float, other: _Found) -> str:
@@ -99,14 +101,9 @@ class _Search:
         end = start + len(text)
         for whole in _NUMBER.finditer(match.string, max(0, start - 64), end + 64):
             if text and whole.start() <= start and end <= whole.end():
-                text, end = whole[0], whole.end()
+                text = whole[0]
                 if self._spells_the_minus and whole.start() < start:
                     text = text.lstrip("-")
-        if text.isdecimal() and end >= match.end() and re.match(r",\d", match.string[end : end + 2]):
-            raise MetricError(
-                f"the pattern for {self._name!r} stops at a comma in {found.line!r}, which may be part of the number. "
-                "If it is not, end the pattern with that comma"
-            )
         try:
             return float(text.replace("\N{MINUS SIGN}", "-"))
         except ValueError:
