@@ -16,6 +16,8 @@ from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options import Options, Policy
 from foldrunner.plan import sources
 from foldrunner.plan.build import Plan
+from foldrunner.plan.datalists.model import DataList
+from foldrunner.plan.datalists.paths import note_on_absent_images
 from foldrunner.rereading import store_reread
 from foldrunner.results import caveats
 from foldrunner.results.publishing import publish_results
@@ -89,6 +91,7 @@ class Conductor:
         self._manifest = folder.manifest() if folder.has_manifest() else None
         self._is_first_batch = True
         self._outcome = Outcome()
+        self._datalist: DataList | None = None
 
     def run(
         self,
@@ -142,10 +145,10 @@ class Conductor:
             return run
         snapshot = Snapshot(self.folder, as_writer=True)
         publish_results(snapshot)
-        if self._outcome.fatal:
-            raise RunFailed(f"{self._outcome.stopped}. {caveats.unfinished(snapshot.requested)}", run)
-        if not any(state.status == "done" for state in snapshot.requested):
-            raise RunFailed(f"No trial is done in {self.folder.path}. {caveats.unfinished(snapshot.requested)}", run)
+        if self._outcome.fatal or not any(state.status == "done" for state in snapshot.requested):
+            headline = self._outcome.stopped if self._outcome.fatal else f"No trial is done in {self.folder.path}"
+            lines = [f"{headline}. {caveats.unfinished(snapshot.requested)}", note_on_absent_images(self._datalist)]
+            raise RunFailed("\n".join(filter(None, lines)), run)
         run._warn_of_caveats(as_writer=True)
         return run
 
@@ -189,6 +192,7 @@ class Conductor:
     def _admit(self, plan: Plan) -> Work:
         self._take_turn()
         old, new = self._manifest, self._manifest_of(plan)
+        self._datalist = plan.cases.datalist if plan.cases else None
         if old and plan.splits_may_grow and not old.data:
             splits = {split.name: split for split in (*old.splits, *new.splits)}.values()
             new = replace(new, splits=sorted(splits, key=lambda split: (split.repeat, split.fold)))

@@ -236,6 +236,12 @@ def test_no_trial_done_raises():
         caught.value.run.best("score", mode="max")
 
 
+def test_a_run_whose_images_are_under_another_root_is_told_what_to_pass(project):
+    project.write("list.json", json.dumps({"training": [{"image": f"imagesTr/{n}.nii", "fold": n} for n in range(2)]}))
+    with pytest.raises(RunFailed, match=r'(?s)FileNotFoundError.*task file as data.*"dataroot"'):
+        run_folds(lambda trial: os.path.getsize(trial.val[0]["image"]), "list.json")
+
+
 def test_the_host_memory_limit_counts_the_whole_tree():
     def two_children(trial):
         code = "import time; held = b'x' * 150 * 2**20; time.sleep(300)"

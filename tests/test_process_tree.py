@@ -197,8 +197,9 @@ def share():
         ("held = held, b'x' * GIB; hang()", "ram_oom"),
         ("os.kill(psutil.Process().parent().ppid(), 15); hang()", "cancelled"),
         ("x = b'x' * 300 * MIB; wait_until_seen(trial, 'ram', 400 * MIB); os.kill(os.getppid(), 9); hang()", "crashed"),
+        ("os.killpg(0, 15)", "crashed"),
     ],
-    ids=["return", "crash", "over budget", "run stopped", "keeper killed"],
+    ids=["return", "crash", "over budget", "run stopped", "keeper killed", "SIGTERM to all"],
 )
 def test_nothing_stays_in_shared_memory(project, ending, status):
     project.study(f"{SHARING}import psutil\ndef train(trial):\n    held = share(); {ending}", "memory='900MiB'", None)

@@ -12,7 +12,7 @@ from foldrunner.display.tables import Table
 from foldrunner.errors import ArgumentError
 from foldrunner.options import Splitting
 from foldrunner.plan.build import SplitData, split_data
-from foldrunner.plan.datalists import DataList, paths
+from foldrunner.plan.datalists import paths
 from foldrunner.plan.export import choose_format, export_splits
 from foldrunner.safe_text import encodable
 from foldrunner.units import plural
@@ -59,17 +59,8 @@ def _print_audit(made: SplitData, has_groups: bool) -> None:
         _say(f"No case {'or group ' if has_groups else ''}is on both sides of a split.", "green")
     for warning in audit["warnings"]:
         _say(f"Warning: {warning}", "yellow")
-    if made.cases.datalist:
-        _note_absent_images(made.cases.datalist)
-
-
-def _note_absent_images(datalist: DataList) -> None:
-    """Auto3DSeg's lists often lie apart from their images. The audit warns only if it finds those nearby."""
-    if datalist.format != "json" or datalist.data_root:
-        return
-    images = paths.absent_images(datalist)
-    if images and not paths.likely_root(datalist, images):
-        _say(f"Note: {paths.root_advice(datalist, images[0], None)}")
+    if note := paths.note_on_absent_images(made.cases.datalist):
+        _say(f"Note: {note}")
 
 
 def _balance_table(balance: list[dict[str, Any]], repeated: bool) -> Table:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
 import psutil
 
@@ -62,3 +63,13 @@ def _tell(processes: Iterable[psutil.Process], action: Callable[[psutil.Process]
     for process in processes:
         with contextlib.suppress(psutil.Error):
             action(process)  # psutil checks that the pid has not been recycled
+
+
+def remove_shared_tensors(started: Mapping[int, float]) -> None:
+    """Of these ended processes, by pid with their start times. A signal to a whole job also ends torch's cleaner."""
+    for path in Path("/dev/shm").glob("torch_*"):
+        maker = path.name.split("_")[1]
+        if maker.isdecimal() and int(maker) in started and not psutil.pid_exists(int(maker)):
+            with contextlib.suppress(OSError):
+                if path.stat().st_mtime > started[int(maker)] - 1:  # else it is of an earlier owner of that pid
+                    path.unlink()

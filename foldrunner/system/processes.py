@@ -17,7 +17,7 @@ from typing import IO
 
 import psutil
 
-from foldrunner.system.ending import end_processes, is_alive
+from foldrunner.system.ending import end_processes, is_alive, remove_shared_tensors
 from foldrunner.system.interpreter import python_running
 from foldrunner.system.keeper import KILL
 
@@ -86,6 +86,7 @@ class ProcessTree:
         self.exit: Exit | None = None
         self._orders = orders
         self._members: dict[int, psutil.Process] = {}
+        self._started: dict[int, float] = {}  # when, of all members that there have been
         self._stopping = threading.Lock()
         self._waiter = threading.Thread(target=self._wait, args=(replies, reap, on_exit), daemon=True)
         self._waiter.start()
@@ -110,6 +111,7 @@ class ProcessTree:
         for pid in set(pids) - members.keys():
             with contextlib.suppress(psutil.Error):
                 members[pid] = psutil.Process(pid)
+                self._started[pid] = members[pid].create_time()
         self._members = members
 
     def stop(self, *, at_once: bool = False) -> None:
@@ -129,7 +131,10 @@ class ProcessTree:
         self.stop()
         if not said:
             end_processes(lambda: self._members.values())
-        self.exit = Exit(**json.loads(said)) if said else Exit(returncode or None, interrupted=not returncode)
+        ended = Exit(**json.loads(said)) if said else Exit(returncode or None, interrupted=not returncode)
+        if ended.returncode != 0 or ended.interrupted:
+            remove_shared_tensors(self._started)
+        self.exit = ended
         on_exit()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import inspect
@@ -98,10 +99,20 @@ def seed_unseeded(roots: Roots, seed: int) -> None:
         own = int.from_bytes(hashlib.sha256(f"{seed} {held.path}".encode()).digest()[:4], "little")
         if held.is_of_monai:
             held.owner.set_random_state(seed=own)  # a Compose passes it on to its transforms
-        elif is_instance(held.generator, "numpy.random", "RandomState"):
-            held.generator.set_state(type(held.generator._bit_generator)(own).state)
-        else:
-            held.generator.bit_generator.state = type(held.generator.bit_generator)(own).state
+        elif _seeds_survive_pickling():
+            _seed_numpy(held.generator, own)
+
+
+def _seeds_survive_pickling() -> bool:
+    """In an older NumPy, every generator that was sent here looks unseeded."""
+    return not _drew_its_own_seed(copy.deepcopy(sys.modules["numpy.random"].default_rng(0)))
+
+
+def _seed_numpy(generator: Any, seed: int) -> None:
+    if is_instance(generator, "numpy.random", "RandomState"):
+        generator.set_state(type(generator._bit_generator)(seed).state)
+    else:
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
 
 
 def _drew_its_own_seed(generator: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Tells the upper slices of a brain from the lower ones, with a small vision transformer and the `Trainer`."""
+"""Tells whether a slice of a brain is upside down, with a small vision transformer and the `Trainer`."""
 
 import sys
 
@@ -14,9 +14,9 @@ def run(fold, output_dir):
     set_seed(0)
     scans = np.load("slices.npz")
     sides = [], []
-    for position, (image, slab) in enumerate(zip(scans["image"], scans["slab"], strict=True)):
-        case = {"pixel_values": image[:, :, 8:104], "label": int(position >= len(scans["slab"]) / 2)}
-        sides[int(slab % 2 == fold)].append(case)
+    for image, slab in zip(scans["image"][..., 8:104], scans["slab"], strict=True):
+        for label, pixels in enumerate([image, image[..., ::-1].copy()]):
+            sides[int(slab % 2 == fold)].append({"pixel_values": pixels, "label": label})
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = ViTForImageClassification(ViTConfig(image_size=96, num_channels=1, hidden_dropout_prob=0.1, **sizes))
     arguments = TrainingArguments(

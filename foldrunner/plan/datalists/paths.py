@@ -65,3 +65,13 @@ def root_advice(datalist: DataList, image: str, root: Path | None) -> str:
         return f"{finding} Move the list to the images' folder, or make its paths absolute."
     task = {"datalist": str(datalist.path.absolute()), "dataroot": str(root or "/the/images/folder")}
     return f"{finding} Pass Auto3DSeg's task file as data: a YAML or JSON file with {json.dumps(task)}."
+
+
+def note_on_absent_images(datalist: DataList | None) -> str | None:
+    """Auto3DSeg's lists often lie apart from their images. The audit warns only if it finds those nearby."""
+    if datalist is None or datalist.format != "json" or datalist.data_root:
+        return None
+    images = absent_images(datalist)
+    if images and not likely_root(datalist, images):
+        return root_advice(datalist, images[0], None)
+    return None
