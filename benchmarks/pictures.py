@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from timelines import generate
 
 from foldrunner.diagnosis.verdict import diagnose
-from foldrunner.units import GIB
+from foldrunner.options.units import GIB
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 STORIES = {

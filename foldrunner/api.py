@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
-from foldrunner.boundary import public
-from foldrunner.conductor import conduct, refuse_recursion
-from foldrunner.declaring import take
 from foldrunner.executors.slurm.settings import Slurm
-from foldrunner.options import Options, Policy, Splitting
+from foldrunner.options.declaring import take
+from foldrunner.options.public_api import public
+from foldrunner.options.run_options import Options, Policy, Splitting
 from foldrunner.plan.build import make_plan
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
+from foldrunner.session.session import open_session, refuse_recursion
 from foldrunner.worker.trial import Trial
 
 
@@ -93,6 +93,6 @@ def run_folds(
     refuse_recursion()
     options, policy = take(Options, given), take(Policy, given)
     plan = make_plan(task, data, take(Splitting, given), params=params, prepare=prepare)
-    with conduct(out, options, policy, executor=executor) as conductor:
-        conductor.run(plan)
-        return conductor.conclude()
+    with open_session(out, options, policy, executor=executor) as session:
+        session.run(plan)
+        return session.conclude()

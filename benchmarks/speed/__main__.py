@@ -94,7 +94,7 @@ def watching() -> None:
     with psutil.Popen([sys.executable, "-c", f"from foldrunner import *; {call}"], stderr=subprocess.DEVNULL) as parent:
         while len(list(Path("watched").glob("trials/*/*/reports.jsonl"))) < 8:
             time.sleep(0.2)
-        watchers = [psutil.Process(parent.pid), *parent.children()]  # and the keepers
+        watchers = [psutil.Process(parent.pid), *parent.children()]  # and the supervisors
         before = sum(sum(process.cpu_times()[:2]) for process in watchers)
         time.sleep(20)
         used = sum(sum(process.cpu_times()[:2]) for process in watchers) - before

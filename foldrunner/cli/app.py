@@ -12,13 +12,13 @@ from typing import Annotated, Any
 import typer
 
 from foldrunner import __version__
+from foldrunner.cli.arguments import require_task
 from foldrunner.cli.flags import as_flag, with_flags
-from foldrunner.cli.words import require_task
-from foldrunner.declaring import declared_in
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning
 from foldrunner.executors.slurm.settings import Slurm
-from foldrunner.options import Options, Policy, Splitting
-from foldrunner.spelling import spelled_by
+from foldrunner.options.declaring import declared_in
+from foldrunner.options.run_options import Options, Policy, Splitting
+from foldrunner.options.spelling import spelled_by
 
 app = typer.Typer(
     help="Cross-validation with every fold in a fresh process, under a GPU memory budget.",
@@ -159,7 +159,7 @@ def splits(
     as_json: Json = False,
 ) -> None:
     """Audit a data list's splits, show their balance, and export them."""
-    from foldrunner.cli.splits import show_splits
+    from foldrunner.cli.split_audit import show_splits
 
     show_splits(data, Splitting(**given), export, export_format, as_json)
 

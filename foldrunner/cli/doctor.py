@@ -7,17 +7,17 @@ from typing import Any
 
 import typer
 
-from foldrunner.cli.documents import print_json
-from foldrunner.display import plain, terminal
-from foldrunner.display.tables import Table
+from foldrunner.cli.json_output import print_json
 from foldrunner.errors import GpuError
-from foldrunner.system import host, memory, slurm
-from foldrunner.system.ledger import Ledger
+from foldrunner.observers.terminal import plain, terminal
+from foldrunner.observers.terminal.narrow_tables import Table
+from foldrunner.options.units import GIB, format_size
+from foldrunner.system import host, host_memory, slurm
+from foldrunner.system.gpu_leases import GpuLeases
 from foldrunner.system.nvml import CardReading, Driver, open_driver
 from foldrunner.system.probe import context_on
 from foldrunner.system.processes import process_name
 from foldrunner.system.visibility import Card
-from foldrunner.units import GIB, format_size
 
 _FULL = "NVML and allocator cap"
 _CAP_ONLY = "allocator cap only"
@@ -75,8 +75,8 @@ def _examine() -> dict[str, Any]:
         with open_driver() as driver:
             facts["driver"], facts["unreadable"] = driver.version, driver.unreadable
             if driver.cards:
-                with contextlib.closing(Ledger()) as ledger, ledger.turn():
-                    leased = [uuid for lease in ledger.leases() for uuid in lease.cards]
+                with contextlib.closing(GpuLeases()) as gpu_leases, gpu_leases.turn():
+                    leased = [uuid for lease in gpu_leases.leases() for uuid in lease.cards]
                 facts["cards"] = [_card(driver, card, leased.count(card.uuid)) for card in driver.cards]
             else:
                 facts["why_no_cards"] = driver.why_no_cards
@@ -84,8 +84,8 @@ def _examine() -> dict[str, Any]:
         facts["problem"] = str(error)
     return facts | {
         "cores": host.usable_cores(),
-        "memory": memory.total_bytes(),
-        "available_memory": memory.available_bytes(),
+        "memory": host_memory.total_bytes(),
+        "available_memory": host_memory.available_bytes(),
         "shared_memory": host.shared_memory_bytes(),
         "slurm": slurm.sbatch_path(),
     }

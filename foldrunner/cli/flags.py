@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from foldrunner.cli.words import read_option
-from foldrunner.declaring import Option, OptionGroup, declared_in
+from foldrunner.cli.arguments import read_option
 from foldrunner.executors.slurm.settings import Slurm
-from foldrunner.options import Options, Policy, Splitting
+from foldrunner.options.declaring import Option, OptionGroup, declared_in
+from foldrunner.options.run_options import Options, Policy, Splitting
 
 _Command = Callable[..., None]
 _METAVARS = {int: "N", str: "TEXT", list[str]: "TEXT"}

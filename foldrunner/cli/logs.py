@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
-from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.logs import last_lines
+from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
 
@@ -39,7 +39,7 @@ def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> Non
 
 def show_log(path: Path, trial: str | None, number: int | None, tail: int | None, follow: bool) -> None:
     folder = RunFolder(path)
-    state = _choose(Snapshot(folder).states, trial)
+    state = _choose(RunView(folder).states, trial)
     if state.latest is None:
         _show_job_log(folder, state, tail)
         return

@@ -12,20 +12,20 @@ from typing import Any
 import typer
 
 from foldrunner.api import run_folds
-from foldrunner.cli.documents import as_document, print_json
+from foldrunner.cli.arguments import TASK_NAME, named, parse_values
 from foldrunner.cli.flags import flag_of
-from foldrunner.cli.words import TASK_NAME, named, parse_values
-from foldrunner.conductor import conduct
-from foldrunner.declaring import declared_in, take
-from foldrunner.display import terminal
-from foldrunner.display.summary import summary_view
+from foldrunner.cli.json_output import as_document, print_json
 from foldrunner.errors import ArgumentError, RunFailed
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.executors.slurm.stored import from_stored
-from foldrunner.options import Options, Policy
+from foldrunner.observers.terminal import terminal
+from foldrunner.observers.terminal.summary import summary_view
+from foldrunner.options.declaring import declared_in, take
+from foldrunner.options.run_options import Options, Policy
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
-from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.view import RunView
+from foldrunner.session.session import open_session
 from foldrunner.store.folder import RunFolder
 
 
@@ -58,9 +58,9 @@ def go_on(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str, Any
     executor = _take_executor(given, on_slurm, folder.submissions.settings())
 
     def resume() -> Run:
-        with conduct(path, options, take(Policy, given), executor=executor) as conductor:
-            conductor.resume()
-            return conductor.conclude()
+        with open_session(path, options, take(Policy, given), executor=executor) as session:
+            session.resume()
+            return session.conclude()
 
     finish(resume, as_json, executor)
 
@@ -84,10 +84,10 @@ def finish(work: Callable[[], Run], as_json: bool, executor: Slurm | None = None
         run = failure.run
     if executor and executor.dry_run:
         return
-    snapshot = Snapshot(RunFolder(run.dir))
-    is_under_way = executor and not executor.wait and snapshot.folder.has_writer()
+    view = RunView(RunFolder(run.dir))
+    is_under_way = executor and not executor.wait and view.folder.has_writer()
     if as_json:
-        print_json(as_document(snapshot))
-    elif snapshot.metric_names:
-        terminal().print(summary_view(snapshot))
-    raise typer.Exit(0 if snapshot.ok or is_under_way else 1)
+        print_json(as_document(view))
+    elif view.metric_names:
+        terminal().print(summary_view(view))
+    raise typer.Exit(0 if view.ok or is_under_way else 1)

@@ -11,20 +11,19 @@ import typer
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from foldrunner import display
-from foldrunner.cli.documents import as_document, print_json
-from foldrunner.display import plain, terminal
-from foldrunner.display.summary import summary_view
-from foldrunner.display.tables import Table
+from foldrunner.cli.json_output import as_document, print_json
 from foldrunner.errors import listing
+from foldrunner.observers.terminal import plain, status_text, terminal
+from foldrunner.observers.terminal.narrow_tables import Table
+from foldrunner.observers.terminal.summary import summary_view
+from foldrunner.options.units import format_duration, format_memory, format_metrics
 from foldrunner.results.caveats import caveats
 from foldrunner.results.labels import Labels
 from foldrunner.results.run import load_run
-from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import FAILED, OUT_OF_MEMORY
 from foldrunner.store.states import TrialState
-from foldrunner.units import format_duration, format_memory, format_metrics
 
 _MOST_ROWS = 40
 _WATCH_SECONDS = 1.0
@@ -42,12 +41,12 @@ def _row(state: TrialState, labels: Labels, memory: dict[str, Any]) -> tuple[obj
             format_memory(now.get("gpu"), now.get("ram"), spec.gpu_budget),
         )
     took = None if seconds is None else format_duration(seconds)
-    return (state.trial.id, labels.config(state.trial.config), display.status_text(state.status), metrics, used, took)
+    return (state.trial.id, labels.config(state.trial.config), status_text(state.status), metrics, used, took)
 
 
-def _status_view(snapshot: Snapshot) -> RenderableType:
-    folder, states, writer = snapshot.folder, snapshot.states, snapshot.folder.writer()
-    labels = snapshot.labels
+def _status_view(view: RunView) -> RenderableType:
+    folder, states, writer = view.folder, view.states, view.folder.writer()
+    labels = view.labels
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(state.status for state in states).items())
     parts: list[RenderableType] = [plain(f"{folder.path}: {counts}", "bold")]
     if folder.has_writer():
@@ -57,7 +56,7 @@ def _status_view(snapshot: Snapshot) -> RenderableType:
             parts.append(plain(f"Running as process {writer.get('pid', '?')} on {writer.get('host', '?')}."))
         if writer.get("waiting_for"):
             parts.append(plain(f"Waiting for {writer['waiting_for']}"))
-    elif not snapshot.ok:
+    elif not view.ok:
         parts.append(plain(f"Not running. To go on: foldrunner resume {folder.path}"))
 
     shown = states
@@ -68,15 +67,15 @@ def _status_view(snapshot: Snapshot) -> RenderableType:
     parts += ["", Table(headers, rows, headings=["config"], flexible=["metrics"])]
     if len(shown) < len(states):
         parts.append(plain(f"and {len(states) - len(shown):,} more trials: see --json"))
-    if snapshot.metric_names:
-        parts += ["", summary_view(snapshot, _MOST_ROWS)]
+    if view.metric_names:
+        parts += ["", summary_view(view, _MOST_ROWS)]
     notes = [plain(f"{state.trial.id}: {state.result.error}", "red") for state in shown if state.status in FAILED]
     notes += [
         plain(f"{state.trial.id}: {state.result.diagnosis}", "yellow")
         for state in shown
         if state.status in OUT_OF_MEMORY or not (state.result.diagnosis or "unknown").startswith(("steady", "unknown"))
     ]
-    notes += [plain(note, "yellow") for note in (*writer.get("notices", []), *caveats(snapshot, of_unfinished=False))]
+    notes += [plain(note, "yellow") for note in (*writer.get("notices", []), *caveats(view, of_unfinished=False))]
     return Group(*parts, "", *notes) if notes else Group(*parts)
 
 
@@ -86,21 +85,21 @@ def show_status(path: Path, watch: bool, as_json: bool) -> None:
     if watch and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False, transient=True) as live:
             while folder.has_writer():
-                live.update(_status_view(Snapshot(folder)), refresh=True)
+                live.update(_status_view(RunView(folder)), refresh=True)
                 time.sleep(_WATCH_SECONDS)
     elif watch:
         shown = None
         while folder.has_writer():
-            snapshot = Snapshot(folder)
-            if not as_json and shown != (shown := [state.status for state in snapshot.states]):
-                console.print(_status_view(snapshot), "")
+            view = RunView(folder)
+            if not as_json and shown != (shown := [state.status for state in view.states]):
+                console.print(_status_view(view), "")
             time.sleep(_WATCH_SECONDS)
-    snapshot = Snapshot(folder)
+    view = RunView(folder)
     if as_json:
-        print_json(as_document(snapshot))
+        print_json(as_document(view))
     else:
-        console.print(_status_view(snapshot))
-    raise typer.Exit(int(any(state.status in FAILED for state in snapshot.requested) or (watch and not snapshot.ok)))
+        console.print(_status_view(view))
+    raise typer.Exit(int(any(state.status in FAILED for state in view.requested) or (watch and not view.ok)))
 
 
 def cancel_run(path: Path) -> None:

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Literal
 
 from foldrunner.diagnosis.shape import FEWEST_READINGS, Growth, Shape
+from foldrunner.options.units import MIB
 from foldrunner.store.timeline import Bucket, Finding, MemoryKind, Series, Timeline
-from foldrunner.units import MIB
 
 _TEARDOWN_SECONDS = 3.0
 _NOISE = {"host": (32 * MIB, 0.05), "GPU": (16 * MIB, 0.02)}  # in bytes, and as a share of the floor

@@ -8,9 +8,9 @@ from typing import Literal
 from foldrunner.diagnosis import wording
 from foldrunner.diagnosis.gauges import Gauge, Memory, count_reports
 from foldrunner.diagnosis.shape import FEWEST_READINGS, Growth
+from foldrunner.options.units import MIB
 from foldrunner.store.records import Status
 from foldrunner.store.timeline import Timeline
-from foldrunner.units import MIB
 
 Verdict = Literal["leak", "spike", "cache", "too_big", "neighbour", "steady", "unknown"]
 

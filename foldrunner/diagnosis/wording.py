@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from foldrunner.diagnosis.gauges import Gauge, Memory
 from foldrunner.diagnosis.shape import Growth
-from foldrunner.units import MIB, format_duration, format_size, plural
+from foldrunner.options.units import MIB, format_duration, format_size, plural
 
 _CURES = {
     "graph": "Keep `.item()` or `.detach()` of a tensor, not the tensor.",

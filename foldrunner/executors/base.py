@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from foldrunner.resume import Work
+from foldrunner.session.resume import Work
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Result, TrialRef
 from foldrunner.system.locks import FileLock

@@ -8,7 +8,7 @@ from foldrunner.errors import ArgumentError
 from foldrunner.executors.base import Runner
 from foldrunner.executors.local import open_local
 from foldrunner.executors.slurm.settings import Slurm
-from foldrunner.options import Options
+from foldrunner.options.run_options import Options
 
 
 def open_runner(executor: object, options: Options) -> AbstractContextManager[Runner]:

@@ -7,33 +7,33 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from foldrunner.display.progress import Progress
 from foldrunner.executors.base import Order, Outcome
-from foldrunner.options import Options
-from foldrunner.resume import Work
-from foldrunner.scheduler.gpus import GpuPool, open_pool
+from foldrunner.observers.terminal.progress import Progress
+from foldrunner.options.run_options import Options
+from foldrunner.scheduler.gpu_pool import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.loop import Scheduler
-from foldrunner.scheduler.starters import Starters
+from foldrunner.scheduler.process_pool import ProcessPool
+from foldrunner.session.resume import Work
 from foldrunner.system.host import signals_deferred
 
 
 @contextlib.contextmanager
 def open_local(options: Options) -> Iterator[LocalRunner]:
-    with open_pool(options) as pool, contextlib.closing(Starters(options.start_method)) as starters:
-        yield LocalRunner(options, pool, starters)
+    with open_pool(options) as pool, contextlib.closing(ProcessPool(options.start_method)) as processes:
+        yield LocalRunner(options, pool, processes)
 
 
 @dataclass(frozen=True)
 class LocalRunner:
     options: Options
     pool: GpuPool | None
-    starters: Starters
+    processes: ProcessPool
 
     def run(self, order: Order) -> Outcome:
         progress = Progress(shown=order.show_progress)
         launcher = Launcher(
-            order.folder, order.work.manifest, self.options, uuid.uuid4().hex, order.lock, self.starters
+            order.folder, order.work.manifest, self.options, uuid.uuid4().hex, order.lock, self.processes
         )
         scheduler = Scheduler(launcher, self.pool, progress, order.on_end)
 

@@ -26,14 +26,14 @@ from typing import Any
 from joblib import register_parallel_backend
 from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBackend, ThreadingBackend
 
-from foldrunner.conductor import conduct, refuse_recursion
-from foldrunner.declaring import declared_in, refuse_unknown
+from foldrunner.capture.packing import Packer
+from foldrunner.data.splits import Split
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.integrations.handover import TrialFailed, failure_of, returned_value, run_input
-from foldrunner.options import Options, Policy, Splitting
+from foldrunner.integrations.call_io import TrialFailed, failure_of, returned_value, run_input
+from foldrunner.options.declaring import declared_in, refuse_unknown
+from foldrunner.options.run_options import Options, Policy, Splitting
 from foldrunner.plan.build import Plan, make_plan
-from foldrunner.plan.payload import Packer
-from foldrunner.plan.splits import Split
+from foldrunner.session.session import open_session, refuse_recursion
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Result, TrialRef
 from foldrunner.store.states import TrialState
@@ -235,11 +235,11 @@ class _Run:
 
     def _serve(self) -> None:
         try:
-            with conduct(self._folder.path, self._settings.options, self._settings.policy) as conductor:
+            with open_session(self._folder.path, self._settings.options, self._settings.policy) as session:
                 while self._wake.wait():
                     self._wake.clear()
                     plan = self._more()
-                    if plan and (stopped := conductor.run(plan, more=self._more, on_end=self._end).stopped):
+                    if plan and (stopped := session.run(plan, more=self._more, on_end=self._end).stopped):
                         raise TrialFailed(f"The calls were not all made: {stopped}.")
         except _Closed:
             pass

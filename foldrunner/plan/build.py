@@ -6,14 +6,14 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
+from foldrunner.capture.packing import Packer
+from foldrunner.data.audit import audit_splits
+from foldrunner.data.cases import Cases
+from foldrunner.data.splits import Division, Split, divide, splits_without_data
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.options import Splitting
+from foldrunner.options.run_options import Splitting
 from foldrunner.plan import command
-from foldrunner.plan.audit import audit_splits
-from foldrunner.plan.cases import Cases
 from foldrunner.plan.configs import count_configs, make_configs
-from foldrunner.plan.payload import Packer
-from foldrunner.plan.splits import Division, Split, divide, splits_without_data
 from foldrunner.plan.task import PlannedTask, plan_prepare, plan_task
 from foldrunner.store.folder import content_name
 from foldrunner.store.records import CodePart, Config, DataInfo

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from json import dumps
 from typing import Any
 
-from foldrunner.boundary import public
+from foldrunner.capture import sources, syntax
 from foldrunner.errors import ArgumentError, TaskError, suggest, suggest_file
-from foldrunner.plan import sources, syntax
+from foldrunner.options.public_api import public
 from foldrunner.store.records import Code, CodePart, Config
 from foldrunner.system.project import is_project_file
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from foldrunner.checks import plain_json
 from foldrunner.errors import ArgumentError
+from foldrunner.options.checks import plain_json
 from foldrunner.store.records import Config
 
 MAX_TRIALS = 100_000

@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from foldrunner.capture import sources, syntax
+from foldrunner.capture.libraries import libraries_of
+from foldrunner.capture.packing import Packer
+from foldrunner.capture.script import main_script
 from foldrunner.errors import TaskError, suggest, warn
-from foldrunner.plan import command, sources, syntax
+from foldrunner.plan import command
 from foldrunner.plan.command import Command
-from foldrunner.plan.libraries import libraries_of
-from foldrunner.plan.payload import Packer
-from foldrunner.plan.script import main_script
 from foldrunner.store.folder import content_name
 from foldrunner.store.records import Code, Config, TaskSpec
 from foldrunner.worker.mapped import Chunks

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from foldrunner.errors import listing
-from foldrunner.results.snapshot import Snapshot
+from foldrunner.options.spelling import spell
+from foldrunner.results.view import RunView
 from foldrunner.safe_text import printable
-from foldrunner.spelling import spell
 from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
 
@@ -35,10 +35,10 @@ def uncovered(gaps: Sequence[str]) -> str:
     return f"The predictions do not cover every case exactly once:{_lines(gaps)}"
 
 
-def caveats(snapshot: Snapshot, *, of_unfinished: bool = True) -> Iterator[str]:
-    if of_unfinished and not snapshot.ok:
-        yield f"Means leave out trials. {unfinished(snapshot.requested)}"
-    done = [state for states in snapshot.done.values() for state in states]
+def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
+    if of_unfinished and not view.ok:
+        yield f"Means leave out trials. {unfinished(view.requested)}"
+    done = [state for states in view.done.values() for state in states]
     not_finite = [
         f"{state.trial.describe()}: {name} is {value}"
         for state in done
@@ -49,14 +49,14 @@ def caveats(snapshot: Snapshot, *, of_unfinished: bool = True) -> Iterator[str]:
         yield f"Some metrics are NaN or infinite, and so are their configs' means:{_lines(not_finite)}"
     lacking = [
         f"{state.trial.describe()}: no {name}"
-        for states in snapshot.done.values()
+        for states in view.done.values()
         for name in dict.fromkeys(name for state in states for name in state.result.metrics)
         for state in states
         if name not in state.result.metrics
     ]
     if lacking:
         yield f"Some done trials lack a metric that others of their config have:{_lines(lacking)}"
-    if done and not snapshot.metric_names:
+    if done and not view.metric_names:
         yield "No trial gave a metric. Return them from the task or report them; for a command, give patterns."
     refused = [
         f"{state.trial.describe()}: {state.result.allocator_ooms}" for state in done if state.result.allocator_ooms
@@ -72,5 +72,5 @@ def caveats(snapshot: Snapshot, *, of_unfinished: bool = True) -> Iterator[str]:
     changed = [f"{state.trial.describe()}: {state.result.overrides}" for state in done if state.result.overrides]
     if changed:
         yield f"Some trials ran out of memory and finished with other parameters:{_lines(changed)}"
-    if snapshot.mixed:
-        yield f"These configs are mixed, from differing code or parameters: {listing(sorted(snapshot.mixed))}."
+    if view.mixed:
+        yield f"These configs are mixed, from differing code or parameters: {listing(sorted(view.mixed))}."

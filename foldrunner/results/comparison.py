@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.statistics import holm, overlap, paired_test
 from foldrunner.results.tables import Table
+from foldrunner.results.view import RunView
 from foldrunner.store.states import TrialState
 
 _COLUMNS = "a b n difference t p p_holm a_params b_params"
 
 
-def comparison_table(snapshot: Snapshot, metric: str) -> Table:
-    snapshot.require_metric(metric)
-    scored = {config.id: _by_split(snapshot.having(config.id, metric)) for config in snapshot.configs}
-    labels = {config.id: snapshot.labels.config(config) for config in snapshot.configs}
+def comparison_table(view: RunView, metric: str) -> Table:
+    view.require_metric(metric)
+    scored = {config.id: _by_split(view.having(config.id, metric)) for config in view.configs}
+    labels = {config.id: view.labels.config(config) for config in view.configs}
     ids = list(scored)
     pairs = [(a, b) for position, a in enumerate(ids) for b in ids[position + 1 :]]
     tests = []
@@ -24,7 +24,7 @@ def comparison_table(snapshot: Snapshot, metric: str) -> Table:
         differences = [first.result.metrics[metric] - second.result.metrics[metric] for first, second in both]
         splits = [state.trial.split for pair in both for state in pair]
         # If the two differ in their number of folds, the smaller one gives the wider correction.
-        tests.append(paired_test(differences, overlap(splits, min(snapshot.folds[a], snapshot.folds[b]))))
+        tests.append(paired_test(differences, overlap(splits, min(view.folds[a], view.folds[b]))))
     adjusted = holm(np.array([test.p for test in tests])).tolist()
     rows = [
         {"a": a, "b": b, **vars(test), "p_holm": p_holm, "a_params": labels[a], "b_params": labels[b]}

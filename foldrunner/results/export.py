@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.checks import choice
 from foldrunner.errors import ArgumentError
+from foldrunner.options.checks import choice
+from foldrunner.options.units import format_number
 from foldrunner.results.comparison import comparison_table
-from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import Table, summary_table
+from foldrunner.results.view import RunView
 from foldrunner.safe_text import printable, without_formula
-from foldrunner.units import format_number
 
 FORMATS = ("csv", "markdown", "latex")
 
@@ -61,13 +61,13 @@ class Readable:
     text_columns: int  # those that come first; the others hold numbers
 
 
-def export_table(snapshot: Snapshot, file_format: str, compare: str | None = None) -> str:
+def export_table(view: RunView, file_format: str, compare: str | None = None) -> str:
     if "." in str(file_format):
         raise ArgumentError(f"The format comes first, and then the file, as in export('latex', {str(file_format)!r}).")
     choice(file_format, "format", FORMATS)
     if file_format == "csv":
-        return _as_csv(summary_table(snapshot) if compare is None else comparison_table(snapshot, compare))
-    readable = readable_summary(snapshot) if compare is None else readable_comparison(snapshot, compare)
+        return _as_csv(summary_table(view) if compare is None else comparison_table(view, compare))
+    readable = readable_summary(view) if compare is None else readable_comparison(view, compare)
     return _as_markdown(readable) if file_format == "markdown" else _as_latex(readable)
 
 
@@ -75,28 +75,28 @@ def _figure(value: float) -> Figures:
     return Figures("{}", (value,))
 
 
-def readable_summary(snapshot: Snapshot) -> Readable:
+def readable_summary(view: RunView) -> Readable:
     rows: list[list[str | Figures]] = [
         [
-            snapshot.names[row["config"]],
+            view.names[row["config"]],
             row["metric"],
             _figure(row["mean"]),
             _figure(row["std"]),
             Figures("[{}, {}]", (row["ci_low"], row["ci_high"])),
             Figures("{}/{}", (row["done"], row["planned"])),
         ]
-        for row in summary_table(snapshot).rows
+        for row in summary_table(view).rows
     ]
     return Readable(["config", "metric", "mean", "std", "95% interval", "done"], rows, text_columns=2)
 
 
-def readable_comparison(snapshot: Snapshot, metric: str) -> Readable:
+def readable_comparison(view: RunView, metric: str) -> Readable:
     rows: list[list[str | Figures]] = [
         [
-            *(snapshot.names[row[side]] for side in "ab"),
+            *(view.names[row[side]] for side in "ab"),
             *(_figure(row[name]) for name in ("n", "difference", "t", "p", "p_holm")),
         ]
-        for row in comparison_table(snapshot, metric).rows
+        for row in comparison_table(view, metric).rows
     ]
     return Readable(["a", "b", "n", f"difference in {metric}", "t", "p", "p (Holm)"], rows, text_columns=2)
 

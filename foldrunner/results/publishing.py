@@ -5,14 +5,14 @@ from __future__ import annotations
 from foldrunner.errors import FolderError, warn
 from foldrunner.results.export import export_table
 from foldrunner.results.report import write_report
-from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.view import RunView
 from foldrunner.store.output import write_text
 
 
-def publish_results(snapshot: Snapshot) -> None:
+def publish_results(view: RunView) -> None:
     """The last process to work on a run calls this."""
     try:
-        write_text(snapshot.folder.summary_file, export_table(snapshot, "csv"))
-        write_report(snapshot)
+        write_text(view.folder.summary_file, export_table(view, "csv"))
+        write_report(view)
     except FolderError as error:  # they can be rebuilt, so they must not cost the caller the run
-        warn(f"{error} To try again: foldrunner report {snapshot.folder.path}")
+        warn(f"{error} To try again: foldrunner report {view.folder.path}")

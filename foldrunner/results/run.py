@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from foldrunner.boundary import public
-from foldrunner.checks import choice
 from foldrunner.errors import FoldrunnerError, listing, warn
+from foldrunner.options.checks import choice
+from foldrunner.options.public_api import public
 from foldrunner.results.caveats import caveats, uncovered
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.export import export_table
-from foldrunner.results.predictions import predictions_table
+from foldrunner.results.out_of_fold import predictions_table
 from foldrunner.results.report import notebook_table, write_report
-from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import Table, complete_rows, rankable_rows, summary_table, trials_table
+from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.output import write_text
 
@@ -60,12 +60,12 @@ class Run:
         return f"<Run {self.dir}>"
 
     def _repr_html_(self) -> str:
-        return notebook_table(Snapshot(self._folder))
+        return notebook_table(RunView(self._folder))
 
     @property
     def ok(self) -> bool:
         """Whether every trial that the latest call asked for is done."""
-        return Snapshot(self._folder).ok
+        return RunView(self._folder).ok
 
     @public
     def trials(self) -> pd.DataFrame:
@@ -75,7 +75,7 @@ class Run:
             >>> run.trials().query("status != 'done'")[["trial", "error", "log"]]
         """
         measured = dict.fromkeys(("seconds", "peak_gpu_bytes", "peak_ram_bytes"), float)
-        return _frame(trials_table(Snapshot(self._folder))).astype(measured)
+        return _frame(trials_table(RunView(self._folder))).astype(measured)
 
     @public
     def summary(self) -> pd.DataFrame:
@@ -138,7 +138,7 @@ class Run:
         Example:
             >>> print(run.write_report().as_uri())
         """
-        return write_report(Snapshot(self._folder), path)
+        return write_report(RunView(self._folder), path)
 
     @public
     def best(self, metric: str, *, mode: Literal["max", "min"]) -> Best:
@@ -149,10 +149,10 @@ class Run:
             {'lr': 0.001}
         """
         pick = max if choice(mode, "mode", ("max", "min")) == "max" else min
-        snapshot = Snapshot(self._folder)
-        snapshot.require_metric(metric)
-        rows = [row for row in summary_table(snapshot).rows if row["metric"] == metric]
-        complete, rankable = complete_rows(rows), rankable_rows(snapshot, rows)
+        view = RunView(self._folder)
+        view.require_metric(metric)
+        rows = [row for row in summary_table(view).rows if row["metric"] == metric]
+        complete, rankable = complete_rows(rows), rankable_rows(view, rows)
         if not complete:
             raise FoldrunnerError(f"No config has a number for {metric!r} from every split. See trials() for why.")
         if not rankable:
@@ -162,7 +162,7 @@ class Run:
             )
         if len(rankable) < len(complete):
             ranked = {row["config"] for row in rankable}
-            others = [snapshot.names[row["config"]] for row in complete if row["config"] not in ranked]
+            others = [view.names[row["config"]] for row in complete if row["config"] not in ranked]
             warn(
                 f"These configs are not ranked, as they ran on fewer folds than the others: {listing(others, 8, '; ')}."
             )
@@ -171,9 +171,9 @@ class Run:
             warn(
                 f"The best config, {row['config']}, is mixed: its trials did not all run the same code and parameters."
             )
-        states = snapshot.done[row["config"]]
+        states = view.done[row["config"]]
         return Best(
-            row["config"], snapshot.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]
+            row["config"], view.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]
         )
 
     @public
@@ -202,13 +202,13 @@ class Run:
                 asked = writer
             time.sleep(_POLL_SECONDS)
 
-    def _warn_of_caveats(self, *, as_writer: bool = False) -> Snapshot:
-        snapshot = Snapshot(self._folder, as_writer=as_writer)
-        for message in caveats(snapshot):
+    def _warn_of_caveats(self, *, as_writer: bool = False) -> RunView:
+        view = RunView(self._folder, as_writer=as_writer)
+        for message in caveats(view):
             if message not in self._warned:
                 self._warned.add(message)
                 warn(message)
-        return snapshot
+        return view
 
 
 def _frame(table: Table) -> pd.DataFrame:

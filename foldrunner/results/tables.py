@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.statistics import estimate, overlap
+from foldrunner.results.view import RunView
 
 _TRIAL_COLUMNS = "trial config repeat fold status attempts seconds peak_gpu_bytes peak_ram_bytes error diagnosis dir"
 _SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed"
@@ -24,7 +24,7 @@ def _params(params: dict[str, Any]) -> dict[str, Any]:
     return {f"params.{name}": value for name, value in params.items()}
 
 
-def trials_table(snapshot: Snapshot) -> Table:
+def trials_table(view: RunView) -> Table:
     rows = [
         {
             "trial": state.trial.id,
@@ -38,37 +38,37 @@ def trials_table(snapshot: Snapshot) -> Table:
             "peak_ram_bytes": state.result.peak_ram_bytes,
             "error": state.result.error,
             "diagnosis": state.result.diagnosis,
-            "mixed": state.trial.config.id in snapshot.mixed,
+            "mixed": state.trial.config.id in view.mixed,
             "dir": str(state.folder.work),
             "log": str(state.latest.log) if state.latest else None,
             **_params(state.params),
             **{f"metrics.{name}": value for name, value in state.result.metrics.items()},
         }
-        for state in snapshot.states
+        for state in view.states
     ]
-    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", *(f"params.{name}" for name in snapshot.param_names)]
-    return Table([*columns, *(f"metrics.{name}" for name in snapshot.metric_names)], rows)
+    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", *(f"params.{name}" for name in view.param_names)]
+    return Table([*columns, *(f"metrics.{name}" for name in view.metric_names)], rows)
 
 
-def summary_table(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> Table:
+def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
     rows = []
-    for config in snapshot.configs:
-        for metric in snapshot.metric_names if metrics is None else metrics:
-            having = snapshot.having(config.id, metric)
+    for config in view.configs:
+        for metric in view.metric_names if metrics is None else metrics:
+            having = view.having(config.id, metric)
             values = [state.result.metrics[metric] for state in having]
-            share = overlap([state.trial.split for state in having], snapshot.folds[config.id])
+            share = overlap([state.trial.split for state in having], view.folds[config.id])
             rows.append(
                 {
                     "config": config.id,
                     "metric": metric,
                     **vars(estimate(values, share)),
                     "done": len(having),
-                    "planned": len(snapshot.by_config[config.id]),
-                    "mixed": config.id in snapshot.mixed,
-                    **_params(snapshot.params(config)),
+                    "planned": len(view.by_config[config.id]),
+                    "mixed": config.id in view.mixed,
+                    **_params(view.params(config)),
                 }
             )
-    return Table([*_SUMMARY_COLUMNS.split(), *(f"params.{name}" for name in snapshot.param_names)], rows)
+    return Table([*_SUMMARY_COLUMNS.split(), *(f"params.{name}" for name in view.param_names)], rows)
 
 
 def complete_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -76,11 +76,11 @@ def complete_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row for row in rows if row["done"] == row["planned"] and not math.isnan(row["mean"])]
 
 
-def rankable_rows(snapshot: Snapshot, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def rankable_rows(view: RunView, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """The complete rows that cover every split which any complete row covers.
 
     In a Hydra sweep, configs can have different folds, and one that ran only on an easy fold would win.
     """
     complete = complete_rows(rows)
-    splits = {state.trial.split.name for row in complete for state in snapshot.by_config[row["config"]]}
+    splits = {state.trial.split.name for row in complete for state in view.by_config[row["config"]]}
     return [row for row in complete if row["done"] == len(splits)]

@@ -6,13 +6,13 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 
-from foldrunner.scheduler.gpus import Grant
+from foldrunner.scheduler.gpu_pool import Grant
+from foldrunner.scheduler.process_pool import Setting
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
-from foldrunner.scheduler.starters import Setting
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import AttemptSpec, Status
-from foldrunner.system.memory import kills_by_the_system
+from foldrunner.system.host_memory import kills_by_the_system
 from foldrunner.system.processes import ProcessTree
 
 

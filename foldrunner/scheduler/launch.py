@@ -8,21 +8,21 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from foldrunner.options import Options
-from foldrunner.plan import sources
+from foldrunner.capture import sources
+from foldrunner.options.run_options import Options
 from foldrunner.plan.command import substitute
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.environment import base_environment, own_environment
-from foldrunner.scheduler.gpus import Grant
+from foldrunner.scheduler.gpu_pool import Grant
 from foldrunner.scheduler.placement import allocator_cap
+from foldrunner.scheduler.process_pool import ProcessPool, Setting
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
-from foldrunner.scheduler.starters import Setting, Starters
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import AttemptSpec, CodePart, Manifest, TaskSpec, changed_parts
 from foldrunner.store.timeline import Timeline
+from foldrunner.system.host_memory import available_bytes
 from foldrunner.system.locks import FileLock
-from foldrunner.system.memory import available_bytes
 
 
 @dataclass
@@ -32,16 +32,16 @@ class Launcher:
     options: Options
     writer: str
     lock: FileLock
-    starters: Starters
+    processes: ProcessPool
     inherited: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
     def setting(self, job: Job, cards: Sequence[str], threads: Mapping[str, str]) -> Setting:
         task = self.task(job)
-        return self.starters.setting(task, base_environment(self.inherited, cards, threads, task.kind == "command"))
+        return self.processes.setting(task, base_environment(self.inherited, cards, threads, task.kind == "command"))
 
     def is_ready(self, job: Job, setting: Setting) -> bool:
-        # A template would take as long to start as the one process that prepare needs.
-        return self.task(job).kind == "command" or job.trial.is_prepare or self.starters.is_ready(setting)
+        # A fork server would take as long to start as the one process that prepare needs.
+        return self.task(job).kind == "command" or job.trial.is_prepare or self.processes.is_ready(setting)
 
     def task(self, job: Job) -> TaskSpec:
         return self.manifest.prepare if job.trial.is_prepare and self.manifest.prepare else self.manifest.task
@@ -81,9 +81,9 @@ class Launcher:
         folder.create(spec)
         own, lock = own_environment(folder.path, port), self.lock.descriptor
         if spec.task.kind == "command":
-            tree = self.starters.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
+            tree = self.processes.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
         else:
-            tree = self.starters.start(setting, own, folder, lock)
+            tree = self.processes.start(setting, own, folder, lock)
         return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant)
 
     def _code(self, job: Job) -> str:

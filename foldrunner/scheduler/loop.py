@@ -14,12 +14,12 @@ from dataclasses import replace
 from typing import Protocol
 
 from foldrunner.errors import listing
-from foldrunner.options import AUTO
-from foldrunner.scheduler import placement, recovery, verdict
+from foldrunner.options.run_options import AUTO
+from foldrunner.scheduler import exit_status, placement, recovery
 from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.auto_budget import AutoBudget
 from foldrunner.scheduler.environment import thread_settings
-from foldrunner.scheduler.gpus import GpuPool, Grant
-from foldrunner.scheduler.guesses import BudgetGuesses
+from foldrunner.scheduler.gpu_pool import GpuPool, Grant
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.recovery import Job
 from foldrunner.scheduler.watch import GpuWatch, HostWatch, Watch
@@ -70,12 +70,12 @@ class Scheduler:
         self._waiting_for: str | None = None
         self._published = 0.0
         self._at_once = 1
-        self._starters = launcher.starters
-        self._starters.notify, self._starters.wake = self._notify, self._wake.set
-        self._guesses = None
+        self._processes = launcher.processes
+        self._processes.notify, self._processes.wake = self._notify, self._wake.set
+        self._auto_budget = None
         if pool and options.gpu_memory == AUTO:
             capacities = sorted((card.capacity or 0 for card in pool.driver.cards), reverse=True)
-            self._guesses = BudgetGuesses(capacities[pool.count - 1])
+            self._auto_budget = AutoBudget(capacities[pool.count - 1])
 
     def submit(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -85,8 +85,8 @@ class Scheduler:
 
     def learn(self, config: str, result: Result) -> None:
         """Take in a done trial, of this call or an earlier one."""
-        if self._guesses and result.status == "done":
-            self._guesses.measured(config, result.peak_gpu_bytes)
+        if self._auto_budget and result.status == "done":
+            self._auto_budget.measured(config, result.peak_gpu_bytes)
 
     def stop(self, reason: str) -> None:
         """Safe in a signal handler."""
@@ -192,7 +192,7 @@ class Scheduler:
             self.stop("the run was interrupted")
         for attempt in self._running:
             attempt.stop("cancelled", self.stopped or "")
-        self._starters.dismiss_standbys()
+        self._processes.dismiss_standbys()
         while self._running:
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
@@ -213,16 +213,16 @@ class Scheduler:
             while config in self._queues:
                 if self.stopped or len(self._running) == most:
                     return
-                guess = self._guesses.budget(config) if self._guesses else None
+                guess = self._auto_budget.budget(config) if self._auto_budget else None
                 if guess in no_room or self._is_being_measured(config):
                     break
                 if not self._try_to_start(config, guess):
-                    if not self._guesses:
+                    if not self._auto_budget:
                         return
                     no_room.add(guess)
 
     def _is_being_measured(self, config: str) -> bool:
-        unknown = self._guesses is not None and not self._guesses.knows(config)
+        unknown = self._auto_budget is not None and not self._auto_budget.knows(config)
         return unknown and any(attempt.job.trial.config.id == config for attempt in self._running)
 
     def _try_to_start(self, config: str, guess: int | None) -> bool:
@@ -232,7 +232,7 @@ class Scheduler:
             at_once = 1
         try:
             if pool:
-                budgets = pool.same_budget(guess) if self._guesses else pool.fixed_budgets
+                budgets = pool.same_budget(guess) if self._auto_budget else pool.fixed_budgets
                 grant = pool.lease(budgets, self._notify)
                 if grant is None:
                     self._waiting_for = self._waiting_for or pool.waiting_for
@@ -264,7 +264,7 @@ class Scheduler:
         threads = thread_settings(launcher.inherited, self._options.cpus, at_once)
         setting = launcher.setting(job, [card.uuid for card in grant.cards] if grant else [], threads)
         if not launcher.is_ready(job, setting):
-            if self._pool and self._pool.count == 1:  # let the other cards' templates import meanwhile
+            if self._pool and self._pool.count == 1:  # let the other cards' fork servers import meanwhile
                 for card in self._pool.driver.cards[:at_once]:
                     launcher.is_ready(job, launcher.setting(job, [card.uuid], threads))
             return None
@@ -274,7 +274,7 @@ class Scheduler:
     def _start_successors_early(self) -> None:
         """The next attempt will most likely get the cards and threads of one that is running now."""
         settings = [attempt.setting for attempt in self._running if not attempt.job.trial.is_prepare]
-        self._starters.stand_by(settings, self._queued, self._folder.path, self._launcher.lock.descriptor)
+        self._processes.stand_by(settings, self._queued, self._folder.path, self._launcher.lock.descriptor)
 
     def _cannot_start(self, error: OSError) -> None:
         """Running trials may free what is missing as they end, so they are never stopped for this."""
@@ -293,17 +293,17 @@ class Scheduler:
                 self._running.remove(attempt)
                 if self._pool and attempt.grant:
                     self._pool.give_back(attempt.grant, self._notify)
-                self._close(attempt, verdict.judge(attempt, attempt.tree.exit))
+                self._close(attempt, exit_status.judge(attempt, attempt.tree.exit))
 
     def _close(self, attempt: Attempt, result: Result) -> None:
         job, budget, checkpoints = attempt.job, attempt.spec.gpu_budget, attempt.folder.checkpoint_state()
         config = job.trial.config.id
         self._hear(attempt)
         if attempt.setting.libraries and (reason := attempt.folder.cold_start()):
-            self._starters.stop_preloading(reason)
-        sequel = recovery.sequel(job, result, checkpoints, self._options, guessed=bool(self._guesses and budget))
-        if self._guesses and budget and sequel == "more room":
-            self._guesses.outgrown(config, budget, result.peak_gpu_bytes)
+            self._processes.stop_preloading(reason)
+        sequel = recovery.sequel(job, result, checkpoints, self._options, guessed=bool(self._auto_budget and budget))
+        if self._auto_budget and budget and sequel == "more room":
+            self._auto_budget.outgrown(config, budget, result.peak_gpu_bytes)
             result = replace(result, status="gpu_oom", metrics={})
         diagnosis = attempt.recorder.finish("running" if result.status == "cancelled" else result.status)
         result = replace(result, sequel=sequel, diagnosis=recovery.trial_diagnosis(job, str(diagnosis)))
@@ -328,7 +328,7 @@ class Scheduler:
         self.stop(reason)
 
     def _record(self, attempt: Attempt, result: Result) -> Result:
-        code = verdict.code_that_ran(self._folder.code(attempt.spec.code), result)
+        code = exit_status.code_that_ran(self._folder.code(attempt.spec.code), result)
         edited = changed_parts(code, self._folder.code(self._launcher.manifest.code))
         if edited and not attempt.job.inherits:
             self._notify(

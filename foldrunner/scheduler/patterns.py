@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from foldrunner.store.logs import blocks_from_end
+from foldrunner.store.log_tail import blocks_from_end
 from foldrunner.worker.metrics import MetricError
 
 _MINUS = "(?<![\\w.-])[-\N{MINUS SIGN}]"  # in `fold-0.5` it is a hyphen

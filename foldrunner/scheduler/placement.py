@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from foldrunner.options.units import MIB, format_size, plural
 from foldrunner.system.visibility import Card
-from foldrunner.units import MIB, format_size, plural
 
 _IDLE_NOISE = 64 * MIB  # an empty card never reads quite empty
 CONTEXT_ALLOWANCE = 768 * MIB  # the CUDA context and kernels, which torch's allocator does not count

@@ -13,7 +13,7 @@ from foldrunner.diagnosis.verdict import Diagnosis, diagnose
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import Status
 from foldrunner.store.timeline import Timeline
-from foldrunner.system.memory import available_bytes
+from foldrunner.system.host_memory import available_bytes
 
 _AS_STEP_SERIES = {"gpu": "gpu", "ram": "ram_tree"}
 _RECENT_READINGS = 600

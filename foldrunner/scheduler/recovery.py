@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from foldrunner.options import Options
+from foldrunner.options.run_options import Options
 from foldrunner.store.records import FAILED, OUT_OF_MEMORY, CheckpointState, Result, Sequel, TrialRef
 
 _TELLS_NOTHING = ("steady", "unknown")

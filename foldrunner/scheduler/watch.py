@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from foldrunner.errors import GpuError
+from foldrunner.options.units import MIB, format_duration, format_size
 from foldrunner.scheduler.attempt import Attempt, Usage
-from foldrunner.scheduler.gpus import Grant, Notify
-from foldrunner.system import memory
+from foldrunner.scheduler.gpu_pool import Grant, Notify
+from foldrunner.system import host_memory
 from foldrunner.system.nvml import CardReading, Driver
 from foldrunner.system.processes import ProcessTable, process_name
 from foldrunner.system.visibility import Card
-from foldrunner.units import MIB, format_duration, format_size
 
 _PERIOD_SECONDS = 0.1
 _EXIT_PATIENCE_SECONDS = 30.0
@@ -96,7 +96,7 @@ class HostWatch(Watch):
 
     def _check_memory(self, attempt: Attempt, pids: set[int], pace: _Pace) -> None:
         limit = None if attempt.job.trial.is_prepare else self._limit  # prepare holds all the data at once
-        usage, quick = attempt.usage, memory.quick_reading(pids)
+        usage, quick = attempt.usage, host_memory.quick_reading(pids)
         usage.peak_mapped_files = max(usage.peak_mapped_files, quick.mapped_files)
         held = quick.at_most
         if len(pids) > 1:
@@ -105,10 +105,10 @@ class HostWatch(Watch):
             may_be_over = limit is not None and (usage.ram or 0) + grown > limit
             if now < pace.next_exact and not may_be_over:
                 return
-            pace.at_most_then, held = held, memory.exact_bytes(pids)
+            pace.at_most_then, held = held, host_memory.exact_bytes(pids)
             if limit is not None and held > limit:
                 # Shares of a page add up to more than one if a process ends between two of the readings.
-                held = min(held, memory.exact_bytes(pids))
+                held = min(held, host_memory.exact_bytes(pids))
             pace.next_exact = now + max(0.5, 100 * (time.monotonic() - now))
         usage.ram, usage.peak_ram = held, max(held, usage.peak_ram or 0)
         attempt.recorder.add(ram=held)

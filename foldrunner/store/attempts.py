@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.store import files
-from foldrunner.store.logs import last_lines
+from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import (
     AllocatorReading,
     AttemptSpec,

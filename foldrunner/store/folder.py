@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foldrunner.errors import FolderError, suggest_file, warn
-from foldrunner.spelling import spell
+from foldrunner.options.spelling import spell
 from foldrunner.store import files
 from foldrunner.store.attempts import DAMAGE, TrialFolder
 from foldrunner.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo

@@ -11,7 +11,7 @@ from typing import Any
 
 from foldrunner.errors import SlurmError
 from foldrunner.store.attempts import TrialFolder
-from foldrunner.store.logs import last_lines
+from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import Status
 from foldrunner.store.submissions import Ending, Stop, Submission, SubmissionFolder, Submissions
 from foldrunner.system import slurm

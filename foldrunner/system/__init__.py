@@ -1,3 +1,4 @@
 """The only code that knows the GPU driver or the operating system."""
 
-KEEPER_VARIABLE = "FOLDRUNNER_KEEPER"  # the keeper's pid, by which a command's own process knows itself from others
+# Holds the supervisor's pid, by which a command's own process knows itself from those below it.
+SUPERVISOR_VARIABLE = "FOLDRUNNER_SUPERVISOR"

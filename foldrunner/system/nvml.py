@@ -11,10 +11,10 @@ from typing import Any
 import pynvml
 
 from foldrunner.errors import GpuError
-from foldrunner.spelling import spell
-from foldrunner.system.memory import spare_bytes, total_bytes
+from foldrunner.options.spelling import spell
+from foldrunner.options.units import MIB
+from foldrunner.system.host_memory import spare_bytes, total_bytes
 from foldrunner.system.visibility import Board, Card, hides_all, visible_boards, visible_cards
-from foldrunner.units import MIB
 
 _WITHHELD = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _SHARE_OF_HOST = 7 / 8  # that a card with unified memory offers; the rest is for the system and the trials' processes

@@ -19,7 +19,7 @@ import psutil
 
 from foldrunner.system.ending import end_processes, is_alive, remove_shared_tensors
 from foldrunner.system.interpreter import python_running
-from foldrunner.system.keeper import KILL
+from foldrunner.system.supervisor import KILL
 
 
 def process_name(pid: int) -> str | None:
@@ -77,12 +77,12 @@ class Exit:
 
 
 class ProcessTree:
-    """A command and all that it starts, under a keeper. Ends when this process does."""
+    """A command and all that it starts, under a supervisor. Ends when this process does."""
 
     def __init__(
         self, root: int, orders: IO[bytes], replies: IO[bytes], reap: Callable[[], int], on_exit: Callable[[], None]
     ) -> None:
-        self.root = root  # the keeper
+        self.root = root  # the supervisor
         self.exit: Exit | None = None
         self._orders = orders
         self._members: dict[int, psutil.Process] = {}
@@ -99,12 +99,12 @@ class ProcessTree:
         self.order(env=dict(env), result=str(result))
 
     def _send(self, message: bytes) -> None:
-        with contextlib.suppress(OSError, ValueError):  # the keeper has ended, or was told already
+        with contextlib.suppress(OSError, ValueError):  # the supervisor has ended, or was told already
             while message:
                 message = message[self._orders.write(message) :]
 
     def remember(self, pids: set[int]) -> None:
-        """Note the tree's present members, to be ended from here should the keeper be killed."""
+        """Note the tree's present members, to be ended from here should the supervisor be killed."""
         if pids == self._members.keys():
             return
         members = {pid: process for pid, process in self._members.items() if pid in pids or is_alive(process)}
@@ -160,8 +160,8 @@ def start_tree(
 ) -> ProcessTree:
     """Without a `result`, the process gets a pipe on which to wait for `begin`. `locks` last as long as the tree."""
     with open_locked_log(log) as output:
-        keeper = subprocess.Popen(
-            python_running("foldrunner.system.keeper"),
+        supervisor = subprocess.Popen(
+            python_running("foldrunner.system.supervisor"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=output,
@@ -170,7 +170,7 @@ def start_tree(
             start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops trials in order
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-    assert keeper.stdin and keeper.stdout
-    tree = ProcessTree(keeper.pid, keeper.stdin, keeper.stdout, keeper.wait, on_exit)
+    assert supervisor.stdin and supervisor.stdout
+    tree = ProcessTree(supervisor.pid, supervisor.stdin, supervisor.stdout, supervisor.wait, on_exit)
     tree.order(argv=list(argv), cwd=cwd, env=dict(env), result=result and str(result), parent=os.getpid())
     return tree

@@ -1,4 +1,4 @@
-"""Finds what is left of attempts whose parent and keeper were both killed, by marks that the processes carry."""
+"""Finds what is left of attempts whose parent and supervisor were both killed, by marks that the processes carry."""
 
 from __future__ import annotations
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from foldrunner.options.units import format_size
 from foldrunner.store import files
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import AttemptSpec, CheckpointState
-from foldrunner.units import format_size
 from foldrunner.worker.held_generators import Roots
 from foldrunner.worker.random_state import RandomState
 from foldrunner.worker.ranks import own_rank

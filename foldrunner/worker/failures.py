@@ -23,7 +23,7 @@ _MAX_ERROR_CHARACTERS = 2000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = (
     *(os.path.join(_PACKAGE, part, "") for part in ("worker", "integrations")),
-    *(os.path.join(_PACKAGE, "boundary.py"), "<frozen importlib.", importlib.__file__),
+    *(os.path.join(_PACKAGE, "options", "public_api.py"), "<frozen importlib.", importlib.__file__),
 )
 _HOOKS = tuple(
     str(hook.__file__) for hook in (chdir, environ, first_imports, imports)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from foldrunner.checks import is_instance
+from foldrunner.options.checks import is_instance
 from foldrunner.worker.hooks.imports import when_imported
 
 

@@ -14,18 +14,18 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from foldrunner.store.records import ATTEMPT_VARIABLE, OUT_OF_MEMORY, Result
+from foldrunner.system.host_memory import own_resident_peak
 from foldrunner.system.interpreter import python_running
-from foldrunner.system.keeper import close_input
-from foldrunner.system.memory import own_resident_peak
+from foldrunner.system.supervisor import close_input
 from foldrunner.worker import payload
 from foldrunner.worker.allocator import watch_allocator
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import failed_by
+from foldrunner.worker.fast_exit import exit_quickly
 from foldrunner.worker.held_generators import seed_unseeded
 from foldrunner.worker.hooks.environ import pin_cards
 from foldrunner.worker.hooks.imports import watch_imports
 from foldrunner.worker.hooks.signals import record_signals
-from foldrunner.worker.leaving import leave
 from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
 from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
 from foldrunner.worker.seeding import seed_everything
@@ -119,7 +119,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
     status = int(result.status != "done")
     if sys.platform == "win32":
         sys.exit(status)
-    leave(status, imported)
+    exit_quickly(status, imported)
 
 
 def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:

@@ -9,8 +9,8 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from foldrunner.checks import is_instance
 from foldrunner.errors import FoldrunnerError
+from foldrunner.options.checks import is_instance
 from foldrunner.store.records import MAX_METRIC_BYTES
 
 _BYTES_PER_NUMBER = 24

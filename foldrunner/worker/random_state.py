@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from foldrunner.checks import is_instance
+from foldrunner.options.checks import is_instance
 from foldrunner.worker.generators import global_states, restore_global_states, set_state, state_of
 from foldrunner.worker.held_generators import Held, Roots, generators_in, variables_in_reach
 

@@ -17,15 +17,15 @@ from foldrunner.store.files import is_disk_full
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Report
 from foldrunner.store.timeline import Finding
-from foldrunner.system.memory import own_bytes
-from foldrunner.worker import payload, predictions
+from foldrunner.system.host_memory import own_bytes
+from foldrunner.worker import payload, prediction_values
 from foldrunner.worker.allocator import allocator_figures
-from foldrunner.worker.cases import take
 from foldrunner.worker.checkpoints import Checkpoints
 from foldrunner.worker.held_generators import Roots, seed_unseeded
-from foldrunner.worker.holders import Inspector
+from foldrunner.worker.leaks.holders import Inspector
 from foldrunner.worker.metrics import MetricError, as_metrics, as_number
 from foldrunner.worker.ranks import own_rank
+from foldrunner.worker.subsets import take
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
@@ -190,7 +190,7 @@ class Trial:
             >>> trial.save_predictions(classifier.predict(X[trial.val_indices]))
         """
         if own_rank().is_first:
-            predictions.save_predictions(self._folder.trial, values, self.val_indices)
+            prediction_values.save_predictions(self._folder.trial, values, self.val_indices)
 
     def _last_reported(self) -> dict[str, float]:
         """From the files, since another process or an earlier attempt may have done the reporting."""

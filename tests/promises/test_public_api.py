@@ -7,8 +7,8 @@ import pytest
 from promises.surface import surface
 
 from foldrunner import Slurm, run_folds
-from foldrunner.declaring import declared_in
-from foldrunner.options import Options, Policy, Splitting
+from foldrunner.options.declaring import declared_in
+from foldrunner.options.run_options import Options, Policy, Splitting
 
 HERE = Path(__file__).parent
 

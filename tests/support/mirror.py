@@ -61,7 +61,7 @@ def mirrored(task):
     def train(trial):
         import torch
 
-        from foldrunner.worker import buffers
+        from foldrunner.worker.leaks import buffers
 
         figures = {}
         fractions = pretend_cuda_starts(8 * GIB, figures)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from foldrunner.options import Options
+from foldrunner.options.run_options import Options
 from foldrunner.scheduler.recovery import Job, next_job
 from foldrunner.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.store.records import Result, TrialRef

@@ -12,18 +12,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from foldrunner.display.progress import Progress
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, SlurmError
 from foldrunner.executors.slurm.jobs import remaining_job
-from foldrunner.options import Options
+from foldrunner.observers.terminal.progress import Progress
+from foldrunner.options.run_options import Options
+from foldrunner.options.units import plural
 from foldrunner.results.publishing import publish_results
-from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.view import RunView
 from foldrunner.scheduler.attempt import Attempt
-from foldrunner.scheduler.gpus import GpuPool, open_pool
+from foldrunner.scheduler.gpu_pool import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.loop import Scheduler
+from foldrunner.scheduler.process_pool import ProcessPool
 from foldrunner.scheduler.recovery import Job
-from foldrunner.scheduler.starters import Starters
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import PREPARE, Result
 from foldrunner.store.states import read_states
@@ -31,7 +32,6 @@ from foldrunner.store.submissions import Ending, Stop, SubmissionFolder
 from foldrunner.store.tasks import LATE_FILES_SECONDS
 from foldrunner.system import slurm
 from foldrunner.system.locks import FileLock
-from foldrunner.units import plural
 
 _WARNED = "its SLURM job was near its time limit or preempted"
 _REQUEUE_SECONDS = 10.0  # kept back from the time limit, to stop trials and ask for the requeue
@@ -157,8 +157,8 @@ class _Task:
             pool = self._open_pool(stack)
             no_lock = stack.enter_context(FileLock(Path(os.devnull)))  # the queue says who is alive
             writer = self._submission.writer(self._number)
-            starters = stack.enter_context(contextlib.closing(Starters(self._options.start_method)))
-            launcher = Launcher(self._folder, self._manifest, self._options, writer, no_lock, starters)
+            processes = stack.enter_context(contextlib.closing(ProcessPool(self._options.start_method)))
+            launcher = Launcher(self._folder, self._manifest, self._options, writer, no_lock, processes)
             self._scheduler = scheduler = Scheduler(launcher, pool, self._log)
             self._log.expect(self._manifest, jobs, [])
             self._log.announce(self._folder.path, pool)
@@ -250,7 +250,7 @@ class _Task:
         self._submission.write_ending(self._number, replace(ending, wrapping_up=True), own=True)
         try:
             if self._is_last():
-                publish_results(Snapshot(self._folder, as_writer=True))
+                publish_results(RunView(self._folder, as_writer=True))
         finally:
             self._submission.write_ending(self._number, ending, own=True)
 

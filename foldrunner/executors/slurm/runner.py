@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 
 from foldrunner.errors import FolderError, SlurmError
 from foldrunner.executors.base import Order, Outcome
-from foldrunner.executors.slurm import script
+from foldrunner.executors.slurm import batch_script
 from foldrunner.executors.slurm.jobs import stored_job
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.executors.slurm.stored import to_stored
 from foldrunner.executors.slurm.waiting import Follower, command
-from foldrunner.options import Options
-from foldrunner.resume import Work
-from foldrunner.spelling import spell
+from foldrunner.options.run_options import Options
+from foldrunner.options.spelling import spell
+from foldrunner.options.units import plural
+from foldrunner.session.resume import Work
 from foldrunner.store.folder import RunFolder, payloads_of
 from foldrunner.store.records import PREPARE
 from foldrunner.store.submissions import Ending, Submission, SubmissionFolder
@@ -25,7 +26,6 @@ from foldrunner.store.tasks import Task
 from foldrunner.system import slurm
 from foldrunner.system.host import signals_deferred
 from foldrunner.system.interpreter import python_running
-from foldrunner.units import plural
 
 _ENTRY = "foldrunner.executors.slurm.entry"
 
@@ -102,7 +102,7 @@ class SlurmRunner:
         )
 
     def _divide(self, work: Work) -> Submission:
-        cluster = script.cluster_of(self.settings)
+        cluster = batch_script.cluster_of(self.settings)
         site = slurm.site(cluster)
         size, largest = self.settings.trials_per_job, site.largest_array
         first = [[work.prepare]] if work.prepare else []
@@ -115,9 +115,9 @@ class SlurmRunner:
             site=site.name,
             tasks=[{job.trial.id: stored_job(job) for job in jobs} for jobs in tasks],
             arrays=[[0]] * len(first) + [numbers[at : at + largest] for at in range(0, len(numbers), largest)],
-            trials_at_once=script.trials_at_once(self.settings, self.options, len(work.jobs)),
+            trials_at_once=batch_script.trials_at_once(self.settings, self.options, len(work.jobs)),
             max_requeues=self.settings.max_requeues,
-            warning_seconds=script.warning_seconds(self.settings),
+            warning_seconds=batch_script.warning_seconds(self.settings),
             code=work.manifest.code,
             payloads=payloads_of(work.manifest),
         )
@@ -132,7 +132,7 @@ class _Arrays:
         self.jobs: list[str] = []
         self._folder, self._work, self._record, self._number = folder, work, record, number
         self._setup, self._n_jobs = runner.settings.setup, runner.options.n_jobs
-        self._asked = script.request(runner.settings, runner.options, record.trials_at_once)
+        self._asked = batch_script.request(runner.settings, runner.options, record.trials_at_once)
         # SLURM throttles one array only, so under n_jobs each array waits for all before it.
         self._earlier = sorted({task.job for task in live if task.job and (self._n_jobs or PREPARE.id in task.trials)})
 
@@ -142,7 +142,7 @@ class _Arrays:
             span += f"%{self._n_jobs // self._record.trials_at_once}"
         after = self._earlier + (self.jobs if self._n_jobs else self.jobs[: bool(self._work.prepare)])
         argv = [*python_running(_ENTRY, sys.executable), str(self._folder.path), str(self._number), str(array)]
-        return script.batch_script(self._asked, self._setup, self._work.manifest.task.cwd, argv, span, after)
+        return batch_script.batch_script(self._asked, self._setup, self._work.manifest.task.cwd, argv, span, after)
 
     def submit(self, submission: SubmissionFolder) -> None:
         for array in range(len(self._record.arrays)):

@@ -11,12 +11,12 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import Any
 
-from foldrunner.boundary import public_init
-from foldrunner.checks import count, flag, whole_number
-from foldrunner.declaring import OptionGroup, option
 from foldrunner.errors import ArgumentError
-from foldrunner.spelling import spell
-from foldrunner.units import parse_duration
+from foldrunner.options.checks import count, flag, whole_number
+from foldrunner.options.declaring import OptionGroup, option
+from foldrunner.options.public_api import public_init
+from foldrunner.options.spelling import spell
+from foldrunner.options.units import parse_duration
 
 OF_ONE_CALL = ("wait", "dry_run")  # neither stored, nor of use to a sweep
 NAMED_OPTIONS = ("partition", "account", "qos", "constraint", "gres")

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from foldrunner.capture.digest import secrets_in_environment
 from foldrunner.errors import ArgumentError
 from foldrunner.executors.slurm.settings import OF_ONE_CALL, Slurm, option_name
-from foldrunner.plan.digest import secrets_in_environment
 
 
 def to_stored(settings: Slurm) -> dict[str, Any]:

@@ -7,18 +7,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from foldrunner.display import events, plain
-from foldrunner.display.stream import Stream
-from foldrunner.display.tables import Table
 from foldrunner.executors.base import Order, Outcome
+from foldrunner.observers.terminal import event_texts, plain
+from foldrunner.observers.terminal.narrow_tables import Table
+from foldrunner.observers.terminal.stream import Stream
+from foldrunner.options.units import format_duration, format_metrics, plural
 from foldrunner.results.labels import Labels
-from foldrunner.resume import Work
+from foldrunner.session.resume import Work
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import FAILED, PREPARE, TrialRef
 from foldrunner.store.states import TrialState, read_states
 from foldrunner.store.submissions import SubmissionFolder
 from foldrunner.store.tasks import Task
-from foldrunner.units import format_duration, format_metrics, plural
 
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.2, 2.0
 _MOST_ROWS = 20
@@ -34,7 +34,7 @@ class Follower:
         self._folder = order.folder
         self._manifest = order.work.manifest
         self._stream = Stream()
-        self._failures = events.Failures(self._stream)
+        self._failures = event_texts.Failures(self._stream)
         self._open: dict[str, TrialRef] = {}
         self._submissions: set[SubmissionFolder] = set()
         self._counts: Counter[str] = Counter()
@@ -60,7 +60,7 @@ class Follower:
         if work.prepare:
             self._open[PREPARE.id] = PREPARE
         self._counts.update(state.status for state in work.kept if state.status != "pending")
-        self.say(f"{events.grid_text(trials)} in {self._folder.path}", "bold")
+        self.say(f"{event_texts.grid_text(trials)} in {self._folder.path}", "bold")
         if done := sum(state.status == "done" for state in work.kept):
             self.say(f"Resuming: {done:,} done already.")
         if attached:
@@ -129,13 +129,13 @@ class Follower:
         if result.status in FAILED:
             self._failures.tell(trial, result, state.latest)
         elif result.status == "done":
-            self.say(events.done_text(trial, result))
+            self.say(event_texts.done_text(trial, result))
         if not trial.is_prepare:
             self._counts[result.status] += 1
             self._order.on_end(trial, result)
 
     def _tally(self) -> str:
-        return events.tally_text(self._counts, self._counts.total() + len(self._open.keys() - {PREPARE.id}))
+        return event_texts.tally_text(self._counts, self._counts.total() + len(self._open.keys() - {PREPARE.id}))
 
     def _draw(self, running: Sequence[TrialState], waiting_for: str | None) -> None:
         labels, rows = Labels(self._manifest.configs, self._manifest.splits), []

@@ -13,16 +13,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from foldrunner.checks import plain_json
+from foldrunner.capture.digest import Digester, is_secret_name
+from foldrunner.data.splits import Split
 from foldrunner.errors import ArgumentError, warn
+from foldrunner.integrations.hydra.env_references import copy_by_reference, variables_read
 from foldrunner.integrations.hydra.job import change_config
 from foldrunner.integrations.hydra.settings import DEFAULT_FOLD_KEY, Settings
-from foldrunner.integrations.hydra.variables import copy_by_reference, variables_read
+from foldrunner.options.checks import plain_json
+from foldrunner.options.units import plural
 from foldrunner.plan.configs import make_config
-from foldrunner.plan.digest import Digester, is_secret_name
-from foldrunner.plan.splits import Split
 from foldrunner.store.records import Config
-from foldrunner.units import plural
 
 
 @dataclass(frozen=True)

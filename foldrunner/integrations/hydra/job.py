@@ -15,7 +15,7 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from foldrunner.integrations.handover import hand_over, load_input
+from foldrunner.integrations.call_io import load_input, store_outcome
 from foldrunner.store import files
 from foldrunner.store.attempts import TrialFolder
 from foldrunner.worker.trial import Trial
@@ -31,7 +31,7 @@ class JobInput:
 
 def run_app(trial: Trial, app: TaskFunction) -> dict[str, float] | None:
     job: JobInput = load_input(trial)
-    return hand_over(trial, lambda: _run(trial, app, job), job.hidden_variables)
+    return store_outcome(trial, lambda: _run(trial, app, job), job.hidden_variables)
 
 
 def job_folders(folder: TrialFolder) -> dict[str, str]:

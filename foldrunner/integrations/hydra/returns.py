@@ -13,7 +13,7 @@ from hydra.errors import CompactHydraException
 from omegaconf import flag_override
 
 from foldrunner.errors import FoldrunnerError, suggest
-from foldrunner.integrations.handover import TrialFailed, failure_of, returned_value
+from foldrunner.integrations.call_io import TrialFailed, failure_of, returned_value
 from foldrunner.integrations.hydra.composing import Job
 from foldrunner.integrations.hydra.job import change_config, job_folders
 from foldrunner.store.states import TrialState

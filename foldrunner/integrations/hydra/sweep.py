@@ -14,21 +14,21 @@ from hydra.experimental.callback import Callback
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from foldrunner.conductor import Conductor, conduct
-from foldrunner.display import terminal
-from foldrunner.display.summary import summary_view
 from foldrunner.errors import FoldrunnerError
 from foldrunner.integrations.hydra.composing import Composer, Job
 from foldrunner.integrations.hydra.numbering import Numbering
 from foldrunner.integrations.hydra.planning import Planner
 from foldrunner.integrations.hydra.returns import LauncherError, job_return
 from foldrunner.integrations.hydra.settings import Settings, as_key
+from foldrunner.observers.terminal import terminal
+from foldrunner.observers.terminal.summary import summary_view
+from foldrunner.options.spelling import spelled_by
+from foldrunner.options.units import plural
 from foldrunner.results.caveats import caveats, unfinished
 from foldrunner.results.publishing import publish_results
-from foldrunner.results.snapshot import Snapshot
-from foldrunner.spelling import spelled_by
+from foldrunner.results.view import RunView
+from foldrunner.session.session import Session, open_session
 from foldrunner.store.states import read_states
-from foldrunner.units import plural
 
 log = logging.getLogger(__name__)
 
@@ -77,25 +77,25 @@ class Sweep:
     def _launch(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         sweep_dir = str(self._master.hydra.sweep.dir)  # first, so that the jobs' configs get its ${now:...}
         jobs = [self._composer.job(overrides) for overrides in job_overrides]
-        conductor = self._hold.conductor or self._open(sweep_dir)
-        self._number(jobs, Numbering(conductor.folder), first_number)
-        outcome = conductor.run(self._planner.plan(jobs))
+        session = self._hold.session or self._open(sweep_dir)
+        self._number(jobs, Numbering(session.folder), first_number)
+        outcome = session.run(self._planner.plan(jobs))
         self._has_run_a_batch = True
 
-        manifest, asked = conductor.folder.manifest(), {trial.id for job in jobs for trial in job.trials}
+        manifest, asked = session.folder.manifest(), {trial.id for job in jobs for trial in job.trials}
         trials = [trial for trial in manifest.trials() if trial.id in asked]
-        states = {
-            state.trial.id: state for state in read_states(conductor.folder, manifest, as_writer=True, only=trials)
-        }
+        states = {state.trial.id: state for state in read_states(session.folder, manifest, as_writer=True, only=trials)}
         if outcome.stopped:  # raised, since a sweeper that puts up with failed jobs would go on
             self._hold.conclude()
             raise FoldrunnerError(f"{outcome.stopped}. {unfinished(list(states.values()))}")
         return [job_return(job, [states[trial.id] for trial in job.trials], self._settings.metric) for job in jobs]
 
-    def _open(self, sweep_dir: str) -> Conductor:
+    def _open(self, sweep_dir: str) -> Session:
         options, policy, executor = self._settings.options, self._settings.policy, self._settings.executor
         return self._hold.take(
-            conduct(sweep_dir, options, policy, executor=executor, beside_others=True, continues=self._has_run_a_batch)
+            open_session(
+                sweep_dir, options, policy, executor=executor, beside_others=True, continues=self._has_run_a_batch
+            )
         )
 
     def _number(self, jobs: Sequence[Job], numbering: Numbering, first: int) -> None:
@@ -109,28 +109,28 @@ class _Hold(Callback):
     """Keeps the folder between batches. It is a callback because nothing else tells a launcher of the sweep's end."""
 
     def __init__(self) -> None:
-        self.conductor: Conductor | None = None
+        self.session: Session | None = None
         self._stack = contextlib.ExitStack()
 
-    def take(self, opening: contextlib.AbstractContextManager[Conductor]) -> Conductor:
-        self.conductor = self._stack.enter_context(opening)
-        return self.conductor
+    def take(self, opening: contextlib.AbstractContextManager[Session]) -> Session:
+        self.session = self._stack.enter_context(opening)
+        return self.session
 
     def release(self) -> None:
-        self.conductor = None
+        self.session = None
         self._stack.close()
 
     def conclude(self) -> None:
-        if self.conductor is None:
+        if self.session is None:
             return
         try:
-            snapshot = Snapshot(self.conductor.folder, as_writer=True)
-            publish_results(snapshot)
+            view = RunView(self.session.folder, as_writer=True)
+            publish_results(view)
         finally:
             self.release()
-        if snapshot.metric_names:
-            terminal().print(summary_view(snapshot))
-        for caveat in caveats(snapshot):
+        if view.metric_names:
+            terminal().print(summary_view(view))
+        for caveat in caveats(view):
             log.warning(caveat)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:

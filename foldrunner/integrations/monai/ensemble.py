@@ -11,11 +11,11 @@ import torch
 from monai.networks.utils import one_hot
 from monai.transforms.post.array import MeanEnsemble, VoteEnsemble
 
-from foldrunner.boundary import public
-from foldrunner.checks import choice
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest
+from foldrunner.options.checks import choice
+from foldrunner.options.public_api import public
 from foldrunner.results.run import Best, Run
-from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.states import TrialState
 
@@ -86,7 +86,7 @@ def load_ensemble(
         >>> probabilities = sliding_window_inference(images, (96, 96, 96), 4, ensemble)
     """
     ensemble = FoldEnsemble([], method, activation)
-    for state in _trials_of(Snapshot(RunFolder(run.dir if isinstance(run, Run) else run)), config):
+    for state in _trials_of(RunView(RunFolder(run.dir if isinstance(run, Run) else run)), config):
         network = build(state.params)
         if any(network is member for member in ensemble.members):
             raise ArgumentError("build gave the same network twice. It must make a new one at each call.")
@@ -100,14 +100,14 @@ def load_ensemble(
     return ensemble.eval()
 
 
-def _trials_of(snapshot: Snapshot, config: Best | str | None) -> list[TrialState]:
-    ids = list(snapshot.by_config)
+def _trials_of(view: RunView, config: Best | str | None) -> list[TrialState]:
+    ids = list(view.by_config)
     if config is None and len(ids) > 1:
         raise ArgumentError(f"The run has {len(ids):,} configs. Choose one, as in config=run.best('dice', mode='max').")
     chosen = config.config if isinstance(config, Best) else config or ids[0]
     if chosen not in ids:
         raise ArgumentError(f"The run has no config {chosen!r}. {suggest(chosen, ids)}")
-    states = snapshot.by_config[chosen]
+    states = view.by_config[chosen]
     if missing := [f"{state.trial.id} ({state.status})" for state in states if state.status != "done"]:
         raise FoldrunnerError(f"An ensemble needs all of a config's trials. Resume the run for {listing(missing)}.")
     return states

@@ -8,10 +8,10 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from foldrunner.boundary import public
-from foldrunner.checks import is_instance
 from foldrunner.errors import ArgumentError
 from foldrunner.integrations.monai.engine_state import EngineState
+from foldrunner.options.checks import is_instance
+from foldrunner.options.public_api import public
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.metrics import as_metrics, as_number
 from foldrunner.worker.trial import Trial, current_trial

@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from foldrunner.options.units import format_duration, format_number, format_size, plural
 from foldrunner.results.export import readable_summary
 from foldrunner.results.report.page import headline, page_content
-from foldrunner.results.snapshot import Snapshot
+from foldrunner.results.view import RunView
 from foldrunner.safe_text import printable
 from foldrunner.store.output import write_text
-from foldrunner.units import format_duration, format_number, format_size, plural
 
 if TYPE_CHECKING:
     import jinja2
@@ -37,12 +37,12 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def write_report(snapshot: Snapshot, path: str | os.PathLike[str] | None = None) -> Path:
-    page = _templates().get_template("report.html").render(page_content(snapshot))
-    return write_text(snapshot.folder.report_file if path is None else path, page)
+def write_report(view: RunView, path: str | os.PathLike[str] | None = None) -> Path:
+    page = _templates().get_template("report.html").render(page_content(view))
+    return write_text(view.folder.report_file if path is None else path, page)
 
 
-def notebook_table(snapshot: Snapshot) -> str:
+def notebook_table(view: RunView) -> str:
     template = _templates().get_template("notebook.html")
-    page = template.render(headline(snapshot), table=readable_summary(snapshot), most=_MOST_NOTEBOOK_ROWS)
+    page = template.render(headline(view), table=readable_summary(view), most=_MOST_NOTEBOOK_ROWS)
     return page.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent to the browser

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from foldrunner.options.units import GIB, MIB, format_size
 from foldrunner.results.report.charts import Line, LineChart, thinned, time_unit
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import OUT_OF_MEMORY
 from foldrunner.store.states import TrialState
 from foldrunner.store.timeline import Timeline
-from foldrunner.units import GIB, MIB, format_size
 
 _MOST_TRIALS = 12
 _MOST_ATTEMPTS = 12

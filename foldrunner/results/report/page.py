@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from foldrunner.options.units import format_metrics
 from foldrunner.results.caveats import caveats
 from foldrunner.results.report.curves import learning_curves
 from foldrunner.results.report.memory import memory_timelines
 from foldrunner.results.report.ranking import Ranking, rankings
 from foldrunner.results.report.schedule import schedule
-from foldrunner.results.snapshot import Snapshot
-from foldrunner.store.logs import last_lines
+from foldrunner.results.view import RunView
+from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
-from foldrunner.units import format_metrics
 
 _MOST_FAILURES = 30
 _MOST_TRIAL_ROWS = 1000
@@ -31,34 +31,34 @@ class Failure:
     log_tail: str
 
 
-def headline(snapshot: Snapshot) -> dict[str, Any]:
+def headline(view: RunView) -> dict[str, Any]:
     """What nobody should read a score without."""
     return {
-        "name": snapshot.folder.path.name,
-        "counts": Counter(state.status for state in snapshot.states),
-        "leaks": snapshot.manifest.audit.get("leaks", []),
-        "caveats": list(caveats(snapshot)),
+        "name": view.folder.path.name,
+        "counts": Counter(state.status for state in view.states),
+        "leaks": view.manifest.audit.get("leaks", []),
+        "caveats": list(caveats(view)),
     }
 
 
-def page_content(snapshot: Snapshot) -> dict[str, Any]:
-    manifest = snapshot.manifest
-    ranked = rankings(snapshot)
-    configs = _best_first(snapshot, ranked)
-    failed = _varied_first([state for state in snapshot.states if state.status in FAILED])
-    others = [state for config in configs for state in snapshot.by_config[config] if state.status not in FAILED]
+def page_content(view: RunView) -> dict[str, Any]:
+    manifest = view.manifest
+    ranked = rankings(view)
+    configs = _best_first(view, ranked)
+    failed = _varied_first([state for state in view.states if state.status in FAILED])
+    others = [state for config in configs for state in view.by_config[config] if state.status not in FAILED]
     ordered = [*failed, *others]
     colours = {config: str(position) for position, config in enumerate(configs[:_COLOURS])}
-    return headline(snapshot) | {
-        "snapshot": snapshot,
+    return headline(view) | {
+        "view": view,
         "manifest": manifest,
-        "split_count": len({state.trial.split.name for state in snapshot.states}),
-        "notices": snapshot.folder.writer().get("notices", []),
+        "split_count": len({state.trial.split.name for state in view.states}),
+        "notices": view.folder.writer().get("notices", []),
         "colours": colours,
         "rankings": ranked,
         "curves": learning_curves(ordered, colours),
         "memory": memory_timelines(ordered),
-        "schedule": schedule(snapshot.states, colours),
+        "schedule": schedule(view.states, colours),
         "failed_count": len(failed),
         "failures": [
             Failure(state, "\n".join(last_lines(state.latest.log, _LOG_LINES)) if state.latest else "")
@@ -70,8 +70,8 @@ def page_content(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _best_first(snapshot: Snapshot, ranked: list[Ranking]) -> list[str]:
-    return ranked[0].order if ranked else list(snapshot.by_config)
+def _best_first(view: RunView, ranked: list[Ranking]) -> list[str]:
+    return ranked[0].order if ranked else list(view.by_config)
 
 
 def _varied_first(failed: list[TrialState]) -> list[TrialState]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from foldrunner.results.report.charts import Axis, drawable
-from foldrunner.results.snapshot import Snapshot
 from foldrunner.results.tables import rankable_rows, summary_table
+from foldrunner.results.view import RunView
 
 _MOST_METRICS = 12
 _MOST_ROWS = 1000  # over all metrics
@@ -43,17 +43,17 @@ def is_cost(metric: str) -> bool:
     return "neg" not in words and any(_COSTS.fullmatch(word.lower()) for word in words)
 
 
-def rankings(snapshot: Snapshot) -> list[Ranking]:
+def rankings(view: RunView) -> list[Ranking]:
     by_metric = defaultdict(list)
-    metrics = snapshot.metric_names[:_MOST_METRICS]
-    for row in summary_table(snapshot, metrics).rows:
+    metrics = view.metric_names[:_MOST_METRICS]
+    for row in summary_table(view, metrics).rows:
         by_metric[row["metric"]].append(row)
-    return [_ranking(snapshot, metric, rows, _MOST_ROWS // len(metrics)) for metric, rows in by_metric.items()]
+    return [_ranking(view, metric, rows, _MOST_ROWS // len(metrics)) for metric, rows in by_metric.items()]
 
 
-def _ranking(snapshot: Snapshot, metric: str, rows: list[dict[str, Any]], most: int) -> Ranking:
+def _ranking(view: RunView, metric: str, rows: list[dict[str, Any]], most: int) -> Ranking:
     lowest_first = is_cost(metric)
-    complete = sorted(rankable_rows(snapshot, rows), key=lambda row: row["mean"], reverse=not lowest_first)
+    complete = sorted(rankable_rows(view, rows), key=lambda row: row["mean"], reverse=not lowest_first)
     ranked: list[tuple[int | None, dict[str, Any]]] = list(enumerate(complete, start=1))
     has_rank = {row["config"] for row in complete}
     unranked: list[tuple[int | None, dict[str, Any]]] = [(None, row) for row in rows if row["config"] not in has_rank]
@@ -63,7 +63,7 @@ def _ranking(snapshot: Snapshot, metric: str, rows: list[dict[str, Any]], most: 
         if len(ranked) > (room := most - len(unranked)):  # both ends, in case the guess at the direction is wrong
             ranked = ranked[: room - room // 5] + ranked[-(room // 5) :]
     shown = [
-        (rank, row, [state.result.metrics[metric] for state in snapshot.having(row["config"], metric)])
+        (rank, row, [state.result.metrics[metric] for state in view.having(row["config"], metric)])
         for rank, row in ranked + unranked
     ]
     # The interval of a config that lacks most of its splits can be so wide that it would flatten the others.

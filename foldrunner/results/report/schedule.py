@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from foldrunner.options.units import format_duration
 from foldrunner.results.report.charts import Axis, time_unit
 from foldrunner.results.report.memory import seconds_covered
 from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
-from foldrunner.units import format_duration
 
 _MOST_TRIALS = 1500  # more would be under a pixel wide
 _LONGEST_PAUSE_SECONDS = 60.0

@@ -1,4 +1,4 @@
-"""Brings `guest` to every Python process of a command or a GPU trial: scripts, torchrun ranks, subprocesses.
+"""Brings `child_hooks` to every Python process of a command or a GPU trial: scripts, torchrun ranks, subprocesses.
 
 This folder is on their PYTHONPATH. It may be any Python, with or without foldrunner installed.
 """
@@ -16,9 +16,9 @@ def _start() -> None:
             __import__("foldrunner")
         finally:
             del sys.path[0]
-        from foldrunner.worker.guest import move_in
+        from foldrunner.worker.child_hooks import install_hooks
 
-        move_in()
+        install_hooks()
 
     ours = sys.modules.pop(__name__)
     try:

@@ -1,0 +1,244 @@
+"""Packs a task and its data for another process, and says what their results depend on."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import os
+import pickle
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from foldrunner.capture import syntax
+from foldrunner.capture.digest import (
+    Digester,
+    captured_by,
+    closure_of,
+    is_found_by_name,
+    is_in_main,
+    secrets_in_environment,
+)
+from foldrunner.capture.globals import Globals
+from foldrunner.capture.script import Script, calling_line
+from foldrunner.capture.sources import ModuleFinder
+from foldrunner.errors import TaskError
+from foldrunner.store.records import Code, CodePart
+from foldrunner.system.project import is_project_file
+from foldrunner.worker import mapped
+from foldrunner.worker.payload import MainModule, Overlay, fill_main_function, new_main_function
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+)
+
+
+@dataclass(frozen=True)
+class Packed:
+    task: bytes
+    data: mapped.Chunks | None
+    code: Code
+    script: Script | None  # that trials replay
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any, packer: Packer, buffers: mapped.Buffers | None = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers and buffers.take)
+        self._maps = buffers is not None
+        self._packer = packer
+        self._secrets = secrets_in_environment()
+
+    def persistent_id(self, value: Any) -> str | None:
+        if type(value) is str:
+            return self._secrets.get(value)
+        return "" if value is os.environ else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, types.FunctionType)) and self._packer.is_replayed(value):
+            return NotImplemented
+        if isinstance(value, types.FunctionType) and self._packer.sends_main and is_in_main(value):
+            state = ({name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}, closure_of(value))
+            return new_main_function, (value.__code__,), state, None, None, fill_main_function
+        if isinstance(value, types.CodeType):
+            # cloudpickle replaces the file's name, without which a traceback shows neither file nor lines.
+            maker, parts = cloudpickle.Pickler.dispatch_table[types.CodeType](value)
+            return maker, tuple(value.co_filename if _is_nameless(part) else part for part in parts)
+        reduced = mapped.reduce_for_mapping(value) if self._maps else NotImplemented
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+def _is_nameless(part: object) -> bool:
+    return isinstance(part, str) and part == "<dynamic-code>"
+
+
+class _Discard:
+    def write(self, content: Any) -> None:
+        pass
+
+
+class Packer:
+    """Packs one task.
+
+    Args:
+        sends_main: `False` where the receiver has a `__main__` of its own, as a command has.
+        in_inputs: What will travel in the trials' inputs. A trial gets the globals that its classes and functions use.
+    """
+
+    def __init__(self, script: Script | None, *, sends_main: bool = True, in_inputs: Any = None) -> None:
+        self.sends_main = sends_main
+        self._in_inputs = in_inputs
+        self._script = script
+        self._main = vars(sys.modules["__main__"])
+        self._digester = Digester(self.is_replayed)
+        self._code: Code = {}
+        self._values: dict[str, Any] = {}  # of the globals that are sent
+
+    def is_replayed(self, value: Any) -> bool:
+        """Whether a trial has this function or class from its own replay of the script."""
+        return (
+            self._script is not None
+            and getattr(value, "__module__", None) == "__main__"
+            and is_found_by_name(value)
+            and self._script.rebuilds(value.__qualname__.partition(".")[0])
+        )
+
+    def pack(self, task: Any, data: Any, finder: ModuleFinder, *, with_data: bool = True) -> Packed:
+        """`task` may also be a `module:function` name. `with_data=False` sends only what the data's classes need."""
+        self._code["task"] = CodePart(self._digester.digest(task))
+        for name, value in captured_by(task).items():
+            if self._digester.digest(value) != self._code["task"].digest:
+                self._code[f"captured value {name}"] = CodePart(self._digester.digest(value))
+        task_names = set(self._digester.main_names)
+        if not _is_plain(data):
+            self._digester.digest(data)  # for the classes and functions in it
+        self._digester.digest(self._in_inputs)
+        self._require_guard()
+        reached = Globals(self._script, self._digester, lambda value: self._why_unsendable(value) is None)
+        reached.follow(task_names)
+        self._code |= reached.code
+        self._values = reached.rebound | reached.changed
+        self._require_importable(finder)
+
+        package = self._main.get("__package__")
+        if self._script:
+            self._digester.modules |= syntax.modules_imported(self._script.replayed, package)
+        source = self._script.source if self._script else None
+        main = MainModule(source, self._file(), package, self._cells(), reached.pinned)
+        overlay = Overlay(reached.rebound, reached.changed, reached.class_attributes, self._submodules())
+        self._code |= finder.project_code([*self._digester.modules, *overlay.submodules])
+        return Packed(
+            self._dump("The task", main, overlay, task),
+            self.pack_data(data) if with_data else None,
+            self._code,
+            self._script,
+        )
+
+    def pack_data(self, data: Any) -> mapped.Chunks | None:
+        buffers = mapped.Buffers()
+        return None if data is None else list(buffers.after(self._dump("The data", data, buffers=buffers)))
+
+    def pack_input(self, value: Any, subject: str) -> bytes:
+        """One trial's own input, in the format of data."""
+        buffers = mapped.Buffers()
+        return b"".join(buffers.after(self._dump(subject, value, buffers=buffers)))
+
+    def _file(self) -> str | None:
+        return self._script.file if self._script else self._main.get("__file__")
+
+    def _require_guard(self) -> None:
+        line = calling_line()
+        if self._script is None or line is None or self._script.is_guarded(line):
+            return
+        settings = [statement for statement in self._script.settings if (statement.end_lineno or 0) < line]
+        if settings or self._digester.main_names or self._digester.main_code:
+            raise TaskError(
+                f"{self._script.file}, line {line}: run_folds() is reached outside a __main__ guard. Each trial "
+                "runs the script's top level again, and would start a run of its own. Put the call under:\n\n"
+                '    if __name__ == "__main__":'
+            )
+        self._script = None  # a trial needs nothing of it
+
+    def _require_importable(self, finder: ModuleFinder) -> None:
+        for name in sorted(self._digester.modules - {"__main__"}):
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if is_project_file(file) and finder.find(name.partition(".")[0]) is None:
+                raise TaskError(
+                    f"The task needs the module {name!r} ({file}), which a new process could not import. "
+                    "Put its folder on sys.path."
+                )
+
+    def _submodules(self) -> list[str]:
+        """`import a.b` under the guard binds only `a`, so a trial would lack `a.b`."""
+        attributes = {
+            name for code in self._digester.main_code for one in syntax.nested_code(code) for name in one.co_names
+        }
+        queue = [value.__name__ for value in self._values.values() if isinstance(value, types.ModuleType)]
+        found: list[str] = []
+        while queue:
+            package = queue.pop()
+            inner = [name for name in (f"{package}.{one}" for one in sorted(attributes)) if sys.modules.get(name)]
+            found += inner
+            queue += inner
+        return found
+
+    def _cells(self) -> dict[str, list[str]]:
+        files = {code.co_filename for code in self._digester.main_code}
+        return {
+            file: lines for file in sorted(files) if not os.path.exists(file) and (lines := linecache.getlines(file))
+        }
+
+    def _why_unsendable(self, value: Any) -> Exception | None:
+        try:
+            _Pickler(_Discard(), self).dump(value)
+        except Exception as error:
+            return error
+        return None
+
+    def _dump(self, subject: str, *values: Any, buffers: mapped.Buffers | None = None) -> bytes:
+        buffer = io.BytesIO()
+        pickler = _Pickler(buffer, self, buffers)
+        try:
+            for value in values:
+                pickler.dump(value)
+        except Exception as error:
+            raise TaskError(self._explain(subject, error, values[-1])) from None
+        return buffer.getvalue()
+
+    def _explain(self, subject: str, error: Exception, whole: Any) -> str:
+        suspects = [*captured_by(whole).items(), *self._values.items(), *self._digester.named_values]
+        suspects += getattr(getattr(whole, "__self__", whole), "__dict__", {}).items()
+        culprit = "it"
+        for name, value in sorted(suspects, key=lambda pair: isinstance(pair[1], (type, types.FunctionType))):
+            if (reason := self._why_unsendable(value)) and str(reason) == str(error):
+                culprit = f"{name!r} (of type {type(value).__name__})"
+                break
+        return (
+            f"{subject} cannot be sent to a new process, because {culprit} cannot be pickled: {error}. "
+            "Create locks, open files, connections and generators inside the task."
+        )
+
+
+def _is_plain(data: Any) -> bool:
+    """A quick way past a long list of paths and numbers, or a large array."""
+    if type(data) is np.ndarray:
+        return not data.dtype.hasobject
+
+    class Plain(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            raise TypeError
+
+    try:
+        Plain(_Discard(), protocol=4).dump(data)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,76 @@
+"""`splits`: the audit and balance of a data list's splits, without running anything."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from foldrunner.cli.json_output import print_json
+from foldrunner.data.datalists import paths
+from foldrunner.data.split_export import choose_format, export_splits
+from foldrunner.errors import ArgumentError
+from foldrunner.observers.terminal import plain, terminal
+from foldrunner.observers.terminal.narrow_tables import Table
+from foldrunner.options.run_options import Splitting
+from foldrunner.options.units import plural
+from foldrunner.plan.build import SplitData, split_data
+from foldrunner.safe_text import encodable
+
+
+def show_splits(
+    data: Path, splitting: Splitting, export: Path | None, export_format: str | None, as_json: bool
+) -> None:
+    if export_format and not export:
+        raise ArgumentError("--format is the format of an export. Name the file with --export.")
+    file_format = choose_format(export, export_format) if export else ""
+    for source in (data, str(splitting.cv)):
+        if export and os.path.exists(export) and os.path.exists(source) and export.samefile(source):
+            raise ArgumentError(f"--export would overwrite {source}, which is being read. Name another file.")
+
+    made = split_data(data, splitting)
+    if export:
+        export_splits(made.cases, made.division, export, file_format)
+    if as_json:
+        counts = {"cases": made.cases.count, "splits": len(made.division.sides)}
+        print_json(counts | {"source": made.division.source} | made.audit)
+        return
+    _print_audit(made, has_groups=splitting.groups is not None)
+    if export:
+        _say(f"Wrote {export} ({file_format}).")
+        if made.cases.datalist and file_format != "nnunet" and export.absolute().parent != made.cases.datalist.root:
+            _say(f"Relative paths in it still start at {made.cases.datalist.root}.")
+
+
+def _say(text: str, style: str = "") -> None:
+    terminal().print(plain(encodable(text), style), soft_wrap=True)
+
+
+def _print_audit(made: SplitData, has_groups: bool) -> None:
+    audit, splits = made.audit, len(made.division.sides)
+    _say(f"{plural(made.cases.count, 'case')} in {plural(splits, 'split')}, from {made.division.source}.\n")
+    terminal().print(_balance_table(audit["balance"], made.division.repeats > 1))
+    if splits > len(audit["balance"]):
+        _say(f"and {splits - len(audit['balance']):,} more")
+    _say("")
+    for leak in audit["leaks"]:
+        _say(f"Leak: {leak}", "red")
+    if made.is_apart:
+        _say(f"No case {'or group ' if has_groups else ''}is on both sides of a split.", "green")
+    for warning in audit["warnings"]:
+        _say(f"Warning: {warning}", "yellow")
+    if note := paths.note_on_absent_images(made.cases.datalist):
+        _say(f"Note: {note}")
+
+
+def _balance_table(balance: list[dict[str, Any]], repeated: bool) -> Table:
+    keys = ["repeat"] * repeated + ["fold", "train", "val", "train_groups", "val_groups"]
+
+    def classes(row: dict[str, Any]) -> str:
+        return encodable(", ".join(f"{name}: {count}" for name, count in row["val_classes"].items()))
+
+    return Table(
+        [*(key.replace("_", " ") for key in keys), "val classes"],
+        ([*(row[key] for key in keys), classes(row)] for row in balance),
+        flexible=("val classes",),
+    )

@@ -1,0 +1,1 @@
+"""Data lists, cases, splits and the leakage audit."""

@@ -1,0 +1,232 @@
+"""One view of every kind of data that `run_folds` takes."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foldrunner.capture.digest import Digester
+from foldrunner.capture.syntax import short_hash
+from foldrunner.data.alignment import align
+from foldrunner.data.datalists import DataList, read_datalist
+from foldrunner.data.datalists.paths import resolved_rows
+from foldrunner.data.names import is_id_name, quoted, simplified
+from foldrunner.errors import DataError, suggest
+from foldrunner.options.checks import is_instance
+from foldrunner.options.spelling import spell
+from foldrunner.worker.subsets import take
+
+CASE_DIGEST_LENGTH = 8
+_MOST_CASE_DIGESTS = 20_000
+_WIDE = 50  # columns, beyond which whole numbers are features too
+
+
+class Cases:
+    def __init__(self, data: Any) -> None:
+        self.datalist: DataList | None = None
+        self.warnings: list[str] = []  # about the list, and about what was matched with its cases
+        if isinstance(data, (str, bytes, os.PathLike)):
+            self.datalist = read_datalist(data)
+            self.warnings += self.datalist.warnings
+            data = resolved_rows(self.datalist)
+        if isinstance(data, Mapping) or not hasattr(data, "__getitem__"):
+            raise DataError(
+                "data must be the path of a data list, or a sequence, array, DataFrame or map-style dataset with "
+                f"one item per case, not a {type(data).__name__}."
+            )
+        self.data = data
+        try:
+            self.count = int(data.shape[0]) if hasattr(data, "tocsr") else len(data)
+        except TypeError:
+            raise DataError(f"data is a {type(data).__name__} without a length, so it cannot be split.") from None
+        if self.count == 0:
+            raise DataError("data is empty. If it comes from a file pattern, check the path.")
+        self._is_frame = is_instance(data, "pandas", "DataFrame")
+
+    @cached_property
+    def rows(self) -> Any:
+        """The cases as they are listed, without loading or transforming any. `None` if that cannot be had."""
+        data = self.data
+        if self.datalist:
+            return self.datalist.rows
+        if is_instance(data, "monai.data", "Dataset"):
+            data = getattr(data, "data", None)
+            return data if isinstance(data, (list, tuple)) and len(data) == self.count else None
+        if self._is_frame:
+            return [dict(zip(data.columns, row, strict=True)) for row in data.itertuples(index=False, name=None)]
+        if is_instance(data, "pandas", "Series"):
+            return data.tolist()
+        return data if isinstance(data, (list, tuple, range, np.ndarray)) else None
+
+    def _each(self) -> Iterable[Any]:
+        rows = self.data if self.datalist else self.rows
+        return (self.data[index] for index in range(self.count)) if rows is None else rows
+
+    def place(self, index: int) -> str:
+        """Where the user finds this case."""
+        return f"{self.datalist.path}, {self.datalist.place(index)}" if self.datalist else f"Case {index}"
+
+    def some(self, indices: Sequence[int] | NDArray[Any], most: int = 3) -> str:
+        """The first few of these cases, for a message."""
+        place = self.datalist.place if self.datalist else "case {}".format
+        rest = f", and {len(indices) - most:,} more" if len(indices) > most else ""
+        return ", ".join(place(index) for index in indices[:most]) + rest
+
+    @cached_property
+    def columns(self) -> list[Any]:
+        if self._is_frame:
+            return list(self.data.columns)
+        if isinstance(self.data, np.ndarray) and self.data.dtype != object:
+            return list(self.data.dtype.names or ())
+        rows = () if self.rows is None or isinstance(self.rows, range) else self.rows
+        return list(dict.fromkeys(key for row in rows if isinstance(row, Mapping) for key in row))
+
+    def find_column(self, name: str) -> Any:
+        return _matching(name, self.columns)
+
+    def column(self, name: Any, absent: Any = None) -> list[Any]:
+        if self._is_frame:
+            return list(self.data.iloc[:, self.columns.index(name)].tolist())
+        if isinstance(self.data, np.ndarray) and self.data.dtype.names:
+            return list(self.data[name].tolist())
+        return [row.get(name, absent) if isinstance(row, Mapping) else None for row in self.rows]
+
+    @cached_property
+    def telling_columns(self) -> list[Any]:
+        """Those that may name a file, a subject or a fold. A large table is spared the walk through the others."""
+        if self._is_frame:
+            first = self.data.iloc[:1].astype(object).to_numpy()[0]
+        elif self.columns and isinstance(self.rows[0], Mapping):
+            first = [self.rows[0].get(name) for name in self.columns]
+        else:
+            return self.columns
+        telling = []
+        for name, value in zip(self.columns, first, strict=True):
+            is_fraction = isinstance(value, (float, np.floating)) and value % 1 > 0
+            is_feature = is_fraction or (isinstance(value, numbers.Number) and len(self.columns) > _WIDE)
+            if not is_feature or is_id_name(name) or re.search("(?i)fold|split|test|val", str(name)):
+                telling.append(name)
+        return telling
+
+    def values(self, source: Any, argument: str, absent: Any = None) -> list[Any]:
+        """One value per case, from a column name, a function of one case, or a sequence.
+
+        A case that lacks the named key has the value `absent`.
+        """
+        if isinstance(source, str):
+            values = self._named(source, argument, absent)
+        elif callable(source):
+            values = []
+            for index, case in enumerate(self._each()):
+                try:
+                    values.append(source(case))
+                except Exception as error:
+                    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # the user's frames
+                    raise DataError(f"{self.place(index)}: the {argument} function failed with {error!r}") from error
+        elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1) > 0:
+            if len(source) != self.count:
+                raise DataError(f"{argument} has {len(source)} values, but the data has {self.count} cases.")
+            source = self.aligned(source, argument)
+            values = list(source.to_numpy() if is_instance(source, "pandas", "DataFrame") else source)
+        else:
+            raise DataError(
+                f"{argument} must be a column name, a sequence or a function of one case, not {quoted(source)}."
+            )
+        values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+        if missing := [index for index, value in enumerate(values) if is_missing(value)]:
+            wanted = spell(argument, source, quoted) if isinstance(source, str) else argument
+            more = f" It is the first of {len(missing):,} such cases." if len(missing) > 1 else ""
+            raise DataError(f"{self.place(missing[0])} has no value for {wanted}.{more} Fill it in, or drop the case.")
+        return values
+
+    def aligned(self, values: Any, argument: str) -> Any:
+        """One value per case, in the cases' order if both have a pandas index."""
+        values, doubt = align(values, self.data, spell(argument))
+        if doubt and doubt not in self.warnings:
+            self.warnings.append(doubt)
+        return values
+
+    def _named(self, name: str, argument: str, absent: Any) -> list[Any]:
+        given = spell(argument, name, quoted)
+        if (column := self.find_column(name)) is not None:
+            if self.columns.count(column) > 1:
+                raise DataError(f"{given} names several columns of the data. Rename all but one.")
+            return self.column(column, absent)
+        if self.columns:
+            owner = self.datalist.path if self.datalist else "the data"
+            raise DataError(f"{given} is not a column of {owner}. {suggest(name, self.columns)}")
+        if self.rows is None and isinstance(first := self.data[0], Mapping):
+            if (key := _matching(name, list(first))) is None:
+                raise DataError(f"{given} is not a key of the cases. {suggest(name, first)}")
+            return [case.get(key) for case in self._each()]
+        raise DataError(f"{given} names a column, but the cases have none. Pass one value per case.")
+
+    def digests(self) -> tuple[str, str]:
+        """Of the whole, and of each case in a row if there are few enough."""
+        digester = Digester(is_replayed=lambda value: getattr(value, "__module__", "") == "__main__")
+
+        def digest(value: Any) -> str:
+            try:
+                return short_hash(json.dumps(value, sort_keys=True))
+            except (TypeError, ValueError):
+                return digester.digest(value)
+
+        rows = self.rows if self.count <= _MOST_CASE_DIGESTS else None
+        each = "".join(digest(row)[:CASE_DIGEST_LENGTH] for row in (() if rows is None else rows))
+        return digest(self.datalist.rows if self.datalist else self.data), each
+
+    @property
+    def file_format(self) -> str:
+        if self.datalist:
+            return self.datalist.format
+        return "csv" if self._is_frame else "json"
+
+    def file_content(self, indices: Sequence[int]) -> bytes:
+        """These cases, for a command to read. Values stay exactly as they are, since no spreadsheet opens this."""
+        if self._is_frame:
+            return str(self.data.iloc[list(indices)].to_csv(index=False)).encode()
+        chosen = take(self.data if self.datalist or self.rows is None else self.rows, list(indices))
+        if self.file_format == "json":
+            try:
+                return json.dumps(list(chosen), default=_for_json, indent=1).encode()
+            except TypeError as error:
+                raise DataError(f"{{train}} and {{val}} are JSON files, which cannot hold a case: {error}.") from None
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(chosen)
+        return text.getvalue().encode()
+
+
+def is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, (float, np.floating)):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def _matching(name: str, columns: list[Any]) -> Any:
+    """The column of this name, else the one that differs only in letter case and spaces, else `None`."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if simplified(column) == simplified(name) != ""]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise DataError(f"{{train}} and {{val}} are JSON files, which cannot hold a case's {type(value).__name__}.")

@@ -1,0 +1,130 @@
+"""Finds a table's row of column names, and notices when it has none, which would cost it its first case."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from foldrunner.data.datalists import columns
+from foldrunner.data.datalists.model import Line
+from foldrunner.data.names import is_file_name, is_fold_name, is_id_name, simplified
+from foldrunner.errors import DataError
+
+MOST_TITLE_ROWS = 50
+SAMPLE_ROWS = 200
+MONAI_KEYS = ("image", "label")
+
+
+def has_known_header(lines: list[Line]) -> bool:
+    return _has_known_name(lines[find_header(lines)])
+
+
+def _has_known_name(line: Line) -> bool:
+    return any(
+        simplified(cell) in MONAI_KEYS or is_fold_name(cell) or is_id_name(cell)
+        for cell in line.cells
+        if not re.search(r"\d|:$", cell)
+    )
+
+
+def has_values(line: Line) -> bool:
+    return any(is_file_name(cell) or re.search(r"\d", cell) for cell in line.cells)
+
+
+def find_header(lines: list[Line]) -> int:
+    """A title is narrower than the table. Of the wide rows without values, the fullest holds the names."""
+    sample = lines[:SAMPLE_ROWS]
+    width = sorted(line.filled for line in sample[len(sample) // 2 :])[len(sample) // 4]
+    wide = [at for at, line in enumerate(lines[:MOST_TITLE_ROWS]) if line.filled > width / 2 or _is_indexed(line)]
+    if not wide:
+        return 0
+    best = wide[0]
+    for at in wide[1:]:
+        line, rival = lines[at], lines[best]
+        if any(is_file_name(cell) or columns.is_number(cell) for cell in line.cells):
+            continue
+        is_fuller = line.filled > rival.filled + _is_indexed(rival)
+        starts_block = line.number > lines[at - 1].number + 1 and not has_values(line)
+        known, rival_known = _has_known_name(line), _has_known_name(rival)
+        if (is_fuller and (known or not rival_known)) or (starts_block and known and not rival_known):
+            best = at
+    return best
+
+
+def _is_indexed(line: Line) -> bool:
+    """pandas and R leave the name of their first column empty."""
+    return len(line.cells) > 1 and not line.cells[0] and all(line.cells[1:])
+
+
+def check_header(path: Path, header: Line, body: list[Line]) -> list[str]:
+    """Refuses a header that is surely a case, and gives a warning for one that may be."""
+    if header.cells == ["", *map(str, range(len(header.cells) - 1))]:  # what pandas calls unnamed columns
+        return []
+    finding = f"{path}, row {header.number} looks like a case, not like column names: {header.shown()}."
+    remedy = "Put a row with a name for every column above the cases."
+    fits = _fits_among_cases(header, body[:SAMPLE_ROWS])
+    names = list(filter(None, header.cells))
+    if _is_twin_of_case(header, body[0]) or (fits and len(set(names)) < len(names)):
+        raise DataError(f"{finding} {remedy}")
+    return [f"{finding} It is taken as the names, and so is in no split. {remedy}"] if fits else []
+
+
+def _is_twin_of_case(header: Line, first: Line) -> bool:
+    def is_alike(name: str, value: str) -> bool:
+        shape = re.sub(r"\d", "0", name)
+        return "0" in shape and shape == re.sub(r"\d", "0", value)
+
+    pairs = list(zip(header.cells, first.cells, strict=False))
+    has_file = any(is_file_name(name) and Path(name).suffix == Path(value).suffix for name, value in pairs)
+    return has_file or (not _has_known_name(header) and any(is_alike(*pair) for pair in pairs))
+
+
+def _fits_among_cases(header: Line, sample: list[Line]) -> bool:
+    """Whether a cell is like the values below it, and none is a known name, or a word above numbers or files."""
+    if _is_indexed(header):
+        return False
+    are_numbers_names = _is_scale([cell for cell in header.cells if columns.is_number(cell)])
+    fits = False
+    for position, name in enumerate(header.cells):
+        below = {line.cell(position) for line in sample}
+        kinds = {kind_of(cell) for cell in below if not columns.is_missing(cell)}
+        kind = kind_of(name)
+        if columns.is_missing(name) or not kinds:
+            continue
+        is_known = _has_known_name(Line(header.number, [name])) and name not in below
+        if is_known or (kind == "words" and kind not in kinds):
+            return False
+        if kind == "number":
+            fits |= kinds == {kind} and not are_numbers_names
+        elif kind == "file":
+            fits |= kind in kinds
+        else:
+            fits |= name in below or (kind == "code" and _shape(name) in map(_shape, below))
+    return fits
+
+
+def _is_scale(numbers: list[str]) -> bool:
+    """Numbers can name columns: years, wavelengths, or the 0, 1, 2 of pandas."""
+    if not all(re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) for text in numbers):
+        return False
+    steps = np.diff([float(text) for text in numbers])
+    if len(steps) < 2:
+        return len(steps) == 1 and bool(steps[0] == 1)
+    if len(steps) < 5:  # so few values of a case may be in order by chance
+        return bool(steps[0] > 0 and np.allclose(steps, steps[0]))
+    return bool((steps > 0).all() or (steps < 0).all())
+
+
+def kind_of(cell: str) -> str:
+    """Coarse enough that the cells of one column are mostly of one kind."""
+    if columns.is_number(cell):
+        return "number"
+    if is_file_name(cell) or any(map(is_file_name, cell.split())):
+        return "file"
+    return "code" if re.search(r"\d", cell) else "words"
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"-?\d+(\.\d+)?", "0", cell)

@@ -1,0 +1,98 @@
+"""Writing a data list's splits for a spreadsheet, Auto3DSeg or nnU-Net."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from foldrunner.data.cases import Cases
+from foldrunner.data.datalists.model import Row
+from foldrunner.data.identity import case_ids
+from foldrunner.data.names import is_fold_name
+from foldrunner.data.splits import Division
+from foldrunner.errors import ArgumentError, DataError
+from foldrunner.options.checks import choice
+from foldrunner.safe_text import without_formula
+from foldrunner.store.output import write_text
+
+
+def choose_format(path: Path, given: str | None) -> str:
+    if given is not None:
+        return choice(given.lower().replace("-", ""), "--format", tuple(_WRITERS))
+    if path.suffix.lower() == ".csv":
+        return "csv"
+    if path.suffix.lower() == ".json":
+        return "nnunet" if path.stem.lower() == "splits_final" else "auto3dseg"
+    raise ArgumentError(f"The name {path.name!r} does not tell the format. Add --format csv, auto3dseg or nnunet.")
+
+
+def export_splits(cases: Cases, division: Division, path: Path, file_format: str) -> None:
+    write_text(path, _WRITERS[file_format](cases, division))
+
+
+def _fold_of_each(cases: Cases, division: Division) -> list[int] | None:
+    """`None` unless one number per case says it all: each is validated once, and trained on otherwise."""
+    folds = np.full(cases.count, -1)
+    for number, (train, val) in enumerate(division.sides):
+        if (folds[val] >= 0).any() or not np.array_equal(np.sort(np.r_[train, val]), np.arange(cases.count)):
+            return None
+        folds[val] = number
+    return None if (folds < 0).any() else [int(fold) for fold in folds]
+
+
+def _without_folds(cases: Cases) -> list[Row]:
+    old = {name for name in cases.columns if is_fold_name(name)}
+    return [{key: value for key, value in row.items() if key not in old} for row in cases.rows]
+
+
+def _as_csv(cases: Cases, division: Division) -> str:
+    names = [name for name in cases.columns if not is_fold_name(name)]
+    cells = [[without_formula(row.get(name)) for name in names] for row in cases.rows]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    if folds := _fold_of_each(cases, division):
+        writer.writerow([*map(without_formula, names), "fold"])
+        writer.writerows([*row, fold] for row, fold in zip(cells, folds, strict=True))
+        return text.getvalue()
+    added = ("repeat", "fold", "side")
+    writer.writerow([*added, *(without_formula(f"case_{name}" if name in added else name) for name in names)])
+    for split, sides in zip(division.splits, division.sides, strict=True):
+        for side, indices in zip(("train", "val"), sides, strict=True):
+            writer.writerows([split.repeat, split.fold, side, *cells[index]] for index in indices)
+    return text.getvalue()
+
+
+def _as_auto3dseg(cases: Cases, division: Division) -> str:
+    if "image" not in cases.columns:
+        raise DataError("Auto3DSeg needs each case's file under 'image'. Give that column this name.")
+    rows = _without_folds(cases)
+    if folds := _fold_of_each(cases, division):
+        document = {"training": [row | {"fold": fold} for row, fold in zip(rows, folds, strict=True)]}
+    elif len(division.sides) == 1:
+        train, val = division.sides[0]
+        document = {"training": [rows[index] for index in train], "validation": [rows[index] for index in val]}
+    else:
+        raise DataError(
+            "Auto3DSeg gives each case one fold, which cannot express repeats or these splits. Export csv or nnunet."
+        )
+    if cases.datalist and cases.datalist.test_rows:
+        document["testing"] = cases.datalist.test_rows
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _as_nnunet(cases: Cases, division: Division) -> str:
+    ids = case_ids(cases)
+    splits = [{"train": [ids[at] for at in train], "val": [ids[at] for at in val]} for train, val in division.sides]
+    return json.dumps(splits, indent=2) + "\n"
+
+
+_WRITERS: dict[str, Callable[[Cases, Division], str]] = {
+    "csv": _as_csv,
+    "auto3dseg": _as_auto3dseg,
+    "nnunet": _as_nnunet,
+}

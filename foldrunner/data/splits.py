@@ -1,0 +1,271 @@
+"""From `cv`, `groups` and `stratify` to splits."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import numbers
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foldrunner.data import folds as own
+from foldrunner.data.cases import Cases
+from foldrunner.data.names import quoted
+from foldrunner.data.splitfile import read_splits_file
+from foldrunner.errors import ArgumentError, DataError
+from foldrunner.options.checks import whole_number
+from foldrunner.options.spelling import spell
+from foldrunner.options.units import plural
+from foldrunner.plan.configs import MAX_TRIALS, limit_trials
+from foldrunner.store.records import SplitInfo
+
+Indices = NDArray[np.int64]
+_DEFAULT_FOLDS = 5
+_MAX_INDICES = 200_000_000  # 1.5 GiB
+
+
+@dataclass(frozen=True)
+class Split:
+    repeat: int
+    fold: int
+    train: Indices | None = None
+    val: Indices | None = None
+
+    def info(self, run_seed: int) -> SplitInfo:
+        # 31 bits, which every library accepts as a seed.
+        seed = int(hashlib.sha256(f"{run_seed}/{self.repeat}/{self.fold}".encode()).hexdigest()[:8], 16) >> 1
+        if self.train is None or self.val is None:
+            return SplitInfo(self.repeat, self.fold, seed)
+        content = self.train.astype("<i8").tobytes() + b"/" + self.val.astype("<i8").tobytes()
+        digest = hashlib.sha256(content).hexdigest()[:16]
+        return SplitInfo(self.repeat, self.fold, seed, len(self.train), len(self.val), digest)
+
+
+def splits_without_data(cv: Any, repeats: int, configs: int) -> list[Split]:
+    if cv is not None and not isinstance(cv, numbers.Integral):
+        raise ArgumentError("Without data, cv can only be a number of folds. Pass the cases as data.")
+    folds = 1 if cv is None else whole_number(cv, "cv")
+    limit_trials(configs, folds * repeats)
+    return [Split(repeat, fold) for repeat in range(repeats) for fold in range(folds)]
+
+
+@dataclass(frozen=True)
+class Division:
+    """The splits of some data, and how they came about."""
+
+    sides: list[tuple[Indices, Indices]]
+    repeats: int
+    source: str
+    is_holdout: bool  # the data sets its validation cases apart, so the others are not meant to be validated
+    is_drawn: bool  # here, so that no script can know them from the data alone
+    warnings: list[str] = field(default_factory=list)
+    column: Any = None  # that the splits come from
+
+    def named_sides(self) -> Iterator[tuple[str, Indices, Indices]]:
+        for split, (train, val) in zip(self.splits, self.sides, strict=True):
+            yield f"fold {split.fold}" + (f" of repeat {split.repeat}" if self.repeats > 1 else ""), train, val
+
+    @property
+    def splits(self) -> list[Split]:
+        folds = len(self.sides) // self.repeats
+        return [Split(*divmod(number, folds), *pair) for number, pair in enumerate(self.sides)]
+
+
+def divide(
+    cases: Cases, cv: Any, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int, configs: int
+) -> Division:
+    given = _given(cases, cv)
+    pairs: Iterable[Any]
+    expected = 1
+    if given is None and (cv is None or isinstance(cv, numbers.Number)):
+        folds = whole_number(_DEFAULT_FOLDS if cv is None else cv, "cv", least=2)
+        limit_trials(configs, folds * repeats)
+        name = ("Stratified" if classes is not None else "") + ("Group" if groups is not None else "") + "KFold"
+        source, pairs = f"{name} with seed {seed}", _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
+        _limit_indices(min(folds, cases.count) * repeats * cases.count, source)
+    elif repeats != 1:
+        raise ArgumentError(
+            f"{spell('repeats', repeats)} needs {spell('cv')} to be a number of folds: "
+            f"the splits from {given.source if given else 'a splitter'} cannot be drawn again."
+        )
+    elif given:
+        source, pairs = given.source, given.pairs
+        _limit_indices(given.listed, source)
+    else:
+        source, pairs = type(cv).__name__, _split(cv, _features(cases), groups, classes)
+        repeats = getattr(cv, "n_repeats", 1)
+        expected = _foreseen_splits(cv, cases, groups)
+        limit_trials(configs, expected)
+
+    sides, indices = [], 0
+    for number, pair in enumerate(itertools.islice(pairs, MAX_TRIALS + 1)):
+        limit_trials(configs, number + 1)
+        sides.append(_checked_pair(pair, f"Split {number} from {source}", cases))
+        indices += sum(map(len, sides[-1]))
+        _limit_indices(indices * expected if number == 0 else indices, source)
+    if not sides:
+        raise DataError("cv gave no splits. A generator of splits can be used only once.")
+
+    notes = list(given.warnings) if given else []
+    if (cv is not None or not given) and (ignored := own.overridden_folds(cases, sides, source, not given)):
+        notes.append(ignored)
+    if given and classes is not None:
+        notes.append(
+            f"stratify does not change the splits from {source}: their balance is only checked. "
+            "To draw stratified folds, pass a number as cv."
+        )
+    is_repeated = isinstance(repeats, int) and repeats > 0 and len(sides) % repeats == 0
+    is_holdout, column = (given.is_holdout, given.column) if given else (False, None)
+    return Division(sides, repeats if is_repeated else 1, source, is_holdout, not given, notes, column)
+
+
+def _limit_indices(count: int, source: str) -> None:
+    if count > _MAX_INDICES:
+        raise DataError(f"The splits from {source} list over {_MAX_INDICES:,} cases in all. Use fewer folds.")
+
+
+def _foreseen_splits(splitter: Any, cases: Cases, groups: list[Any] | None) -> int:
+    """How many there are at least. Only known splitters are asked: their first split is about as large as any."""
+    if not type(splitter).__module__.startswith(("sklearn.", "foldrunner.")):
+        return 1
+    try:
+        return int(splitter.get_n_splits(range(cases.count), None, None if groups is None else group_labels(groups)))
+    except (ValueError, TypeError):  # splitting fails too, and says why
+        return 1
+
+
+def _given(cases: Cases, cv: Any) -> own.Given | None:
+    """The splits that exist already. `None` if they are to be drawn."""
+    if cv is None and cases.datalist and cases.datalist.splits_file:
+        return read_splits_file(cases.datalist.splits_file, cases)
+    if cv is None:
+        return own.own_folds(cases)
+    if isinstance(cv, str) and (cases.find_column(cv) is not None or not _is_meant_as_path(cv)):
+        return own.from_column(cases, cv)
+    if isinstance(cv, (str, os.PathLike)):
+        return read_splits_file(cv, cases)
+    if isinstance(cv, numbers.Number) or (hasattr(cv, "split") and not isinstance(cv, (type, bytes))):
+        return None
+    if isinstance(cv, Iterable) and not isinstance(cv, (bytes, Mapping)):
+        return own.Given("cv", cv, listed=_listed_in(cv))
+    raise ArgumentError(
+        "cv must be a number, a splitter such as KFold(5), a column name, a splits file or (train, val) pairs, "
+        f"not {quoted(cv)}."
+    )
+
+
+def _listed_in(pairs: Iterable[Any]) -> int:
+    """Ranges take no memory until they become arrays."""
+    listed = 0
+    for pair in pairs if isinstance(pairs, Sequence) else ():
+        if isinstance(pair, Sequence):
+            listed += sum(len(side) for side in pair if isinstance(side, range))
+    return listed
+
+
+def _is_meant_as_path(text: str) -> bool:
+    return os.sep in text or text.lower().endswith((".json", ".pkl", ".csv")) or os.path.isfile(text)
+
+
+def group_labels(values: list[Any]) -> NDArray[Any]:
+    """As scikit-learn would see them, except that mixed types and tuples become text: 7 and "7" are one group."""
+    kinds = {type(value) for value in values}
+    return np.asarray(values if kinds <= {int, float, bool} else [str(value) for value in values])
+
+
+def _class_labels(values: list[Any]) -> NDArray[Any]:
+    """Several labels per case stay a matrix, which multi-label splitters take."""
+    is_matrix = all(isinstance(value, list) for value in values) and len(set(map(len, values))) == 1
+    return np.asarray(values) if is_matrix else group_labels(values)
+
+
+def _shuffled(
+    name: str, count: int, folds: int, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int
+) -> Iterator[Any]:
+    units, noun = (count, "case") if groups is None else (len(np.unique(group_labels(groups))), "group")
+    if units < folds:
+        raise DataError(
+            f"{spell('cv', folds)} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds."
+        )
+    if classes is not None and (at := next((at for at, value in enumerate(classes) if is_measure(value)), -1)) >= 0:
+        raise DataError(f"stratify needs classes, but case {at} has {classes[at]}. Put the values into bins first.")
+    from sklearn import model_selection
+
+    generator = np.random.RandomState(seed)
+    for _ in range(repeats):
+        splitter = getattr(model_selection, name)(folds, shuffle=True, random_state=generator)
+        yield from _split(splitter, np.zeros(count), groups, classes)
+
+
+def is_measure(value: Any) -> bool:
+    return isinstance(value, float) and not value.is_integer()
+
+
+def _features(cases: Cases) -> Any:
+    """What a splitter gets as `X`. A dataset gives way to its list or to positions, so that nothing is loaded."""
+    if hasattr(cases.data, "shape") or cases.datalist:
+        return cases.data
+    return np.arange(cases.count) if cases.rows is None else cases.rows
+
+
+def _split(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
+    name = type(splitter).__name__
+    if "Stratified" in name and classes is None:
+        raise ArgumentError(f"{name} needs each case's class. Pass it as stratify.")
+    if "Group" in name and groups is None:
+        raise ArgumentError(f"{name} needs each case's group. Pass it as groups.")
+    labels = None if classes is None else _class_labels(classes), None if groups is None else group_labels(groups)
+
+    def start() -> Iterator[Any]:
+        yield from splitter.split(features, *labels)
+
+    pairs = start()
+    while True:
+        try:
+            with warnings.catch_warnings():  # the audit says the same, and names the fold
+                warnings.filterwarnings("ignore", "The least populated class|The groups parameter is ignored")
+                pair = next(pairs)
+        except StopIteration:
+            return
+        except (ValueError, TypeError) as error:
+            raise DataError(f"{name} cannot split this data: {error}") from None
+        yield pair
+
+
+def _checked_pair(pair: Any, subject: str, cases: Cases) -> tuple[Indices, Indices]:
+    try:
+        train, val = (_as_array(side, cases) for side in pair)
+    except (TypeError, ValueError):
+        raise DataError(f"{subject} is {quoted(pair)}, not a pair of training and validation indices.") from None
+    train = _checked_side(train, subject, "training", cases.count)
+    val = _checked_side(val, subject, "validation", cases.count)
+    indices, counts = np.unique(val, return_counts=True)
+    if counts.max() > 1:  # on the training side that is oversampling
+        raise DataError(f"{subject} validates case {indices[counts.argmax()]} more than once. List it once.")
+    return train, val
+
+
+def _as_array(side: Any, cases: Cases) -> NDArray[Any]:
+    if isinstance(side, (set, frozenset)):
+        return np.asarray(sorted(side))
+    array = np.asarray(side)
+    is_mask = array.dtype == bool and array.shape == (cases.count,)
+    return np.asarray(cases.aligned(side, "cv")) if is_mask else array
+
+
+def _checked_side(side: NDArray[Any], subject: str, name: str, count: int) -> Indices:
+    if side.dtype == bool and side.shape == (count,):
+        side = np.flatnonzero(side)
+    if side.size == 0:
+        raise DataError(f"{subject} has an empty {name} side. Use fewer folds, or give that one cases.")
+    if side.ndim != 1 or side.dtype.kind not in "iu":
+        raise DataError(f"{subject}: the {name} side must be a flat list of whole numbers, the positions of cases.")
+    if (outside := side[(side < 0) | (side >= count)]).size:
+        raise DataError(f"{subject} has the {name} index {outside[0]}, but the cases are 0 to {count - 1}.")
+    return side.astype(np.int64)

@@ -1,0 +1,157 @@
+"""For Hydra and joblib: gives a trial its input, and brings its return value or exception back to the parent."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import re
+import types
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, BinaryIO
+
+import cloudpickle
+
+from foldrunner.errors import FoldrunnerError, TaskError
+from foldrunner.store import files
+from foldrunner.store.states import TrialState
+from foldrunner.worker import mapped, payload
+from foldrunner.worker.metrics import as_number
+from foldrunner.worker.trial import Trial
+
+_MOST_METRICS = 1000
+_DEEPEST_METRIC = 4
+_LONGEST_SEQUENCE = 16  # a longer one is a curve or a prediction, not several objectives
+
+
+class TrialFailed(FoldrunnerError):
+    """A trial gave no value and no exception of its own, as when it was killed."""
+
+
+def load_input(trial: Trial) -> Any:
+    return payload.load_data(trial._folder.trial.input_file)
+
+
+def run_input(trial: Trial) -> dict[str, float] | None:
+    """The task of trials whose input is a function without arguments."""
+    return store_outcome(trial, lambda: load_input(trial)())
+
+
+def store_outcome(trial: Trial, work: Callable[[], Any], hidden: Collection[str] = ()) -> dict[str, float] | None:
+    """Stores what `work` returns or raises, without the values of the `hidden` variables. Gives the metrics in it."""
+    file = trial._folder.trial.outcome_file(trial.attempt)
+
+    def store(outcome: Any) -> None:
+        if os.getpid() == trial._result_writer:  # not a fork that came back here too, nor another rank
+            with files.publishing(file, private=True) as opened:
+                _Pickler(opened, hidden).dump(outcome)
+
+    try:
+        value = work()
+    except Exception as error:
+        with contextlib.suppress(Exception):  # the parent then reports the error's text
+            store(error)
+        raise
+    try:
+        store(value)
+    except OSError:
+        raise
+    except Exception as error:
+        raise TaskError(f"The returned {type(value).__name__} cannot be pickled for the parent: {error}.") from None
+    return _numbers_in(value) or None
+
+
+def returned_value(state: TrialState) -> Any:
+    """Of a trial that is done."""
+    try:
+        return _load(state)
+    except Exception as error:
+        raise TrialFailed(
+            f"{state.trial.describe()} is done, but the value it returned cannot be loaded: {error!r}. Rerun it."
+        ) from None
+
+
+def failure_of(state: TrialState) -> Exception:
+    """The trial's own exception, with its frames and causes, if it left one."""
+    if state.status in ("error", "gpu_oom", "ram_oom"):
+        with contextlib.suppress(Exception):
+            if isinstance(error := _load(state), Exception):
+                return error
+    cause = f": {state.result.error}" if state.result.error else ""
+    log = f"\nLog: {state.latest.log}" if state.latest else ""
+    return TrialFailed(f"{state.trial.describe()}: {state.status}{cause}{log}")
+
+
+def _load(state: TrialState) -> Any:
+    with open(state.folder.outcome_file(state.attempts), "rb") as file:
+        return _Unpickler(file).load()
+
+
+def _numbers_in(value: Any) -> dict[str, float]:
+    found: dict[str, float] = {}
+
+    def visit(item: Any, path: tuple[object, ...]) -> None:
+        if len(path) > _DEEPEST_METRIC or len(found) == _MOST_METRICS:
+            return
+        with contextlib.suppress(Exception):  # reading a config's item can fail, and no metric is worth the job
+            if isinstance(item, Mapping):
+                for key in item:
+                    visit(item[key], (*path, key))
+            elif isinstance(item, (list, tuple)):
+                for index, inner in enumerate(item if len(item) <= _LONGEST_SEQUENCE else ()):
+                    visit(inner, (*path, index))
+            elif (number := as_number(item)) is not None:
+                found[".".join(map(str, path))] = number
+
+    visit(value, () if isinstance(value, Mapping) else ("score",))
+    return found
+
+
+def _check_digits(text: str) -> int:
+    """Enough to notice another value, and too few to find a secret by."""
+    return zlib.crc32(text.encode(errors="replace")) & 0xFFFF
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: BinaryIO, hidden: Collection[str]) -> None:
+        super().__init__(file, protocol=5)
+        self._names = {os.environ[name]: name for name in hidden if os.environ.get(name)}
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, self._names))})")
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        if type(value) is not str or not self._names or not self._pattern.search(value):
+            return None
+        pieces = self._pattern.split(value)
+        pieces[1::2] = [[self._names[piece], _check_digits(piece)] for piece in pieces[1::2]]
+        return json.dumps(pieces).encode()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (BaseException, types.TracebackType)):
+            from tblib.pickling_support import pickle_exception, pickle_traceback
+
+            return pickle_exception(value) if isinstance(value, BaseException) else pickle_traceback(value)
+        if isinstance(value, (type, types.FunctionType)) and _is_of_the_script(value):
+            return NotImplemented  # by name, so that the parent gets its own class back
+        reduced = mapped.reduce_for_mapping(value)  # takes tensors off the GPU, where the parent has no context
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+def _is_of_the_script(value: type | types.FunctionType) -> bool:
+    if value.__module__ != "__main__" or value.__qualname__.partition(".")[0] not in payload.replayed_names:
+        return False
+    try:
+        return payload.find_by_name(f"__main__:{value.__qualname__}") is value
+    except AttributeError:
+        return False
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, stored: bytes) -> str:
+        pieces = json.loads(stored)
+        pieces[1::2] = [
+            os.environ[name] if _check_digits(os.environ.get(name, "")) == digits else f"${name}"
+            for name, digits in pieces[1::2]
+        ]
+        return "".join(pieces)

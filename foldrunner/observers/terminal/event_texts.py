@@ -1,0 +1,52 @@
+"""What is said of a run as it goes, in the same words wherever its trials run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from foldrunner.observers.terminal.stream import Stream
+from foldrunner.options.units import format_duration, format_metrics, plural
+from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.log_tail import last_lines
+from foldrunner.store.records import OUT_OF_MEMORY, Result, TrialRef
+
+_TAIL_LINES = 15
+
+
+def grid_text(trials: Collection[TrialRef]) -> str:
+    configs, splits = len({trial.config.id for trial in trials}), len({trial.split.name for trial in trials})
+    grid = f"{plural(configs, 'config')} x {plural(splits, 'split')} = " if configs * splits == len(trials) else ""
+    return grid + plural(len(trials), "trial")
+
+
+def tally_text(counts: Counter[str], total: int) -> str:
+    others = [f", {count:,} {status}" for status, count in counts.items() if status != "done"]
+    return f"{counts['done']:,} of {total:,} done{''.join(others)}"
+
+
+def done_text(trial: TrialRef, result: Result) -> str:
+    took = format_duration(result.seconds or 0)
+    return f"done {trial.describe()} in {took} {format_metrics(result.metrics, 4)}".rstrip()
+
+
+class Failures:
+    """A mistake in the task fails every trial alike, so a log's end is not shown twice in a row."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._last_tail: list[str] = []
+
+    def tell(self, trial: TrialRef, result: Result, attempt: AttemptFolder | None) -> None:
+        number = f", attempt {attempt.number}" if attempt else ""
+        self._stream.say(f"{result.status} {trial.describe()}{number}: {result.error}", "red")
+        if result.diagnosis and (result.status in OUT_OF_MEMORY or result.diagnosis.startswith("leak")):
+            self._stream.say(f"  {result.diagnosis}", "yellow")
+        if attempt is None:
+            return
+        tail = last_lines(attempt.log, _TAIL_LINES)
+        if tail and tail == self._last_tail:
+            self._stream.say(f"  log, which ends like the last: {attempt.log}")
+        else:
+            self._stream.say("\n".join([*(f"  | {line}" for line in tail), f"  log: {attempt.log}"]))
+        self._last_tail = tail

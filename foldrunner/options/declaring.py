@@ -1,0 +1,73 @@
+"""An option is declared once, as a field of a dataclass. The command line, Hydra and joblib read it from there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from foldrunner.errors import ArgumentError, suggest
+from foldrunner.options.checks import Check
+
+_Group = TypeVar("_Group", bound="OptionGroup")
+
+
+@dataclass(frozen=True)
+class Option:
+    """
+    Attributes:
+        check: `None` if only the data can tell.
+        typed: What the command line reads: `str`, `int`, `bool`, or `list[str]` for one that can be repeated.
+        switch: A flag that sets a `bool` to the opposite of its default, in place of `--name/--no-name`.
+    """
+
+    default: Any
+    check: Check | None
+    help: str
+    typed: Any
+    switch: str | None
+
+
+def option(default: Any, check: Check | None, help: str, typed: Any = str, switch: str | None = None) -> Any:
+    return field(default=default, metadata={"option": Option(default, check, help, typed, switch)})
+
+
+@dataclass(frozen=True)
+class OptionGroup:
+    """Its values are checked as it is made. `None` passes only where the default is `None` or empty."""
+
+    def __post_init__(self) -> None:
+        for name, declared in declared_in(type(self)).items():
+            value = getattr(self, name)
+            if value is None and declared.default in (None, ()):
+                value = declared.default
+            elif declared.check:
+                value = declared.check(value, name)
+            object.__setattr__(self, name, value)
+
+
+def declared_in(*groups: type[OptionGroup]) -> dict[str, Option]:
+    return {item.name: item.metadata["option"] for group in groups for item in fields(group)}
+
+
+def take(group: type[_Group], given: dict[str, Any]) -> _Group:
+    """Removes the group's options from `given`, and makes the group of them."""
+    return group(**{name: given.pop(name) for name in declared_in(group) if name in given})
+
+
+def refuse_unknown(given: Mapping[str, Any], known: Mapping[str, Any], prefix: str = "") -> None:
+    for name in sorted(given.keys() - known.keys()):
+        raise ArgumentError(f"There is no option {prefix + name!r}. {suggest_option(name, known)}")
+
+
+# What other tools call them. By spelling alone, n_folds would lead to n_jobs.
+_OTHER_NAMES = {
+    **dict.fromkeys(("k", "kfold", "folds", "n_folds", "nfolds", "num_folds", "n_splits"), "cv"),
+    **dict.fromkeys(("output", "output_dir", "out_dir", "dir"), "out"),
+    "random_state": "seed",
+    "grid": "params",
+}
+
+
+def suggest_option(name: str, known: Mapping[str, Any]) -> str:
+    return suggest(_OTHER_NAMES[name] if _OTHER_NAMES.get(name, "") in known else name, known, most=len(known))

@@ -1,0 +1,109 @@
+"""Decides how an attempt ended, from what it wrote and what the parent saw."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from foldrunner.capture import sources
+from foldrunner.options.units import format_size
+from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.command_metrics import command_result
+from foldrunner.store.log_tail import last_lines
+from foldrunner.store.records import Code, Result
+from foldrunner.system.host_memory import kills_by_the_system
+from foldrunner.system.processes import Exit, signal_name
+from foldrunner.worker.checkpoints import Restart
+from foldrunner.worker.failures import memory_failure, with_remedy
+
+_SIGNAL_HINTS = {
+    "SIGSEGV": "a segmentation fault in native code",
+    "SIGBUS": "a bus error, often from full shared memory: see `foldrunner doctor`",
+    "SIGKILL": "not by foldrunner",
+    "SIGABRT": "an abort in native code",
+}
+
+
+def judge(attempt: Attempt, ended: Exit) -> Result:
+    own = attempt.folder.allocator_reading()
+    allocator_refused = own is not None and own.has_refused
+    result = _outcome(attempt, ended, allocator_refused)
+    restart = attempt.folder.checkpoint_state().restart
+    if restart and (result.status == "cancelled" or ended.returncode == Restart().code):
+        result = replace(result, status="cancelled", error=restart)
+    elif _was_killed(result, ended) and kills_by_the_system() > attempt.kills_before:
+        result = replace(
+            result, status="ram_oom", error="the system ran out of host memory and killed one of its processes"
+        )
+    usage = attempt.usage
+    peak_gpu = max(filter(None, [usage.peak_gpu, *(own.peak_reserved if own else ())]), default=None)
+    peak_ram = usage.peak_ram
+    if result.resident_peak:
+        high_water, mapped_files = result.resident_peak
+        peak_ram = max(peak_ram or 0, high_water - max(mapped_files, usage.peak_mapped_files))
+    error = result.error
+    if error and result.status == "error" and not result.patterns:
+        error = with_remedy(error, "\n".join(last_lines(attempt.folder.log, 12)))
+    if result.status == "gpu_oom" and not attempt.stopped and attempt.spec.gpu_budget:
+        error = f"{error} [peak {format_size(peak_gpu)}, budget {format_size(attempt.spec.gpu_budget)}]"
+    return replace(
+        result,
+        error=error,
+        seconds=attempt.seconds,
+        peak_gpu_bytes=peak_gpu,
+        peak_ram_bytes=peak_ram,
+        allocator_ooms=own.ooms if own else 0,
+        resident_peak=None,
+        imported=attempt.folder.imported() | result.imported,
+        overrides=attempt.spec.overrides,
+        input_digest=attempt.spec.trial.input_digest,
+    )
+
+
+def _was_killed(result: Result, ended: Exit) -> bool:
+    """By a SIGKILL to the process itself, to one under a shell, or to a loader worker."""
+    if result.status not in ("crashed", "error"):
+        return False
+    return ended.returncode in (-9, 128 + 9) or "killed by signal: Killed" in (result.error or "")
+
+
+def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
+    if ended.error:
+        return Result("error", error=f"it could not be started: {ended.error}")
+    written = None if ended.interrupted else attempt.folder.result()
+    if written and written.status == "error":
+        return replace(written, status=memory_failure(written.error or "", allocator_refused) or "error")
+    if written:
+        return written
+    if ended.interrupted or (attempt.stopped and ended.returncode is None):
+        status, reason = attempt.stopped or ("crashed", "it was stopped by a SIGTERM from outside foldrunner")
+        return Result(status, error=reason)
+    is_command = attempt.spec.task.kind == "command"
+    if is_command and ended.returncode == 0:
+        if attempt.folder.has_handled_sigterm():
+            return Result("crashed", error="it exited after a SIGTERM, so its numbers may be of unfinished training")
+        return command_result(attempt.folder, attempt.spec.task.patterns)
+
+    tail = last_lines(attempt.folder.log, 200 if is_command else 20)
+    if name := signal_name(ended.returncode or 0):
+        hint = f" ({_SIGNAL_HINTS[name]})" if name in _SIGNAL_HINTS else ""
+        result = Result("crashed", error=f"it was killed by {name}{hint}")
+    elif is_command:
+        result = Result("error", error=f"it exited with status {ended.returncode}")
+    else:
+        result = Result("crashed", error=f"it exited with status {ended.returncode} and left no result")
+    if name in (None, "SIGABRT"):
+        for line in reversed(tail):
+            if status_from_log := memory_failure(line, allocator_refused):
+                return Result(status_from_log, error=f"{result.error}: {line.strip()}")
+    return result
+
+
+def code_that_ran(planned: Code, result: Result) -> Code:
+    """With each project module as it was when the attempt imported it, including those only found by then."""
+    code = dict(planned)
+    for name, (path, *stamp) in result.imported.items():
+        label = sources.module_label(name)
+        if label in planned or os.path.exists(path):  # libraries generate modules in temporary folders
+            code[label] = sources.file_part(label, path, stamp)
+    return code

@@ -1,0 +1,203 @@
+"""Leases the cards that this run may use."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from foldrunner.errors import GpuError, warn
+from foldrunner.options.run_options import Options
+from foldrunner.options.spelling import spell
+from foldrunner.options.units import MIB, format_size, plural
+from foldrunner.scheduler import placement
+from foldrunner.scheduler.placement import CardState, Tenant
+from foldrunner.system.gpu_leases import GpuLeases, HeldLease, Lease
+from foldrunner.system.host import free_port
+from foldrunner.system.nvml import CardReading, Driver, open_driver
+from foldrunner.system.processes import ProcessTable, process_name
+from foldrunner.system.visibility import Card
+
+RELEASE_PATIENCE_SECONDS = 30.0
+_FOREIGN_WORTH_A_WORD = 512 * MIB
+
+Notify = Callable[[str, str], None]  # a topic, of which each is told once, and the message
+
+
+@dataclass
+class Grant:
+    """Cards that are leased to one attempt."""
+
+    cards: list[Card]
+    budget: int | None
+    held: HeldLease
+    before: dict[str, CardReading]
+    pids: set[int] = field(default_factory=set)  # that the driver has listed as this attempt's
+    release_by: float = 0.0
+
+
+class GpuPool:
+    def __init__(self, driver: Driver, gpu_leases: GpuLeases, options: Options) -> None:
+        self.driver = driver
+        self.count = options.gpus or 1
+        self.fixed_budgets = _fixed_budgets(driver, self.count, options)
+        self.waiting_for: str | None = None
+        self._gpu_leases = gpu_leases
+        self._host_memory = options.memory
+        self._table = ProcessTable()
+        self._draining: list[Grant] = []
+        self._own_usage: dict[int | None, dict[str, int]] = {}
+
+    def note_usage(self, usage: dict[int | None, dict[str, int]]) -> None:
+        """What this run's trials hold by their own account, by supervisor pid, for where NVML cannot tell."""
+        self._own_usage = usage
+
+    def same_budget(self, budget: int | None) -> dict[str, int | None]:
+        return {card.uuid: budget for card in self.driver.cards}
+
+    def lease(self, budgets: Mapping[str, int | None], notify: Notify) -> Grant | None:
+        self.release_drained(notify)
+        with self._gpu_leases.turn():
+            leases = self._gpu_leases.leases()
+            self._table.refresh()
+            readings, states, unreadable = {}, [], []
+            for card in self.driver.cards:
+                try:
+                    first, readings[card.uuid] = self.driver.read(card), self.driver.read(card)
+                    states.append(self._state(card, first, readings[card.uuid], leases))
+                except GpuError as error:
+                    unreadable.append(str(error))
+                    notify("nvml error", f"{error}. No trial starts there until it answers again.")
+            chosen = placement.place(states, self.count, budgets)
+            if chosen is None:
+                self.waiting_for = self._describe_wait(states, budgets, unreadable)
+                return None
+            cards = [state.card for state in chosen]
+            budget = min((size for card in cards if (size := budgets[card.uuid])), default=None)
+            port = free_port({lease.port for lease in leases})
+            held = self._gpu_leases.add(
+                Lease([card.uuid for card in cards], budget, port, host_memory=self._host_memory)
+            )
+        for state in chosen:
+            if budget is None and not state.card.unified and state.foreign > _FOREIGN_WORTH_A_WORD:
+                notify(
+                    f"foreign {state.card.uuid}",
+                    f"Other programs hold {format_size(state.foreign)} of {self.label(state.card)}. Trials start "
+                    f"there anyway; set {spell('gpu_memory')} to wait for room instead.",
+                )
+        return Grant(cards, budget, held, readings)
+
+    def _state(self, card: Card, first: CardReading, second: CardReading, leases: list[Lease]) -> CardState:
+        # Free memory was read between two process lists. Taking the smaller usage errs towards less room.
+        tenants, set_aside = [], 0
+        on_card = [lease for lease in leases if card.uuid in lease.cards]
+        if card.unified and on_card:
+            set_aside = (self._host_memory or 0) + sum(lease.host_memory or 0 for lease in on_card)
+        for lease in on_card:
+            pids = self._table.descendants(lease.root) if lease.root else set()
+            used = min(sum(reading.usage.get(pid) or 0 for pid in pids) for reading in (first, second))
+            tenants.append(Tenant(lease.budget, used or self._own_usage.get(lease.root, {}).get(card.uuid, 0)))
+        if card.exclusive_process and any(
+            (process_name(pid) or "").startswith("nvidia-cuda-mps") for pid in second.usage
+        ):
+            card = replace(card, exclusive_process=False)  # the MPS server holds the one context for all
+        return CardState(card, first.free, tenants, has_context=bool(second.usage), set_aside=set_aside)
+
+    def label(self, card: Card) -> str:
+        return f"GPU {[one.uuid for one in self.driver.cards].index(card.uuid)}"
+
+    def _describe_wait(self, states: list[CardState], budgets: Mapping[str, int | None], unreadable: list[str]) -> str:
+        budget = min(filter(None, budgets.values()), default=None)
+        need = f"{format_size(budget)} on {plural(self.count, 'GPU')}" if budget else plural(self.count, "free GPU")
+        reasons = [
+            f"{self.label(state.card)} {reason}"
+            for state in states
+            if (reason := placement.obstacle(state, budgets[state.card.uuid]))
+        ]
+        return f"{need}: {'; '.join(reasons + unreadable)}"
+
+    def started(self, grant: Grant, root: int) -> None:
+        with self._gpu_leases.turn():
+            grant.held.write(replace(grant.held.lease, root=root))
+
+    def give_back(self, grant: Grant, notify: Notify) -> None:
+        """The driver can go on charging a dead process for some seconds, so the lease lasts until it stops."""
+        grant.release_by = time.monotonic() + RELEASE_PATIENCE_SECONDS
+        self._draining.append(grant)
+        self.release_drained(notify)
+
+    def release_drained(self, notify: Notify) -> None:
+        for grant in list(self._draining):
+            if self._still_charged(grant):
+                if time.monotonic() < grant.release_by:
+                    continue
+                notify(
+                    "slow release",
+                    f"A trial's GPU memory was not free {RELEASE_PATIENCE_SECONDS:.0f} s after it ended. "
+                    "It counts as another program's from now on.",
+                )
+            self._draining.remove(grant)
+            grant.held.release()
+
+    def _still_charged(self, grant: Grant) -> bool:
+        with contextlib.suppress(GpuError):
+            for card in grant.cards:
+                now, before = self.driver.read(card), grant.before[card.uuid]
+                if grant.pids & now.usage.keys():
+                    return True
+                if card.unified:  # what is free there moves with all that the host does
+                    continue
+                unattributed = grant.budget is None and not grant.pids and now.free and before.free
+                if unattributed and (before.free or 0) - (now.free or 0) > _FOREIGN_WORTH_A_WORD:
+                    return True
+        return False
+
+    def close(self) -> None:
+        for grant in self._draining:
+            grant.held.release()
+
+
+def _fixed_budgets(driver: Driver, count: int, options: Options) -> dict[str, int | None]:
+    """Refuses what could never start."""
+    cards = driver.cards
+    if len(cards) < count:
+        raise GpuError(f"{spell('gpus', count)}, but only {plural(len(cards), 'card')} can be used here.")
+    if count > 1 and any(card.uuid.startswith("MIG-") for card in cards):
+        raise GpuError(
+            f"{spell('gpus', count)}, but a process can use only one MIG slice. "
+            f"Hide the slices, or pass {spell('gpus', 1)}."
+        )
+    if str(options.gpu_memory).endswith("%") and any(card.capacity is None for card in cards):
+        raise GpuError(
+            f"{spell('gpu_memory', options.gpu_memory)} needs the card's size, which the driver withholds. Give a size."
+        )
+    budgets = {card.uuid: options.gpu_budget(card.capacity or 0) for card in cards}
+    if placement.slots(cards, count, budgets) == 0:
+        sizes = ", ".join(f"{format_size(card.capacity)} ({card.name})" for card in cards)
+        raise GpuError(
+            f"gpu_memory is {format_size(options.gpu_budget(0))}, which "
+            f"{'no card' if count == 1 else f'fewer than {count} cards'} here can hold: {sizes}."
+        )
+    return budgets
+
+
+@contextlib.contextmanager
+def open_pool(options: Options) -> Iterator[GpuPool | None]:
+    """`None` if trials run on the CPU."""
+    with contextlib.ExitStack() as stack:
+        driver = None if options.gpus == 0 else stack.enter_context(open_driver())
+        if driver and driver.cards:
+            for card in driver.unreadable:
+                warn(f"NVML cannot read {card}, so it is skipped. Trials run on the other cards.")
+            gpu_leases = stack.enter_context(contextlib.closing(GpuLeases()))
+            if not gpu_leases.shared:
+                warn("The machine's folder of GPU leases is not writable, so other runs cannot see this one's budgets.")
+            yield stack.enter_context(contextlib.closing(GpuPool(driver, gpu_leases, options)))
+            return
+        reason = driver.why_no_cards if driver else spell("gpus", 0)
+        if options.gpus:
+            raise GpuError(f"{spell('gpus', options.gpus)}, but {reason}. Leave it out to train on the CPU.")
+        if options.gpu_memory is not None:
+            warn(f"{spell('gpu_memory')} is not enforced: {reason}, so trials run on the CPU.")
+        yield None

@@ -1,0 +1,259 @@
+"""Takes plans through the store to an executor. Every front end goes through here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from foldrunner import __version__
+from foldrunner.capture import sources
+from foldrunner.data.datalists.model import DataList
+from foldrunner.data.datalists.paths import note_on_absent_images
+from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, listing, warn
+from foldrunner.executors.base import Order, Outcome, Runner
+from foldrunner.executors.choosing import open_runner
+from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.options.run_options import Options, Policy
+from foldrunner.options.spelling import spell
+from foldrunner.plan.build import Plan
+from foldrunner.results import caveats
+from foldrunner.results.publishing import publish_results
+from foldrunner.results.run import Run
+from foldrunner.results.view import RunView
+from foldrunner.session.earlier_attempts import clear_the_way
+from foldrunner.session.rereading import store_reread
+from foldrunner.session.resume import Call, Work, find_work, refuse_other_identity
+from foldrunner.store.folder import RunFolder, code_name
+from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Manifest, Result, TrialRef, changed_parts
+from foldrunner.store.states import TrialState
+from foldrunner.store.tasks import Task
+from foldrunner.system.locks import FileLock
+from foldrunner.system.provenance import provenance
+
+
+def refuse_recursion() -> None:
+    if ATTEMPT_VARIABLE in os.environ:
+        raise TaskError(
+            "run_folds() was called inside a trial, which would start runs without end. "
+            'If a module makes the call as it is imported, put it under: if __name__ == "__main__":'
+        )
+
+
+@contextlib.contextmanager
+def open_session(
+    out: str | os.PathLike[str] | None,
+    options: Options,
+    policy: Policy,
+    *,
+    executor: Slurm | None = None,
+    beside_others: bool = False,
+    continues: bool = False,
+) -> Iterator[Session]:
+    """Holds the run folder for the block.
+
+    Args:
+        beside_others: It may hold other files, as a Hydra sweep's does.
+        continues: The caller let go of it after earlier batches, and now adds to them.
+    """
+    refuse_recursion()
+    if out is not None and not (isinstance(out, (str, os.PathLike)) and os.fspath(out)):
+        raise ArgumentError(f"out={out!r} must be the path of a folder.")
+    with open_runner(executor, options) as runner:
+        folder = RunFolder.new_under(Path("runs")) if out is None else RunFolder(out)
+        with folder.writing(beside_others=beside_others) as lock:
+            if executor is None and folder.tasks.live():
+                raise FolderError(
+                    f"{folder.path} has trials that wait or run on SLURM. To wait for them: foldrunner resume "
+                    f"{folder.path}\nTo go on here instead, first stop them: foldrunner cancel {folder.path}"
+                )
+            if not lock.supported:
+                warn(
+                    f"The file system of {folder.path} has no locks, so a second run from this host would go unnoticed."
+                )
+            yield Session(folder, lock, runner, options, policy, continues)
+
+
+class Session:
+    """`run` may be called once per batch of a sweep. The batches add up to one run."""
+
+    def __init__(
+        self, folder: RunFolder, lock: FileLock, runner: Runner, options: Options, policy: Policy, continues: bool
+    ) -> None:
+        self.folder = folder
+        self._lock = lock
+        self._runner = runner
+        self._options = options
+        self._policy = policy
+        self._continues = continues
+        self._manifest = folder.manifest() if folder.has_manifest() else None
+        self._is_first_batch = True
+        self._outcome = Outcome()
+        self._datalist: DataList | None = None
+
+    def run(
+        self,
+        plan: Plan,
+        *,
+        more: Callable[[], Plan | None] = lambda: None,
+        on_end: Callable[[TrialRef, Result], None] = lambda trial, result: None,
+    ) -> Outcome:
+        """`more` is polled for further plans while trials run. `on_end` hears of kept trials too."""
+
+        def admit(plan: Plan) -> Work:
+            work = self._admit(plan)
+            for state in work.kept:
+                if state.status != "pending":
+                    on_end(state.trial, state.result)
+            return work
+
+        def more_work() -> Work | None:
+            further = more()
+            return None if further is None else admit(further)
+
+        self._outcome = self._runner.run(
+            Order(self.folder, self._lock, admit(plan), self._policy.progress, more_work, on_end)
+        )
+        return self._outcome
+
+    def resume(self) -> Outcome:
+        """Go on with the task and data that the folder holds."""
+        self._take_turn()
+        old = self.folder.manifest()
+        for needed in (old.task.cwd, *([] if old.task.kind == "command" else [old.task.python])):
+            if not os.path.exists(needed):
+                raise FolderError(f"The run used {needed}, which is not there now. Make the same call again to resume.")
+        for file, digest in old.task.script.items():
+            if sources.file_part("script", file).digest not in (digest, "missing"):
+                warn(f"{file} has been edited, but resume runs it as it was stored. For the new code, run the script.")
+        new = replace(
+            old, configs=[config for config in old.configs if config.requested], options=asdict(self._options)
+        )
+        code, prepare_code = (
+            sources.refreshed(self.folder.code(name)) if name else {} for name in (old.code, old.prepare_code)
+        )
+        work = self._store(self._find_work(old, Call(new, code, prepare_code)))
+        self._outcome = self._runner.run(Order(self.folder, self._lock, work, self._policy.progress))
+        return self._outcome
+
+    def conclude(self) -> Run:
+        """The run, after warning of whatever bears on its tables."""
+        run = Run(self.folder.path)
+        if self._outcome.detached:
+            return run
+        view = RunView(self.folder, as_writer=True)
+        publish_results(view)
+        if self._outcome.fatal or not any(state.status == "done" for state in view.requested):
+            headline = self._outcome.stopped if self._outcome.fatal else f"No trial is done in {self.folder.path}"
+            lines = [f"{headline}. {caveats.unfinished(view.requested)}", note_on_absent_images(self._datalist)]
+            raise RunFailed("\n".join(filter(None, lines)), run)
+        run._warn_of_caveats(as_writer=True)
+        return run
+
+    def _take_turn(self) -> None:
+        """A runner that waits for SLURM gives up the lock, so other calls may have written since."""
+        if not self._is_first_batch and self.folder.was_last_on_slurm():
+            self.folder.take_lock(self._lock)
+            self._manifest = self.folder.manifest()
+
+    def _find_work(self, old: Manifest | None, call: Call) -> Work:
+        # Before the states are read: else a trial that ends in between would seem neither done nor taken.
+        live = self.folder.tasks.live()
+        work = find_work(self.folder, old, call, self._policy)
+        return self._leave_to(live, work, old) if live and old else work
+
+    def _leave_to(self, live: list[Task], work: Work, old: Manifest) -> Work:
+        """Takes the trials that SLURM's tasks already have out of the work."""
+        folder = self.folder
+        codes = {task.submission.record.code for task in live}
+        changed = sorted({part for name in codes for part in changed_parts(folder.code(name), work.code)})
+        if changed and self._policy.on_change != "keep":
+            raise FolderError(
+                f"Trials of {folder.path} wait or run on SLURM with other code. Changed: {listing(changed)}.\n"
+                f"Stop them first with: foldrunner cancel {folder.path}\n"
+                f"Or pass {spell('on_change', 'keep')} to let them finish, marked as mixed."
+            )
+        taken = {trial for task in live for trial in task.trials}
+        attached = [job.trial for job in work.jobs if job.trial.id in taken]
+        # Configs that this call does not ask for stay in the tables, since their results are on the way.
+        unasked = {trial.config.id for trial in old.trials() if trial.id in taken}
+        unasked -= {config.id for config in work.manifest.configs}
+        configs = work.manifest.configs + [replace(one, requested=False) for one in old.configs if one.id in unasked]
+        return replace(
+            work,
+            manifest=replace(work.manifest, configs=configs),
+            jobs=[job for job in work.jobs if job.trial.id not in taken],
+            kept=work.kept + [TrialState(trial, folder.trial(trial.id), Result("pending")) for trial in attached],
+            prepare=None if PREPARE.id in taken else work.prepare,
+        )
+
+    def _admit(self, plan: Plan) -> Work:
+        self._take_turn()
+        old, new = self._manifest, self._manifest_of(plan)
+        self._datalist = plan.cases.datalist if plan.cases else None
+        if old and plan.splits_may_grow and not old.data:
+            splits = {split.name: split for split in (*old.splits, *new.splits)}.values()
+            new = replace(new, splits=sorted(splits, key=lambda split: (split.repeat, split.fold)))
+            old = replace(old, splits=new.splits)
+        if old:
+            refuse_other_identity(self.folder, old, new, plan.cases)
+        prepare_code = plan.prepare.code if plan.prepare else {}
+        adds_to_batch = self._continues or not self._is_first_batch
+        call = Call(new, plan.task.code | prepare_code, prepare_code, adds_to_batch)
+        return self._store(self._find_work(old, call), plan)
+
+    def _manifest_of(self, plan: Plan) -> Manifest:
+        known = self._manifest.provenance if self._manifest and not self._is_first_batch else None
+        return Manifest(
+            seed=plan.seed,
+            data=plan.data,
+            splits=[split.info(plan.seed) for split in plan.splits],
+            configs=plan.configs,
+            task=plan.task.spec,
+            code=code_name(plan.task.code),
+            options=asdict(self._options),
+            version=__version__,
+            allow_leakage=plan.allow_leakage,
+            audit=plan.audit,
+            provenance=known or provenance(plan.task.spec.cwd),
+            prepare=plan.prepare.spec if plan.prepare else None,
+        )
+
+    def _store(self, work: Work, plan: Plan | None = None) -> Work:
+        folder = self.folder
+        if self._lock.supported:  # else they may belong to a run that is alive
+            clear_the_way(folder, filter(None, [work.prepare, *work.jobs]))
+        try:
+            if plan:
+                self._store_plan(plan, work)
+            prepare_code = folder.write_code(work.prepare_code) if work.manifest.prepare else None
+            self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
+            folder.write_manifest(self._manifest)
+            store_reread(folder, work.reread, work.code)
+        except OSError as error:
+            raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
+        if work.reread:  # here, since a call that leaves its trials to SLURM does not conclude
+            publish_results(RunView(folder, as_writer=True))
+        self._is_first_batch = False
+        return replace(work, manifest=self._manifest)
+
+    def _store_plan(self, plan: Plan, work: Work) -> None:
+        folder = self.folder
+        for task in filter(None, (plan.task, plan.prepare)):
+            if task.payload and task.spec.payload:
+                folder.write_payload(task.spec.payload, [task.payload])
+        for job in work.jobs:
+            if job.trial.id in plan.inputs:
+                folder.trial(job.trial.id).write_input(plan.inputs[job.trial.id])
+        if not (plan.data and plan.cases and plan.task.data_payload and self._is_first_batch):
+            return
+        folder.write_payload(plan.data.payload, plan.task.data_payload)
+        for split in plan.splits:
+            assert split.train is not None and split.val is not None
+            info, sides = split.info(plan.seed), {"train": split.train.tolist(), "val": split.val.tolist()}
+            folder.write_indices(info, **sides)
+            if plan.data.case_format:
+                for side, indices in sides.items():
+                    folder.write_cases(info, side, plan.data.case_format, plan.cases.file_content(indices))

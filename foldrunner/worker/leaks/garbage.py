@@ -1,0 +1,125 @@
+"""Runs a garbage collection, and measures what it frees."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from foldrunner.options.units import format_size
+from foldrunner.store.timeline import MemoryKind
+from foldrunner.system.host_memory import own_bytes
+from foldrunner.worker.allocator import allocator_figures
+from foldrunner.worker.leaks.buffers import buffer_of, is_array, is_tensor
+
+_MOST_OBJECTS = 100_000
+_Buffers = dict[int, tuple["weakref.ref[Any]", int, MemoryKind]]
+
+
+@dataclass
+class Garbage:
+    freed: Counter[str] = field(default_factory=Counter)  # by kind of memory
+    hub: str | None = None  # the class at the heart of the cycles
+    figures: dict[str, int] = field(default_factory=dict)  # read afterwards
+
+    def describe(self, kind: MemoryKind) -> str:
+        what = f"old {self.hub} objects" if self.hub else "old objects"
+        return f"A garbage collection frees it ({format_size(self.freed[kind])}): reference cycles keep {what} alive."
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[Callable[[], Garbage]]:
+    """Else looking around would itself set off a collection, and the evidence would be gone.
+
+    Gives a way to collect. It does only what Python was free to do at this moment anyway, so nothing if the task has
+    turned the collector off.
+    """
+    if not gc.isenabled():
+        yield Garbage
+        return
+    gc.disable()
+    try:
+        yield _collect
+    finally:
+        gc.enable()
+
+
+def _collect() -> Garbage:
+    before = _figures()
+    buffers, hub = _survey(_unreachable())
+    gc.collect()
+    garbage = Garbage(hub=hub, figures=_figures())
+    # The process often keeps the pages of what it frees, so its size alone would understate this.
+    for owner, size, memory in buffers.values():
+        garbage.freed[memory] += size if owner() is None else 0
+    for kind, name in (("GPU", "allocated"), ("host", "ram")):
+        if name in before and name in garbage.figures:
+            garbage.freed[kind] = max(garbage.freed[kind], before[name] - garbage.figures[name])
+    return garbage
+
+
+def _figures() -> dict[str, int]:
+    ram = own_bytes()
+    return allocator_figures() | ({} if ram is None else {"ram": ram})
+
+
+def _unreachable() -> list[Any]:
+    flags, known = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        gc.collect()
+        return gc.garbage[known:]
+    finally:
+        gc.set_debug(flags)
+        del gc.garbage[known:]
+
+
+def _survey(unreachable: list[Any]) -> tuple[_Buffers, str | None]:
+    objects = unreachable[:_MOST_OBJECTS]
+    return _buffers_in(objects), _hub_of(objects)
+
+
+def _buffers_in(garbage: list[Any]) -> _Buffers:
+    objects = list(garbage)
+    seen: set[int] = set()
+    buffers: _Buffers = {}
+    for one in objects:  # grows as it goes: the collector does not list arrays, or containers of nothing else
+        with contextlib.suppress(Exception):
+            if buffer := buffer_of(one):
+                buffers[buffer.address] = weakref.ref(buffer.owner), buffer.size, buffer.memory
+        for part in gc.get_referents(one):
+            if not gc.is_tracked(part) and id(part) not in seen and len(seen) < _MOST_OBJECTS:
+                seen.add(id(part))
+                objects.append(part)
+    return buffers
+
+
+def _hub_of(garbage: list[Any]) -> str | None:
+    """The class that is most referred to, among objects that are on a cycle and lead to a tensor or an array."""
+    classes = {id(one): type(one) for one in garbage}
+    holders = defaultdict(list)
+    heavy = []
+    for one in garbage:
+        for part in gc.get_referents(one):
+            if id(part) in classes:
+                holders[id(part)].append(id(one))
+            if is_tensor(part) or is_array(part):
+                heavy.append(id(one))
+    parts: dict[int, set[int]] = {key: set() for key in heavy}
+    for key in (leading := list(parts)):
+        for holder in holders[key]:
+            if holder not in parts:
+                leading.append(holder)
+            parts.setdefault(holder, set()).add(key)
+    for key in (loose := [key for key, held in parts.items() if not held]):  # peels off what only hangs from a cycle
+        for holder in set(holders[key]):
+            parts[holder].remove(key)
+            if not parts[holder]:
+                loose.append(holder)
+    references = Counter(classes[part] for held in parts.values() for part in held)
+    named = (cls for cls, _ in references.most_common() if cls.__module__ not in ("builtins", "collections"))
+    return next((cls.__name__ for cls in named), None)

@@ -1,0 +1,200 @@
+"""The likeliest mistakes. Each gets one message with its remedy, and none of foldrunner's frames."""
+
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+
+import foldrunner
+from foldrunner.options.run_options import Splitting
+from foldrunner.plan.build import make_plan
+
+INTERNAL_FRAME = re.compile(rf'File "({re.escape(str(Path(foldrunner.__file__).parent))}/(?!.*public_api)|<frozen)')
+
+
+@pytest.fixture(autouse=True)
+def files(project):
+    project.write("cases.csv", "image,patient\n" + "".join(f"scan{n}.nii,P{n // 2}\n" for n in range(8)))
+    project.write("tasks.py", "def train(trial):\n    return {'dice': 0.5}\n")
+    project.write("train.py", "print('Dice: 0.5')\n")
+
+
+def fails(project, call, body="return {'dice': 0.5}"):
+    script = f"from foldrunner import *\ndef train(trial):\n    {body}\nif __name__ == '__main__':\n    {call}\n"
+    said = project.python(project.write("study.py", script), expected=1).err
+    assert not INTERNAL_FRAME.search(said)
+    assert said.count("boundary.py") <= 1  # which Python 3.10 cannot leave out
+    return said
+
+
+@pytest.mark.parametrize(
+    ("call", "remedy"),
+    [
+        ("run_folds(train, 'case.csv')", "Did you mean 'cases.csv'?"),
+        ("run_folds(train, 'cases.csv', groups='patinet')", "Did you mean 'patient'?"),
+        ("run_folds(train, 'cases.csv', groups='patient')", "has 4 groups. Use fewer folds."),
+        ("run_folds(train, gpu_mem='6GiB')", "Did you mean 'gpu_memory'?"),
+        ("run_folds(train, n_folds=5)", "Did you mean 'cv'?"),
+        ("run_folds(train, 'cases.csv', 5)", "Call it as run_folds(task, data), with any other argument by name."),
+        ("run_folds(train, gpu_memory=6)", "needs a unit, as in '6GiB'"),
+        ("run_folds('task:train')", "add that folder to PYTHONPATH"),
+        ("run_folds('tasks:trian')", "Did you mean 'train'?"),
+        ("run_folds(lambda lr, fold: 0)", "Parameters arrive as trial.params."),
+        ("run_folds(train, params={'loss': [sum]})", "Pass a name or a number"),
+        ("run_folds(train, executor=Slurm(partiton='gpu'))", "Did you mean 'partition'?"),
+        ("run_folds(train, executor=Slurm('gpu', 4))", "needs a unit, as in '90m'"),
+        ("run_folds(Command('python train.py'))", "as in ['python', 'train.py']"),
+        ("run_folds('cases.csv', train)", "The task comes first"),
+        ("load_run('nowhere')", "Check the path."),
+    ],
+)
+def test_in_python_before_anything_starts(project, call, remedy):
+    said = fails(project, call)
+    assert remedy in said.splitlines()[-1]
+    assert said.count("Traceback") == 1
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("call", "remedy"),
+    [
+        ("best('dcie', mode='max')", "Did you mean 'dice'?"),
+        ("export('a.tex')", "as in export('latex', 'a.tex')."),
+        ("best('dice')", "Call it as Run.best(metric, mode=...)."),
+    ],
+)
+def test_in_reading_results(project, call, remedy):
+    assert fails(project, f"run_folds(train, progress=False).{call}").splitlines()[-1].endswith(remedy)
+
+
+def test_a_misspelt_argument_is_still_a_type_error():
+    with pytest.raises(TypeError, match="Did you mean 'out'"):
+        foldrunner.run_folds(print, output_dir="run")
+
+
+def test_an_error_in_the_users_own_function_keeps_its_frames(project):
+    said = fails(project, "run_folds(train, [1, 2], groups=lambda case: case['patient'])")
+    assert "in <lambda>" in said and "the groups function failed" in said.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("call", "body", "frame", "message"),
+    [
+        ("run_folds('broken:train', cv=3)", "pass", "import torchh", "No module named 'torchh'"),
+        ("run_folds(train, cv=3)", "trial.report(1, loss=[1, 2])", "loss=[1, 2]", "must be one number"),
+    ],
+)
+def test_inside_trials_the_users_line_is_shown_once(project, call, body, frame, message):
+    project.write("broken.py", "import torchh\ndef train(trial): ...\n")
+    said = fails(project, call, body)
+    assert said.count(frame) == 1
+    assert len(re.findall(rf"^error .*{message}", said, re.MULTILINE)) == 3
+    assert said.count("output.log") == 3
+
+
+@pytest.mark.parametrize(
+    ("expression", "ending"),
+    [
+        ("trial.lr", "Write trial.params['lr']."),
+        ("trial.params.lr", "Write params['lr']."),
+        ("trial.params['lrr']", "The trial has no such parameter. Did you mean 'lr'?"),
+        ("{}['lr'] * trial.params['lr']", "KeyError: 'lr'"),
+        ("setattr(trial, 'params', object()) or trial.params.lr", "has no attribute 'lr'"),
+        ("{}['lrr']", "KeyError: 'lrr'"),
+    ],
+)
+def test_a_parameter_read_the_wrong_way(project, expression, ending):
+    project.write("misread.py", f"def train(trial):\n    return {expression}\n")
+    project.cli("run", "misread:train", "--param", "lr=0.1", "--out", "run", expected=1)
+    assert project.column("error")[0].endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        ("status nowhere", "There is no folder"),
+        ("resume .", "is not a run folder"),
+        ("run --gpu-memory 6 -- python train.py", "--gpu-memory '6' needs a unit"),
+        ("run --param lr=1e-3 1e-4 -- python train.py", "Join values with commas"),
+        ("report run --out table.xlsx", "End it in one of .html, .csv"),
+        ("run --param lr -- python train.py", "needs a name and a value"),
+        ("run --cv 5 python train.py --seed 3", "put -- before its command"),
+        ("run -- train.py", "as in: python train.py"),
+        ("run -- python trian.py", "Did you mean 'train.py'?"),
+        ("run -- python train.py {flod}", "Did you mean 'fold'?"),
+        ("run task:train", "no module 'task'"),
+        ("run tasks:train --detach", "--detach needs --slurm"),
+    ],
+)
+def test_on_the_command_line(project, words, remedy):
+    (said,) = project.cli(*words.split(), expected=2).err.splitlines()
+    assert remedy in said
+    assert not Path("runs").exists()
+
+
+def test_help_fits_a_terminal(project):
+    lines = project.cli("run", "--help").out.splitlines()
+    assert any(line.split()[:1] == ["--gpu-memory"] for line in lines) and max(map(len, lines)) <= 80
+
+
+def test_a_misspelt_flag_or_folder_gets_the_near_one(project):
+    assert "--gpu-memory" in project.cli("run", "tasks:train", "--gpu-mem", "6GiB", expected=2).err.splitlines()[-1]
+    project.cli("run", "tasks:train", "--out", "spleen")
+    assert "Did you mean 'spleen'?" in project.cli("status", "splen", expected=2).err
+
+
+@pytest.mark.parametrize(
+    ("words", "warning"),
+    [
+        (["true"], "has no {fold}"),
+        (["true", "{fold}"], None),
+        (["true", "{fold}", "drawn"], "has no {train} or {val}"),
+        (["true", "{val}", "drawn"], None),
+        (["true", "{fold}", "listed"], None),
+    ],
+)
+def test_a_command_that_is_not_told_its_split(words, warning):
+    data = [{"fold": 0}, {"fold": 1}] if "listed" in words else [1, 2] if "drawn" in words else None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_plan(foldrunner.Command(words), data, Splitting(cv=None if "listed" in words else 2))
+    assert [warning in str(one.message) for one in caught] == [True] * bool(warning)
+
+
+def test_resuming_after_an_edit(project):
+    project.study("def train(trial):\n    return 1", "params={'lr': 0.1}")
+    assert "edited" not in project.cli("resume", "run").err
+    project.edit("study.py", "return 1", "return 2")
+    resumed = project.cli("resume", "run")
+    assert "study.py has been edited, but resume runs it as it was stored" in resumed.err
+    assert resumed.out.splitlines()[-1].split()[:3] == ["lr=0.1", "score", "1.0000"]
+
+    project.edit("study.py", "out=", "on_change='rerun', out=")
+    assert "Changed: function train. They run again." in project.python("study.py").err
+
+
+def test_remedies_on_the_command_line_name_flags(project):
+    project.cli("run", "tasks:train", "--out", "run")
+    project.edit("tasks.py", "0.5", "0.75")
+    said = project.cli("run", "tasks:train", "--out", "run", expected=2).err
+    assert "Pass --on-change 'rerun' to train them again" in said and "another folder as --out" in said
+
+
+def test_an_error_in_a_hydra_app(project):
+    app = "import hydra\n@hydra.main(version_base=None)\ndef main(cfg):\n    1 / 0\nmain()"
+    project.python(project.write("app.py", app), "-m", "hydra/launcher=foldrunner", "hydra.sweep.dir=run", expected=1)
+    log = Path(project.column("log")[0]).read_text()
+    assert "in main" in log and not INTERNAL_FRAME.search(log)
+
+
+def test_a_parameter_named_like_an_option_is_not_taken_for_one(project):
+    project.write("picky.py", "def train(trial):\n    return 1 / (trial.params['seed'] - trial.fold)\n")
+    said = project.cli("run", "picky:train", "--cv", "2", "--param", "seed=1,2", expected=1).err
+    assert "seed=1" in said.partition("Warning:")[2] and "--seed" not in said
+
+
+def test_remedies_in_hydra_name_its_keys(project):
+    app = project.write("app.py", "import hydra\n@hydra.main(version_base=None)\ndef main(cfg): ...\nmain()")
+    said = project.python(app, "-m", "hydra/launcher=foldrunner", "hydra.launcher.gpu_memory=6", expected=1).err
+    assert "hydra.launcher.gpu_memory=6 needs a unit" in said
