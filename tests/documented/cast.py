@@ -44,6 +44,8 @@ NAMES = {
     "ignite_engine": "import ignite\nignite_engine = ignite.engine.Engine(lambda engine, batch: 0)",
 }
 
+_NNUNET = "nnUNet_raw/Dataset007_Neck"
+
 FILES = {
     "study.py": """
         class Model:
@@ -75,4 +77,7 @@ FILES = {
         """,
     "conf/plain.yaml": "fold: 0\nlr: 0.001\n",
     "bin/module": "#!/bin/sh\n",
+    f"{_NNUNET}/dataset.json": '{"channel_names": {"0": "CT"}, "labels": {"background": 0}, "file_ending": ".nii.gz"}',
+    **{f"{_NNUNET}/imagesTr/neck_{number}_0000.nii.gz": "" for number in range(5)},
+    **{f"{_NNUNET}/labelsTr/neck_{number}.nii.gz": "" for number in range(5)},
 }
