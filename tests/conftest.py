@@ -14,7 +14,7 @@ TESTS = Path(__file__).parent
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 # Started in the background or under nohup, pytest ignores these, and so would the processes that tests signal.
-for number in (signal.SIGINT, signal.SIGHUP):
+for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)  # unlike ignoring, a handler is not handed down
 

@@ -25,11 +25,16 @@ def _command_metrics(folder: AttemptFolder, patterns: Mapping[str, str]) -> tupl
     filed = _from_file(folder.trial.metrics_file)
     metrics = folder.last_values() | filed.numbers
     warnings = list(filed.warnings().values())
-    for name, reading in last_matches(folder.log, patterns).items():
+    readings = last_matches(folder.log, patterns)
+    for log in folder.rank_logs():  # for what rank 0 does not print, such as the loss of a pipeline's last stage
+        readings |= last_matches(log, {name: patterns[name] for name in patterns.keys() - readings.keys()})
+    for name, reading in readings.items():
         metrics[name] = reading.value
         if reading.warning:
             warnings.append(reading.warning)
-    for name in sorted(patterns.keys() - metrics.keys()):
+    missing = patterns.keys() - metrics.keys()
+    if missing:
+        name = min(missing)
         raise MetricError(
             f"the pattern for {name!r} matched nothing in its output. Compare it with the log: {patterns[name]}"
         )

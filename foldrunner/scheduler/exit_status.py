@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from foldrunner.capture import sources
 from foldrunner.options.units import format_size
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.command_metrics import command_result
+from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import Code, Result
 from foldrunner.system.host_memory import kills_by_the_system
@@ -70,7 +72,7 @@ def _was_killed(result: Result, ended: Exit) -> bool:
 def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
     if ended.error:
         return Result("error", error=f"it could not be started: {ended.error}")
-    written = None if ended.interrupted else attempt.folder.result()
+    written = None if ended.interrupted else attempt.folder.task_result()
     if written and written.status == "error":
         return replace(written, status=memory_failure(written.error or "", allocator_refused) or "error")
     if written:
@@ -84,6 +86,7 @@ def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
             return Result("crashed", error="it exited after a SIGTERM, so its numbers may be of unfinished training")
         return command_result(attempt.folder, attempt.spec.task.patterns)
 
+    _append_rank_logs(attempt.folder)
     tail = last_lines(attempt.folder.log, 200 if is_command else 20)
     if name := signal_name(ended.returncode or 0):
         hint = f" ({_SIGNAL_HINTS[name]})" if name in _SIGNAL_HINTS else ""
@@ -97,6 +100,13 @@ def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
             if status_from_log := memory_failure(line, allocator_refused):
                 return Result(status_from_log, error=f"{result.error}: {line.strip()}")
     return result
+
+
+def _append_rank_logs(folder: AttemptFolder) -> None:
+    """After a failure, since its cause may be in any of them."""
+    for log in folder.rank_logs():
+        with contextlib.suppress(OSError), open(folder.log, "a", encoding="utf-8") as file:
+            print(f"The end of {log.name}:", *last_lines(log, 50), sep="\n", file=file)
 
 
 def code_that_ran(planned: Code, result: Result) -> Code:

@@ -20,6 +20,7 @@ _DIGITS = r"(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 _EXPONENT = r"(?:\.?[eE][-+]?\d+)"
 _NOT_FINITE = r"[-+]?(?<![A-Za-z])(?i:nan|inf(?:inity)?)\b"
 _UNUSUAL = rf"{_NOT_FINITE}|(?:{_MINUS}|(?<!\w)\+){_DIGITS}{_EXPONENT}?|{_DIGITS}{_EXPONENT}"
+_PADDING = r"[ \t]*(?:tensor\()?"
 _NUMBER = re.compile(rf"(?:{_MINUS})?{_DIGITS}{_EXPONENT}?|{_NOT_FINITE}")
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|(?P<group>\((?!\?)|\(\?P<\w+>)|\(\?[\w-]*:?|(?P<letter>[^\W\d])")
 
@@ -34,6 +35,10 @@ class Reading:
 class _Found:
     block: int  # counted from the log's end
     match: re.Match[str]
+
+    @property
+    def text(self) -> str:
+        return (self.match[1] or "").strip().removeprefix("tensor(").rstrip(".,")
 
     @property
     def line(self) -> str:
@@ -51,11 +56,14 @@ class _Search:
     def __init__(self, name: str, pattern: str) -> None:
         tokens = list(_TOKEN.finditer(pattern))
         group = next(token for token in tokens if token["group"])
-        before, after = pattern[: group.end()], pattern[group.end() :]
+        before, after = pattern[: group.start()], pattern[group.end() :]
+        if not re.compile(pattern).flags & re.VERBOSE:  # a number that is padded to a width has fewer or more spaces
+            before = re.sub(r"(?:\\? )+$", r"[ \\t]+", before)
+        before += group[0]
         forms = {
             "written": pattern,
-            "unusual": f"{before}{_UNUSUAL}|{after}",
-            "any": f"{before}{_DIGITS}|{after}",
+            "unusual": f"{before}{_PADDING}(?:{_UNUSUAL})|{after}",
+            "any": f"{before}{_PADDING}{_DIGITS}|{after}",
         }
         self._name = name
         self._forms = {form: re.compile(text, re.MULTILINE) for form, text in forms.items()}
@@ -77,13 +85,15 @@ class _Search:
         written, unusual, plain = (self._found.get(form) for form in self._forms)
         if unusual is None:
             return None
-        is_not_finite = re.fullmatch(_NOT_FINITE, unusual.match[1] or "")
+        is_not_finite = re.fullmatch(_NOT_FINITE, unusual.text)
         chosen = written
         if chosen is None or is_not_finite or (self._has_words and unusual.follows(chosen)):
             chosen = unusual
         value = self._value(chosen)
         if chosen is not unusual and self._value(unusual) != value:
             return Reading(value, self._doubt(value, unusual))
+        if is_not_finite and written and re.search(r"\d", written.text) and not unusual.follows(written):
+            return Reading(value, self._doubt(value, written))  # both are in one line
         if plain and self._has_words and plain.follows(chosen):
             return Reading(value, self._doubt(value, plain))
         if (chosen.match[1] or "").isdecimal() and re.match(r",\d", chosen.match.string[chosen.match.end() :][:2]):
@@ -91,12 +101,12 @@ class _Search:
         return Reading(value)
 
     def _doubt(self, value: float, other: _Found) -> str:
-        return f"The pattern for {self._name!r} gave {value:g}, and passed over {other.match[1]} in {other.line!r}."
+        return f"The pattern for {self._name!r} gave {value:g}, and passed over {other.text} in {other.line!r}."
 
     def _value(self, found: _Found) -> float:
         """Of the whole number in which the group lies, since a group can cut off its sign, digits or exponent."""
         match = found.match
-        text = (match[1] or "").strip().rstrip(".,")
+        text = found.text
         start = match.string.find(text, max(0, match.start(1)))
         end = start + len(text)
         for whole in _NUMBER.finditer(match.string, max(0, start - 64), end + 64):

@@ -15,6 +15,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
+from foldrunner.errors import listing
 from foldrunner.store import files
 from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import (
@@ -47,7 +48,19 @@ class AttemptFolder:
 
     @functools.cached_property
     def result_file(self) -> Path:
+        """Written by the parent alone."""
         return self.path / "result.json"
+
+    @functools.cached_property
+    def task_result_file(self) -> Path:
+        """Written by the task's process alone. It stands for the result if the parent is killed first."""
+        return self.path / "task.json"
+
+    def rank_log(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    def rank_logs(self) -> list[Path]:
+        return sorted(self.path.glob("rank-*.log"))
 
     @functools.cached_property
     def _spec(self) -> Path:
@@ -73,7 +86,7 @@ class AttemptFolder:
         self.trial.work.mkdir(parents=True, exist_ok=True)
         self.path.mkdir(exist_ok=True)
         self.log.touch()
-        files.reserve(self.result_file)
+        files.reserve(self.task_result_file)
         files.publish_json(self._spec, spec.to_json(), durable=False)  # a result stands without it
 
     @property
@@ -89,17 +102,19 @@ class AttemptFolder:
         except (OSError, *DAMAGE):
             return None
 
+    def write_task_result(self, result: Result) -> None:
+        files.publish_json(self.task_result_file, result.to_json())
+
     def write_result(self, result: Result) -> None:
+        files.pass_reserve(self.task_result_file, self.result_file)  # a command or a crashed task has not used it
         files.publish_json(self.result_file, result.to_json())
 
     def result(self) -> Result | None:
-        """`None` if none was written. A damaged one is a crash, never a number."""
-        try:
-            return Result.from_json(files.read_json(self.result_file))
-        except FileNotFoundError:
-            return None
-        except DAMAGE:
-            return Result("crashed", error=f"its result file is truncated or damaged: {self.result_file}")
+        """`None` if none was written."""
+        return _read_result(self.result_file) or self.task_result()
+
+    def task_result(self) -> Result | None:
+        return _read_result(self.task_result_file)
 
     def append_report(self, report: Report) -> None:
         line = {**vars(report), "metrics": encode_metrics(report.metrics)}
@@ -204,7 +219,17 @@ class AttemptFolder:
     def warnings(self) -> list[str]:
         """With those of the attempts whose training it continues."""
         left = [one for attempt in self.with_forerunners() for one in attempt._per_process("warnings-")]
-        return list(dict.fromkeys(text for one in left for text in one.get("texts", [])))
+        return [*dict.fromkeys(text for one in left for text in one.get("texts", [])), *self._of_unheard_metrics()]
+
+    def note_unheard(self, names: Iterable[str]) -> None:
+        """From a rank other than the first: the metrics that it has reported, and that were not stored."""
+        files.publish_json(self.path / f"unheard-{os.getpid()}.json", {"names": sorted(names)}, durable=False)
+
+    def _of_unheard_metrics(self) -> list[str]:
+        unheard = {name for one in self._per_process("unheard-") for name in one.get("names", [])}
+        heard = self.last_values() if unheard else {}
+        lost = [name for name in sorted(unheard) if not any(f"{one}.".startswith(f"{name}.") for one in heard)]
+        return [f"Only rank 0's reports are kept, and it never reported {listing(map(repr, lost))}."] if lost else []
 
     def open_signal_record(self) -> int:
         """A descriptor to append to: a byte for each signal that the task has handled."""
@@ -265,6 +290,16 @@ class AttemptFolder:
 def new_standby_log(run: Path) -> Path:
     """For a process that does not know its attempt yet. It is renamed to that attempt's log."""
     return run / "trials" / f".standby-{os.urandom(8).hex()}.log"
+
+
+def _read_result(path: Path) -> Result | None:
+    """A damaged one is a crash, never a number."""
+    try:
+        return Result.from_json(files.read_json(path))
+    except FileNotFoundError:
+        return None
+    except DAMAGE:
+        return Result("crashed", error=f"its result file is truncated or damaged: {path}")
 
 
 def _parse_reports(lines: Iterable[str | bytes]) -> Iterator[Report]:

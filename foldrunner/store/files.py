@@ -26,6 +26,12 @@ def reserve(path: Path) -> None:
     _draft(path).write_bytes(b" " * _RESERVE_BYTES)
 
 
+def pass_reserve(reserved: Path, path: Path) -> None:
+    """Hands the blocks that were claimed for one file, if they are still unused, to another."""
+    with contextlib.suppress(FileNotFoundError):
+        _draft(reserved).replace(_draft(path))
+
+
 @contextlib.contextmanager
 def publishing(path: Path, *, durable: bool = True, private: bool = False, shared: bool = False) -> Iterator[BinaryIO]:
     """Replace `path` atomically with what the block writes. `durable` survives a power cut.

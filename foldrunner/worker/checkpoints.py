@@ -97,11 +97,8 @@ class Checkpoints:
             return
         with files.publishing(self._path) as file:
             _dump({"state": state, "step": step, **generators}, file)
-        if path := self._random.replaying_generator():
-            warn(
-                f"It went on from a checkpoint, but the random generator `{path}` was made after load_checkpoint(), "
-                "so it repeated its first draws. Build transforms and loaders before that call."
-            )
+        if self._random.warning:
+            warn(self._random.warning)
         if not self._state.advanced and self._is_progress(state, step):
             self._update(advanced=True)
         reason = self._reason_to_restart(peaks)
@@ -113,9 +110,9 @@ class Checkpoints:
         if self._loaded is None:
             return True
         loaded_step, fingerprint = self._loaded
-        return (step is not None and loaded_step is not None and step > loaded_step) or _fingerprint(
-            state
-        ) != fingerprint
+        if step is not None and loaded_step is not None and step > loaded_step:
+            return True
+        return _fingerprint(state) != fingerprint
 
     def _reason_to_restart(self, peaks: dict[str, int]) -> str | None:
         short = [name for name, forecast in self._forecasts.items() if name in peaks and forecast.runs_out(peaks[name])]

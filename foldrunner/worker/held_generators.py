@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import hashlib
 import inspect
 import sys
@@ -57,8 +58,11 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     if issubclass(kind, dict):
         items = list(dict.items(value)) if dict.__len__(value) <= _MOST_PARTS else []
         return [(f"[{key!r}]", part) for key, part in items if isinstance(key, (str, int))]
-    if kind in (list, tuple) and len(value) <= _MOST_PARTS:
-        return [(f"[{index}]", part) for index, part in enumerate(value)]
+    for sequence in (list, tuple):
+        if issubclass(kind, sequence) and sequence.__len__(value) <= _MOST_PARTS:
+            return [(f"[{index}]", part) for index, part in enumerate(sequence.__iter__(value))]
+    if kind is types.GeneratorType or vars(kind).get("__slots__"):  # their parts have no names at hand
+        return [(f"<{index}>", part) for index, part in enumerate(gc.get_referents(value)[:_MOST_PARTS])]
     if kind is types.FunctionType:
         return [(f".{name}", part) for name, part in _captured_by(value)]
     if kind is types.MethodType:
@@ -89,7 +93,7 @@ def variables_in_reach() -> Roots:
         yield f"{scope}:{place.path[0]}", value
 
 
-def seed_unseeded(roots: Roots, seed: int) -> None:
+def seed_unseeded(roots: Roots, seed: int, *, only_of_monai: bool = False) -> None:
     """For what was built in the parent: its generators would be the same in every trial, and differ in every call."""
     if "numpy.random" not in sys.modules:
         return
@@ -99,7 +103,7 @@ def seed_unseeded(roots: Roots, seed: int) -> None:
         own = int.from_bytes(hashlib.sha256(f"{seed} {held.path}".encode()).digest()[:4], "little")
         if held.is_of_monai:
             held.owner.set_random_state(seed=own)  # a Compose passes it on to its transforms
-        elif _seeds_survive_pickling():
+        elif not only_of_monai and _seeds_survive_pickling():
             _seed_numpy(held.generator, own)
 
 

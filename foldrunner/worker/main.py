@@ -23,12 +23,10 @@ from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import failed_by
 from foldrunner.worker.fast_exit import exit_quickly
 from foldrunner.worker.held_generators import seed_unseeded
-from foldrunner.worker.hooks.environ import pin_cards
 from foldrunner.worker.hooks.imports import watch_imports
-from foldrunner.worker.hooks.signals import record_signals
 from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
 from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
-from foldrunner.worker.seeding import seed_everything
+from foldrunner.worker.process_setup import set_up_process
 from foldrunner.worker.trial import Trial, current_trial
 
 
@@ -48,7 +46,9 @@ def load_task(
         )
         if task.kind == "name":
             loaded = payload.find_by_name(task.name)
-    seed_unseeded([("task", loaded), ("script", dict(vars(sys.modules["__main__"])))], trial.seed)
+    seed_unseeded([("task", loaded)], trial.seed)
+    # Most of these were made here, as they would be alone. A Compose that is unseeded can only be the parent's.
+    seed_unseeded([("script", dict(vars(sys.modules["__main__"])))], trial.seed, only_of_monai=True)
     return loaded
 
 
@@ -58,15 +58,23 @@ def main() -> None:
     is_early = ATTEMPT_VARIABLE not in environment
     adopt(start)
     # Also when not started early, so that results never depend on how a process was started.
-    unfit = preload(start["libraries"], has_time=lambda: is_early and not select.select([0], [], [], 0)[0])
+    unfit = preload(start["libraries"], has_time=lambda: is_early and not _has_order())
     if is_early:
-        if (has_started_cuda() and not select.select([0], [], [], 0)[0]) or not (order := sys.stdin.readline()):
+        if has_started_cuda() and not _has_order():  # it would hold a context on a card that is not its own yet
+            os._exit(0)
+        order = sys.stdin.readline()
+        if not order:
             os._exit(0)
         close_input()
         own = json.loads(order)["env"]
         os.environ.update(own)
         environment |= own
     run_attempt(start, environment, unfit)
+
+
+def _has_order() -> bool:
+    """Whether a process that was started early has been told its attempt."""
+    return bool(select.select([0], [], [], 0)[0])
 
 
 def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str | None = None) -> NoReturn:
@@ -82,11 +90,8 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
 
     if unfit:
         start_over(unfit)
-    record_signals(trial._folder.open_signal_record())
-    pin_cards(trial._folder)
-    allocator = watch_allocator() if trial._spec.cards else None
     try:
-        seed_everything(trial.seed)
+        set_up_process(is_first=True, seed=trial.seed)
         tasks = [load_task(trial, start["libraries"], start_over)]
         first_line = time.time()
         result = Result("done", _run(tasks.pop(), trial))  # popped, so that its objects are finalized before the exit
@@ -103,14 +108,14 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
         sys.exit(0)
     if result.status == "done" and trial._folder.has_handled_sigterm():
         result = Result("crashed", error="it returned after a SIGTERM, so its numbers may be of unfinished training")
-    if allocator:
-        allocator.write_reading()
+    if trial._spec.cards:
+        watch_allocator().write_reading()
     imported, started = dict(watch_imports()), trial._spec.started
-    trial._folder.write_result(
+    trial._folder.write_task_result(
         replace(
             result,
             seconds=time.time() - started,
-            startup_seconds=first_line and first_line - started,
+            startup_seconds=first_line - started if first_line else None,
             warnings=trial._folder.warnings(),
             imported=imported,
             resident_peak=own_resident_peak(),

@@ -15,6 +15,7 @@ from foldrunner.store.records import MAX_METRIC_BYTES
 
 _BYTES_PER_NUMBER = 24
 _MOST_ITEMS = 1000  # a larger array holds predictions or a curve, not a number per class
+_MOST_IN_ONE_VALUE = 5000  # through all its levels
 _DEEPEST = 8
 
 
@@ -22,9 +23,15 @@ class MetricError(FoldrunnerError, TypeError):
     """A task gave nothing that is a metric."""
 
 
+def _unmasked(value: Any) -> Any:
+    """A masked number has no value, and would read as 0."""
+    return value.astype(float).filled(math.nan) if is_instance(value, "numpy.ma", "MaskedArray") else value
+
+
 def as_number(value: Any) -> float | None:
     """Python, NumPy and torch scalars. A tensor is copied out, so that its graph is not kept alive."""
     try:
+        value = _unmasked(value)
         if not isinstance(value, numbers.Real) and hasattr(value, "item"):
             value = value.item()
         if isinstance(value, numbers.Real) or is_instance(value, "decimal", "Decimal"):
@@ -65,7 +72,13 @@ class Metrics:
 def as_metrics(values: Mapping[Any, Any]) -> Metrics:
     metrics = Metrics()
     for name, value in values.items():
+        known = len(metrics.numbers)
         metrics.add(_as_name(name), value)
+        added = len(metrics.numbers) - known
+        if added > _MOST_IN_ONE_VALUE:
+            for _ in range(added):
+                metrics.numbers.popitem()
+            metrics.left_out[_as_name(name)] = f"{added:,} numbers, which belong in a file in trial.dir"
     if sum(len(name) + _BYTES_PER_NUMBER for name in metrics.numbers) > MAX_METRIC_BYTES:
         raise MetricError(f"{len(metrics.numbers):,} metrics take over 1 MiB. Save bulk results as files in trial.dir.")
     return metrics
@@ -103,7 +116,7 @@ def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if hasattr(value, "shape") and hasattr(value, "tolist"):
         if math.prod(value.shape) > _MOST_ITEMS:
             return None
-        value = value.tolist()
+        value = _unmasked(value).tolist()
     if isinstance(value, (list, tuple)) and _count(value) <= _MOST_ITEMS:
         return enumerate(value)
     return None

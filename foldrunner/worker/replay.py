@@ -7,9 +7,8 @@ import multiprocessing
 import sys
 import zlib
 
-from foldrunner.worker.hooks.environ import pin_cards
 from foldrunner.worker.main import adopt, load_task
-from foldrunner.worker.seeding import seed_everything
+from foldrunner.worker.process_setup import set_up_process
 from foldrunner.worker.trial import current_trial
 
 if __name__ in ("__main__", "__mp_main__"):
@@ -17,8 +16,7 @@ if __name__ in ("__main__", "__mp_main__"):
     adopt({"import_path": _trial._spec.task.import_path, "argv": _trial._spec.task.argv})
     # Each spawned child needs numbers of its own. Its name, such as SpawnPoolWorker-2, is the same in every run.
     _own = 0 if __name__ == "__main__" else zlib.crc32(multiprocessing.current_process().name.encode()) >> 1
-    seed_everything(_trial.seed ^ _own)
-    pin_cards(_trial._folder)
+    set_up_process(is_first=False, seed=_trial.seed ^ _own)
     _task = load_task(_trial)
     if __name__ == "__main__":
         _task(_trial)  # another rank: the first one writes the result

@@ -67,6 +67,7 @@ class Trial:
         self._run = RunFolder(folder.run_path)
         self._spec = spec = folder.spec()
         self._unwritten: dict[str, float] = {}  # metrics whose last report met a full disk
+        self._unheard: set[str] = set()  # metrics that this process reported as a rank other than the first
         self._warnings: dict[str, str] = {}  # by topic
         self._result_writer: int | None = None  # the pid of the attempt's own process, known only there
         self._step: float | None = None
@@ -142,6 +143,10 @@ class Trial:
             raise MetricError(f"report() takes the step first, as in report(epoch, loss=0.3), not {step!r}.")
         self._step = int(position) if position.is_integer() else position
         if not own_rank().is_first:
+            if values.keys() - self._unheard:
+                self._unheard.update(values)
+                with _despite_full_disk():
+                    self._folder.note_unheard(self._unheard)
             return
         metrics = as_metrics(values)
         self._warn(metrics.warnings())

@@ -57,6 +57,10 @@ def test_the_last_number_is_read_whole_however_it_is_printed(project, pattern):
         (r"loss - ([0-9.]+)", "loss - 0.25", 0.25),
         (r"epoch\.(\d+)", "epoch.12", 12),
         (r"loss: (\d+)", "loss: 0.85", 0.85),
+        (r"loss:  ([0-9.]+)", "loss:  0.3\nloss: -0.9", -0.9),
+        (r"loss:(\s*[0-9.]+)", "loss: 0.3\nloss: -0.5", -0.5),
+        (r"loss: ([0-9.]+)", "loss: 0.3\nloss:   inf", math.inf),
+        (r"loss: ([0-9.]+)", "loss: 0.3\nloss: tensor(inf)", math.inf),
         (r"loss: ([0-9.]+)", "loss: 1\nloss: \N{MINUS SIGN}0.5", -0.5),
         (r"loss: ([0-9.]+)", "loss: 1.e-05", 1e-05),
         (r"^(\d+),", "3,4", 3),
@@ -83,6 +87,11 @@ def test_a_number_that_the_pattern_may_have_meant_is_pointed_out(project, patter
     reading = read(project, pattern, log)
     assert reading.value == 0.9
     assert f"passed over {passed_over} in" in reading.warning
+
+
+def test_so_is_a_number_beside_a_nan(project):
+    reading = read(project, r"loss.*?([0-9.]+)", "loss (ignoring NaN): 0.91")
+    assert math.isnan(reading.value) and "passed over 0.91" in reading.warning
 
 
 @pytest.mark.parametrize("text", ["0,85", "1,234.5"])
@@ -124,13 +133,24 @@ def test_metrics_as_libraries_give_them(returned, expected):
     assert (metrics.numbers, metrics.left_out) == (expected, {})
 
 
+def test_a_masked_number_is_nan():
+    means = np.ma.masked_invalid([[1, math.nan]]).mean(axis=0)
+    numbers = returned_metrics({"dice": means, "last": means[1]}).numbers
+    assert numbers == pytest.approx({"dice.0": 1, "dice.1": math.nan, "last": math.nan}, nan_ok=True)
+
+
+PER_CASE = {case: [0.5] * 104 for case in range(250)}
+
+
 def endless():
     held = []
     held.append(held)
     return held
 
 
-@pytest.mark.parametrize("odd", ["0.9", None, object(), 1j, 10**400, np.zeros((50, 50)), [[0] * 50] * 50, endless()])
+@pytest.mark.parametrize(
+    "odd", ["0.9", None, object(), 1j, 10**400, np.zeros((50, 50)), [[0] * 50] * 50, endless(), PER_CASE]
+)
 def test_an_unusable_value_costs_no_other(odd):
     metrics = returned_metrics({"odd": odd, "dice": 1})
     assert (metrics.numbers, list(metrics.left_out)) == ({"dice": 1}, ["odd"])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from foldrunner import load_run
+from foldrunner import Command, FoldrunnerWarning, RunFailed, load_run, run_folds
 from foldrunner.store.folder import RunFolder
 
 # Rank 1 goes last, so that it would have the last word.
@@ -129,6 +129,32 @@ if __name__ == "__main__":
     project.python("app.py", "-m", "hydra/launcher=foldrunner", "+fold=0", "hydra.sweep.dir=run")
     assert project.column("metrics.score") == [0]
     assert [pickle.loads(file.read_bytes()) for file in project.path.rglob("outcome-*")] == [0]
+
+
+RANKS_IN_TURN = "for rank in 0 1; do RANK=$rank WORLD_SIZE=2 {} train.py || exit; done"
+
+
+def test_patterns_read_rank_0_and_only_what_it_lacks_from_the_others(project):
+    project.write(
+        "train.py",
+        """
+        import os, foldrunner
+        rank = int(os.environ["RANK"])
+        print("dice", 9 - rank, "loss 3" * rank)
+        foldrunner.current_trial().report(0, **{"both": [1, 2], f"of_{rank}": 1})
+        """,
+    )
+    command = Command(
+        ["sh", "-c", RANKS_IN_TURN.format(sys.executable)], metrics={"dice": r"dice (\d)", "loss": r"loss (\d)"}
+    )
+    with pytest.warns(FoldrunnerWarning, match="never reported 'of_1'\\."):
+        assert run_folds(command).trials()[["metrics.dice", "metrics.loss"]].values.tolist() == [[9, 3]]
+
+
+def test_the_failure_of_another_rank_is_in_the_log(project):
+    project.write("train.py", "import os\nif os.environ['RANK'] == '1':\n    raise MemoryError")
+    with pytest.raises(RunFailed, match="ram_oom"):
+        run_folds(Command(["sh", "-c", RANKS_IN_TURN.format(sys.executable)], metrics={"dice": r"dice (\d)"}))
 
 
 def test_each_rank_goes_on_with_its_own_random_numbers(project):

@@ -87,9 +87,49 @@ def test_a_generator_that_is_made_too_late_to_be_restored_is_named():
             trial.save_checkpoint(epoch + 1)
             break_once(trial)
 
-    with pytest.warns(
-        FoldrunnerWarning, match=r"warning:\n.*broken=True.*`too_late` was made after load_\S* so [^\n]*$"
-    ):
+    with pytest.warns(FoldrunnerWarning, match=r"warning:\n.*broken=True.*`too_late` began again[^\n]*$"):
+        both_ways(train)
+
+
+@pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
+def test_generators_in_odd_places_and_those_that_the_task_saves_or_uses_once():
+    def train(trial):
+        import collections
+        import dataclasses
+        import random
+
+        def stream(generator):
+            while True:
+                yield generator.random()
+
+        named = collections.namedtuple("Named", "generator")(random.Random(1))
+        slotted = dataclasses.make_dataclass("Slotted", ["generator"], slots=True)(random.Random(2))
+        running, for_hold_out = stream(random.Random(3)), random.Random(4)
+        first, total, own = trial.load_checkpoint() or (0, 0, random.Random(5))
+        hold_out = for_hold_out.random()
+        for epoch in range(first, 5):
+            total += named.generator.random() + slotted.generator.random() + next(running) + own.random()
+            trial.save_checkpoint((epoch + 1, total, own))
+            break_once(trial, epoch == 1)
+        return {"total": total, "hold_out": hold_out}
+
+    unbroken, broken = both_ways(train)
+    assert unbroken == broken
+
+
+def test_a_hold_out_that_changed_with_the_resume_is_named():
+    def train(trial):
+        import random
+
+        for_hold_out = random.Random(4)
+        first = trial.load_checkpoint() or 0
+        hold_out = for_hold_out.random()
+        for epoch in range(first, 3):
+            trial.save_checkpoint(epoch + 1)
+            break_once(trial)  # after one save, nothing shows whether the loop draws from it
+        return hold_out
+
+    with pytest.warns(FoldrunnerWarning, match="`for_hold_out` drew other numbers before the loop"):
         both_ways(train)
 
 
@@ -178,7 +218,8 @@ pl.Trainer(max_epochs=2, barebones=True).fit(Module(), torch.utils.data.DataLoad
     ("script", "line"),
     [
         pytest.param(GIVES_UP.format(setup=""), "exec {} train.py", id="the command itself"),
-        pytest.param(GIVES_UP.format(setup=OPTIMIZER), "{} train.py; true", id="a trainer under a shell"),
+        pytest.param(GIVES_UP.format(setup=""), "{} train.py; true", id="under a shell"),
+        pytest.param(GIVES_UP.format(setup=OPTIMIZER), "{} train.py & wait", id="a trainer in the background"),
         pytest.param(LIGHTNING, "{} train.py; true", id="Lightning", marks=pytest.mark.slow),
     ],
 )
@@ -190,5 +231,5 @@ def test_a_command_that_exits_with_0_on_a_sigterm_is_not_done(project, script, l
 
 def test_a_helper_that_is_ended_by_sigterm_costs_nothing(project):
     project.write("server.py", GIVES_UP.format(setup=""))
-    line = f"{sys.executable} server.py; echo Dice: 0.9"
+    line = f"{sys.executable} server.py & wait; echo Dice: 0.9"
     assert run_folds(Command(["sh", "-c", line], metrics={"dice": "Dice: (.*)"})).summary()["mean"].tolist() == [0.9]

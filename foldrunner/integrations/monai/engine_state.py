@@ -49,7 +49,8 @@ class EngineState:
 
     def _add(self, name: str, part: Any) -> None:
         if isinstance(part, Engine):
-            self.engines += [] if part in self.engines else [part]
+            if part not in self.engines:
+                self.engines.append(part)
         elif _has_state(part) and not isinstance(part, Metric) and all(part is not p for p in self._parts.values()):
             while name in self._parts:
                 name += "'"
@@ -74,10 +75,23 @@ class EngineState:
                 "Run the trial again from its start, with rerun=."
             )
         for name, state in saved["parts"].items():
-            part = self._parts[name]
-            part.load_state_dict(state)
-            if isinstance(part, Checkpoint):
-                _forget_deleted_models(part)
+            self._restore_part(name, state)
+        self._restore_progress(saved)
+
+    def restore_what_fits(self, saved: Mapping[str, Any]) -> None:
+        """Ahead of handlers that may yet change a part, as by adding a group of parameters to the optimizer."""
+        for name, state in saved["parts"].items():
+            with contextlib.suppress(Exception):
+                self._restore_part(name, state)
+        self._restore_progress(saved)
+
+    def _restore_part(self, name: str, state: Any) -> None:
+        part = self._parts[name]
+        part.load_state_dict(state)
+        if isinstance(part, Checkpoint):
+            _forget_deleted_models(part)
+
+    def _restore_progress(self, saved: Mapping[str, Any]) -> None:
         for one, results in zip(self.engines, saved["results"], strict=False):
             vars(one.state).update(results)
         vars(self.engines[0].state).update(saved["progress"])

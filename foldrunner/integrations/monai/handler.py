@@ -86,7 +86,7 @@ class TrialHandler:
         self._is_resuming = True
         engine.add_event_handler(Events.STARTED, self._resume)
         if saved := self._trial.load_checkpoint():
-            self._state.restore(saved["engine"])
+            self._state.restore_what_fits(saved["engine"])
             _skip_first_validation(engine)
 
     def _claim_checkpoint(self) -> None:
