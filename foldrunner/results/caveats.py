@@ -1,4 +1,4 @@
-"""What a reader of the tables must be told."""
+"""The warnings that go with a run's tables: a mean does not show what it left out, or what went wrong inside it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ def unfinished(states: Sequence[TrialState]) -> str:
     lines = []
     for state in missing:
         cause = (state.result.error or "").partition("\n")[0][:200]
-        lines.append(f"{state.trial.describe()}: {state.status}" + (f": {cause}" if cause else ""))
+        line = f"{state.trial.describe()}: {state.status}"
+        lines.append(f"{line}: {cause}" if cause else line)
     text = f"{len(missing):,} of {len(states):,} trials are not done:{_lines(lines)}"
     if any(state.result.patterns and (state.result.error or "").startswith("the pattern") for state in missing):
         text += (
@@ -35,25 +36,30 @@ def uncovered(gaps: Sequence[str]) -> str:
     return f"The predictions do not cover every case exactly once:{_lines(gaps)}"
 
 
+def _metrics_not_finite(states: Sequence[TrialState]) -> Iterator[str]:
+    for state in states:
+        for name, value in state.result.metrics.items():
+            if not math.isfinite(value):
+                yield f"{state.trial.describe()}: {name} is {value}"
+
+
+def _metrics_lacking(view: RunView) -> Iterator[str]:
+    for states in view.done.values():
+        names = dict.fromkeys(name for state in states for name in state.result.metrics)
+        for name in names:
+            for state in states:
+                if name not in state.result.metrics:
+                    yield f"{state.trial.describe()}: no {name}"
+
+
 def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     if of_unfinished and not view.ok:
         yield f"Means leave out trials. {unfinished(view.requested)}"
     done = [state for states in view.done.values() for state in states]
-    not_finite = [
-        f"{state.trial.describe()}: {name} is {value}"
-        for state in done
-        for name, value in state.result.metrics.items()
-        if not math.isfinite(value)
-    ]
+    not_finite = list(_metrics_not_finite(done))
     if not_finite:
         yield f"Some metrics are NaN or infinite, and so are their configs' means:{_lines(not_finite)}"
-    lacking = [
-        f"{state.trial.describe()}: no {name}"
-        for states in view.done.values()
-        for name in dict.fromkeys(name for state in states for name in state.result.metrics)
-        for state in states
-        if name not in state.result.metrics
-    ]
+    lacking = list(_metrics_lacking(view))
     if lacking:
         yield f"Some done trials lack a metric that others of their config have:{_lines(lacking)}"
     if done and not view.metric_names:

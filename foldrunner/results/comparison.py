@@ -1,6 +1,8 @@
-"""Every pair of configs, compared on the splits that both have done."""
+"""Compares every pair of configs on the splits that both have done, since pairing takes out how hard a split is."""
 
 from __future__ import annotations
+
+import itertools
 
 import numpy as np
 
@@ -16,8 +18,7 @@ def comparison_table(view: RunView, metric: str) -> Table:
     view.require_metric(metric)
     scored = {config.id: _by_split(view.having(config.id, metric)) for config in view.configs}
     labels = {config.id: view.labels.config(config) for config in view.configs}
-    ids = list(scored)
-    pairs = [(a, b) for position, a in enumerate(ids) for b in ids[position + 1 :]]
+    pairs = list(itertools.combinations(scored, 2))
     tests = []
     for a, b in pairs:
         both = [(state, scored[b][split]) for split, state in scored[a].items() if split in scored[b]]

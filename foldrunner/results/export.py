@@ -1,4 +1,7 @@
-"""The summary and the comparison as CSV, Markdown and LaTeX. Users' text stays text in each."""
+"""Exports the summary and the comparison as CSV, Markdown and LaTeX.
+
+Names come from the user, so each format escapes them: none may turn into a formula, markup or a command.
+"""
 
 from __future__ import annotations
 
@@ -106,7 +109,8 @@ def _as_csv(table: Table) -> str:
         return "" if isinstance(value, float) and math.isnan(value) else without_formula(value)
 
     lines = []
-    rows: list[list[Any]] = [table.columns, *([row.get(name) for name in table.columns] for row in table.rows)]
+    body = [[row.get(name) for name in table.columns] for row in table.rows]
+    rows: list[list[Any]] = [table.columns, *body]
     for row in rows:
         line = io.StringIO()
         csv.writer(line).writerow(map(cell, row))  # its own line end makes it quote both \r and \n
@@ -130,9 +134,11 @@ def _as_markdown(table: Readable) -> str:
 def _latex_cell(value: str | Figures) -> str:
     if isinstance(value, str):
         return re.sub("-(?=-)", "-{}", _one_line(value).translate(_LATEX))  # two hyphens would become a dash
-    if (text := str(value)) == "n/a":
+    text = str(value)
+    if text == "n/a":
         return text
-    return "$" + re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", text).replace("inf", r"\infty") + "$"
+    with_powers = re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", text)
+    return "$" + with_powers.replace("inf", r"\infty") + "$"
 
 
 def _as_latex(table: Readable) -> str:

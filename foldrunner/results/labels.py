@@ -1,4 +1,4 @@
-"""Short names for a run's configs and splits."""
+"""Short names for a run's configs and splits, since an id says nothing and all parameters would fill the line."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ class Labels:
     def __init__(self, configs: Sequence[Config], splits: Sequence[SplitInfo]) -> None:
         first = configs[0].params if configs else {}
         names = {name for config in configs for name in config.params}
-        self._varying = {
-            name
-            for name in names
-            if any(repr(config.params.get(name, ...)) != repr(first.get(name, ...)) for config in configs)
-        }
+
+        def varies(name: str) -> bool:
+            # By repr, as 1 equals True and 1.0. The ellipsis stands for a parameter that a config lacks.
+            return any(repr(config.params.get(name, ...)) != repr(first.get(name, ...)) for config in configs)
+
+        self._varying = set(filter(varies, names))
         self._repeated = any(split.repeat for split in splits)
 
     def config(self, config: Config) -> str:

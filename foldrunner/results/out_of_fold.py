@@ -1,4 +1,7 @@
-"""Out-of-fold predictions, gathered from the done trials, and how well they cover the cases."""
+"""Out-of-fold predictions, gathered from the done trials, and how well they cover the cases.
+
+A score over predictions that miss or repeat cases would mislead, so each gap is named.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +31,7 @@ def predictions_table(view: RunView) -> tuple[Table, list[str]]:
     """With a sentence for each config and repeat that does not predict every case exactly once."""
     rows: list[dict[str, Any]] = []
     gaps = []
+    count = view.manifest.data.count if view.manifest.data else 0
     for config, states in view.by_config.items():
         repeats: dict[int, list[TrialState]] = defaultdict(list)
         for state in states:
@@ -44,7 +48,6 @@ def predictions_table(view: RunView) -> tuple[Table, list[str]]:
                         {"config": config, "repeat": repeat, "fold": fold, "index": index, "prediction": value}
                     )
             rows += sorted(found, key=lambda row: row["index"])
-            count = view.manifest.data.count if view.manifest.data else 0
             times = Counter(row["index"] for row in found)
             gaps += [f"{config}, repeat {repeat}: {gap}" for gap in _gaps(times, count, absent)]
     if not rows:
@@ -53,8 +56,10 @@ def predictions_table(view: RunView) -> tuple[Table, list[str]]:
 
 
 def _gaps(times: Counter[int], count: int, absent: list[str]) -> Iterator[str]:
-    if missing := [index for index in range(count) if index not in times]:
+    missing = [index for index in range(count) if index not in times]
+    if missing:
         cause = listing(absent, _EXAMPLES) or "no split validates them"
         yield f"{len(missing):,} of {count:,} cases have none ({cause}): {listing(missing, _EXAMPLES)}"
-    if repeated := sorted(index for index, seen in times.items() if seen > 1):
+    repeated = sorted(index for index, seen in times.items() if seen > 1)
+    if repeated:
         yield f"{len(repeated):,} of {count:,} cases have several, as splits overlap: {listing(repeated, _EXAMPLES)}"

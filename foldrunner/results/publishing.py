@@ -1,4 +1,4 @@
-"""What a finished run leaves for people to read."""
+"""Writes the summary and the report into a finished run's folder, so that it can be read without foldrunner."""
 
 from __future__ import annotations
 

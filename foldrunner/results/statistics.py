@@ -1,4 +1,7 @@
-"""Means, intervals and tests over splits whose training sets overlap."""
+"""Means, intervals and tests over splits whose training sets overlap.
+
+Such scores are not independent, so plain intervals would be too narrow and plain p-values too small.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,8 @@ def corrected_error(std: float, count: int, overlap: float) -> float:
 
 def _mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
     """In plain Python, which is quicker than NumPy on a handful of folds."""
-    if not math.isfinite(total := sum(values)):
+    total = sum(values)
+    if not math.isfinite(total):
         return total, math.nan
     if min(values) == max(values):  # rounding must not turn no spread into a tiny one
         return values[0], 0.0

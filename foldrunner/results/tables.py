@@ -1,4 +1,4 @@
-"""The rows of a run's tables, as plain values."""
+"""The rows of a run's tables. They are plain values, so that the terminal, JSON and the report need no pandas."""
 
 from __future__ import annotations
 
@@ -51,9 +51,11 @@ def trials_table(view: RunView) -> Table:
 
 
 def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
+    if metrics is None:
+        metrics = view.metric_names
     rows = []
     for config in view.configs:
-        for metric in view.metric_names if metrics is None else metrics:
+        for metric in metrics:
             having = view.having(config.id, metric)
             values = [state.result.metrics[metric] for state in having]
             share = overlap([state.trial.split for state in having], view.folds[config.id])

@@ -1,4 +1,4 @@
-"""A run as its files show it at one moment."""
+"""A run as its files show it at one moment. The trials are read once, so that tables agree while the run goes on."""
 
 from __future__ import annotations
 
@@ -58,10 +58,12 @@ class RunView:
         """What to call each config in a table for people."""
         names = {config.id: self.labels.config(config) or config.id for config in self.configs}
         uses = Counter(names.values())  # 1 and "1" read alike
-        return {
-            config: name + f" ({config})" * (uses[name] > 1) + " (mixed)" * (config in self.mixed)
-            for config, name in names.items()
-        }
+        for config in names:
+            if uses[names[config]] > 1:
+                names[config] += f" ({config})"
+            if config in self.mixed:
+                names[config] += " (mixed)"
+        return names
 
     @functools.cached_property
     def param_names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""From values to the coordinates of inline SVG."""
+"""Turns values into the coordinates of inline SVG, so that the report is one file and needs no plotting library."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Axis:
     def __init__(self, values: Iterable[float], start: float, end: float) -> None:
         known = list(filter(drawable, values)) or [0.0]
         self.low, self.high = min(known), max(known)
-        if self.high - self.low <= max(abs(self.high) * 1e-9, 1 / _LARGEST):
+        if self.high - self.low <= max(abs(self.high) * 1e-9, 1 / _LARGEST):  # `at` divides by the span
             margin = abs(self.high) / 10 if abs(self.high) > 1e-200 else 1.0
             self.low, self.high = self.low - margin, self.high + margin
         self.start, self.end = start, end
@@ -44,7 +44,11 @@ class Axis:
 
 def time_unit(seconds: float) -> tuple[str, int]:
     """The name and length of the unit that suits a span."""
-    return ("hours", 3600) if seconds > 3 * 3600 else ("minutes", 60) if seconds > 180 else ("seconds", 1)
+    if seconds > 3 * 3600:
+        return "hours", 3600
+    if seconds > 3 * 60:
+        return "minutes", 60
+    return "seconds", 1
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ class Line:
 
 class LineChart:
     def __init__(self, title: str, x_label: str, lines: Sequence[Line], *, from_zero: bool = False) -> None:
-        points = [point for line in lines for point in line.points] + [(0.0, 0.0)] * from_zero
+        points = [point for line in lines for point in line.points]
+        if from_zero:
+            points.append((0.0, 0.0))
         self.title, self.x_label = title, x_label
         self.x = Axis((x for x, _ in points), _LEFT, _RIGHT)
         self.y = Axis((y for _, y in points), _BOTTOM, _TOP)

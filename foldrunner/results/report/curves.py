@@ -1,4 +1,7 @@
-"""Learning curves: a chart per reported metric, and a line per trial."""
+"""The report's learning curves: a chart per reported metric, and a line per trial.
+
+A trial may report at every step for days, so the reports are streamed and thinned, not held.
+"""
 
 from __future__ import annotations
 
@@ -38,8 +41,11 @@ def learning_curves(states: Sequence[TrialState], colours: Mapping[str, str]) ->
         if reports_read > _MOST_REPORTS:
             break
         series, count = _series(_reports(state))
-        trials_read, reports_read = trials_read + 1, reports_read + count
-        style = f"c{colours.get(state.trial.config.id, '')}" + " broken" * (state.status in FAILED)
+        trials_read += 1
+        reports_read += count
+        style = f"c{colours.get(state.trial.config.id, '')}"
+        if state.status in FAILED:
+            style += " broken"
         for metric, outline in series.items():
             title = f"{state.trial.describe()[:200]}: {state.status}"
             points = sorted(outline.points(), key=lambda point: point[0])

@@ -1,4 +1,7 @@
-"""Memory over time against the budget, with a trial's attempts laid end to end."""
+"""The report's memory charts: use over time against the budget.
+
+A trial's attempts are laid end to end, so that a leak shows across its restarts.
+"""
 
 from __future__ import annotations
 
@@ -38,8 +41,11 @@ def memory_timelines(states: Sequence[TrialState]) -> list[TrialMemory]:
 
 def _trial_memory(state: TrialState) -> TrialMemory:
     attempts = state.folder.attempts()[-_MOST_ATTEMPTS:]
-    timelines = [(attempt, timeline) for attempt in attempts if (timeline := attempt.timeline())]
-    charts = [_chart(timelines, figure, name) for figure, name in (("gpu", "GPU memory"), ("ram", "Host memory"))]
+    timelines = []
+    for attempt in attempts:
+        if timeline := attempt.timeline():
+            timelines.append((attempt, timeline))
+    charts = [_chart(timelines, "gpu", "GPU memory"), _chart(timelines, "ram", "Host memory")]
     return TrialMemory(state, [chart for chart in charts if chart], len(timelines))
 
 
@@ -53,10 +59,12 @@ def _chart(timelines: Sequence[tuple[AttemptFolder, Timeline]], figure: str, nam
         end = start + seconds_covered(timeline)
         for key, style, label in ((f"{figure}_others", "others", "other processes"), (figure, "used", "this trial")):
             buckets = timeline.by_seconds[key].buckets if key in timeline.by_seconds else []
-            if peak := max((bucket.high for bucket in buckets), default=0):
+            peak = max((bucket.high for bucket in buckets), default=0)
+            if peak:
                 points = thinned([(start + bucket.last, bucket.high) for bucket in buckets], _MOST_POINTS)
                 lines.append(Line(points, style, f"attempt {attempt.number}, {label}: up to {format_size(peak)}"))
-        if budget := timeline.gpu_budget if figure == "gpu" else timeline.ram_budget:
+        budget = timeline.gpu_budget if figure == "gpu" else timeline.ram_budget
+        if budget:
             lines.append(Line([(start, budget), (end, budget)], "budget", f"budget: {format_size(budget)}"))
         start = end
     if not any(line.style == "used" for line in lines):

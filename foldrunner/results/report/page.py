@@ -1,4 +1,4 @@
-"""Gathers what the report's template shows."""
+"""Gathers what the report's template shows, with failures and the best configs first, as long lists are cut short."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from foldrunner.options.units import format_metrics
 from foldrunner.results.caveats import caveats
 from foldrunner.results.report.curves import learning_curves
 from foldrunner.results.report.memory import memory_timelines
-from foldrunner.results.report.ranking import Ranking, rankings
+from foldrunner.results.report.ranking import rankings
 from foldrunner.results.report.schedule import schedule
 from foldrunner.results.view import RunView
 from foldrunner.store.log_tail import last_lines
@@ -44,7 +44,7 @@ def headline(view: RunView) -> dict[str, Any]:
 def page_content(view: RunView) -> dict[str, Any]:
     manifest = view.manifest
     ranked = rankings(view)
-    configs = _best_first(view, ranked)
+    configs = ranked[0].order if ranked else list(view.by_config)  # best first, by the first metric
     failed = _varied_first([state for state in view.states if state.status in FAILED])
     others = [state for config in configs for state in view.by_config[config] if state.status not in FAILED]
     ordered = [*failed, *others]
@@ -60,23 +60,21 @@ def page_content(view: RunView) -> dict[str, Any]:
         "memory": memory_timelines(ordered),
         "schedule": schedule(view.states, colours),
         "failed_count": len(failed),
-        "failures": [
-            Failure(state, "\n".join(last_lines(state.latest.log, _LOG_LINES)) if state.latest else "")
-            for state in failed[:_MOST_FAILURES]
-        ],
+        "failures": [Failure(state, _log_tail(state)) for state in failed[:_MOST_FAILURES]],
         "trials": [(state, format_metrics(state.result.metrics, 4)) for state in ordered[:_MOST_TRIAL_ROWS]],
         "provenance": {"foldrunner": manifest.version, **manifest.provenance},
         "written": time.strftime("%Y-%m-%d %H:%M %Z"),
     }
 
 
-def _best_first(view: RunView, ranked: list[Ranking]) -> list[str]:
-    return ranked[0].order if ranked else list(view.by_config)
+def _log_tail(state: TrialState) -> str:
+    return "\n".join(last_lines(state.latest.log, _LOG_LINES)) if state.latest else ""
 
 
 def _varied_first(failed: list[TrialState]) -> list[TrialState]:
     """One of each kind in turn, so that a thousand equal failures do not hide a different one."""
     kinds: dict[tuple[str, str], list[TrialState]] = {}
     for state in failed:
-        kinds.setdefault((state.status, (state.result.error or "").partition(":")[0][:20]), []).append(state)
+        error_name = (state.result.error or "").partition(":")[0][:20]
+        kinds.setdefault((state.status, error_name), []).append(state)
     return [state for turn in zip_longest(*kinds.values()) for state in turn if state]

@@ -1,4 +1,4 @@
-"""Configs in order of their mean, with a dot per split and the interval."""
+"""The report's ranking: configs in order of their mean, with the interval and a dot per split to show the spread."""
 
 from __future__ import annotations
 
@@ -60,15 +60,18 @@ def _ranking(view: RunView, metric: str, rows: list[dict[str, Any]], most: int) 
     order = [row["config"] for _, row in ranked + unranked]
     if len(order) > most:
         unranked = unranked[: max(most // 5, most - len(ranked))]
-        if len(ranked) > (room := most - len(unranked)):  # both ends, in case the guess at the direction is wrong
+        room = most - len(unranked)
+        if len(ranked) > room:  # both ends, in case the guess at the direction is wrong
             ranked = ranked[: room - room // 5] + ranked[-(room // 5) :]
-    shown = [
-        (rank, row, [state.result.metrics[metric] for state in view.having(row["config"], metric)])
-        for rank, row in ranked + unranked
-    ]
-    # The interval of a config that lacks most of its splits can be so wide that it would flatten the others.
-    bounds = [row[end] for rank, row, _ in shown if rank or not ranked for end in ("ci_low", "ci_high")]
-    axis = Axis([*bounds, *(value for _, _, values in shown for value in values)], _LEFT, _RIGHT)
+    shown, bounds, scores = [], [], []
+    for rank, row in ranked + unranked:
+        values = [state.result.metrics[metric] for state in view.having(row["config"], metric)]
+        shown.append((rank, row, values))
+        scores += values
+        # The interval of a config that lacks most of its splits can be so wide that it would flatten the others.
+        if rank or not ranked:
+            bounds += [row["ci_low"], row["ci_high"]]
+    axis = Axis(bounds + scores, _LEFT, _RIGHT)
     return Ranking(metric, lowest_first, order, [_placed(*config, axis) for config in shown], axis)
 
 

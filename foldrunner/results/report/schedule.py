@@ -1,4 +1,4 @@
-"""When each attempt ran, on which card."""
+"""The report's schedule: when each attempt ran and on which card, so that idle cards and retries show."""
 
 from __future__ import annotations
 
@@ -47,18 +47,25 @@ def schedule(states: Sequence[TrialState], colours: Mapping[str, str]) -> Schedu
     for bar in bars:
         placed = replace(bar, start=axis.at(bar.start / seconds), end=axis.at(bar.end / seconds))
         for place in bar.places:
-            if free := next((lane for lane in lanes[place] if lane[-1].end <= placed.start), None):
-                free.append(placed)
-            else:
-                lanes[place].append([placed])
+            _add_to_free_lane(lanes[place], placed)
     marks = [axis.at(pause / seconds) for pause in pauses]
     return Schedule(dict(sorted(lanes.items())), axis, unit, marks, len(shown), len(started))
 
 
+def _add_to_free_lane(lanes: list[list[Bar]], bar: Bar) -> None:
+    for lane in lanes:
+        if lane[-1].end <= bar.start:
+            lane.append(bar)
+            return
+    lanes.append([bar])
+
+
 def _bars(state: TrialState, colours: Mapping[str, str]) -> Iterator[Bar]:
     assert state.latest
-    for attempt in state.folder.attempts() if state.attempts > 1 else [state.latest]:
-        if not (spec := attempt.spec_if_sound()):
+    attempts = state.folder.attempts() if state.attempts > 1 else [state.latest]
+    for attempt in attempts:
+        spec = attempt.spec_if_sound()
+        if not spec:
             continue
         result = state.result if attempt.number == state.attempts else attempt.result()
         seconds = result.seconds if result else None
