@@ -1,4 +1,7 @@
-"""Chooses the series that speak for one kind of memory, each with the limit that applies to it."""
+"""Chooses the series that speak for one kind of memory, each with the limit that applies to it.
+
+Readings from inside a task are exact but see one process; those from outside see the whole tree, but not its steps.
+"""
 
 from __future__ import annotations
 
@@ -50,14 +53,16 @@ class Memory:
         self.budget = timeline.gpu_budget if on_gpu else timeline.ram_budget
         self.capacity = timeline.gpu_capacity if on_gpu else timeline.ram_capacity
         self.limit = self.budget or self.capacity
-        self.limit_name = "the budget" if self.budget else "the card's size" if on_gpu else "the machine's free memory"
+        capacity_name = "the card's size" if on_gpu else "the machine's free memory"
+        self.limit_name = "the budget" if self.budget else capacity_name
         self.outside = _buckets(timeline.by_seconds.get("gpu" if on_gpu else "ram"))
-        names = ("allocated", "gpu") if on_gpu else ("ram", "ram_tree")
-        self._own, self._whole = (_buckets(timeline.by_step.get(name)) for name in names)
+        # At each report: what the reporting process read itself, and the latest reading of its whole tree.
+        self._inside = _buckets(timeline.by_step.get("allocated" if on_gpu else "ram"))
+        self._whole = _buckets(timeline.by_step.get("gpu" if on_gpu else "ram_tree"))
 
     @property
     def is_read(self) -> bool:
-        return bool(self.outside or self._own or self._whole)
+        return bool(self.outside or self._inside or self._whole)
 
     @property
     def findings(self) -> list[Finding]:
@@ -70,7 +75,7 @@ class Memory:
     @cached_property
     def peak(self) -> int:
         reserved = _buckets(self.timeline.by_step.get("reserved")) if self.kind == "GPU" else ()
-        return max((bucket.high for bucket in (*self.outside, *self._own, *self._whole, *reserved)), default=0)
+        return max((bucket.high for bucket in (*self.outside, *self._inside, *self._whole, *reserved)), default=0)
 
     def noise(self, gauge: Gauge) -> float:
         size, share = _NOISE[self.kind]
@@ -85,8 +90,8 @@ class Memory:
         """Those with enough readings, the most telling first."""
         gauges = []
         label = f"{self.kind} memory"
-        if len(self._own) >= FEWEST_READINGS:
-            gauges.append(self._own_gauge())
+        if len(self._inside) >= FEWEST_READINGS:
+            gauges.append(self._inside_gauge())
             if self._allocator_explains_the_rest():
                 return gauges
             label += " outside torch's allocator" if self.kind == "GPU" else " of all the trial's processes"
@@ -107,14 +112,15 @@ class Memory:
         last = max(range(min(ending, len(buckets) - 2), len(buckets)), key=lambda index: (buckets[index].low, index))
         return buckets[start : last + 1]
 
-    def _own_gauge(self) -> Gauge:
-        shape, unit = Shape(self._own), _unit(self._own)
+    def _inside_gauge(self) -> Gauge:
+        shape, unit = Shape(self._inside), _unit(self._inside)
         if self.kind == "host":
             # Loader workers and the passing needs of a step show only from outside.
-            return Gauge("host memory", shape, unit, self.limit, self.limit_name, _usual_excess(self._whole, self._own))
+            unseen = _usual_excess(self._whole, self._inside)
+            return Gauge("host memory", shape, unit, self.limit, self.limit_name, unseen)
         # A high-water mark that has stopped moving dates from start-up, and says nothing of a step today.
         peaks = self.allocator("peak_allocated")
-        unseen = _usual_excess(peaks.buckets, self._own) if peaks and peaks.record_since(0.75) else 0
+        unseen = _usual_excess(peaks.buckets, self._inside) if peaks and peaks.record_since(0.75) else 0
         cap = self.timeline.allocator_cap
         limit, name = (cap, "torch's share of the budget") if cap else (self.limit, self.limit_name)
         return Gauge("GPU memory allocated by torch", shape, unit, limit, name, unseen)
@@ -122,7 +128,10 @@ class Memory:
     def _allocator_explains_the_rest(self) -> bool:
         reserved = self.allocator("reserved")
         whole = self._whole if len(self._whole) >= FEWEST_READINGS else self._training
-        return bool(reserved and whole and reserved.record_since(0) >= Shape(whole).rise_since(0) / 2 > 0)
+        if not (reserved and whole):
+            return False
+        rise = Shape(whole).rise_since(0)
+        return rise > 0 and reserved.record_since(0) >= rise / 2
 
 
 def count_reports(timeline: Timeline) -> int:
@@ -141,5 +150,5 @@ def _usual_excess(upper: Sequence[Bucket], lower: Sequence[Bucket]) -> int:
 
 
 def _unit(buckets: Sequence[Bucket]) -> Literal["step", "report"]:
-    in_order = all(one.first <= one.last <= later.first for one, later in itertools.pairwise(buckets))
+    in_order = all(earlier.first <= earlier.last <= later.first for earlier, later in itertools.pairwise(buckets))
     return "step" if in_order and buckets[len(buckets) * 3 // 4].first < buckets[-1].last else "report"

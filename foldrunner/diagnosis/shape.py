@@ -1,4 +1,7 @@
-"""The shape of one series: whether its floor keeps rising, and how far it swings above that floor."""
+"""The shape of one series: whether its floor keeps rising, and how far it swings above that floor.
+
+Peaks come and go with each step. Only memory that is never given back can be a leak, so the floor is what counts.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,11 @@ from dataclasses import dataclass
 from foldrunner.store.timeline import Bucket
 
 FEWEST_READINGS = 6
-_WARM_UP = 0.1
-_LATE_STARTS = (0.35, 0.55, 0.7)
-_FEWEST_LATE = 12
-_LEVELS = 24
-_FEWEST_RISES = 4
+_WARM_UP = 0.1  # the share of a series that is skipped, since every task grows as it starts
+_LATE_STARTS = (0.35, 0.55, 0.7)  # shares of the series from which to look again, for growth that began late
+_FEWEST_LATE = 12  # buckets, for such growth
+_LEVELS = 24  # a step of the floor counts as a rise once it is this fraction (1/24) of the whole
+_FEWEST_RISES = 4  # fewer are single allocations, not a trend
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,10 @@ class Shape:
             start = int(share * self._end)
             # The last tooth of a sawtooth rises too, but no higher than those before it.
             earlier = max((bucket.high for bucket in self.buckets[self.warm : start]), default=0)
-            is_new_ground = self._end - start >= _FEWEST_LATE and self.floors[self._end] - earlier >= least / 2
-            if is_new_ground and (growth := self._growth_from(start, least, 0.5 if lenient else 0.75)):
+            passes_earlier_peaks = self._end - start >= _FEWEST_LATE and self.floors[self._end] - earlier >= least / 2
+            if not passes_earlier_peaks:
+                continue
+            if growth := self._growth_from(start, least, 0.5 if lenient else 0.75):
                 return growth
         return None
 
@@ -84,13 +89,11 @@ class Shape:
         thirds = [after - before for before, after in itertools.pairwise(marks)]
         typical = sorted(thirds)[1]
         rise = sum(min(third, 2 * typical) for third in thirds)  # one jump is no trend
-        if (
-            min(rise, 3 * typical) < least
-            or min(thirds) < 0.25 * typical
-            or thirds[2] < pace_kept * min(thirds[0], 3 * typical)
-        ):
-            return None
-        if rise < 0.4 * sum(thirds) or not self._keeps_rising(start, rise / _LEVELS):
+        is_small = min(rise, 3 * typical) < least
+        stalls = min(thirds) < 0.25 * typical
+        slows_down = thirds[2] < pace_kept * min(thirds[0], 3 * typical)
+        is_mostly_a_jump = rise < 0.4 * sum(thirds)
+        if is_small or stalls or slows_down or is_mostly_a_jump or not self._keeps_rising(start, rise / _LEVELS):
             return None
         stretch = self.buckets[start : end + 1]
         swings = sorted(bucket.high - floor for bucket, floor in zip(stretch, self.floors[start:], strict=False))

@@ -1,4 +1,7 @@
-"""From a timeline to a verdict: the rules, in the order in which they are tried."""
+"""From a timeline to a verdict: the rules, in the order in which they are tried.
+
+Each cause of a full memory has another cure: a smaller batch helps a spike, and only delays a leak.
+"""
 
 from __future__ import annotations
 
@@ -40,8 +43,8 @@ def diagnose(timeline: Timeline, status: Status) -> Diagnosis:
     gpu, host = Memory(timeline, "GPU"), Memory(timeline, "host")
     reports = count_reports(timeline)
     if status in ("gpu_oom", "ram_oom"):
-        short, other = (gpu, host) if status == "gpu_oom" else (host, gpu)
-        cause = _why_it_ran_out(short, reports)
+        exhausted, other = (gpu, host) if status == "gpu_oom" else (host, gpu)
+        cause = _why_it_ran_out(exhausted, reports)
         return Diagnosis(cause.verdict, cause.explanation + wording.not_the_cause(other))
     memories = [memory for memory in (gpu, host) if reports >= FEWEST_READINGS or _is_past_start_up(memory)]
     for memory in memories:
@@ -57,7 +60,8 @@ def _why_it_ran_out(memory: Memory, reports: int) -> Diagnosis:
         return Diagnosis("unknown", wording.never_read(memory))
     gauge, growth = _growth(memory, ran_out=True)
     # With no reports, slow imports and then one huge step draw a rising floor too, so it must explain more.
-    if gauge and growth and gauge.share_of_room_used(growth) >= _ROOM_USED_TO_BLAME * (1 if reports else 2):
+    enough_to_blame = _ROOM_USED_TO_BLAME if reports else 2 * _ROOM_USED_TO_BLAME
+    if gauge and growth and gauge.share_of_room_used(growth) >= enough_to_blame:
         return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
     garbage = [finding.size for finding in memory.findings if finding.kind == "garbage"]
     if len(garbage) > 1 or sum(garbage) > 0.1 * memory.peak:
@@ -135,7 +139,8 @@ def _taken_by_others(memory: Memory) -> int | None:
     else:
         left = memory.timeline.ram_left
         taken = memory.capacity - left if left is not None and memory.peak >= 0.5 * left else 0
-    return taken if memory.capacity - taken < 0.85 * memory.limit and taken > 0.1 * memory.capacity else None
+    left_too_little = memory.capacity - taken < 0.85 * memory.limit
+    return taken if left_too_little and taken > 0.1 * memory.capacity else None
 
 
 def _had_settled(memory: Memory, reports: int) -> bool:
@@ -152,7 +157,7 @@ def _is_past_start_up(memory: Memory) -> bool:
 
 
 def _without_a_fault(memories: list[Memory], reports: int, status: Status) -> Diagnosis:
-    if not memories or (reports < _ENOUGH_REPORTS and max(one.seconds for one in memories) < _SETTLED_SECONDS):
+    if not memories or (reports < _ENOUGH_REPORTS and max(memory.seconds for memory in memories) < _SETTLED_SECONDS):
         return Diagnosis("unknown", wording.too_few(reports))
     for memory in memories:
         gauge, growth = _growth(memory, ran_out=False)

@@ -1,4 +1,4 @@
-"""What each verdict says: the evidence, then the next step."""
+"""What each verdict says: the evidence, then the next step. Kept apart, so that the rules read without the prose."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from foldrunner.diagnosis.gauges import Gauge, Memory
 from foldrunner.diagnosis.shape import Growth
+from foldrunner.options.spelling import spell
 from foldrunner.options.units import MIB, format_duration, format_size, plural
 
 _CURES = {
@@ -73,19 +74,23 @@ def too_big(memory: Memory, reports: int) -> str:
     peak = f"; the highest reading was {format_size(memory.peak)}{_against(memory)}" if memory.is_read else ""
     largest = "".join(f" {finding.text}" for finding in memory.findings if finding.kind == "largest")
     less = "a smaller batch or input" if memory.kind == "GPU" else "less data in memory, a smaller batch"
+    budget = spell(_BUDGET[memory.kind], "", str).rstrip()  # `memory=`, as the bare word would read as prose
     return (
         f"{memory.kind} memory ran out {when}{peak}.{largest} It does not fit as it is: allow more with "
-        f"{_BUDGET[memory.kind]}=, or try {less} or mixed precision, as with {_LADDER}."
+        f"{budget}, or try {less} or mixed precision, as with {_LADDER}."
     )
 
 
 def neighbour(memory: Memory, taken: int) -> str:
     if memory.kind == "GPU":
         others = f"held {format_size(taken)} of the card's {format_size(memory.capacity)}"
-        cure = "See who in nvidia-smi, and run it again; with gpu_memory set, a trial waits for room before it starts."
+        cure = (
+            f"See who in nvidia-smi, and run it again; with {spell('gpu_memory')} set, "
+            "a trial waits for room before it starts."
+        )
     else:
         others = f"had taken {format_size(taken)} of the {format_size(memory.capacity)} that was free at its start"
-        cure = "Lower n_jobs, or run it again when the machine is less busy."
+        cure = f"Lower {spell('n_jobs')}, or run it again when the machine is less busy."
     return (
         f"{memory.kind} memory ran out with the trial at {format_size(memory.peak)}: other processes {others}. {cure}"
     )
@@ -102,7 +107,7 @@ def steady(memories: Sequence[Memory]) -> str:
 
 def still_rising(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -> str:
     evidence = ", ".join(filter(None, [_rise(gauge, growth), _forecast(gauge, growth)]))
-    held = "".join(f" {finding.text}" for finding in memory.findings[-1:])
+    held = f" {memory.findings[-1].text}" if memory.findings else ""
     wait = "See whether it levels off." if running else "A longer run would tell."
     return f"{evidence}.{held} It is too early to tell a leak from warm-up or a cache that is filling. {wait}"
 
