@@ -1,4 +1,4 @@
-"""The memory behind a tensor or an array. Neither library is imported for this."""
+"""The memory behind a tensor or an array. torch and NumPy are looked up, not imported: a task may use neither."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Measures what each variable of the task holds, without running any of its code."""
+"""Measures what each variable of the task holds, without running any of its code.
+
+A property or an overridden `__len__` could change the training, so objects are read through their base types.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +22,13 @@ from typing import Any, NamedTuple
 from foldrunner.store.timeline import MemoryKind
 from foldrunner.worker.leaks.buffers import buffer_of, is_tensor
 
+# The training waits for a census, so each part of it is bounded.
 _MOST_OBJECTS = 200_000
 _MOST_PER_VARIABLE = 20_000
 _MOST_NODES = 200_000
 _MOST_DEPTH = 10
 _MOST_NAMES = 100  # a larger mapping is data, not a namespace
-_SAMPLE = 200
+_SAMPLE = 200  # items of a container, which stand for the rest
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
@@ -40,7 +44,8 @@ class Place(NamedTuple):
         return f"`{name}` in {self.function}() in {file}" if self.function else f"the global `{name}` in {file}"
 
     def is_within(self, other: Place) -> bool:
-        return self[:2] == other[:2] and self.path[: len(other.path)] == other.path
+        in_same_scope = self.function == other.function and self.file == other.file
+        return in_same_scope and self.path[: len(other.path)] == other.path
 
 
 @dataclass
@@ -79,20 +84,20 @@ def variables_of(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any
     def is_users(file: object) -> bool:
         return isinstance(file, str) and not file.startswith(libraries) and "-packages" not in file
 
-    own = [frame for frame in frames if is_users(frame.f_code.co_filename)]
-    namespaces = {id(frame.f_globals): (frame.f_code.co_filename, frame.f_globals) for frame in own}
+    users_frames = [frame for frame in frames if is_users(frame.f_code.co_filename)]
+    namespaces = {id(frame.f_globals): (frame.f_code.co_filename, frame.f_globals) for frame in users_frames}
     for module in list(sys.modules.values()):
         names = attributes_of(module)
         if is_users(names.get("__file__")):
             namespaces.setdefault(id(names), (names["__file__"], names))
-    yield from _locals(own)
+    yield from _locals(users_frames)
     for file, names in namespaces.values():
         for name, value in list(names.items()):
             is_imported_class = issubclass(type(value), type) and value.__module__ != names.get("__name__")
             if not name.startswith("__") and not is_imported_class:
                 yield Place(None, file, (name,)), value
     yield from _locals(
-        frame for frame in frames if frame not in own and not frame.f_code.co_filename.startswith(_PACKAGE)
+        frame for frame in frames if frame not in users_frames and not frame.f_code.co_filename.startswith(_PACKAGE)
     )
 
 
@@ -113,11 +118,14 @@ def _locals(frames: Iterable[types.FrameType]) -> Iterator[tuple[Place, Any]]:
 
 def _shares_its_locals(code: types.CodeType) -> bool:
     """Whether it uses locals(), exec() or a bare vars(). `vars(args)` and `model.exec` are harmless."""
-    return not {"locals", "exec", "vars"}.isdisjoint(code.co_names) and any(
-        one.opname == "LOAD_GLOBAL"
-        and (one.argval in ("locals", "exec") or (one.argval == "vars" and "CALL" in following.opname))
-        for one, following in itertools.pairwise(dis.get_instructions(code))
-    )
+    if {"locals", "exec", "vars"}.isdisjoint(code.co_names):
+        return False
+    for instruction, following in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.opname != "LOAD_GLOBAL":
+            continue
+        if instruction.argval in ("locals", "exec") or (instruction.argval == "vars" and "CALL" in following.opname):
+            return True
+    return False
 
 
 class _Walk:
@@ -169,7 +177,8 @@ class _Walk:
             holding.host, holding.items = base.__sizeof__(value), base.__len__(value)
             self._sample(base.__iter__(value), holding, depth)
         for name, part in named:
-            holding.add(self._measure(part, place and Place(*place[:2], (*place.path, name)), depth))
+            inner = Place(place.function, place.file, (*place.path, name)) if place else None
+            holding.add(self._measure(part, inner, depth))
 
     def _sample(self, items: Iterable[Any], holding: Holding, depth: int) -> None:
         sample = list(itertools.islice(items, 0, None, 1 + holding.items // _SAMPLE))
@@ -212,7 +221,9 @@ def _parts(value: Any, *, is_variable: bool) -> Iterator[tuple[str, Any]]:
                 yield name, cell.cell_contents
         yield "__defaults__", value.__defaults__
     for base in cls.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+        if "__slots__" not in vars(base):
+            continue
+        for name, slot in vars(base).items():
             if type(slot) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):
                     yield name, slot.__get__(value)

@@ -1,4 +1,7 @@
-"""Runs a garbage collection, and measures what it frees."""
+"""Runs a garbage collection, and measures what it frees.
+
+Python collects by the number of objects and not their size, so a few dead cycles can hold gigabytes of tensors.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,8 @@ def _collect() -> Garbage:
     garbage = Garbage(hub=hub, figures=_figures())
     # The process often keeps the pages of what it frees, so its size alone would understate this.
     for owner, size, memory in buffers.values():
-        garbage.freed[memory] += size if owner() is None else 0
+        if owner() is None:
+            garbage.freed[memory] += size
     for kind, name in (("GPU", "allocated"), ("host", "ram")):
         if name in before and name in garbage.figures:
             garbage.freed[kind] = max(garbage.freed[kind], before[name] - garbage.figures[name])
@@ -87,11 +91,11 @@ def _buffers_in(garbage: list[Any]) -> _Buffers:
     objects = list(garbage)
     seen: set[int] = set()
     buffers: _Buffers = {}
-    for one in objects:  # grows as it goes: the collector does not list arrays, or containers of nothing else
+    for item in objects:  # grows as it goes: the collector does not list arrays, or containers of nothing else
         with contextlib.suppress(Exception):
-            if buffer := buffer_of(one):
+            if buffer := buffer_of(item):
                 buffers[buffer.address] = weakref.ref(buffer.owner), buffer.size, buffer.memory
-        for part in gc.get_referents(one):
+        for part in gc.get_referents(item):
             if not gc.is_tracked(part) and id(part) not in seen and len(seen) < _MOST_OBJECTS:
                 seen.add(id(part))
                 objects.append(part)
@@ -100,22 +104,26 @@ def _buffers_in(garbage: list[Any]) -> _Buffers:
 
 def _hub_of(garbage: list[Any]) -> str | None:
     """The class that is most referred to, among objects that are on a cycle and lead to a tensor or an array."""
-    classes = {id(one): type(one) for one in garbage}
+    classes = {id(item): type(item) for item in garbage}
     holders = defaultdict(list)
     heavy = []
-    for one in garbage:
-        for part in gc.get_referents(one):
+    for item in garbage:
+        for part in gc.get_referents(item):
             if id(part) in classes:
-                holders[id(part)].append(id(one))
+                holders[id(part)].append(id(item))
             if is_tensor(part) or is_array(part):
-                heavy.append(id(one))
+                heavy.append(id(item))
+    # Both lists grow as they are walked. First go up from the buffers, to all that leads to one.
     parts: dict[int, set[int]] = {key: set() for key in heavy}
-    for key in (leading := list(parts)):
+    leading = list(parts)
+    for key in leading:
         for holder in holders[key]:
             if holder not in parts:
                 leading.append(holder)
             parts.setdefault(holder, set()).add(key)
-    for key in (loose := [key for key, held in parts.items() if not held]):  # peels off what only hangs from a cycle
+    # Then peel off what only hangs from a cycle.
+    loose = [key for key, held in parts.items() if not held]
+    for key in loose:
         for holder in set(holders[key]):
             parts[holder].remove(key)
             if not parts[holder]:

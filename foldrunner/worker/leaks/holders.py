@@ -1,4 +1,7 @@
-"""Finds what holds memory, once it is seen to grow."""
+"""Finds what holds memory, once it is seen to grow.
+
+A look walks the task's variables and holds up its training, so looks are few, and wait for a floor that keeps rising.
+"""
 
 from __future__ import annotations
 
@@ -74,16 +77,16 @@ class Inspector:
         self._reports_since += 1
         if self._is_settled or self.looks == MOST_LOOKS:
             return []
-        growing = None
+        growing = []
         for kind, name in _FIGURES.items():
-            if name in figures and self._floors[kind].add(figures[name]) and self._is_worth_a_look(kind):
-                growing = growing or kind
+            if name in figures:
+                has_risen = self._floors[kind].add(figures[name])
+                if has_risen and self._is_worth_a_look(kind):
+                    growing.append(kind)
         if growing:
             self.looks += 1
             with contextlib.suppress(Exception), collector_paused() as collect:  # a look is never worth the training
-                return self._look(
-                    growing, [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1], collect
-                )
+                return self._look(growing[0], _outermost_first(sys._getframe(1)), collect)
         return []
 
     def after_failure(self, error: BaseException) -> list[Finding]:
@@ -117,7 +120,8 @@ class Inspector:
         findings = [finding for kind in _FIGURES for finding in found[kind]]
         kinds = {finding.kind for finding in findings}
         # Garbage may be left over from start-up. Only finding it a second time shows that it keeps coming.
-        self._collections += "garbage" in kinds
+        if "garbage" in kinds:
+            self._collections += 1
         self._is_settled = "graph" in kinds or self._collections > 1
         if self._census is not None and "garbage" not in kinds:
             self._rise_needed[growing] *= 3
@@ -154,16 +158,22 @@ class Inspector:
 
     def _largest(self, kind: MemoryKind, census: Census) -> list[Finding]:
         sizes = {place: holding.size(kind) for place, holding in census.items()}
-        for place in _innermost(sizes, _FIRST_RISE):
-            text = f"The largest variable was {place}, with {_contents(census[place], kind)}."
-            return [Finding("largest", text, self._step, sizes[place], kind)]
-        return []
+        largest = next(_innermost(sizes, _FIRST_RISE), None)
+        if largest is None:
+            return []
+        text = f"The largest variable was {largest}, with {_contents(census[largest], kind)}."
+        return [Finding("largest", text, self._step, sizes[largest], kind)]
+
+
+def _outermost_first(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
 
 
 def _innermost(amounts: Mapping[Place, int], least: float) -> Iterator[Place]:
     """The largest first, each as the deepest name that accounts for most of it: `self.history`, not `self`."""
     large = {place: amount for place, amount in amounts.items() if amount >= least}
-    for variable in sorted((place for place in large if len(place.path) == 1), key=lambda place: -large[place]):
+    variables = [place for place in large if len(place.path) == 1]
+    for variable in sorted(variables, key=lambda place: -large[place]):
         inside = [place for place in large if place.is_within(variable) and large[place] >= 0.6 * large[variable]]
         yield max(inside, key=lambda place: len(place.path))
 
