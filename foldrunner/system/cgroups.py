@@ -28,7 +28,8 @@ def memory_left(proc: Path = OWN_PROC) -> int | None:
 
 
 def _memory_left_in(group: Path) -> int:
-    stat = {name: int(size) for name, size in map(str.split, (group / "memory.stat").read_text().splitlines())}
+    lines = (group / "memory.stat").read_text().splitlines()
+    stat = {name: int(size) for name, size in map(str.split, lines)}
     if (group / "memory.max").exists():
         limit, used = _number(group / "memory.max"), _number(group / "memory.current")
         return limit - used + sum(stat.get(name, 0) for name in _RECLAIMABLE_V2)
@@ -62,18 +63,18 @@ def _groups(controller: str, proc: Path) -> list[Path]:
         lines = os.fsdecode((proc / "cgroup").read_bytes()).splitlines()
     except OSError:
         return []
-    own_groups = {}
+    by_controller = {}
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        own_groups.update(dict.fromkeys(controllers.split(","), Path(path)))
+        by_controller.update(dict.fromkeys(controllers.split(","), Path(path)))
     folders = []
     for mount in read_mounts(proc):
-        own = None
+        member_of = None
         if mount.kind == "cgroup2":
-            own = own_groups.get("")  # v2 names no controller
+            member_of = by_controller.get("")  # v2 names no controller
         elif mount.kind == "cgroup" and controller in mount.options:
-            own = own_groups.get(controller)
-        if own and own.is_relative_to(mount.root):
-            inside = own.relative_to(mount.root)
+            member_of = by_controller.get(controller)
+        if member_of and member_of.is_relative_to(mount.root):
+            inside = member_of.relative_to(mount.root)
             folders += [mount.point / group for group in (inside, *inside.parents)]
     return folders

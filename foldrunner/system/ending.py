@@ -1,4 +1,7 @@
-"""Ends a set of processes so that their shared memory goes with them."""
+"""Ends a set of processes so that their shared memory goes with them.
+
+Libraries start helpers that empty /dev/shm once their clients are gone, so those helpers are ended last.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +45,7 @@ def end_processes(find: Callable[[], Iterable[psutil.Process]], grace: float = 0
         return [process for process in living() if not _is_cleaner(process)]
 
     if grace:
-        _tell(workers(), psutil.Process.terminate)
+        _apply_to_each(workers(), psutil.Process.terminate)
         _until_gone(workers, grace)
     _until_gone(workers, _CONFIRM_SECONDS, psutil.Process.kill)
     _until_gone(living, _CLEANING_SECONDS, psutil.Process.resume)
@@ -55,11 +58,11 @@ def _until_gone(
     deadline = time.monotonic() + seconds
     while (processes := find()) and time.monotonic() < deadline:
         if action:
-            _tell(processes, action)
+            _apply_to_each(processes, action)
         time.sleep(0.02)
 
 
-def _tell(processes: Iterable[psutil.Process], action: Callable[[psutil.Process], None]) -> None:
+def _apply_to_each(processes: Iterable[psutil.Process], action: Callable[[psutil.Process], None]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             action(process)  # psutil checks that the pid has not been recycled

@@ -1,4 +1,4 @@
-"""The parent's end of a fork server. Linux only."""
+"""The parent's end of a fork server, which imports the libraries once so that short trials need not. Linux only."""
 
 from __future__ import annotations
 

@@ -41,7 +41,8 @@ class HeldLease:
         """Only during a turn, since this is not atomic."""
         self.lease = lease
         os.lseek(self._lock.descriptor, 1, os.SEEK_SET)  # Windows forbids reading the locked first byte
-        os.write(self._lock.descriptor, json.dumps(asdict(lease)).ljust(1024).encode())
+        padded = json.dumps(asdict(lease)).ljust(1024)  # to cover what was written before
+        os.write(self._lock.descriptor, padded.encode())
 
     def release(self) -> None:
         self._lock.close()
@@ -94,10 +95,15 @@ class GpuLeases:
                 with open(path, "rb") as file:
                     file.seek(1)
                     stored = json.loads(file.read(65536))
-                budget, root = (stored[name] and int(stored[name]) for name in ("budget", "root"))
+                budget, root = _int_if_set(stored["budget"]), _int_if_set(stored["root"])
                 host_memory = int(stored.get("host_memory") or 0) or None  # 0.1.0 does not write it
                 found.append(Lease(list(stored["cards"]), budget, int(stored["port"]), root, host_memory))
         return found
 
     def add(self, lease: Lease) -> HeldLease:
         return HeldLease(self._folder / f"{uuid.uuid4().hex}.lease", lease)
+
+
+def _int_if_set(stored: int | None) -> int | None:
+    """Any user can write a lease, so text in place of a number must fail here, where that lease is skipped."""
+    return int(stored) if stored else stored

@@ -1,4 +1,4 @@
-"""Facts about this machine, and its signals."""
+"""What this machine offers a trial (cores, ports, shared memory), and a way to stop trials before a signal ends us."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from foldrunner.system import cgroups
 
 _PORTS = range(20000, 29000)  # under the kernel's ephemeral range and torch's default of 29500
-_INITIAL_PID_NAMESPACE = "pid:[4026531836]"
+_INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 
 
 @functools.cache
@@ -59,12 +59,11 @@ def signals_deferred(on_signal: Callable[[], None]) -> Iterator[None]:
         on_signal()
 
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    previous = {
-        number: signal.signal(number, note)
-        for number in numbers
-        if threading.current_thread() is threading.main_thread()
-        and signal.getsignal(number) not in (signal.SIG_IGN, None)  # as under nohup
-    }
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        for number in numbers:
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):  # what nohup ignores stays ignored
+                previous[number] = signal.signal(number, note)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Starting one of our modules in a new interpreter."""
+"""Starts one of our modules in a new interpreter, from this copy of foldrunner, which need not be installed there."""
 
 from __future__ import annotations
 

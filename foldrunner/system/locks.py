@@ -44,12 +44,12 @@ class FileLock:
             except OSError as error:
                 if error.errno not in _BUSY:
                     self.supported = False
-                elif time.monotonic() >= deadline:
-                    return False
-                else:
-                    time.sleep(0.01)
-                    continue
-            return True
+                    return True
+            else:
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.01)
 
     def close(self) -> None:
         """The lock lasts until the children that inherited it have ended too."""

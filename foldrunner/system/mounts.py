@@ -1,4 +1,7 @@
-"""The mounted file systems, as Linux lists them. Other systems have none here."""
+"""The mounted file systems, as Linux lists them. Other systems have none here.
+
+They say where the control groups are, and whether a lock on a run folder reaches other hosts.
+"""
 
 from __future__ import annotations
 

@@ -65,11 +65,12 @@ class Driver:
             handles = list(_slices(handle)) if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE else [handle]
         except pynvml.NVMLError as error:
             return Board(uuid, [], f"card {index} of nvidia-smi ({error})")
-        for one in handles:
+        for card_handle in handles:
             try:
-                cards.append(self._card(one, mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS))
+                cards.append(self._card(card_handle, mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS))
             except pynvml.NVMLError as error:
-                fault = f"{'card' if one is handle else 'a slice of card'} {index} of nvidia-smi ({error})"
+                what = "card" if card_handle is handle else "a slice of card"
+                fault = f"{what} {index} of nvidia-smi ({error})"
         return Board(uuid, cards, fault)
 
     def _card(self, handle: Any, exclusive_process: bool) -> Card:
@@ -169,6 +170,7 @@ def _memory(handle: Any) -> Any:
 def _processes(handle: Any, kind: str) -> list[Any] | None:
     for version in ("v3", "v2"):  # pynvml does not fall back for an older driver
         function = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None)
-        if function and (processes := _unless_withheld(function, handle)) is not None:
+        processes = _unless_withheld(function, handle) if function else None
+        if processes is not None:
             return list(processes)
     return None

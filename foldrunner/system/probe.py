@@ -1,4 +1,7 @@
-"""Puts a CUDA context on a card from a short-lived child, to see how NVML lists it."""
+"""Puts a CUDA context on a card from a short-lived child, to see how NVML lists it.
+
+A context lasts as long as its process and takes memory, so the parent must not make one itself.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ def context_on(uuid: str) -> Iterator[int | None]:
 def main() -> None:
     cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     device, context = ctypes.c_int(), ctypes.c_void_p()
-    failed = (
+    failed = (  # each call returns 0 if it succeeds
         cuda.cuInit(0)
         or cuda.cuDeviceGet(ctypes.byref(device), 0)
         or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)

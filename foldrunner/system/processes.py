@@ -1,4 +1,7 @@
-"""Starting a process tree, knowing who is in it, and ending it."""
+"""Starting a process tree, knowing who is in it, and ending it.
+
+Limits hold for a whole tree, as loader workers and a shell's children take memory too.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,7 @@ class ProcessTable:
         if pids == self._parents.keys():
             return
         gone = self._parents.keys() - pids
-        self._parents = {p: parent for p, parent in self._parents.items() if p in pids and parent not in gone}
+        self._parents = {pid: parent for pid, parent in self._parents.items() if pid in pids and parent not in gone}
         for pid in pids - self._parents.keys():
             with contextlib.suppress(psutil.Error):
                 self._parents[pid] = psutil.Process(pid).ppid()
@@ -126,12 +129,14 @@ class ProcessTree:
 
     def _wait(self, replies: IO[bytes], reap: Callable[[], int], on_exit: Callable[[], None]) -> None:
         with replies:
-            said = replies.read()
+            reply = replies.read()
         returncode = reap()
         self.stop()
-        if not said:
+        if reply:
+            ended = Exit(**json.loads(reply))
+        else:  # the supervisor died without a word, and may have left its tree behind
             end_processes(lambda: self._members.values())
-        ended = Exit(**json.loads(said)) if said else Exit(returncode or None, interrupted=not returncode)
+            ended = Exit(returncode or None, interrupted=not returncode)
         if ended.returncode != 0 or ended.interrupted:
             remove_shared_tensors(self._started)
         self.exit = ended
@@ -172,5 +177,5 @@ def start_tree(
         )
     assert supervisor.stdin and supervisor.stdout
     tree = ProcessTree(supervisor.pid, supervisor.stdin, supervisor.stdout, supervisor.wait, on_exit)
-    tree.order(argv=list(argv), cwd=cwd, env=dict(env), result=result and str(result), parent=os.getpid())
+    tree.order(argv=list(argv), cwd=cwd, env=dict(env), result=str(result) if result else None, parent=os.getpid())
     return tree

@@ -1,4 +1,4 @@
-"""Tells the user's own files from installed ones."""
+"""Tells the user's own files from installed ones, since only the former count as a task's code."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 def installed_folders() -> tuple[str, ...]:
     roots = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
     roots += [os.path.join(site.getuserbase(), "bin"), os.path.dirname(os.path.dirname(__file__))]
-    return tuple({os.path.join(form(root), "") for root in roots for form in (os.path.abspath, os.path.realpath)})
+    folders = {*map(os.path.abspath, roots), *map(os.path.realpath, roots)}
+    return tuple(os.path.join(folder, "") for folder in folders)  # with a closing separator, to match whole names
 
 
 def is_project_file(path: str | None) -> bool:

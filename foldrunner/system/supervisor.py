@@ -87,7 +87,8 @@ class _Supervisor:
     def _on_signal(self, *_: object) -> None:
         """Sent to a whole job, it has reached the child too, which may well be gone before the loop wakes."""
         self.asked_to_stop = True
-        self.cut_short = self.cut_short or not os.path.exists(self.order["result"] or "")
+        if not os.path.exists(self.order["result"] or ""):
+            self.cut_short = True
 
     def _parent_lives(self) -> bool:
         """End of file says so sooner, unless the parent has forked and its fork holds the pipe."""

@@ -19,8 +19,8 @@ def end_survivors(logs: Collection[Path], variable: str) -> None:
     fork is that of its fork server.
     """
     wanted = {os.path.realpath(place) for log in logs for place in (log, log.parent)}
-    own = psutil.Process()
-    spared = {own, *own.parents()}
+    this_process = psutil.Process()
+    spared = {this_process, *this_process.parents()}
     found: set[psutil.Process] = set()
 
     def find() -> set[psutil.Process]:

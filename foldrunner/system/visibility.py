@@ -65,4 +65,4 @@ def _by_uuid(boards: Sequence[Board], entries: Sequence[str]) -> list[Board]:
 
 def visible_cards(boards: Sequence[Board], variable: str | None) -> list[Card]:
     cards = [card for board in visible_boards(boards, variable) for card in board.cards]
-    return cards if len(set(cards)) == len(cards) else []
+    return cards if len(set(cards)) == len(cards) else []  # CUDA shows none if one is named twice
