@@ -1,4 +1,7 @@
-"""From a job's overrides to its trials, each with its composed config."""
+"""From a job's overrides to its trials, each with its composed config.
+
+The parent composes every config of a batch, so that a wrong key is refused before any of its trials starts.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ from foldrunner.integrations.hydra.env_references import copy_by_reference, vari
 from foldrunner.integrations.hydra.job import change_config
 from foldrunner.integrations.hydra.settings import DEFAULT_FOLD_KEY, Settings
 from foldrunner.options.checks import plain_json
+from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
 from foldrunner.plan.configs import make_config
 from foldrunner.store.records import Config
@@ -86,12 +90,14 @@ class Composer:
         self._launcher = OmegaConf.to_container(master.hydra.launcher, resolve=True)
 
     def job(self, overrides: Sequence[str]) -> Job:
-        key, params, composed = self._settings.fold_key, _params(overrides), self._compose(overrides)
+        key = self._settings.fold_key
+        params = _params(overrides)
+        composed = self._compose(overrides)
         self._check(composed, overrides)
         if self._has_cv and key in params:
             raise ArgumentError(
-                f"hydra.launcher.cv sets {key} for each trial, but the sweep sets it too. "
-                f"Take {key} out of the overrides and of the sweeper's parameters, or pass hydra.launcher.cv=null."
+                f"{spell('cv')} sets {key} for each trial, but the sweep sets it too. "
+                f"Take {key} out of the overrides and of the sweeper's parameters, or pass {spell('cv', 'null', str)}."
             )
         if self._has_cv or (self._has_data and key not in params):
             config = make_config(params)
@@ -118,7 +124,7 @@ class Composer:
     def _named_split(self, params: dict[str, Any], composed: DictConfig) -> Split:
         key = self._settings.fold_key
         if self._splits[-1].repeat:
-            raise ArgumentError("hydra.launcher.repeats needs the launcher to set the fold. Pass hydra.launcher.cv.")
+            raise ArgumentError(f"{spell('repeats')} needs the launcher to set the fold. Pass {spell('cv')}.")
         fold: Any = params[key] if key in params else OmegaConf.select(composed, key, throw_on_resolution_failure=False)
         if self._has_data:
             if not _is_fold(fold) or fold >= len(self._splits):
@@ -139,7 +145,7 @@ class Composer:
         if not _has_key(composed, key) and (key != DEFAULT_FOLD_KEY or (self._has_cv and not self._has_data)):
             raise ArgumentError(
                 f"The config has no key {key!r}, so the app cannot be told its fold. "
-                "Add that key, or name the app's own with hydra.launcher.fold_key."
+                f"Add that key, or name the app's own with {spell('fold_key')}."
             )
         launcher = cast(dict[str, Any], OmegaConf.to_container(composed.hydra.launcher, resolve=True))
         for name, value in cast(dict[str, Any], self._launcher).items():
@@ -156,15 +162,18 @@ class Composer:
 
 
 def _check_step(composed: DictConfig, step: dict[str, Any]) -> None:
+    on_oom = spell("on_oom")
     for key, value in step.items():
         if key in composed.hydra.runtime.choices and not isinstance(value, dict):
-            raise ArgumentError(f"on_oom changes {key!r}, a config group. It can only change values, as in {key}.size.")
+            raise ArgumentError(
+                f"{on_oom} changes {key!r}, a config group. It can only change values, as in {key}.size."
+            )
         if not _has_key(composed, key):
-            raise ArgumentError(f"on_oom changes {key!r}, which is not a key of the config.")
+            raise ArgumentError(f"{on_oom} changes {key!r}, which is not a key of the config.")
     try:
         change_config(copy.deepcopy(composed), step)
     except OmegaConfBaseException as error:
-        raise ArgumentError(f"The on_oom step {step} does not fit the config: {str(error).splitlines()[0]}") from None
+        raise ArgumentError(f"The {on_oom} step {step} does not fit the config: {str(error).splitlines()[0]}") from None
 
 
 def _is_fold(value: Any) -> bool:
@@ -203,10 +212,11 @@ def _digest(composed: DictConfig, fold_key: str) -> str:
 
     The fold is left out, so that a config's folds share one digest.
     """
-    own = _raw(composed)
-    env_set = own.pop("hydra")["job"]["env_set"]
-    holder, last = _holder(own, fold_key), fold_key.rpartition(".")[2]
+    written = _raw(composed)
+    env_set = written.pop("hydra")["job"]["env_set"]
+    holder, last = _holder(written, fold_key), fold_key.rpartition(".")[2]
     if holder and _is_fold(holder[last]):
         del holder[last]
-    read = {name: os.environ.get(name) for name in variables_read([own, env_set], composed) if not is_secret_name(name)}
-    return Digester().digest([own, env_set, read])
+    variables = variables_read([written, env_set], composed)
+    read = {name: os.environ.get(name) for name in variables if not is_secret_name(name)}
+    return Digester().digest([written, env_set, read])

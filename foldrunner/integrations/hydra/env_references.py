@@ -1,4 +1,4 @@
-"""The environment variables that a config reads. Their values are never stored."""
+"""The environment variables that a config reads. Their values may be secrets, and so are never stored."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From the app and a batch of its jobs to a plan."""
+"""From the app and a batch of its jobs to a plan, so that a sweep is stored and resumed as any other run is."""
 
 from __future__ import annotations
 
@@ -72,14 +72,17 @@ def _sendable(callbacks: Sequence[Any], master: DictConfig) -> list[Any]:
         except Exception:
             sent.append(None)
         else:
-            sent.append(None if any(value and repr(value)[1:-1] in given for value in values) else callback)
+            holds_a_value = any(repr(value)[1:-1] in given for value in values if value)  # escaped as in `given`
+            sent.append(None if holds_a_value else callback)
     return sent
 
 
 def _resolver_code(resolvers: dict[str, Any]) -> Code:
-    functions = {name: captured_by(wrapper).get("resolver", wrapper) for name, wrapper in resolvers.items()}
-    return {
-        f"resolver {name}": CodePart(Digester().digest(function))
-        for name, function in functions.items()
-        if str(getattr(function, "__module__", "")).partition(".")[0] not in ("hydra", "omegaconf")
-    }
+    """The app's own resolvers count as its code, since they decide values of the config."""
+    code = {}
+    for name, wrapper in resolvers.items():
+        function = captured_by(wrapper).get("resolver", wrapper)
+        package = str(getattr(function, "__module__", "")).partition(".")[0]
+        if package not in ("hydra", "omegaconf"):
+            code[f"resolver {name}"] = CodePart(Digester().digest(function))
+    return code

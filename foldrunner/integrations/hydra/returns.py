@@ -1,4 +1,7 @@
-"""From the states of a job's trials to the `JobReturn` that its sweeper gets."""
+"""From the states of a job's trials to the `JobReturn` that its sweeper gets.
+
+A sweeper expects one value for each job, so a cross-validated job returns the mean over its splits.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ class LauncherError(CompactHydraException, FoldrunnerError):
 
 
 def job_return(job: Job, states: Sequence[TrialState], metric: str | list[str] | None) -> JobReturn:
-    result = _described(job, states[0])
+    result = _without_outcome(job, states[0])
     outcome: Any = next((failure_of(state) for state in states if state.status != "done"), None)
     result.status = JobStatus.FAILED
     if outcome is None:
@@ -37,24 +40,25 @@ def job_return(job: Job, states: Sequence[TrialState], metric: str | list[str] |
     return result
 
 
-def _described(job: Job, first: TrialState) -> JobReturn:
+def _without_outcome(job: Job, first: TrialState) -> JobReturn:
     """Built here and not sent back, since the app may have resolved its own copy of the config, secrets and all."""
     config, folders = copy.deepcopy(job.composed), job_folders(first.folder)
     if not job.is_cross_validated:
         change_config(config, first.result.overrides)
     elif folders:
-        whole = os.path.dirname(folders["output_dir"])
-        folders = {name: whole if path == folders["output_dir"] else path for name, path in folders.items()}
+        fold_dir = folders["output_dir"]
+        job_dir = os.path.dirname(fold_dir)
+        folders = {name: job_dir if path == fold_dir else path for name, path in folders.items()}
     if folders:
         config.hydra.runtime.output_dir = folders["output_dir"]
-    own = copy.deepcopy(config)
-    with flag_override(own, ["readonly", "struct"], False):
-        del own["hydra"]
+    app_config = copy.deepcopy(config)
+    with flag_override(app_config, ["readonly", "struct"], False):
+        del app_config["hydra"]
     holder = copy.copy(HydraConfig.instance())
     holder.set_config(config)
     return JobReturn(
         overrides=list(job.overrides),
-        cfg=own,
+        cfg=app_config,
         hydra_cfg=holder.cfg,  # type: ignore[arg-type]
         working_dir=folders.get("working_dir"),
         task_name=config.hydra.job.name,

@@ -16,8 +16,12 @@ _PREFIX = "hydra.launcher."
 
 
 def launcher_defaults(*, on_slurm: bool) -> dict[str, Any]:
-    shared = declared_in(Options, Splitting, Policy, *[Slurm] * on_slurm)
-    defaults = {name: list(one.default) if one.default == () else one.default for name, one in shared.items()}
+    declared = declared_in(Options, Splitting, Policy)
+    if on_slurm:
+        declared |= declared_in(Slurm)
+    defaults: dict[str, Any] = {
+        name: [] if option.default == () else option.default for name, option in declared.items()
+    }
     defaults |= {"data": None, "fold_key": DEFAULT_FOLD_KEY, "metric": None, "on_change": "rerun"}
     if on_slurm:
         defaults["sbatch"] = {}  # so that an override can add to it
