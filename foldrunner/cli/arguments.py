@@ -34,7 +34,11 @@ def _ladder(steps: list[str]) -> list[dict[str, Any]]:
 
 
 def _sbatch(items: list[str]) -> dict[str, str | bool]:
-    return {name: value if equals else True for name, equals, value in (item.partition("=") for item in items)}
+    options: dict[str, str | bool] = {}
+    for item in items:
+        name, equals, value = item.partition("=")
+        options[name] = value if equals else True
+    return options
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {"cv": _cv, "rerun": _rerun, "on_oom": _ladder, "sbatch": _sbatch}
@@ -60,7 +64,10 @@ def _split(text: str, option: str) -> list[str]:
     """At commas, other than those inside quotes or brackets."""
     parts, depth, current = [], 0, ""
     for token in re.findall(r'"(?:\\.|[^"\\])*"|.', text + ",", re.DOTALL):
-        depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
+        if token in ("[", "{", "("):
+            depth += 1
+        elif token in ("]", "}", ")"):
+            depth -= 1
         if token == "," and depth == 0:
             parts.append(current.strip())
             current = ""

@@ -38,7 +38,9 @@ def enforcement(reading: CardReading, probe: int | None, own_pids: bool) -> tupl
     judged = {probe: reading.usage[probe]} if probe in reading.usage else reading.usage
     if not reading.lists_processes or None in judged.values():
         return _CAP_ONLY, _NO_FIGURES
-    if probe in reading.usage or (probe is None and judged and all(process_name(pid) is not None for pid in judged)):
+    if probe in reading.usage:
+        return _FULL, None
+    if probe is None and judged and all(process_name(pid) is not None for pid in judged):  # NVML's pids exist here
         return _FULL, None
     if probe is not None or (judged and own_pids):
         return _CAP_ONLY, _HOST_PIDS if own_pids else _NO_FIGURES
@@ -54,19 +56,19 @@ def _card(driver: Driver, card: Card, leases: int) -> dict[str, Any]:
         "total": card.capacity,
         "free": None,
         "leases": leases,
+        "exclusive_process": card.exclusive_process,
+        "unified_memory": card.unified,
     }
-    facts["exclusive_process"] = card.exclusive_process
-    facts["unified_memory"] = card.unified
     try:
         reading = driver.read(card)
         facts["free"] = reading.free
         # A context takes memory, which may be promised to a trial or needed by someone else.
         spare = not (leases or card.exclusive_process) and (reading.free or 0) > 2 * GIB
         with context_on(card.uuid) if spare else contextlib.nullcontext() as probe:
-            verdict = enforcement(driver.read(card), probe, host.has_own_pids())
+            enforced_by, advice = enforcement(driver.read(card), probe, host.has_own_pids())
     except GpuError as error:
-        verdict = "unknown", str(error)
-    return facts | dict(zip(("enforcement", "advice"), verdict, strict=True))
+        enforced_by, advice = "unknown", str(error)
+    return facts | {"enforcement": enforced_by, "advice": advice}
 
 
 def _examine() -> dict[str, Any]:
@@ -97,7 +99,7 @@ def show_doctor(as_json: bool) -> None:
         print_json(facts)
     else:
         _print(facts)
-    raise typer.Exit(int(facts["problem"] is not None))
+    raise typer.Exit(0 if facts["problem"] is None else 1)
 
 
 def _described(card: dict[str, Any]) -> str:

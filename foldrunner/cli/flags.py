@@ -1,4 +1,4 @@
-"""Gives a command a flag for each declared option."""
+"""Gives a command a flag for each declared option, so that the command line cannot drift from `run_folds`."""
 
 from __future__ import annotations
 
@@ -37,18 +37,21 @@ def with_flags(*groups: type[OptionGroup]) -> Callable[[_Command], _Command]:
     def decorate(command: _Command) -> _Command:
         @functools.wraps(command)
         def read(**values: Any) -> None:
-            typed = {name: values.pop(name) for name in declared}
-            given = {
-                name: not declared[name].default if declared[name].switch else read_option(name, value)
-                for name, value in typed.items()
-                if value is not None and value != []
-            }
+            given = {}
+            for name, option in declared.items():
+                typed = values.pop(name)
+                if typed is None or typed == []:  # the flag was left out
+                    continue
+                given[name] = (not option.default) if option.switch else read_option(name, typed)
             command(given=given, **values)
 
         parameters: list[inspect.Parameter] = []
-        for own in inspect.signature(command, eval_str=True).parameters.values():
-            added = [_parameter(name, option) for name, option in declared.items()] if own.name == "given" else [own]
-            parameters += [parameter.replace(kind=own.KEYWORD_ONLY) for parameter in added]
+        for parameter in inspect.signature(command, eval_str=True).parameters.values():
+            if parameter.name == "given":
+                parameters += [_parameter(name, option) for name, option in declared.items()]
+            else:
+                parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+        # Typer makes its flags from the signature.
         read.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return read
 

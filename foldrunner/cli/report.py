@@ -59,7 +59,7 @@ def _choose_format(table: str | None, compare: str | None, out: Path | None, as_
         return "html" if compare is None else "terminal"
     if compare is None and out.suffix.lower() in (".html", ".htm", ""):
         return "html"
-    endings = ", ".join([".html"] * (compare is None) + list(_SUFFIXES))
+    endings = ", ".join([".html", *_SUFFIXES] if compare is None else _SUFFIXES)
     raise ArgumentError(f"The name {out.name!r} does not tell the format. End it in one of {endings}, or add --table.")
 
 

@@ -28,43 +28,46 @@ def show_splits(
         if export and os.path.exists(export) and os.path.exists(source) and export.samefile(source):
             raise ArgumentError(f"--export would overwrite {source}, which is being read. Name another file.")
 
-    made = split_data(data, splitting)
+    divided = split_data(data, splitting)
     if export:
-        export_splits(made.cases, made.division, export, file_format)
+        export_splits(divided.cases, divided.division, export, file_format)
     if as_json:
-        counts = {"cases": made.cases.count, "splits": len(made.division.sides)}
-        print_json(counts | {"source": made.division.source} | made.audit)
+        counts = {"cases": divided.cases.count, "splits": len(divided.division.sides)}
+        print_json(counts | {"source": divided.division.source} | divided.audit)
         return
-    _print_audit(made, has_groups=splitting.groups is not None)
+    _print_audit(divided, has_groups=splitting.groups is not None)
     if export:
         _say(f"Wrote {export} ({file_format}).")
-        if made.cases.datalist and file_format != "nnunet" and export.absolute().parent != made.cases.datalist.root:
-            _say(f"Relative paths in it still start at {made.cases.datalist.root}.")
+        datalist = divided.cases.datalist
+        if datalist and file_format != "nnunet" and export.absolute().parent != datalist.root:
+            _say(f"Relative paths in it still start at {datalist.root}.")
 
 
 def _say(text: str, style: str = "") -> None:
     terminal().print(plain(encodable(text), style), soft_wrap=True)
 
 
-def _print_audit(made: SplitData, has_groups: bool) -> None:
-    audit, splits = made.audit, len(made.division.sides)
-    _say(f"{plural(made.cases.count, 'case')} in {plural(splits, 'split')}, from {made.division.source}.\n")
-    terminal().print(_balance_table(audit["balance"], made.division.repeats > 1))
+def _print_audit(divided: SplitData, has_groups: bool) -> None:
+    audit, splits = divided.audit, len(divided.division.sides)
+    _say(f"{plural(divided.cases.count, 'case')} in {plural(splits, 'split')}, from {divided.division.source}.\n")
+    terminal().print(_balance_table(audit["balance"], divided.division.repeats > 1))
     if splits > len(audit["balance"]):
         _say(f"and {splits - len(audit['balance']):,} more")
     _say("")
     for leak in audit["leaks"]:
         _say(f"Leak: {leak}", "red")
-    if made.is_apart:
+    if divided.is_apart:
         _say(f"No case {'or group ' if has_groups else ''}is on both sides of a split.", "green")
     for warning in audit["warnings"]:
         _say(f"Warning: {warning}", "yellow")
-    if note := paths.note_on_absent_images(made.cases.datalist):
+    if note := paths.note_on_absent_images(divided.cases.datalist):
         _say(f"Note: {note}")
 
 
 def _balance_table(balance: list[dict[str, Any]], repeated: bool) -> Table:
-    keys = ["repeat"] * repeated + ["fold", "train", "val", "train_groups", "val_groups"]
+    keys = ["fold", "train", "val", "train_groups", "val_groups"]
+    if repeated:
+        keys.insert(0, "repeat")
 
     def classes(row: dict[str, Any]) -> str:
         return encodable(", ".join(f"{name}: {count}" for name, count in row["val_classes"].items()))

@@ -1,4 +1,4 @@
-"""`status` and `cancel`, from the folder alone."""
+"""`status` and `cancel`. They start from the folder alone, so they work from any terminal."""
 
 from __future__ import annotations
 
@@ -33,13 +33,12 @@ def _row(state: TrialState, labels: Labels, memory: dict[str, Any]) -> tuple[obj
     result = state.result
     metrics, seconds = format_metrics(result.metrics), result.seconds
     used = format_memory(result.peak_gpu_bytes, result.peak_ram_bytes)
-    if state.status == "running" and state.latest and (spec := state.latest.spec_if_sound()):
-        report, now = state.latest.last_report(), memory.get(state.trial.id, {})
+    running = state.latest if state.status == "running" else None
+    if running and (spec := running.spec_if_sound()):
+        report, now = running.last_report(), memory.get(state.trial.id, {})
         metrics = f"step {report.step} {format_metrics(report.metrics)}" if report else ""
-        seconds, used = (
-            time.time() - spec.started,
-            format_memory(now.get("gpu"), now.get("ram"), spec.gpu_budget),
-        )
+        seconds = time.time() - spec.started
+        used = format_memory(now.get("gpu"), now.get("ram"), spec.gpu_budget)
     took = None if seconds is None else format_duration(seconds)
     return (state.trial.id, labels.config(state.trial.config), status_text(state.status), metrics, used, took)
 
@@ -70,11 +69,10 @@ def _status_view(view: RunView) -> RenderableType:
     if view.metric_names:
         parts += ["", summary_view(view, _MOST_ROWS)]
     notes = [plain(f"{state.trial.id}: {state.result.error}", "red") for state in shown if state.status in FAILED]
-    notes += [
-        plain(f"{state.trial.id}: {state.result.diagnosis}", "yellow")
-        for state in shown
-        if state.status in OUT_OF_MEMORY or not (state.result.diagnosis or "unknown").startswith(("steady", "unknown"))
-    ]
+    for state in shown:
+        names_a_fault = not (state.result.diagnosis or "unknown").startswith(("steady", "unknown"))
+        if state.status in OUT_OF_MEMORY or names_a_fault:
+            notes.append(plain(f"{state.trial.id}: {state.result.diagnosis}", "yellow"))
     notes += [plain(note, "yellow") for note in (*writer.get("notices", []), *caveats(view, of_unfinished=False))]
     return Group(*parts, "", *notes) if notes else Group(*parts)
 
@@ -91,15 +89,19 @@ def show_status(path: Path, watch: bool, as_json: bool) -> None:
         shown = None
         while folder.has_writer():
             view = RunView(folder)
-            if not as_json and shown != (shown := [state.status for state in view.states]):
+            statuses = [state.status for state in view.states]
+            if not as_json and statuses != shown:
                 console.print(_status_view(view), "")
+                shown = statuses
             time.sleep(_WATCH_SECONDS)
     view = RunView(folder)
     if as_json:
         print_json(as_document(view))
     else:
         console.print(_status_view(view))
-    raise typer.Exit(int(any(state.status in FAILED for state in view.requested) or (watch and not view.ok)))
+    has_failed = any(state.status in FAILED for state in view.requested)
+    ended_unfinished = watch and not view.ok
+    raise typer.Exit(1 if has_failed or ended_unfinished else 0)
 
 
 def cancel_run(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The demo's run."""
+"""The demo's run. Its task goes by name, so that this process imports neither torch nor MONAI."""
 
 from __future__ import annotations
 
