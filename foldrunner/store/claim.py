@@ -79,9 +79,9 @@ class Claim:
         return False
 
     def _renew(self) -> None:
-        own = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
+        claim = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
         with contextlib.suppress(OSError):  # a full disk must not end the run from here
-            files.publish_json(self._path, own, durable=False)
+            files.publish_json(self._path, claim, durable=False)
 
     def _keep_renewing(self, released: threading.Event) -> None:
         while not released.wait(_RENEWAL_SECONDS):

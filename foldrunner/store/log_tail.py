@@ -14,10 +14,12 @@ _OVERLAP_BYTES = 64 * 1024
 
 def last_lines(path: Path, count: int, width: int | None = 400) -> list[str]:
     """The last lines as a terminal would have left them: a progress bar counts once."""
+    tail_bytes = max(_OVERLAP_BYTES, count * 1024)
     try:
         with open(path, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - max(_OVERLAP_BYTES, count * 1024)))
-            text = printable(file.read(max(_OVERLAP_BYTES, count * 1024)).decode(errors="replace"))
+            length = file.seek(0, os.SEEK_END)
+            file.seek(max(0, length - tail_bytes))
+            text = printable(file.read(tail_bytes).decode(errors="replace"))
     except OSError:
         return []
     lines = [line.rstrip().rpartition("\r")[2][:width] for line in text.rstrip().split("\n")]

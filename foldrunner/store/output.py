@@ -1,4 +1,4 @@
-"""Writing a report, a table or splits where the user asks."""
+"""Writes a report, a table or splits where the user asks, but never over a run's plan."""
 
 from __future__ import annotations
 

@@ -26,15 +26,15 @@ class RawArray:
 
 def write_predictions(folder: TrialFolder, indices: Sequence[int], values: Sequence[Any]) -> None:
     """`values` are made of `None`, numbers, text, lists, dicts and `RawArray`s."""
-    own_files = f"{folder.work}{os.sep}"
+    work_prefix = f"{folder.work}{os.sep}"
     arrays: list[RawArray] = []
 
     def encode(value: Any) -> Any:
         """Every JSON object is a tag, so that no dict of the user's can pass for one."""
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(value)}
-        if isinstance(value, str) and value.startswith(own_files):
-            return {"file": value.removeprefix(own_files)}  # so that the run folder can move
+        if isinstance(value, str) and value.startswith(work_prefix):
+            return {"file": value.removeprefix(work_prefix)}  # so that the run folder can move
         if isinstance(value, RawArray):
             arrays.append(value)
             return {"array": len(arrays) - 1}
@@ -55,8 +55,10 @@ def read_predictions(folder: TrialFolder, make_array: Callable[[RawArray], Any])
     arrays: list[Any] = []
 
     def decode(value: Any) -> Any:
+        if isinstance(value, list):
+            return [decode(item) for item in value]
         if not isinstance(value, dict):
-            return [decode(item) for item in value] if isinstance(value, list) else value
+            return value
         if "float" in value:
             return float(value["float"])
         if "file" in value:

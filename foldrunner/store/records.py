@@ -22,7 +22,8 @@ _Record = TypeVar("_Record")
 def _build(kind: type[_Record], stored: dict[str, Any], **converted: Any) -> _Record:
     """Skips unknown keys, so that a field can be added without a new format."""
     known = {item.name for item in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{**{name: stored[name] for name in stored.keys() & known}, **converted})
+    values = {name: stored[name] for name in stored.keys() & known}
+    return kind(**(values | converted))
 
 
 def encode_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
@@ -35,6 +36,7 @@ def decode_metrics(stored: dict[str, Any]) -> dict[str, float]:
 
 
 def tag_tuples(value: Any) -> Any:
+    """JSON would turn a tuple into a list, and a task must get its parameters as they were given."""
     if isinstance(value, tuple):
         return {"__tuple__": [tag_tuples(item) for item in value]}
     if isinstance(value, list):
@@ -156,11 +158,14 @@ Code = dict[str, CodePart]  # keyed by a label that a user recognises, such as "
 
 def changed_parts(old: Code, new: Code) -> list[str]:
     """What differs. A file that only one side has read says nothing about the other."""
-    return sorted(
-        label
-        for label, part in old.items()
-        if (new[label].digest != part.digest if label in new else part.path is None)
-    )
+    changed = []
+    for label, part in old.items():
+        if label in new:
+            if new[label].digest != part.digest:
+                changed.append(label)
+        elif part.path is None:
+            changed.append(label)
+    return sorted(changed)
 
 
 @dataclass(frozen=True)
@@ -198,11 +203,11 @@ class Manifest:
         return _build(
             cls,
             stored,
-            data=stored["data"] and _build(DataInfo, stored["data"]),
+            data=_build(DataInfo, stored["data"]) if stored["data"] else None,
             splits=[_build(SplitInfo, split) for split in stored["splits"]],
             configs=[Config.from_json(config) for config in stored["configs"]],
             task=_build(TaskSpec, stored["task"]),
-            prepare=stored["prepare"] and _build(TaskSpec, stored["prepare"]),
+            prepare=_build(TaskSpec, stored["prepare"]) if stored["prepare"] else None,
             options=restore_tuples(stored["options"]),
         )
 

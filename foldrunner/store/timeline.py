@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-MOST_BUCKETS = 256
+MOST_BUCKETS = 256  # even, since they merge in pairs
 
 MemoryKind = Literal["host", "GPU"]
 

@@ -35,29 +35,32 @@ class Table:
         self._rows = [[cell if isinstance(cell, Text) else plain(cell) for cell in row] for row in rows]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        used = [at for at in range(len(self._headers)) if not self._rows or any(row[at] for row in self._rows)]
-        widths = {at: max(map(cell_len, self._texts(at))) for at in used}
+        used = [column for column in range(len(self._headers)) if self._is_used(column)]
+        widths = {column: max(map(cell_len, self._texts(column))) for column in used}
         is_short = _total(widths) > options.max_width
-        lifted = [at for at in used if is_short and self._headers[at] in self._headings]
-        widths = self._narrowed({at: widths[at] for at in used if at not in lifted}, options.max_width)
+        lifted = [column for column in used if is_short and self._headers[column] in self._headings]
+        widths = self._narrowed({column: widths[column] for column in used if column not in lifted}, options.max_width)
 
         yield _grid(widths, [[plain(header, "bold") for header in self._headers]])
         yield Text(("-" if options.ascii_only else "─") * min(_total(widths), options.max_width))
-        for names, rows in itertools.groupby(self._rows, lambda row: [row[at].plain for at in lifted]):
+        for names, rows in itertools.groupby(self._rows, lambda row: [row[column].plain for column in lifted]):
             if any(names):
                 yield plain(" vs ".join(names), "bold")
             yield _grid(widths, rows)
+
+    def _is_used(self, column: int) -> bool:
+        return not self._rows or any(row[column] for row in self._rows)
 
     def _texts(self, column: int) -> list[str]:
         return [self._headers[column], *(row[column].plain for row in self._rows)]
 
     def _narrowed(self, widths: dict[int, int], room: int) -> dict[int, int]:
         """First down to each flexible column's longest word, and only then further."""
-        flexible = [at for at in widths if self._headers[at] in self._flexible]
-        words = {at: max(cell_len(word) for text in self._texts(at) for word in text.split()) for at in flexible}
+        flexible = [column for column in widths if self._headers[column] in self._flexible]
+        words = {column: max(map(cell_len, " ".join(self._texts(column)).split())) for column in flexible}
         for least in (words, dict.fromkeys(flexible, 8)):
-            for at in flexible:
-                widths[at] -= max(0, min(_total(widths) - room, widths[at] - least[at]))
+            for column in flexible:
+                widths[column] -= max(0, min(_total(widths) - room, widths[column] - least[column]))
         return widths
 
 
@@ -67,10 +70,13 @@ def _total(widths: dict[int, int]) -> int:
 
 def _grid(widths: dict[int, int], rows: Iterable[Sequence[Text]]) -> Grid:
     grid = Grid.grid()
-    for at, width in widths.items():
-        if at != min(widths):
+    for column, width in widths.items():
+        if column != min(widths):
             grid.add_column(width=_GAP)
         grid.add_column(width=width, overflow="fold")
     for row in rows:
-        grid.add_row(*[cell for at in widths for cell in ("", row[at])][1:])
+        cells: list[str | Text] = []
+        for column in widths:
+            cells += ["", row[column]]
+        grid.add_row(*cells[1:])  # no gap before the first column
     return grid

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from rich.console import Group, RenderableType
 
 from foldrunner.observers.terminal import plain
@@ -15,20 +17,20 @@ def summary_view(view: RunView, most: int | None = None) -> RenderableType:
     rows = summary_table(view).rows
     table = Table(
         ("config", "metric", "mean", "std", "95% interval", "done"),
-        (
-            (
-                view.names[row["config"]],
-                row["metric"],
-                format_number(row["mean"]) if row["done"] else "-",
-                format_number(row["std"]) if row["done"] > 1 else "-",
-                f"{format_number(row['ci_low'])} to {format_number(row['ci_high'])}" if row["done"] > 1 else "-",
-                plain(f"{row['done']}/{row['planned']}", "" if row["done"] == row["planned"] else "red"),
-            )
-            for row in rows[:most]
-        ),
+        [_cells(view, row) for row in rows[:most]],
         headings=["config"],
         flexible=["metric"],
     )
-    return (
-        Group(table, plain(f"and {len(rows) - most:,} more rows: see --json")) if most and len(rows) > most else table
-    )
+    if most and len(rows) > most:
+        return Group(table, plain(f"and {len(rows) - most:,} more rows: see --json"))
+    return table
+
+
+def _cells(view: RunView, row: dict[str, Any]) -> tuple[object, ...]:
+    mean = format_number(row["mean"]) if row["done"] else "-"
+    std = interval = "-"
+    if row["done"] > 1:
+        std = format_number(row["std"])
+        interval = f"{format_number(row['ci_low'])} to {format_number(row['ci_high'])}"
+    done = plain(f"{row['done']}/{row['planned']}", "" if row["done"] == row["planned"] else "red")
+    return view.names[row["config"]], row["metric"], mean, std, interval, done
