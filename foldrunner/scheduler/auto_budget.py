@@ -1,4 +1,4 @@
-"""Budgets under `gpu_memory="auto"`."""
+"""Learns each config's budget from its trials' peaks under `gpu_memory="auto"`, so that small trials share a card."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ class AutoBudget:
 
     def measured(self, config: str, peak: int | None) -> None:
         """A peak of zero is no measure: the trial may have come and gone between two readings."""
-        self._raise(config, budget_from_peak(peak) if peak else self._largest)
+        self._grow_to(config, budget_from_peak(peak) if peak else self._largest)
 
     def outgrown(self, config: str, budget: int, peak: int | None) -> None:
-        self._raise(config, max(2 * budget, budget_from_peak(peak or 0)))
+        self._grow_to(config, max(2 * budget, budget_from_peak(peak or 0)))
 
-    def _raise(self, config: str, budget: int) -> None:
+    def _grow_to(self, config: str, budget: int) -> None:
         self._budgets[config] = max(budget, self._budgets.get(config, 0))

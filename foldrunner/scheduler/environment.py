@@ -27,6 +27,7 @@ _THREAD_VARIABLES = (
 
 
 def thread_settings(inherited: Mapping[str, str], cpus: int | None, at_once: int) -> dict[str, str]:
+    """Shares the cores among the trials that run at once, as each library would else start a thread per core."""
     if cpus is not None:
         return dict.fromkeys(_THREAD_VARIABLES, str(cpus))
     if at_once <= 1 or "OMP_NUM_THREADS" in inherited:

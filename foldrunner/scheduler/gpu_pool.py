@@ -1,4 +1,7 @@
-"""Leases the cards that this run may use."""
+"""Leases the cards that this run may use.
+
+Free memory alone does not show room: a trial that has just started has not yet taken what it was promised.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from foldrunner.system.processes import ProcessTable, process_name
 from foldrunner.system.visibility import Card
 
 RELEASE_PATIENCE_SECONDS = 30.0
-_FOREIGN_WORTH_A_WORD = 512 * MIB
+_NOTABLE_BYTES = 512 * MIB  # of memory that no lease accounts for; less is not worth a notice or a wait
 
 Notify = Callable[[str, str], None]  # a topic, of which each is told once, and the message
 
@@ -47,11 +50,11 @@ class GpuPool:
         self._host_memory = options.memory
         self._table = ProcessTable()
         self._draining: list[Grant] = []
-        self._own_usage: dict[int | None, dict[str, int]] = {}
+        self._reported_usage: dict[int | None, dict[str, int]] = {}
 
     def note_usage(self, usage: dict[int | None, dict[str, int]]) -> None:
         """What this run's trials hold by their own account, by supervisor pid, for where NVML cannot tell."""
-        self._own_usage = usage
+        self._reported_usage = usage
 
     def same_budget(self, budget: int | None) -> dict[str, int | None]:
         return {card.uuid: budget for card in self.driver.cards}
@@ -74,13 +77,13 @@ class GpuPool:
                 self.waiting_for = self._describe_wait(states, budgets, unreadable)
                 return None
             cards = [state.card for state in chosen]
-            budget = min((size for card in cards if (size := budgets[card.uuid])), default=None)
+            budget = min(filter(None, (budgets[card.uuid] for card in cards)), default=None)
             port = free_port({lease.port for lease in leases})
             held = self._gpu_leases.add(
                 Lease([card.uuid for card in cards], budget, port, host_memory=self._host_memory)
             )
         for state in chosen:
-            if budget is None and not state.card.unified and state.foreign > _FOREIGN_WORTH_A_WORD:
+            if budget is None and not state.card.unified and state.foreign > _NOTABLE_BYTES:
                 notify(
                     f"foreign {state.card.uuid}",
                     f"Other programs hold {format_size(state.foreign)} of {self.label(state.card)}. Trials start "
@@ -97,24 +100,22 @@ class GpuPool:
         for lease in on_card:
             pids = self._table.descendants(lease.root) if lease.root else set()
             used = min(sum(reading.usage.get(pid) or 0 for pid in pids) for reading in (first, second))
-            tenants.append(Tenant(lease.budget, used or self._own_usage.get(lease.root, {}).get(card.uuid, 0)))
-        if card.exclusive_process and any(
-            (process_name(pid) or "").startswith("nvidia-cuda-mps") for pid in second.usage
-        ):
+            tenants.append(Tenant(lease.budget, used or self._reported_usage.get(lease.root, {}).get(card.uuid, 0)))
+        if card.exclusive_process and any(map(_is_mps_server, second.usage)):
             card = replace(card, exclusive_process=False)  # the MPS server holds the one context for all
         return CardState(card, first.free, tenants, has_context=bool(second.usage), set_aside=set_aside)
 
     def label(self, card: Card) -> str:
-        return f"GPU {[one.uuid for one in self.driver.cards].index(card.uuid)}"
+        uuids = [visible.uuid for visible in self.driver.cards]
+        return f"GPU {uuids.index(card.uuid)}"
 
     def _describe_wait(self, states: list[CardState], budgets: Mapping[str, int | None], unreadable: list[str]) -> str:
         budget = min(filter(None, budgets.values()), default=None)
         need = f"{format_size(budget)} on {plural(self.count, 'GPU')}" if budget else plural(self.count, "free GPU")
-        reasons = [
-            f"{self.label(state.card)} {reason}"
-            for state in states
-            if (reason := placement.obstacle(state, budgets[state.card.uuid]))
-        ]
+        reasons = []
+        for state in states:
+            if reason := placement.obstacle(state, budgets[state.card.uuid]):
+                reasons.append(f"{self.label(state.card)} {reason}")
         return f"{need}: {'; '.join(reasons + unreadable)}"
 
     def started(self, grant: Grant, root: int) -> None:
@@ -148,14 +149,19 @@ class GpuPool:
                     return True
                 if card.unified:  # what is free there moves with all that the host does
                     continue
-                unattributed = grant.budget is None and not grant.pids and now.free and before.free
-                if unattributed and (before.free or 0) - (now.free or 0) > _FOREIGN_WORTH_A_WORD:
+                # It had the card whole and the driver never listed it, so only free memory can tell.
+                unattributed = grant.budget is None and not grant.pids
+                if unattributed and before.free and now.free and before.free - now.free > _NOTABLE_BYTES:
                     return True
         return False
 
     def close(self) -> None:
         for grant in self._draining:
             grant.held.release()
+
+
+def _is_mps_server(pid: int) -> bool:
+    return (process_name(pid) or "").startswith("nvidia-cuda-mps")
 
 
 def _fixed_budgets(driver: Driver, count: int, options: Options) -> dict[str, int | None]:
@@ -175,9 +181,9 @@ def _fixed_budgets(driver: Driver, count: int, options: Options) -> dict[str, in
     budgets = {card.uuid: options.gpu_budget(card.capacity or 0) for card in cards}
     if placement.slots(cards, count, budgets) == 0:
         sizes = ", ".join(f"{format_size(card.capacity)} ({card.name})" for card in cards)
+        too_few = "no card" if count == 1 else f"fewer than {count} cards"
         raise GpuError(
-            f"gpu_memory is {format_size(options.gpu_budget(0))}, which "
-            f"{'no card' if count == 1 else f'fewer than {count} cards'} here can hold: {sizes}."
+            f"{spell('gpu_memory')} is {format_size(options.gpu_budget(0))}, which {too_few} here can hold: {sizes}."
         )
     return budgets
 

@@ -1,4 +1,4 @@
-"""Where a trial fits. Pure functions of plain values."""
+"""Decides on which cards a trial fits. Pure functions of plain values, so that they can be tested without a GPU."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def obstacle(state: CardState, budget: int | None) -> str | None:
     """Why a trial with this budget cannot start on the card now."""
     if state.card.exclusive_process and (state.tenants or state.has_context):
         return "is in exclusive-process mode and in use"
-    unshared = budget is None or state.card.capacity is None or any(t.budget is None for t in state.tenants)
-    if state.tenants and unshared:
+    is_taken_whole = any(tenant.budget is None for tenant in state.tenants)
+    if state.tenants and (is_taken_whole or budget is None or state.card.capacity is None):
         return f"is leased to {plural(len(state.tenants), 'trial')}"
     if budget is None or state.card.capacity is None or budget <= state.room:
         return None
@@ -67,20 +67,22 @@ def place(states: Sequence[CardState], count: int, budgets: Mapping[str, int | N
 
 def slots(cards: Sequence[Card], count: int, budgets: Mapping[str, int | None]) -> int:
     """How many trials the cards hold at once when nothing else is on them."""
-    each = []
+    per_card = []
     for card in cards:
         budget = budgets[card.uuid]
         fits = card.capacity // budget if budget and card.capacity else 1
-        each.append(min(fits, 1) if card.exclusive_process else fits)
-    total = sum(each) // count
-    while sum(min(fits, total) for fits in each) < total * count:  # a trial needs different cards
+        per_card.append(min(fits, 1) if card.exclusive_process else fits)
+    total = sum(per_card) // count
+    while sum(min(fits, total) for fits in per_card) < total * count:  # a trial needs different cards
         total -= 1
     return total
 
 
 def allocator_cap(budget: int) -> int:
+    """The budget less the context, but at least half of it, so that a small budget leaves torch something."""
     return budget - min(CONTEXT_ALLOWANCE, budget // 2)
 
 
 def budget_from_peak(peak: int) -> int:
+    """With a margin, since another fold may need more than the one that was measured."""
     return int(peak * 1.15) + CONTEXT_ALLOWANCE

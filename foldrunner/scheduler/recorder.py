@@ -1,4 +1,7 @@
-"""Builds an attempt's timeline while it runs."""
+"""Builds an attempt's timeline while it runs.
+
+It joins the readings from outside with the task's reports, and diagnoses as it goes, so that a leak is named early.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from foldrunner.store.timeline import Timeline
 from foldrunner.system.host_memory import available_bytes
 
 _AS_STEP_SERIES = {"gpu": "gpu", "ram": "ram_tree"}
-_RECENT_READINGS = 600
+_RECENT_READINGS = 600  # about a minute's, from which each report takes the last one before it
 _SAVE_SECONDS = 30.0
 
 
@@ -52,7 +55,8 @@ class Recorder:
             return
         self._next_diagnosis = seconds + min(5.0, max(0.5, seconds / 20))
         save = seconds >= self._next_save
-        self._next_save = seconds + _SAVE_SECONDS if save else self._next_save
+        if save:
+            self._next_save = seconds + _SAVE_SECONDS
         self._assess("running", save)
 
     def finish(self, status: Status) -> Diagnosis:
@@ -76,13 +80,16 @@ class Recorder:
         timeline = self._timeline
         for report, offset in self._folder.reports_from(self._reports_read):
             self._reports_read = offset
-            self._reporter = self._reporter or report.pid
+            if not self._reporter:
+                self._reporter = report.pid
             if report.pid != self._reporter:  # ranks would interleave their figures
                 continue
             figures = dict(report.memory)
             for name, readings in recent.items():
-                if before := bisect.bisect(readings, (report.time,)):
-                    figures[_AS_STEP_SERIES[name]] = readings[before - 1][1]
+                count_before = bisect.bisect(readings, (report.time,))
+                if count_before:
+                    _, latest = readings[count_before - 1]
+                    figures[_AS_STEP_SERIES[name]] = latest
             timeline.add_step(report.step, figures)
             if timeline.first_step_seconds is None:
                 timeline.first_step_seconds = round(report.time - self._started, 2)
