@@ -29,6 +29,7 @@ _HOMES = {
     "load_run": "results.run",
     "run_folds": "api",
 }
+_QUEUE = "foldrunner.executors.slurm.tasks:Tasks"  # what `store/queue.py` opens
 
 if TYPE_CHECKING:
     from foldrunner.api import run_folds

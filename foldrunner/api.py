@@ -15,6 +15,7 @@ from foldrunner.plan.build import make_plan
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
 from foldrunner.session.session import open_session, refuse_recursion
+from foldrunner.session.source import Grid
 from foldrunner.worker.trial import Trial
 
 
@@ -94,5 +95,5 @@ def run_folds(
     options, policy = take(Options, given), take(Policy, given)
     plan = make_plan(task, data, take(Splitting, given), params=params, prepare=prepare)
     with open_session(out, options, policy, executor=executor) as session:
-        session.run(plan)
+        session.run(Grid(plan))
         return session.conclude()

@@ -9,10 +9,11 @@ import typer
 
 from foldrunner.cli.json_output import print_json
 from foldrunner.errors import GpuError
+from foldrunner.executors.slurm.programs import sbatch_path
 from foldrunner.observers.terminal import plain, terminal
 from foldrunner.observers.terminal.narrow_tables import Table
 from foldrunner.options.units import GIB, format_size
-from foldrunner.system import host, host_memory, slurm
+from foldrunner.system import host, host_memory
 from foldrunner.system.gpu_leases import GpuLeases
 from foldrunner.system.nvml import CardReading, Driver, open_driver
 from foldrunner.system.probe import context_on
@@ -89,7 +90,7 @@ def _examine() -> dict[str, Any]:
         "memory": host_memory.total_bytes(),
         "available_memory": host_memory.available_bytes(),
         "shared_memory": host.shared_memory_bytes(),
-        "slurm": slurm.sbatch_path(),
+        "slurm": sbatch_path(),
     }
 
 

@@ -29,8 +29,8 @@ def _choose(states: list[TrialState], wanted: str | None) -> TrialState:
 
 def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> None:
     """Of a trial without an attempt. Its SLURM job may have failed before it, as in a set-up line."""
-    tasks = folder.tasks.look([state.trial.id])
-    log = tasks[-1].submission.log(tasks[-1].number) if tasks else None
+    tasks = folder.queue.look([state.trial.id])
+    log = tasks[-1].log() if tasks else None
     if log is None:
         raise ArgumentError(f"{state.trial.id} has not started, so it has no log.")
     print(f"{state.trial.describe()} has not started. The log of its SLURM job: {log}", file=sys.stderr)

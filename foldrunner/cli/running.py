@@ -18,6 +18,7 @@ from foldrunner.cli.json_output import as_document, print_json
 from foldrunner.errors import ArgumentError, RunFailed
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.executors.slurm.stored import from_stored
+from foldrunner.executors.slurm.tasks import tasks_of
 from foldrunner.observers.terminal import terminal
 from foldrunner.observers.terminal.summary import summary_view
 from foldrunner.options.declaring import declared_in, take
@@ -54,8 +55,8 @@ def go_on(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str, Any
     """With the task and data that the folder holds. What is not `given` stays as it was, the executor too."""
     folder = RunFolder(path)
     options = take(Options, folder.manifest().options | given)
-    on_slurm = folder.was_last_on_slurm() if on_slurm is None else on_slurm
-    executor = _take_executor(given, on_slurm, folder.submissions.settings())
+    on_slurm = folder.queue.had_the_last_call() if on_slurm is None else on_slurm
+    executor = _take_executor(given, on_slurm, tasks_of(folder).submissions.settings())
 
     def resume() -> Run:
         with open_session(path, options, take(Policy, given), executor=executor) as session:
@@ -71,7 +72,8 @@ def _take_executor(given: dict[str, Any], on_slurm: bool | None, stored: dict[st
     changes = {name: given.pop(name) for name in declared if name in given}
     if on_slurm:
         return from_stored(stored, changes)
-    for name in changes:
+    if changes:
+        name = next(iter(changes))
         raise ArgumentError(f"{flag_of(name, declared[name])} needs --slurm.")
     return None
 

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from foldrunner.session.resume import Work
+from foldrunner.scheduler.events import Observer
+from foldrunner.scheduler.recovery import Job
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Result, TrialRef
+from foldrunner.store.records import Code, Manifest
+from foldrunner.store.states import TrialState
 from foldrunner.system.locks import FileLock
 
 
 @dataclass(frozen=True)
-class Order:
-    """Work that is stored in its folder and ready to run. The caller holds `lock`.
+class Work:
+    """What is left to do of a plan, once it has been compared with the folder."""
 
-    Attributes:
-        work: A trial that it keeps as `pending` is in the hands of a SLURM job from an earlier call.
-        more: Polled while the work runs, for further work.
-        on_end: Told of each trial whose last attempt has ended.
-    """
-
-    folder: RunFolder
-    lock: FileLock
-    work: Work
-    show_progress: bool
-    more: Callable[[], Work | None] = lambda: None
-    on_end: Callable[[TrialRef, Result], None] = lambda trial, result: None
+    manifest: Manifest
+    code: Code
+    prepare_code: Code
+    jobs: list[Job]
+    kept: list[TrialState]  # asked for, but not to be run; a `pending` one is in a queue, from an earlier call
+    prepare: Job | None = None  # to be done before any job
+    note: str | None = None  # on what happens to earlier trials unasked
+    reread: list[TrialState] = field(default_factory=list)  # with new results, which are yet to be stored
 
 
 @dataclass(frozen=True)
@@ -37,5 +35,12 @@ class Outcome:
     detached: bool = False  # the call did not wait, so that unfinished trials are no failure
 
 
+MoreWork = Callable[[], Work | None]
+
+
 class Runner(Protocol):
-    def run(self, order: Order) -> Outcome: ...
+    def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
+        """Runs work that is stored in `folder`, whose `lock` the caller holds, and polls `more` meanwhile.
+
+        The observer has heard `planned` of each work, and is to be told of all else.
+        """

@@ -7,15 +7,16 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from foldrunner.executors.base import Order, Outcome
-from foldrunner.observers.terminal.progress import Progress
+from foldrunner.executors.base import MoreWork, Outcome, Work
 from foldrunner.options.run_options import Options
+from foldrunner.scheduler.events import Observer
 from foldrunner.scheduler.gpu_pool import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.loop import Scheduler
 from foldrunner.scheduler.process_pool import ProcessPool
-from foldrunner.session.resume import Work
+from foldrunner.store.folder import RunFolder
 from foldrunner.system.host import signals_deferred
+from foldrunner.system.locks import FileLock
 
 
 @contextlib.contextmanager
@@ -30,30 +31,27 @@ class LocalRunner:
     pool: GpuPool | None
     processes: ProcessPool
 
-    def run(self, order: Order) -> Outcome:
-        progress = Progress(shown=order.show_progress)
-        launcher = Launcher(
-            order.folder, order.work.manifest, self.options, uuid.uuid4().hex, order.lock, self.processes
-        )
-        scheduler = Scheduler(launcher, self.pool, progress, order.on_end)
+    def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
+        launcher = Launcher(folder, work.manifest, self.options, uuid.uuid4().hex, lock, self.processes)
+        scheduler = Scheduler(launcher, self.pool, observer)
 
         def take(work: Work) -> None:
             launcher.manifest = work.manifest
-            if work.note and order.show_progress:
-                progress.notice(work.note)
-            progress.expect(work.manifest, work.jobs, work.kept)
             for state in work.kept:
                 scheduler.learn(state.trial.config.id, state.result)
-            scheduler.submit(work.jobs)
+            scheduler.submit([work.prepare, *work.jobs] if work.prepare else work.jobs)
 
         def take_more() -> None:
-            while work := order.more():
-                take(work)
+            while further := more():
+                take(further)
 
-        take(order.work)
-        progress.announce(order.folder.path, self.pool)
-        with signals_deferred(lambda: scheduler.stop("the run was interrupted")), progress:
-            scheduler.run(take_more, prepare=order.work.prepare)
-            if scheduler.stopped:
-                progress.notice(f"Stopped: {scheduler.stopped}. To go on: foldrunner resume {order.folder.path}")
+        take(work)
+        observer.began(folder.path, scheduler.describe_place())
+        with signals_deferred(lambda: scheduler.stop("the run was interrupted")):
+            try:
+                scheduler.run(take_more)
+                if scheduler.stopped:
+                    observer.notice(f"Stopped: {scheduler.stopped}. To go on: foldrunner resume {folder.path}")
+            finally:
+                observer.finished(waited=True)
         return Outcome(scheduler.stopped, scheduler.fatal)

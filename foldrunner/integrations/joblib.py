@@ -34,6 +34,7 @@ from foldrunner.options.declaring import declared_in, refuse_unknown
 from foldrunner.options.run_options import Options, Policy, Splitting
 from foldrunner.plan.build import Plan, make_plan
 from foldrunner.session.session import open_session, refuse_recursion
+from foldrunner.session.source import Source
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Result, TrialRef
 from foldrunner.store.states import TrialState
@@ -186,8 +187,8 @@ class _Closed(Exception):
     """Leaves the scheduler, which ends its processes on the way out."""
 
 
-class _Run:
-    """The calls of one `Parallel`, as the folds of one config. The scheduler runs in a thread of its own."""
+class _Run(Source):
+    """The calls of one `Parallel`, as a source of the folds of one config. The session has a thread of its own."""
 
     def __init__(self, settings: _Settings, temp_folder: str | None) -> None:
         self._settings = settings
@@ -238,8 +239,7 @@ class _Run:
             with open_session(self._folder.path, self._settings.options, self._settings.policy) as session:
                 while self._wake.wait():
                     self._wake.clear()
-                    plan = self._more()
-                    if plan and (stopped := session.run(plan, more=self._more, on_end=self._end).stopped):
+                    if stopped := session.run(self).stopped:
                         raise TrialFailed(f"The calls were not all made: {stopped}.")
         except _Closed:
             pass
@@ -249,7 +249,7 @@ class _Run:
         finally:
             self._clean_up()
 
-    def _more(self) -> Plan | None:
+    def more(self) -> Plan | None:
         if self._closed:
             raise _Closed
         calls = [self._waiting.get() for _ in range(self._waiting.qsize())]
@@ -261,7 +261,7 @@ class _Run:
         inputs = {TrialRef(config, split).id: packed for split, (_, packed) in zip(splits, calls, strict=True)}
         return replace(self._plan, configs=[config], splits=[split for split, _ in calls], inputs=inputs)
 
-    def _end(self, trial: TrialRef, result: Result) -> None:
+    def ended(self, trial: TrialRef, result: Result) -> None:
         if self._closed or result.status == "cancelled":
             return
         folder, future = self._folder.trial(trial.id), self._futures.pop(trial.split.fold)

@@ -6,6 +6,7 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 
+from foldrunner.scheduler.events import Running
 from foldrunner.scheduler.gpu_pool import Grant
 from foldrunner.scheduler.process_pool import Setting
 from foldrunner.scheduler.recorder import Recorder
@@ -47,6 +48,12 @@ class Attempt:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.began
+
+    def as_running(self) -> Running:
+        is_stopping, usage, budget = self.stopped is not None, self.usage, self.spec.gpu_budget
+        return Running(
+            self.job.trial, self.folder, self.seconds, is_stopping, usage.gpu, usage.ram, self.spec.gpu_budget
+        )
 
     def follow(self) -> None:
         """Keep up the timeline, and tell the task the peaks that it needs to decide on a restart."""

@@ -11,48 +11,34 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from foldrunner.errors import listing
 from foldrunner.options.run_options import AUTO
+from foldrunner.options.units import format_size, plural
 from foldrunner.scheduler import exit_status, placement, recovery
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.auto_budget import AutoBudget
 from foldrunner.scheduler.environment import thread_settings
+from foldrunner.scheduler.events import Observer
 from foldrunner.scheduler.gpu_pool import GpuPool, Grant
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.recovery import Job
 from foldrunner.scheduler.watch import GpuWatch, HostWatch, Watch
 from foldrunner.store.files import is_disk_full
-from foldrunner.store.records import FAILED, PREPARE, Result, TrialRef, changed_parts
+from foldrunner.store.records import FAILED, PREPARE, Result, changed_parts
+from foldrunner.store.states import DROPPED
 from foldrunner.system import host
 
 _TICK_SECONDS = 0.2
 
 
-class Observer(Protocol):
-    def notice(self, message: str) -> None: ...
-
-    def started(self, attempt: Attempt) -> None: ...
-
-    def ended(self, attempt: Attempt, result: Result, again: Job | None) -> None: ...
-
-    def tick(self, running: Sequence[Attempt], queued: int, waiting_for: str | None) -> None: ...
-
-
 class Scheduler:
     """`submit` and `run` may be called in turn as often as new trials turn up."""
 
-    def __init__(
-        self,
-        launcher: Launcher,
-        pool: GpuPool | None,
-        observer: Observer,
-        on_end: Callable[[TrialRef, Result], None] = lambda trial, result: None,
-    ) -> None:
+    def __init__(self, launcher: Launcher, pool: GpuPool | None, observer: Observer) -> None:
         self.stopped: str | None = None  # why no more attempts start
         self.fatal = False  # fail_fast fired, or prepare failed
-        self._on_end = on_end
+        self._dropped: set[str] = set()
         self._prepare: Job | None = None
         self._drain_until: float | None = None
         self._drain_reason = ""
@@ -78,10 +64,22 @@ class Scheduler:
             self._auto_budget = AutoBudget(capacities[pool.count - 1])
 
     def submit(self, jobs: Iterable[Job]) -> None:
+        """While `prepare` is among them, no other starts."""
         for job in jobs:
+            if job.trial.is_prepare:
+                self._prepare = job
             self._queues.setdefault(job.trial.config.id, deque()).append(job)
             self._queued += 1
         self._at_once = max(self._at_once, self._queued + len(self._running))
+
+    def describe_place(self) -> str:
+        if self._pool is None:
+            return "Trials run on the CPU."
+        budget = min(filter(None, self._pool.fixed_budgets.values()), default=None)
+        terms = "each with its cards to itself"
+        if budget or self._options.gpu_memory:
+            terms = f"with {format_size(budget) if budget else 'a measured budget'} each, watched through NVML"
+        return f"Trials run on {plural(len(self._pool.driver.cards), 'GPU')}, {terms}."
 
     def learn(self, config: str, result: Result) -> None:
         """Take in a done trial, of this call or an earlier one."""
@@ -97,10 +95,8 @@ class Scheduler:
         self._drain_reason = reason
         self._drain_until = self._drain_until or time.monotonic() + seconds
 
-    def run(self, take_more: Callable[[], None] = lambda: None, prepare: Job | None = None) -> None:
+    def run(self, take_more: Callable[[], None]) -> None:
         """`take_more` is called on every round, and may `submit`."""
-        self._prepare = prepare
-        self.submit([prepare] if prepare else [])
         with contextlib.ExitStack() as stack:
             options = self._options
             watches: list[Watch] = [HostWatch(self._attempts, self._notify, options.memory, options.timeout)]
@@ -114,6 +110,8 @@ class Scheduler:
                 self._wake.clear()
                 self._collect()
                 take_more()
+                if self._let_go_of_dropped():
+                    continue  # their source may have others in their place
                 if not (self._queued or self._running):
                     break
                 if self._drain_until is None:
@@ -124,6 +122,27 @@ class Scheduler:
                 self._look_around(watches)
                 if not self.stopped:
                     self._wake.wait(_TICK_SECONDS)
+
+    def _let_go_of_dropped(self) -> bool:
+        """Whether a trial that waited has ended by it. One that runs ends when its processes have."""
+        known, self._dropped = self._dropped, self._folder.dropped()
+        for attempt in self._running:
+            if attempt.job.trial.id in self._dropped:
+                attempt.stop("cancelled", DROPPED)
+        if self._dropped <= known:
+            return False
+        unwanted = [job for jobs in self._queues.values() for job in jobs if job.trial.id in self._dropped]
+        for job in unwanted:
+            self._unqueue(job)
+            self._observer.ended(job.trial, None, Result("cancelled", error=DROPPED), None)
+        return bool(unwanted)
+
+    def _unqueue(self, job: Job) -> None:
+        config = job.trial.config.id
+        self._queues[config].remove(job)
+        self._queued -= 1
+        if not self._queues[config]:
+            del self._queues[config]
 
     def _go_on_draining(self, deadline: float) -> None:
         for attempt in self._running:
@@ -158,7 +177,7 @@ class Scheduler:
             if diagnosis and diagnosis.verdict == "leak":
                 self._notify(f"leak {attempt.job.trial.config.id}", f"{attempt.job.trial.describe()}: {diagnosis}")
         self._pass_on_notices()
-        self._observer.tick(self._running, self._queued, self._waiting_for)
+        self._observer.tick([attempt.as_running() for attempt in self._running], self._queued, self._waiting_for)
         if self._pool:
             self._pool.release_drained(self._notify)
         if time.monotonic() - self._published > 1:
@@ -249,13 +268,10 @@ class Scheduler:
             self._cannot_start(error)
             return False
         self._running.append(attempt)
-        self._queues[config].popleft()
-        self._queued -= 1
-        if not self._queues[config]:
-            del self._queues[config]
+        self._unqueue(attempt.job)
         if pool and grant:
             pool.started(grant, attempt.tree.root)
-        self._observer.started(attempt)
+        self._observer.started(attempt.job.trial, attempt.folder)
         return True
 
     def _start(self, job: Job, grant: Grant | None, at_once: int) -> Attempt | None:
@@ -309,7 +325,7 @@ class Scheduler:
         result = replace(result, sequel=sequel, diagnosis=recovery.trial_diagnosis(job, str(diagnosis)))
         self.learn(config, result)
         result = self._record(attempt, result)
-        again = recovery.next_job(job, result, checkpoints, self._options)
+        again = None if job.trial.id in self._dropped else recovery.next_job(job, result, checkpoints, self._options)
         if again:
             self._queues.setdefault(config, deque()).appendleft(again)
             self._queued += 1
@@ -319,9 +335,7 @@ class Scheduler:
                 self._fail(f"prepare failed: {result.error}")
         elif result.status in FAILED and self._options.fail_fast:
             self._fail(f"fail_fast stopped the run when {job.trial.id} failed")
-        self._observer.ended(attempt, result, again)
-        if not again and not job.trial.is_prepare:
-            self._on_end(job.trial, result)
+        self._observer.ended(job.trial, attempt.folder, result, again)
 
     def _fail(self, reason: str) -> None:
         self.fatal = self.fatal or not self.stopped

@@ -1,10 +1,10 @@
-"""Takes plans through the store to an executor. Every front end goes through here."""
+"""One call on one run folder: takes a source's plans through the store to an executor. Every front end comes here."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -13,9 +13,9 @@ from foldrunner.capture import sources
 from foldrunner.data.datalists.model import DataList
 from foldrunner.data.datalists.paths import note_on_absent_images
 from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, listing, warn
-from foldrunner.executors.base import Order, Outcome, Runner
+from foldrunner.executors.base import Outcome, Runner, Work
 from foldrunner.executors.choosing import open_runner
-from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.observers.terminal.progress import Progress
 from foldrunner.options.run_options import Options, Policy
 from foldrunner.options.spelling import spell
 from foldrunner.plan.build import Plan
@@ -23,13 +23,18 @@ from foldrunner.results import caveats
 from foldrunner.results.publishing import publish_results
 from foldrunner.results.run import Run
 from foldrunner.results.view import RunView
+from foldrunner.scheduler.events import Observer, Observers
+from foldrunner.scheduler.recovery import Job
 from foldrunner.session.earlier_attempts import clear_the_way
 from foldrunner.session.rereading import store_reread
-from foldrunner.session.resume import Call, Work, find_work, refuse_other_identity
+from foldrunner.session.resume import WorkFinder
+from foldrunner.session.same_run import refuse_other_identity
+from foldrunner.session.source import Source
+from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder, code_name
-from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Manifest, Result, TrialRef, changed_parts
+from foldrunner.store.queue import QueueTask
+from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Code, Manifest, Result, TrialRef, changed_parts
 from foldrunner.store.states import TrialState
-from foldrunner.store.tasks import Task
 from foldrunner.system.locks import FileLock
 from foldrunner.system.provenance import provenance
 
@@ -48,13 +53,15 @@ def open_session(
     options: Options,
     policy: Policy,
     *,
-    executor: Slurm | None = None,
+    executor: object = None,
+    observers: Sequence[Observer] = (),
     beside_others: bool = False,
     continues: bool = False,
 ) -> Iterator[Session]:
     """Holds the run folder for the block.
 
     Args:
+        observers: They hear of the run, as the terminal's display does.
         beside_others: It may hold other files, as a Hydra sweep's does.
         continues: The caller let go of it after earlier batches, and now adds to them.
     """
@@ -64,59 +71,92 @@ def open_session(
     with open_runner(executor, options) as runner:
         folder = RunFolder.new_under(Path("runs")) if out is None else RunFolder(out)
         with folder.writing(beside_others=beside_others) as lock:
-            if executor is None and folder.tasks.live():
+            if executor is None and folder.queue.live():
                 raise FolderError(
-                    f"{folder.path} has trials that wait or run on SLURM. To wait for them: foldrunner resume "
-                    f"{folder.path}\nTo go on here instead, first stop them: foldrunner cancel {folder.path}"
+                    f"{folder.path} has trials that wait or run on {folder.queue.name}. "
+                    f"To wait for them: foldrunner resume {folder.path}\n"
+                    f"To go on here instead, first stop them: foldrunner cancel {folder.path}"
                 )
             if not lock.supported:
                 warn(
                     f"The file system of {folder.path} has no locks, so a second run from this host would go unnoticed."
                 )
-            yield Session(folder, lock, runner, options, policy, continues)
+            yield Session(folder, lock, runner, options, policy, observers, continues)
+
+
+class _UnderWay(Observer):
+    """Knows which trials the executor has, and tells their source as each ends."""
+
+    def __init__(self, source: Source | None) -> None:
+        self.trials: set[str] = set()
+        self._source = source
+
+    def planned(self, manifest: Manifest, to_run: Sequence[TrialRef], kept: Sequence[TrialState]) -> None:
+        self.trials.update(trial.id for trial in to_run)
+        for state in kept:
+            self.ended(state.trial, state.latest, state.result, None)
+
+    def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
+        if again is None:
+            self.trials.discard(trial.id)
+            if self._source and not trial.is_prepare:
+                self._source.ended(trial, result)
 
 
 class Session:
-    """`run` may be called once per batch of a sweep. The batches add up to one run."""
+    """`run` may be called again and again, as for each batch of a sweep. All plans add up to one run."""
 
     def __init__(
-        self, folder: RunFolder, lock: FileLock, runner: Runner, options: Options, policy: Policy, continues: bool
+        self,
+        folder: RunFolder,
+        lock: FileLock,
+        runner: Runner,
+        options: Options,
+        policy: Policy,
+        observers: Sequence[Observer],
+        continues: bool,
     ) -> None:
         self.folder = folder
         self._lock = lock
         self._runner = runner
         self._options = options
         self._policy = policy
-        self._continues = continues
+        self._observers = observers
         self._manifest = folder.manifest() if folder.has_manifest() else None
-        self._is_first_batch = True
+        self._call_has_begun = continues
+        self._has_stored = False
+        self._under_way = _UnderWay(None)
         self._outcome = Outcome()
         self._datalist: DataList | None = None
 
-    def run(
-        self,
-        plan: Plan,
-        *,
-        more: Callable[[], Plan | None] = lambda: None,
-        on_end: Callable[[TrialRef, Result], None] = lambda trial, result: None,
-    ) -> Outcome:
-        """`more` is polled for further plans while trials run. `on_end` hears of kept trials too."""
+    def run(self, source: Source) -> Outcome:
+        """Until the source has nothing more and its trials have ended, or the run is stopped."""
+        self._under_way = _UnderWay(source)
+        plan = source.more()
+        return Outcome() if plan is None else self._execute(self._admit(plan), source)
 
-        def admit(plan: Plan) -> Work:
-            work = self._admit(plan)
-            for state in work.kept:
-                if state.status != "pending":
-                    on_end(state.trial, state.result)
-            return work
+    def _execute(self, work: Work, source: Source | None) -> Outcome:
+        observer = Observers([Progress(shown=self._policy.progress), *self._observers, self._under_way])
 
-        def more_work() -> Work | None:
-            further = more()
-            return None if further is None else admit(further)
+        def more() -> Work | None:
+            if source is None:
+                return None
+            self.folder.drop(self._under_way.trials.intersection(source.to_drop()))
+            plan = source.more()
+            return None if plan is None else self._announce(self._admit(plan), observer)
 
-        self._outcome = self._runner.run(
-            Order(self.folder, self._lock, admit(plan), self._policy.progress, more_work, on_end)
-        )
+        self._outcome = self._runner.run(self.folder, self._lock, self._announce(work, observer), more, observer)
         return self._outcome
+
+    def _announce(self, work: Work, observer: Observer) -> Work:
+        if work.note:
+            observer.remark(work.note)
+        if work.prepare:
+            self._under_way.trials.add(PREPARE.id)
+        in_a_queue = [state.trial for state in work.kept if state.status == "pending"]
+        settled = [state for state in work.kept if state.status != "pending"]
+        observer.planned(work.manifest, [job.trial for job in work.jobs] + in_a_queue, settled)
+        return work
 
     def resume(self) -> Outcome:
         """Go on with the task and data that the folder holds."""
@@ -134,9 +174,7 @@ class Session:
         code, prepare_code = (
             sources.refreshed(self.folder.code(name)) if name else {} for name in (old.code, old.prepare_code)
         )
-        work = self._store(self._find_work(old, Call(new, code, prepare_code)))
-        self._outcome = self._runner.run(Order(self.folder, self._lock, work, self._policy.progress))
-        return self._outcome
+        return self._execute(self._store(self._find_work(old, new, code, prepare_code)), None)
 
     def conclude(self) -> Run:
         """The run, after warning of whatever bears on its tables."""
@@ -153,25 +191,29 @@ class Session:
         return run
 
     def _take_turn(self) -> None:
-        """A runner that waits for SLURM gives up the lock, so other calls may have written since."""
-        if not self._is_first_batch and self.folder.was_last_on_slurm():
+        """A runner that waits for a queue gives up the lock, so other calls may have written since."""
+        if self.folder.lock_was_released:
             self.folder.take_lock(self._lock)
             self._manifest = self.folder.manifest()
 
-    def _find_work(self, old: Manifest | None, call: Call) -> Work:
+    def _find_work(self, old: Manifest | None, new: Manifest, code: Code, prepare_code: Code) -> Work:
         # Before the states are read: else a trial that ends in between would seem neither done nor taken.
-        live = self.folder.tasks.live()
-        work = find_work(self.folder, old, call, self._policy)
-        return self._leave_to(live, work, old) if live and old else work
+        live = self.folder.queue.live()
+        finder = WorkFinder(self.folder, old, new, code, prepare_code, self._policy)
+        work = finder.to_extend_a_call() if self._call_has_begun else finder.to_begin_a_call()
+        if live and old:
+            work = self._leave_to(live, work, old)
+        return _without(self._under_way.trials, work)
 
-    def _leave_to(self, live: list[Task], work: Work, old: Manifest) -> Work:
-        """Takes the trials that SLURM's tasks already have out of the work."""
+    def _leave_to(self, live: Sequence[QueueTask], work: Work, old: Manifest) -> Work:
+        """Takes the trials that a queue's tasks already have out of the work."""
         folder = self.folder
-        codes = {task.submission.record.code for task in live}
+        codes = {task.code for task in live}
         changed = sorted({part for name in codes for part in changed_parts(folder.code(name), work.code)})
         if changed and self._policy.on_change != "keep":
             raise FolderError(
-                f"Trials of {folder.path} wait or run on SLURM with other code. Changed: {listing(changed)}.\n"
+                f"Trials of {folder.path} wait or run on {folder.queue.name} with other code. "
+                f"Changed: {listing(changed)}.\n"
                 f"Stop them first with: foldrunner cancel {folder.path}\n"
                 f"Or pass {spell('on_change', 'keep')} to let them finish, marked as mixed."
             )
@@ -200,12 +242,10 @@ class Session:
         if old:
             refuse_other_identity(self.folder, old, new, plan.cases)
         prepare_code = plan.prepare.code if plan.prepare else {}
-        adds_to_batch = self._continues or not self._is_first_batch
-        call = Call(new, plan.task.code | prepare_code, prepare_code, adds_to_batch)
-        return self._store(self._find_work(old, call), plan)
+        return self._store(self._find_work(old, new, plan.task.code | prepare_code, prepare_code), plan)
 
     def _manifest_of(self, plan: Plan) -> Manifest:
-        known = self._manifest.provenance if self._manifest and not self._is_first_batch else None
+        known = self._manifest.provenance if self._manifest and self._has_stored else None
         return Manifest(
             seed=plan.seed,
             data=plan.data,
@@ -231,12 +271,13 @@ class Session:
             prepare_code = folder.write_code(work.prepare_code) if work.manifest.prepare else None
             self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
             folder.write_manifest(self._manifest)
+            folder.want_again(job.trial.id for job in work.jobs)
             store_reread(folder, work.reread, work.code)
         except OSError as error:
             raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
-        if work.reread:  # here, since a call that leaves its trials to SLURM does not conclude
+        if work.reread:  # here, since a call that leaves its trials to a queue does not conclude
             publish_results(RunView(folder, as_writer=True))
-        self._is_first_batch = False
+        self._call_has_begun = self._has_stored = True
         return replace(work, manifest=self._manifest)
 
     def _store_plan(self, plan: Plan, work: Work) -> None:
@@ -247,7 +288,7 @@ class Session:
         for job in work.jobs:
             if job.trial.id in plan.inputs:
                 folder.trial(job.trial.id).write_input(plan.inputs[job.trial.id])
-        if not (plan.data and plan.cases and plan.task.data_payload and self._is_first_batch):
+        if self._has_stored or not (plan.data and plan.cases and plan.task.data_payload):
             return
         folder.write_payload(plan.data.payload, plan.task.data_payload)
         for split in plan.splits:
@@ -257,3 +298,13 @@ class Session:
             if plan.data.case_format:
                 for side, indices in sides.items():
                     folder.write_cases(info, side, plan.data.case_format, plan.cases.file_content(indices))
+
+
+def _without(under_way: set[str], work: Work) -> Work:
+    """A source may ask again for a trial that has yet to end."""
+    return replace(
+        work,
+        jobs=[job for job in work.jobs if job.trial.id not in under_way],
+        kept=[state for state in work.kept if state.trial.id not in under_way],
+        prepare=None if PREPARE.id in under_way else work.prepare,
+    )

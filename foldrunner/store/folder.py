@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,8 +22,7 @@ from foldrunner.system.locks import FileLock, holds_on_one_host_only, is_held
 
 if TYPE_CHECKING:
     from foldrunner.store.claim import Claim
-    from foldrunner.store.submissions import Submissions
-    from foldrunner.store.tasks import Tasks
+    from foldrunner.store.queue import Queue
 
 _OWN_NAMES = {
     *("trials", "payloads", "splits", "code", "slurm"),
@@ -65,6 +64,8 @@ class RunFolder:
         self._lock = self.path / "foldrunner.lock"
         self._writer = self.path / "writer.json"
         self._cancel = self.path / "cancel.json"
+        self._dropped = self.path / "dropped"
+        self.lock_was_released = False
         self._codes: dict[str, Code] = {}
 
     @classmethod
@@ -86,27 +87,13 @@ class RunFolder:
     def trial(self, trial_id: str) -> TrialFolder:
         return TrialFolder(self.path / "trials" / trial_id)
 
-    # SLURM. Imported on use, since every trial's process loads this module.
+    # Writers: the one process that holds the lock, or the tasks of a queue
 
     @functools.cached_property
-    def submissions(self) -> Submissions:
-        from foldrunner.store.submissions import Submissions
+    def queue(self) -> Queue:
+        from foldrunner.store.queue import open_queue  # late, since every trial's process loads this module
 
-        return Submissions(self.path)
-
-    @functools.cached_property
-    def tasks(self) -> Tasks:
-        from foldrunner.store.tasks import Tasks
-
-        return Tasks(self.submissions, self.trial)
-
-    def was_last_on_slurm(self) -> bool:
-        return self.submissions.came_after(self.local_writer().get("id"))
-
-    def write_slurm_settings(self, settings: dict[str, Any]) -> None:
-        self.submissions.write_settings(settings, self.local_writer().get("id"))
-
-    # Writers: the one process that holds the lock, or the tasks of SLURM jobs
+        return open_queue(self)
 
     @functools.cached_property
     def _claim(self) -> Claim:
@@ -140,6 +127,7 @@ class RunFolder:
     def take_lock(self, lock: FileLock) -> None:
         if not lock.acquire(_LOCK_PATIENCE_SECONDS):
             raise self._in_use_by(self.writer())
+        self.lock_was_released = False
         earlier = self._claim.of_other_host()
         if not self._claim.take():
             raise self._in_use_by(self._claim.of_other_host())
@@ -158,6 +146,7 @@ class RunFolder:
     def release_lock(self, lock: FileLock) -> None:
         """Let other calls in while this one only waits. `lock` stays open, to be taken again."""
         self._claim.release()
+        self.lock_was_released = True
         with FileLock(self._lock) as unlocked:
             os.dup2(unlocked.descriptor, lock.descriptor, inheritable=False)
 
@@ -165,15 +154,15 @@ class RunFolder:
         return is_held(self._lock) or self._claim.seems_held_elsewhere()
 
     def has_writer(self) -> bool:
-        return self.is_locked() or bool(self.tasks.live())
+        return self.is_locked() or bool(self.queue.live())
 
     def local_writer(self) -> dict[str, Any]:
         return files.read_json_if_sound(self._writer)
 
     def writer(self) -> dict[str, Any]:
         """What the latest writer last said of itself: who it is, what it waits for, why it stopped."""
-        if self.was_last_on_slurm() and (tasks := self.tasks.look()):
-            return self.tasks.as_writer(tasks)
+        if self.queue.had_the_last_call() and (writer := self.queue.writer()):
+            return writer
         return self.local_writer()
 
     def write_writer(self, state: dict[str, Any]) -> None:
@@ -182,15 +171,29 @@ class RunFolder:
     def request_cancel(self, writer: str) -> None:
         try:
             files.publish_json(self._cancel, {"writer": writer})
-            if self.submissions.all():
-                from foldrunner.store.submissions import Stop
-
-                self.tasks.stop(Stop("the run was cancelled"))
+            self.queue.cancel("the run was cancelled")
         except OSError as error:
             raise FolderError(f"Cannot leave a request to cancel in {self.path}: {error.strerror}.") from None
 
     def cancel_requested(self, writer: str) -> bool:
         return files.read_json_if_sound(self._cancel).get("writer") == writer
+
+    # Trials that their source no longer wants. They are files, so that a scheduler on any host hears of them.
+
+    def dropped(self) -> set[str]:
+        try:
+            return set(os.listdir(self._dropped))
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+
+    def drop(self, trial_ids: Iterable[str]) -> None:
+        for trial_id in trial_ids:
+            self._dropped.mkdir(exist_ok=True)
+            (self._dropped / trial_id).touch()
+
+    def want_again(self, trial_ids: Iterable[str]) -> None:
+        for trial_id in self.dropped().intersection(trial_ids):
+            (self._dropped / trial_id).unlink()
 
     # The plan
 
@@ -223,7 +226,7 @@ class RunFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         """Call last: it makes the files that it names current, and drops payloads that nothing needs any more."""
         files.publish_json(self.manifest_file, manifest.to_json())
-        wanted = set(payloads_of(manifest)).union(*(task.submission.record.payloads for task in self.tasks.live()))
+        wanted = set(payloads_of(manifest)).union(*(task.payloads for task in self.queue.live()))
         for path in (self.path / "payloads").glob("*.pickle"):
             if path.stem not in wanted:
                 path.unlink()

@@ -8,8 +8,10 @@ from typing import Any
 
 from foldrunner.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.store.folder import RunFolder
+from foldrunner.store.queue import QueueTask
 from foldrunner.store.records import FAILED, Manifest, Result, Status, TrialRef
-from foldrunner.store.tasks import Task
+
+DROPPED = "it was dropped from the run"
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,14 @@ class TrialState:
 def read_states(
     folder: RunFolder, manifest: Manifest, *, as_writer: bool = False, only: Sequence[TrialRef] | None = None
 ) -> list[TrialState]:
-    """`as_writer`: the caller holds the lock itself, so nothing is running but SLURM's tasks."""
+    """`as_writer`: the caller holds the lock itself, so nothing is running but a queue's tasks."""
     trials = manifest.trials() if only is None else only
     # Before the trials' files: a task that is seen to have ended has then written them all.
-    tasks = {trial: task for task in folder.tasks.look({trial.id for trial in trials}) for trial in task.trials}
-    writer = {} if folder.was_last_on_slurm() else folder.local_writer()
+    tasks = {trial: task for task in folder.queue.look({trial.id for trial in trials}) for trial in task.trials}
+    writer = {} if folder.queue.had_the_last_call() else folder.local_writer()
     live_writer = writer.get("id") if not as_writer and folder.is_locked() else None
     unstarted = Result("cancelled", error=writer["stopped"]) if writer.get("stopped") else Result("pending")
+    dropped = folder.dropped()
     states = []
     for trial in trials:
         trial_folder = folder.trial(trial.id)
@@ -58,11 +61,13 @@ def read_states(
                 result = replace(result, status="pending", error=None)
         else:
             result = _standing(latest, live_writer, writer.get("diagnoses", {})) if latest else unstarted
+        if trial.id in dropped and result.status in ("pending", "cancelled"):
+            result = replace(result, status="cancelled", error=DROPPED)
         states.append(TrialState(trial, trial_folder, result, latest))
     return states
 
 
-def _is_up_to(task: Task, trial: TrialRef, latest: AttemptFolder | None) -> bool:
+def _is_up_to(task: QueueTask, trial: TrialRef, latest: AttemptFolder | None) -> bool:
     """False once a later, local call has made an attempt."""
     if latest is None or latest.number < task.trials[trial.id]["attempt"]:
         return True
@@ -70,12 +75,12 @@ def _is_up_to(task: Task, trial: TrialRef, latest: AttemptFolder | None) -> bool
     return spec is None or spec.writer == task.writer
 
 
-def _standing_in_task(task: Task, trial: TrialRef, latest: AttemptFolder | None) -> Result:
+def _standing_in_task(task: QueueTask, trial: TrialRef, latest: AttemptFolder | None) -> Result:
     ending = task.ending
     if latest and latest.number >= task.trials[trial.id]["attempt"]:
         if ending is None:
-            result = _standing(latest, task.writer, task.submission.state(task.number).get("diagnoses", {}))
-            was_requeued = result.status == "running" and task.queued and task.queued.is_waiting
+            result = _standing(latest, task.writer, task.diagnoses())
+            was_requeued = result.status == "running" and task.is_waiting
             return replace(result, status="pending") if was_requeued else result
         result = _standing(latest, None, {})
         unfinished = result.status in ("pending", "cancelled")
@@ -98,11 +103,8 @@ def _standing(attempt: AttemptFolder, live_writer: str | None, diagnoses: dict[s
         if spec and spec.writer == live_writer:
             return Result("running", overrides=spec.overrides, diagnosis=diagnoses.get(spec.trial.id))
         result = result or Result("cancelled", error="the run was killed while it was running")
-        result = (
-            replace(result, code=spec.code, overrides=spec.overrides, input_digest=spec.trial.input_digest)
-            if spec
-            else result
-        )
+        if spec:
+            result = replace(result, code=spec.code, overrides=spec.overrides, input_digest=spec.trial.input_digest)
     if result.sequel or (live_writer and result.status == "cancelled"):
         return replace(result, status="pending", error=None)
     return result

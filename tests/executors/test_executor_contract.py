@@ -1,10 +1,12 @@
 """What holds wherever trials run: each test runs on this machine, by both start methods, and on SLURM."""
 
 import csv
+import dataclasses
 import os
 import random
 import signal
 
+import psutil
 import pytest
 from support import cluster as clusters
 from support.inside import MIB, hang, mark, marked, marks
@@ -13,7 +15,9 @@ from support.slurm_trials import seeded
 from foldrunner import FoldrunnerWarning, RunFailed, Slurm, load_run, run_folds
 from foldrunner.options.run_options import Options, Policy, Splitting
 from foldrunner.plan.build import make_plan
+from foldrunner.scheduler.events import Observer
 from foldrunner.session.session import open_session
+from foldrunner.session.source import Source
 
 cluster = clusters.cluster
 
@@ -102,28 +106,79 @@ def test_no_trial_starts_after_prepare_failed(executor):
     assert caught.value.run.trials()[["status", "attempts"]].values.tolist() == [["cancelled", 0]] * 2
 
 
-def test_batches_add_up_and_each_is_waited_for(executor):
-    ended = []
+class Toy(Source):
+    """Gives a plan for each list of scales that is put into `waiting`, and notes what it is told."""
 
-    def plan(scale):
-        return make_plan(seeded, None, Splitting(), params={"scale": scale})
+    def __init__(self, task, *waiting):
+        self.task, self.waiting, self.heard = task, list(waiting), []
 
-    def on_end(trial, result):
-        ended.append((trial.config.params["scale"], result.status))
+    def more(self):
+        return make_plan(self.task, None, Splitting(), params={"scale": self.waiting.pop(0)}) if self.waiting else None
 
-    with open_session(
-        "run",
-        Options(gpus=0, start_method=run_folds.__wrapped__.__kwdefaults__["start_method"]),
-        Policy(),
-        executor=executor,
-    ) as session:
-        session.run(plan(1), on_end=on_end)
-        assert ended == [(1, "done")]
-        late = [plan(3)]
-        session.run(plan([1, 2]), more=lambda: late.pop() if late and len(ended) > 2 else None, on_end=on_end)
-        assert ended == [(1, "done"), (1, "done"), (2, "done"), (3, "done")]
+    def ended(self, trial, result):
+        self.heard.append((trial.config.params["scale"], result.status))
+
+
+def session_on(executor, observers=(), **options):
+    start_method = run_folds.__wrapped__.__kwdefaults__["start_method"]
+    options = Options(gpus=0, start_method=start_method, **options)
+    return open_session("run", options, Policy(), executor=executor, observers=observers)
+
+
+def test_a_source_adds_trials_after_seeing_results(executor):
+    class Climbing(Toy):
+        def ended(self, trial, result):
+            super().ended(trial, result)
+            if trial.config.params["scale"] == 2:
+                self.waiting.append([3])
+
+    first, second = Toy(seeded, [1]), Climbing(seeded, [1, 2], [2])  # the last while it is under way
+    with session_on(executor) as session:
+        session.run(first)
+        assert first.heard == [(1, "done")]
+        session.run(second)
+        assert second.heard == [(1, "done"), (2, "done"), (3, "done")]
         session.conclude()
     assert load_run("run").trials()["attempts"].tolist() == [1, 1, 1]
+
+
+def slow_unless_first(trial):
+    mark(f"began-{trial.params['scale']}", os.getpid())
+    if trial.params["scale"] > 1 and not marked("wanted"):
+        hang()
+    return 1
+
+
+@pytest.mark.parametrize("trials_per_job", [1, 3])
+def test_a_source_drops_trials_that_run_and_that_wait_and_observers_hear_each_event_once(executor, trials_per_job):
+    class Impatient(Toy):
+        def to_drop(self):
+            has_one_to_beat = (1, "done") in self.heard and marked("began-2")
+            return listener.planned_ids if has_one_to_beat else ()
+
+    class Listener(Observer):
+        def __init__(self):
+            self.planned_ids, self.ends = [], []
+
+        def planned(self, manifest, to_run, kept):
+            self.planned_ids += [trial.id for trial in to_run]
+
+        def ended(self, trial, attempt, result, again):
+            self.ends.append(trial.id)
+
+    executor = executor and dataclasses.replace(executor, trials_per_job=trials_per_job)
+    source, listener = Impatient(slow_unless_first, [1, 2, 3]), Listener()
+    with session_on(executor, [listener], n_jobs=1, retries=1) as session:
+        session.run(source)
+    assert sorted(source.heard) == [(1, "done"), (2, "cancelled"), (3, "cancelled")]
+    assert sorted(listener.ends) == sorted(listener.planned_ids)
+    assert not psutil.pid_exists(int(marks("began-2")[0])) and not marked("began-3")
+    assert load_run("run").trials()["error"].tolist()[1:] == ["it was dropped from the run"] * 2
+
+    mark("wanted")
+    with session_on(executor) as session:
+        session.run(Toy(slow_unless_first, [1, 2, 3]))
+    assert load_run("run").trials()[["status", "attempts"]].values.tolist() == [["done", 1], ["done", 2], ["done", 1]]
 
 
 def test_the_start_method_is_honoured(executor):

@@ -260,11 +260,11 @@ def test_jobs_of_another_cluster_are_not_given_up(cluster, project):
 
 
 def test_the_queue_is_asked_in_one_request_and_ever_more_rarely(monkeypatch):
-    from foldrunner.system import slurm
+    from foldrunner.executors.slurm import programs
 
     run_folds(seeded, cv=20, gpus=0, executor=Slurm(sbatch=HELD, wait=False), out="run")
-    asked, real = [], slurm.queue
-    monkeypatch.setattr(slurm, "queue", lambda *arguments: asked.append(time.monotonic()) or real(*arguments))
+    asked, real = [], programs.queue
+    monkeypatch.setattr(programs, "queue", lambda *arguments: asked.append(time.monotonic()) or real(*arguments))
     folder = RunFolder("run")
     eventually(lambda: folder.has_writer() and len(asked) == 3)
     assert asked[1] - asked[0] >= 1 and asked[2] - asked[1] >= 2
@@ -272,6 +272,6 @@ def test_the_queue_is_asked_in_one_request_and_ever_more_rarely(monkeypatch):
 
 def test_of_two_hosts_without_locks_only_one_submits():
     run_folds(seeded, gpus=0, executor=Slurm(sbatch=HELD, wait=False), out="run")
-    first, rival = RunFolder("run").submissions[1], RunFolder("run")
+    first, rival = RunFolder("run").queue.submissions[1], RunFolder("run").queue
     with pytest.raises(FoldrunnerError, match="another call has just submitted"):
         rival.submissions.add(1, first.record, first.manifest())

@@ -16,8 +16,8 @@ from support.inside import mark, marked, marks, wait_for_mark
 from support.slurm_trials import gated, stepping
 
 from foldrunner import Slurm, load_run, run_folds
+from foldrunner.executors.slurm import programs
 from foldrunner.store.folder import RunFolder
-from foldrunner.system import slurm
 
 cluster = clusters.cluster
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 def signal_task(trial, number, out="run"):
     """Signals the task that runs this trial. scancel would repeat its signal while others of the array wait."""
-    (task,) = RunFolder(out).tasks.look([trial])
+    (task,) = RunFolder(out).queue.look([trial])
     process = psutil.Process(task.submission.state(task.number)["pid"])
     assert str(Path(out).absolute()) in process.cmdline()
     process.send_signal(number)
@@ -75,7 +75,7 @@ def test_only_a_job_that_is_being_ended_has_no_time_left(project, monkeypatch):
     for state in ("STOPPED", "RESIZING", "YET_UNKNOWN", "REQUEUE_HOLD", "COMPLETING"):
         with monkeypatch.context() as patch:
             show_running_as(state, project, patch)
-            has_time[state] = slurm.seconds_left(task) is not None
+            has_time[state] = programs.seconds_left(task) is not None
             status[state] = load_run(run.dir).trials()["status"][0]
     assert [state for state in has_time if not has_time[state]] == ["COMPLETING"]
     assert {state: one for state, one in status.items() if one != "running"} == {"REQUEUE_HOLD": "pending"}
@@ -128,7 +128,9 @@ def test_killed_and_cancelled_jobs_end_their_trials_within_30_s(cluster, account
     assert trials["status"].tolist() == ["crashed", "cancelled", "done", "cancelled"]
     assert f"its SLURM job {killed} ended with no result" in trials["error"][0]
     has_accounting = accounting and "slurmdbd" in cluster.conf.read_text()
-    eventually(lambda: slurm.accounted_states([job], None).get(cancelled) == ("CANCELLED" if has_accounting else None))
+    eventually(
+        lambda: programs.accounted_states([job], None).get(cancelled) == ("CANCELLED" if has_accounting else None)
+    )
     monkeypatch.setenv("PATH", str(tmp_path / "nothing"))  # the verdicts outlast SLURM's memory
     assert load_run("run").trials()["status"].equals(trials["status"])
 

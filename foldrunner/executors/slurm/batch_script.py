@@ -11,11 +11,11 @@ from typing import Any
 
 from submitit import SlurmExecutor
 
+from foldrunner.executors.slurm import programs
+from foldrunner.executors.slurm.programs import LOG_PATTERN, WARNING_SIGNAL, warning_lead
 from foldrunner.executors.slurm.settings import NAMED_OPTIONS, Slurm
 from foldrunner.options.run_options import Options
 from foldrunner.options.units import MIB, parse_duration
-from foldrunner.system import slurm
-from foldrunner.system.slurm import LOG_PATTERN, WARNING_SIGNAL, warning_lead
 
 _HEADROOM = 512 * MIB  # for the scheduler, and so that a trial meets its own limit before the job meets SLURM's
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
@@ -88,7 +88,7 @@ def _gpus_given(given: dict[str, Any]) -> int | None:
 
 
 def cluster_of(settings: Slurm) -> str | None:
-    return given_options(settings).get("clusters") or slurm.default_cluster()
+    return given_options(settings).get("clusters") or programs.default_cluster()
 
 
 def _cpus_per_job(settings: Slurm, options: Options, at_once: int) -> int | None:
@@ -102,11 +102,11 @@ def _cpus_per_job(settings: Slurm, options: Options, at_once: int) -> int | None
         return None
     # SLURM's usual default is one CPU for the whole job. A number that nobody asked for must neither undercut a
     # better default nor rule out a node.
-    partition, cluster = given.get("partition") or slurm.default_partition(), cluster_of(settings)
+    partition, cluster = given.get("partition") or programs.default_partition(), cluster_of(settings)
     cards = _gpus_given(given) or _gpus_per_trial(options)
-    if slurm.default_cpus_per_gpu(partition, cluster) * cards >= at_once:
+    if programs.default_cpus_per_gpu(partition, cluster) * cards >= at_once:
         return None
-    most = slurm.cpus_of_smallest_node(partition, cluster)
+    most = programs.cpus_of_smallest_node(partition, cluster)
     return min(at_once, most or at_once)
 
 

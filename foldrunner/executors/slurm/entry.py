@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from foldrunner.system.slurm import hold_warnings
+from foldrunner.executors.slurm.programs import hold_warnings
 
 
 def main() -> None:

@@ -13,24 +13,25 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, SlurmError
+from foldrunner.executors.slurm import programs
 from foldrunner.executors.slurm.jobs import remaining_job
+from foldrunner.executors.slurm.submissions import Ending, Stop, SubmissionFolder
+from foldrunner.executors.slurm.tasks import LATE_FILES_SECONDS, tasks_of
 from foldrunner.observers.terminal.progress import Progress
 from foldrunner.options.run_options import Options
 from foldrunner.options.units import plural
 from foldrunner.results.publishing import publish_results
 from foldrunner.results.view import RunView
-from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.events import Observer, Observers
 from foldrunner.scheduler.gpu_pool import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.loop import Scheduler
 from foldrunner.scheduler.process_pool import ProcessPool
 from foldrunner.scheduler.recovery import Job
+from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import PREPARE, Result
+from foldrunner.store.records import PREPARE, Result, TrialRef
 from foldrunner.store.states import read_states
-from foldrunner.store.submissions import Ending, Stop, SubmissionFolder
-from foldrunner.store.tasks import LATE_FILES_SECONDS
-from foldrunner.system import slurm
 from foldrunner.system.locks import FileLock
 
 _WARNED = "its SLURM job was near its time limit or preempted"
@@ -41,9 +42,9 @@ _TERMINATED = 128 + signal.SIGTERM
 
 def run_task(path: str, number: int, array: int) -> int:
     """The exit status."""
-    own, folder = slurm.OwnTask.from_environment(), RunFolder(path)
-    _wait_for(lambda: any(one.number == number for one in folder.submissions.all()))
-    submission = folder.submissions[number]
+    own, folder = programs.OwnTask.from_environment(), RunFolder(path)
+    _wait_for(lambda: any(one.number == number for one in tasks_of(folder).submissions.all()))
+    submission = tasks_of(folder).submissions[number]
     task = submission.record.arrays[array][own.index]
     if task in submission.endings():
         print("This task was given up, and its trials may be another's by now. It runs nothing.")
@@ -64,7 +65,7 @@ class _TaskFolder(RunFolder):
     def __init__(self, path: str, submission: SubmissionFolder, task: int) -> None:
         super().__init__(path)
         self.notices: list[str] = []
-        self.tasks.as_task = True
+        tasks_of(self).as_task = True
         self._submission, self._task = submission, task
 
     def write_writer(self, state: dict[str, Any]) -> None:
@@ -75,25 +76,26 @@ class _TaskFolder(RunFolder):
         return False  # the task looks for a request to stop itself, to pass on its reason
 
 
-class _Log(Progress):
-    def __init__(self) -> None:
-        super().__init__(shown=True)
-        self.broken: list[tuple[float, Attempt, Result]] = []
+class _Failures(Observer):
+    """Notes when attempts broke, as that may turn out to be SLURM's doing."""
 
-    def ended(self, attempt: Attempt, result: Result, again: Job | None) -> None:
-        if result.status in ("crashed", "error"):
-            self.broken.append((time.monotonic(), attempt, result))
-        super().ended(attempt, result, again)
+    def __init__(self) -> None:
+        self.seen: list[tuple[float, TrialRef, AttemptFolder, Result]] = []
+
+    def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
+        if attempt and result.status in ("crashed", "error"):
+            self.seen.append((time.monotonic(), trial, attempt, result))
 
 
 class _Task:
-    def __init__(self, folder: _TaskFolder, submission: SubmissionFolder, number: int, own: slurm.OwnTask) -> None:
+    def __init__(self, folder: _TaskFolder, submission: SubmissionFolder, number: int, own: programs.OwnTask) -> None:
         self._folder, self._submission, self._number, self._own = folder, submission, number, own
         self._record = submission.record
         self._given = submission.record.tasks[number]
         self._manifest = submission.manifest()
         self._options = replace(Options(**self._manifest.options), n_jobs=self._record.trials_at_once)
-        self._log = _Log()
+        self._failures = _Failures()
+        self._log = Observers([self._failures, Progress(shown=True)])  # its stderr is the task's log
         self._scheduler: Scheduler | None = None
         self._terminated: float | None = None
         self._has_heard = False
@@ -114,11 +116,12 @@ class _Task:
 
     def _jobs(self) -> list[Job]:
         trials = {trial.id: trial for trial in (PREPARE, *self._manifest.trials())}
-        jobs = (
-            remaining_job(trials[trial], stored, self._folder.trial(trial), self._options)
-            for trial, stored in self._given.items()
-        )
-        return list(filter(None, jobs))
+        dropped, jobs = self._folder.dropped(), []
+        for trial, stored in self._given.items():
+            job = remaining_job(trials[trial], stored, self._folder.trial(trial), self._options)
+            if job and trial not in dropped:
+                jobs.append(job)
+        return jobs
 
     def _work(self) -> Ending | None:
         jobs, requeues = self._jobs(), self._record.max_requeues
@@ -152,7 +155,7 @@ class _Task:
 
     def _schedule(self, jobs: list[Job]) -> None:
         with contextlib.ExitStack() as stack:
-            was_warned = stack.enter_context(slurm.lookout())
+            was_warned = stack.enter_context(programs.lookout())
             os.environ.pop("SUBMITIT_EXECUTOR", None)  # trials are not submitit's jobs
             pool = self._open_pool(stack)
             no_lock = stack.enter_context(FileLock(Path(os.devnull)))  # the queue says who is alive
@@ -160,11 +163,10 @@ class _Task:
             processes = stack.enter_context(contextlib.closing(ProcessPool(self._options.start_method)))
             launcher = Launcher(self._folder, self._manifest, self._options, writer, no_lock, processes)
             self._scheduler = scheduler = Scheduler(launcher, pool, self._log)
-            self._log.expect(self._manifest, jobs, [])
-            self._log.announce(self._folder.path, pool)
-            prepare = jobs[0] if jobs[0].trial.is_prepare else None
-            scheduler.submit([] if prepare else jobs)
-            scheduler.run(lambda: self._listen(scheduler, was_warned), prepare=prepare)
+            self._log.planned(self._manifest, [job.trial for job in jobs], [])
+            self._log.began(self._folder.path, scheduler.describe_place())
+            scheduler.submit(jobs)
+            scheduler.run(lambda: self._listen(scheduler, was_warned))
         if self._terminated is not None:
             self._excuse_victims(self._terminated)
         elif scheduler.fatal and scheduler.stopped:
@@ -190,7 +192,7 @@ class _Task:
             scheduler.stop(stop.reason if stop else "its SLURM job was ended")
         elif not self._has_heard and was_warned():
             self._has_heard = True
-            left = slurm.seconds_left(self._own.id)
+            left = programs.seconds_left(self._own.id)
             if left is None:  # SIGTERM follows, and a requeue would undo a cancellation
                 return
             seconds = min(self._record.warning_seconds, max(left / 2, left - _REQUEUE_SECONDS))
@@ -204,10 +206,11 @@ class _Task:
 
     def _excuse_victims(self, terminated: float) -> None:
         """SLURM's SIGTERM reaches the trials too. Dying of it is no failure of theirs."""
-        for ended, attempt, result in self._log.broken:
-            if ended >= terminated - _SIGNAL_SPREAD_SECONDS * ("SIGTERM" in (result.error or "")):
-                attempt.folder.write_result(replace(result, status="cancelled", error="its SLURM job was ended"))
-                self._log.notice(f"That was SLURM's doing, so {attempt.job.trial.id} does not count as failed.")
+        for ended, trial, attempt, result in self._failures.seen:
+            head_start = _SIGNAL_SPREAD_SECONDS if "SIGTERM" in (result.error or "") else 0
+            if ended >= terminated - head_start:
+                attempt.write_result(replace(result, status="cancelled", error="its SLURM job was ended"))
+                self._log.notice(f"That was SLURM's doing, so {trial.id} does not count as failed.")
 
     def _stop_others_for(self, failure: str) -> None:
         if PREPARE.id in self._given:
@@ -217,7 +220,7 @@ class _Task:
 
     def _stop_all(self, reason: str) -> None:
         with contextlib.suppress(SlurmError):  # then waiting tasks start, find the request and end
-            self._folder.tasks.stop(Stop(reason, fatal=True), only_pending=True)
+            tasks_of(self._folder).stop(Stop(reason, fatal=True), only_pending=True)
 
     # Ending
 
@@ -231,20 +234,19 @@ class _Task:
     def _requeue(self) -> Ending | None:
         print(f"Requeueing: {self._own.restarts + 1} of at most {self._record.max_requeues}.", flush=True)
         try:
-            slurm.requeue(self._own.id)
+            programs.requeue(self._own.id)
         except SlurmError as error:
             if self._terminated is None:  # else the requeue has ended scontrol itself
                 return Ending("timeout", f"{_WARNED}, and could not be requeued: {error}")
         return None
 
     def _end(self, ending: Ending) -> None:
-        made = {trial: self._folder.trial(trial).attempts()[-1:] for trial in self._given}
-        last = {
-            trial: attempt.number
-            for trial, attempts in made.items()
-            for attempt in attempts
-            if attempt.number >= self._given[trial]["attempt"] and (result := attempt.result()) and result.code
-        }
+        last = {}  # of each trial, the number of the last attempt that this task has closed
+        for trial, stored in self._given.items():
+            for attempt in self._folder.trial(trial).attempts()[-1:]:
+                result = attempt.result()
+                if attempt.number >= stored["attempt"] and result and result.code:
+                    last[trial] = attempt.number
         ending = replace(ending, attempts=last, notices=self._folder.notices, time=time.time())
         # Each task says that it ends before it looks for others, so one at least finds itself the last.
         self._submission.write_ending(self._number, replace(ending, wrapping_up=True), own=True)
@@ -258,9 +260,9 @@ class _Task:
         """Waits for tasks that have left the queue but whose files may be late: none of them will look again."""
 
         def others_go_on() -> bool:
-            tasks = self._folder.tasks
+            tasks = tasks_of(self._folder)
             live = tasks.live()
             return any(task.queued and not task.queued.has_ended for task in live) or bool(live and tasks.queue_error())
 
-        _wait_for(lambda: others_go_on() or not self._folder.tasks.live())
-        return not self._folder.tasks.live()
+        _wait_for(lambda: others_go_on() or not tasks_of(self._folder).live())
+        return not tasks_of(self._folder).live()

@@ -9,30 +9,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from foldrunner.errors import FolderError, SlurmError
-from foldrunner.executors.base import Order, Outcome
-from foldrunner.executors.slurm import batch_script
+from foldrunner.executors.base import MoreWork, Outcome, Work
+from foldrunner.executors.slurm import batch_script, programs
 from foldrunner.executors.slurm.jobs import stored_job
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.executors.slurm.stored import to_stored
+from foldrunner.executors.slurm.submissions import Ending, Submission, SubmissionFolder
+from foldrunner.executors.slurm.tasks import Task, tasks_of
 from foldrunner.executors.slurm.waiting import Follower, command
 from foldrunner.options.run_options import Options
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
-from foldrunner.session.resume import Work
+from foldrunner.scheduler.events import Observer
 from foldrunner.store.folder import RunFolder, payloads_of
 from foldrunner.store.records import PREPARE
-from foldrunner.store.submissions import Ending, Submission, SubmissionFolder
-from foldrunner.store.tasks import Task
-from foldrunner.system import slurm
 from foldrunner.system.host import signals_deferred
 from foldrunner.system.interpreter import python_running
+from foldrunner.system.locks import FileLock
 
 _ENTRY = "foldrunner.executors.slurm.entry"
 
 
 @contextlib.contextmanager
 def open_slurm(settings: Slurm, options: Options) -> Iterator[SlurmRunner]:
-    if not settings.dry_run and slurm.sbatch_path() is None:
+    if not settings.dry_run and programs.sbatch_path() is None:
         raise SlurmError("There is no sbatch on the PATH. Make the call on a login node, or run without SLURM.")
     yield SlurmRunner(settings, options)
 
@@ -42,47 +42,51 @@ class SlurmRunner:
     settings: Slurm
     options: Options
 
-    def run(self, order: Order) -> Outcome:
-        folder, waits = order.folder, self.settings.wait and not self.settings.dry_run
-        with Follower(order) as follower:
+    def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
+        waits = self.settings.wait and not self.settings.dry_run
+        follower = Follower(folder, work, observer)
 
-            def take(work: Work | None) -> None:
-                while work:
-                    follower.expect(work)
-                    self._submit(folder, work, follower)
-                    work = order.more()
-                if waits:
-                    folder.release_lock(order.lock)
+        def take(further: Work | None) -> None:
+            while further:
+                follower.expect(further)
+                self._submit(folder, further, observer)
+                further = more()
+            if waits and not folder.lock_was_released:
+                folder.release_lock(lock)
 
-            def take_more() -> None:
-                if work := order.more():
-                    take(work)
-
-            try:
-                take(order.work)
-                if waits:
-                    return follower.wait(take_more)
-            except KeyboardInterrupt:
-                follower.take_leave(always=True)
-                raise
+        observer.began(folder.path, None)
+        has_waited = False
+        try:
+            take(work)
+            if waits:
+                outcome = follower.wait(lambda: take(more()))
+                has_waited = True
+                return outcome
             if self.settings.dry_run:
-                follower.say(f"Dry run: nothing was submitted. To submit: {command('resume', folder)}")
-            else:
-                follower.take_leave()
-        return Outcome(detached=self.settings.dry_run or bool(order.work.jobs or folder.tasks.live()))
+                observer.remark(f"Dry run: nothing was submitted. To submit: {command('resume', folder)}")
+            elif folder.queue.live():
+                observer.remark(_how_to_follow(folder))
+            return Outcome(detached=self.settings.dry_run or bool(work.jobs or folder.queue.live()))
+        except KeyboardInterrupt:
+            if folder.queue.live():
+                observer.notice(_how_to_follow(folder))
+            raise
+        finally:
+            observer.finished(waited=has_waited)
 
-    def _submit(self, folder: RunFolder, work: Work, follower: Follower) -> None:
+    def _submit(self, folder: RunFolder, work: Work, observer: Observer) -> None:
+        tasks = tasks_of(folder)
         if "\\" in str(folder.path):
             raise FolderError(
                 f"SLURM cannot write logs under {folder.path}, for its backslash. Pass another {spell('out')}."
             )
         try:
-            folder.write_slurm_settings(to_stored(self.settings))
+            tasks.write_settings(to_stored(self.settings))
         except OSError as error:
             raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
         if not work.jobs:
             return
-        number, live = folder.submissions.next_number(), folder.tasks.live()
+        number, live = tasks.submissions.next_number(), tasks.live()
         record = self._divide(work)
         if {trial for task in live for trial in task.trials} & {trial for task in record.tasks for trial in task}:
             raise FolderError(f"Another call has just submitted to {folder.path}. Make this one again to attach.")
@@ -95,22 +99,21 @@ class SlurmRunner:
         used = {job.trial.config.id for job in work.jobs}
         manifest = replace(work.manifest, configs=[one for one in work.manifest.configs if one.id in used])
         with signals_deferred(lambda: None):
-            arrays.submit(folder.submissions.add(number, record, manifest))
-        follower.say(
-            f"Submitted {plural(len(work.jobs), 'trial')}{' and prepare' * bool(work.prepare)} to SLURM, "
-            f"as {'job' if len(arrays.jobs) == 1 else 'jobs'} {', '.join(arrays.jobs)}."
-        )
+            arrays.submit(tasks.submissions.add(number, record, manifest))
+        submitted = plural(len(work.jobs), "trial") + (" and prepare" if work.prepare else "")
+        noun = "job" if len(arrays.jobs) == 1 else "jobs"
+        observer.remark(f"Submitted {submitted} to SLURM, as {noun} {', '.join(arrays.jobs)}.")
 
     def _divide(self, work: Work) -> Submission:
         cluster = batch_script.cluster_of(self.settings)
-        site = slurm.site(cluster)
+        site = programs.site(cluster)
         size, largest = self.settings.trials_per_job, site.largest_array
         first = [[work.prepare]] if work.prepare else []
         tasks = first + [work.jobs[at : at + size] for at in range(0, len(work.jobs), size)]
         numbers = list(range(len(first), len(tasks)))
         return Submission(
             token=os.urandom(6).hex(),
-            user=slurm.own_user(),
+            user=programs.own_user(),
             cluster=cluster,
             site=site.name,
             tasks=[{job.trial.id: stored_job(job) for job in jobs} for jobs in tasks],
@@ -121,6 +124,11 @@ class SlurmRunner:
             code=work.manifest.code,
             payloads=payloads_of(work.manifest),
         )
+
+
+def _how_to_follow(folder: RunFolder) -> str:
+    look, wait, cancel = (command(name, folder) for name in ("status", "resume", "cancel"))
+    return f"The jobs go on without this process.\n  To look:   {look}\n  To wait:   {wait}\n  To cancel: {cancel}"
 
 
 class _Arrays:
@@ -140,14 +148,18 @@ class _Arrays:
         span = f"0-{len(self._record.arrays[array]) - 1}"
         if self._n_jobs:
             span += f"%{self._n_jobs // self._record.trials_at_once}"
-        after = self._earlier + (self.jobs if self._n_jobs else self.jobs[: bool(self._work.prepare)])
+        after = list(self._earlier)
+        if self._n_jobs:
+            after += self.jobs
+        elif self._work.prepare:
+            after += self.jobs[:1]
         argv = [*python_running(_ENTRY, sys.executable), str(self._folder.path), str(self._number), str(array)]
         return batch_script.batch_script(self._asked, self._setup, self._work.manifest.task.cwd, argv, span, after)
 
     def submit(self, submission: SubmissionFolder) -> None:
         for array in range(len(self._record.arrays)):
             try:
-                job = slurm.submit(
+                job = programs.submit(
                     self.script(array), submission.array_folder(array), self._asked, self._record.cluster
                 )
             except SlurmError as error:
@@ -156,7 +168,7 @@ class _Arrays:
             with contextlib.suppress(OSError):  # the queue names it too
                 submission.write_job(array, job)
         if stop := submission.stop():  # it came while some arrays were not yet there to cancel
-            self._folder.tasks.stop(stop, only_pending=True)
+            tasks_of(self._folder).stop(stop, only_pending=True)
 
     def _rejection(self, submission: SubmissionFolder, array: int, error: SlurmError) -> SlurmError:
         # With an ending a task runs nothing, should sbatch have lost only the reply.
@@ -165,7 +177,7 @@ class _Arrays:
                 submission.write_ending(task, Ending("cancelled", f"SLURM rejected its job: {error}"), own=False)
         accepted = f"Those accepted before it go on: {', '.join(self.jobs)}. " if self.jobs else ""
         advice = ""
-        if slurm.may_be_submit_limit(error):
+        if programs.may_be_submit_limit(error):
             advice = (
                 f"This call needs {plural(len(self._record.tasks), 'job')}. Each task of an array counts towards a "
                 f"limit such as MaxSubmitJobs, even while {spell('n_jobs')} holds it back. If that is the limit, "

@@ -65,7 +65,7 @@ def option_name(given: object) -> str:
 
 
 def _other_options(given: object, argument: str) -> dict[str, str | bool]:
-    from foldrunner.system import slurm  # late, since every Hydra app loads this module
+    from foldrunner.executors.slurm import programs  # late, since every Hydra app loads this module
 
     if not isinstance(given, Mapping):
         raise ArgumentError(f"{spell(argument, given)} must map options to values, as in {{'mail-type': 'END'}}.")
@@ -77,9 +77,9 @@ def _other_options(given: object, argument: str) -> dict[str, str | bool]:
                 raise ArgumentError(f"sbatch cannot set {own!r}: {instead}.")
         if value is not None and value is not False:
             options[name] = value is True or _text(value, f"sbatch[{key!r}]")
-    if "signal" in options and not slurm.warning_lead(str(options["signal"])):
+    if "signal" in options and not programs.warning_lead(str(options["signal"])):
         raise ArgumentError(
-            f"sbatch['signal'] must be 'B:{slurm.WARNING_SIGNAL}@SECONDS': that is how a job hears of its time limit."
+            f"sbatch['signal'] must be 'B:{programs.WARNING_SIGNAL}@SECONDS': that is how a job hears of its time limit."
         )
     if "," in str(options.get("clusters", "")) or options.get("clusters") == "all":
         raise ArgumentError("sbatch['clusters'] must name one cluster, since a run's jobs depend on each other.")

@@ -24,11 +24,14 @@ from foldrunner.observers.terminal import terminal
 from foldrunner.observers.terminal.summary import summary_view
 from foldrunner.options.spelling import spelled_by
 from foldrunner.options.units import plural
+from foldrunner.plan.build import Plan
 from foldrunner.results.caveats import caveats, unfinished
 from foldrunner.results.publishing import publish_results
 from foldrunner.results.view import RunView
 from foldrunner.session.session import Session, open_session
-from foldrunner.store.states import read_states
+from foldrunner.session.source import Grid
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.states import TrialState, read_states
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,20 @@ def reported_briefly() -> Iterator[None]:
             yield
     except FoldrunnerError as error:
         raise LauncherError(f"foldrunner: {error}") from None
+
+
+class _Batch(Grid):
+    """The source for one call of the sweeper, which proposes no further jobs until all of these have ended."""
+
+    def __init__(self, plan: Plan, folder: RunFolder) -> None:
+        super().__init__(plan)
+        self._folder = folder
+
+    def states(self, asked: set[str]) -> dict[str, TrialState]:
+        """From the files, which also say how the trials of a stopped run stand."""
+        manifest = self._folder.manifest()
+        trials = [trial for trial in manifest.trials() if trial.id in asked]
+        return {state.trial.id: state for state in read_states(self._folder, manifest, as_writer=True, only=trials)}
 
 
 class Sweep:
@@ -79,12 +96,10 @@ class Sweep:
         jobs = [self._composer.job(overrides) for overrides in job_overrides]
         session = self._hold.session or self._open(sweep_dir)
         self._number(jobs, Numbering(session.folder), first_number)
-        outcome = session.run(self._planner.plan(jobs))
+        batch = _Batch(self._planner.plan(jobs), session.folder)
+        outcome = session.run(batch)
         self._has_run_a_batch = True
-
-        manifest, asked = session.folder.manifest(), {trial.id for job in jobs for trial in job.trials}
-        trials = [trial for trial in manifest.trials() if trial.id in asked]
-        states = {state.trial.id: state for state in read_states(session.folder, manifest, as_writer=True, only=trials)}
+        states = batch.states({trial.id for job in jobs for trial in job.trials})
         if outcome.stopped:  # raised, since a sweeper that puts up with failed jobs would go on
             self._hold.conclude()
             raise FoldrunnerError(f"{outcome.stopped}. {unfinished(list(states.values()))}")

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from foldrunner.errors import SlurmError
-from foldrunner.store.attempts import TrialFolder
+from foldrunner.executors.slurm import programs
+from foldrunner.executors.slurm.programs import QueuedTask
+from foldrunner.executors.slurm.submissions import Ending, Stop, Submission, SubmissionFolder, Submissions
+from foldrunner.store.folder import RunFolder
 from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import Status
-from foldrunner.store.submissions import Ending, Stop, Submission, SubmissionFolder, Submissions
-from foldrunner.system import slurm
-from foldrunner.system.slurm import QueuedTask
 
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 8.0
 _KILLED_FILES_SECONDS = 10.0  # for whatever a killed task still wrote
@@ -48,6 +49,24 @@ class Task:
         return self.submission.writer(self.number)
 
     @property
+    def is_waiting(self) -> bool:
+        return self.queued is not None and self.queued.is_waiting
+
+    @property
+    def code(self) -> str:
+        return self.submission.record.code
+
+    @property
+    def payloads(self) -> list[str]:
+        return self.submission.record.payloads
+
+    def diagnoses(self) -> dict[str, str]:
+        return dict(self.submission.state(self.number).get("diagnoses", {}))
+
+    def log(self) -> Path | None:
+        return self.submission.log(self.number)
+
+    @property
     def job(self) -> str | None:
         """Of its array."""
         return self.queued.job if self.queued else self.submission.job(self.submission.place(self.number)[0])
@@ -71,12 +90,16 @@ class _Listing:
 
 
 class Tasks:
-    def __init__(self, submissions: Submissions, trial: Callable[[str], TrialFolder]) -> None:
+    """SLURM as the store's `Queue`."""
+
+    name = "SLURM"
+
+    def __init__(self, folder: RunFolder) -> None:
         self.as_task = False  # a task that wraps up waits neither for itself nor for others that do
-        self._submissions = submissions
-        self._trial = trial
+        self.submissions = Submissions(folder.path)
+        self._folder = folder
         self._listings: dict[tuple[int, str | None, str | None], _Listing] = {}
-        self._sites: dict[str | None, slurm.Site] = {}
+        self._sites: dict[str | None, programs.Site] = {}
         self._last_alive: dict[str, float] = {}
         self._first_missed: dict[str, float] = {}
         self._complete: set[str] = set()
@@ -84,7 +107,7 @@ class Tasks:
     def look(self, trials: Collection[str] | None = None) -> list[Task]:
         """Oldest first. With `trials`, only the tasks that were given one of them."""
         tasks = []
-        for submission in self._submissions.all():
+        for submission in self.submissions.all():
             endings, listing = submission.endings(), None
             for number, given in enumerate(submission.record.tasks):
                 if trials is not None and not any(trial in trials for trial in given):
@@ -99,6 +122,19 @@ class Tasks:
     def live(self) -> list[Task]:
         return [task for task in self.look() if task.ending is None]
 
+    def had_the_last_call(self) -> bool:
+        return self.submissions.came_after(self._folder.local_writer().get("id"))
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        self.submissions.write_settings(settings, self._folder.local_writer().get("id"))
+
+    def writer(self) -> dict[str, Any] | None:
+        tasks = self.look()
+        return self.as_writer(tasks) if tasks else None
+
+    def cancel(self, reason: str) -> None:
+        self.stop(Stop(reason))
+
     def queue_error(self) -> str | None:
         return next((listing.error for listing in self._listings.values() if listing.error), None)
 
@@ -112,7 +148,7 @@ class Tasks:
             if task.queued and not task.queued.has_ended:  # never an id that only a file holds
                 jobs.setdefault(task.submission.record.cluster, set()).add(task.queued.job)
         for cluster, ids in jobs.items():
-            slurm.cancel(sorted(ids), cluster, only_pending=only_pending)
+            programs.cancel(sorted(ids), cluster, only_pending=only_pending)
         self._listings.clear()
 
     def _listing(self, submission: SubmissionFolder) -> _Listing:
@@ -127,7 +163,7 @@ class Tasks:
             return old
         try:
             new.tasks = {
-                (os.path.basename(one.folder), one.index): one for one in slurm.queue(record.user, record.cluster)
+                (os.path.basename(one.folder), one.index): one for one in programs.queue(record.user, record.cluster)
             }
             if not any(name in new.arrays for name, _ in new.tasks):
                 new.error = self._why_unseen(record)
@@ -139,13 +175,15 @@ class Tasks:
 
     def _why_unseen(self, record: Submission) -> str | None:
         """Why jobs may be alive although the queue shows none of them."""
-        site = self._sites.get(record.cluster) or slurm.site(record.cluster)
+        site = self._sites.get(record.cluster) or programs.site(record.cluster)
         if site.name is None:
             return "scontrol does not say which cluster this is"
         self._sites[record.cluster] = site
         if record.site and site.name != record.site:  # clusters often share their file systems
             return f"the jobs are on the cluster {record.site}, and this is {site.name}"
-        return "SLURM hides other users' jobs" if site.hides_jobs and slurm.own_user() not in (0, record.user) else None
+        return (
+            "SLURM hides other users' jobs" if site.hides_jobs and programs.own_user() not in (0, record.user) else None
+        )
 
     def _ask_queue(self, task: Task, listing: _Listing) -> Task:
         array, index = task.submission.place(task.number)
@@ -188,7 +226,7 @@ class Tasks:
             return Ending("cancelled", stop.reason)
         if task.job is None:
             return Ending("cancelled", "the call was killed before it had submitted this trial")
-        log = task.submission.log(task.number)
+        log = task.log()
         has_run = log is not None or bool(task.submission.state(task.number))
         state = task.queued.state if task.queued else self._accounted(task, listing)
         if state is None and not has_run:  # SLURM keeps no record of an array task that is cancelled as it waits
@@ -203,8 +241,8 @@ class Tasks:
 
     def _accounted(self, task: Task, listing: _Listing) -> str | None:
         if listing.accounted is None:
-            jobs = {one.job(at) for one in self._submissions.all() for at in range(len(one.record.arrays))}
-            listing.accounted = slurm.accounted_states(sorted(filter(None, jobs)), task.submission.record.cluster)
+            jobs = {one.job(at) for one in self.submissions.all() for at in range(len(one.record.arrays))}
+            listing.accounted = programs.accounted_states(sorted(filter(None, jobs)), task.submission.record.cluster)
         return listing.accounted.get(task.id)
 
     def _has_all_files(self, task: Task) -> bool:
@@ -212,7 +250,7 @@ class Tasks:
         if task.ending is None or task.writer in self._complete or time.time() - task.ending.time > LATE_FILES_SECONDS:
             return True
         for trial, number in task.ending.attempts.items():
-            seen = [one.result() for one in self._trial(trial).attempts() if one.number == number]
+            seen = [one.result() for one in self._folder.trial(trial).attempts() if one.number == number]
             if not (seen and seen[0] and seen[0].code):
                 return False
         self._complete.add(task.writer)
@@ -239,3 +277,9 @@ class Tasks:
                 for part in ("memory", "diagnoses")
             },
         }
+
+
+def tasks_of(folder: RunFolder) -> Tasks:
+    """The folder's own, which remembers the queue's last answer."""
+    assert isinstance(folder.queue, Tasks)
+    return folder.queue

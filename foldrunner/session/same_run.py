@@ -1,0 +1,63 @@
+"""Refuses a call whose seed, data or splits are not the folder's, and says how they differ."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+
+from foldrunner.data.cases import CASE_DIGEST_LENGTH, Cases
+from foldrunner.errors import FolderError
+from foldrunner.options.spelling import spell
+from foldrunner.options.units import plural
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import DataInfo, Manifest, SplitInfo
+from foldrunner.worker.subsets import take
+
+
+def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases: Cases | None) -> None:
+    differences = []
+    if old.seed != new.seed:
+        differences.append(f"seed: was {old.seed}, is {new.seed}")
+    if (old.data and old.data.digest) != (new.data and new.data.digest):
+        differences.append(f"data: {_data_difference(old.data, new.data, cases)}")
+    if not differences and old.splits != new.splits:
+        differences.append(f"splits: {_split_difference(old.splits, new.splits)}")
+    if differences:
+        raise FolderError(
+            f"{folder.path} holds a run that this call cannot add to.\n  " + "\n  ".join(differences) + "\n"
+            f"Pass another folder as {spell('out')}, or restore what changed."
+        )
+
+
+def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | None) -> str:
+    if old is None or new is None or cases is None:
+        return f"was {plural(old.count, 'case') if old else 'none'}, is {plural(new.count, 'case') if new else 'none'}"
+    counts = f"was {plural(old.count, 'case')}, is {new.count:,}" if old.count != new.count else ""
+    before, after = _case_digests(old), _case_digests(new)
+    differing = [index for index, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]]
+    if not differing:
+        return counts or "as many cases, but other content, container or transforms"
+    if sorted(before) == sorted(after):
+        return "the same cases in another order (sort what glob() or listdir() gives)"
+    case = take(cases.data, differing[:1])
+    shown = case.to_dict("records")[0] if hasattr(case, "columns") else reprlib.repr(next(iter(case)))
+    first = f"case {differing[0]} is the first that differs, and is now {str(shown)[:200]}"
+    return f"{counts}; {first}" if counts else first
+
+
+def _case_digests(data: DataInfo) -> list[str]:
+    joined = data.case_digests
+    return [joined[at : at + CASE_DIGEST_LENGTH] for at in range(0, len(joined), CASE_DIGEST_LENGTH)]
+
+
+def _split_difference(old: Sequence[SplitInfo], new: Sequence[SplitInfo]) -> str:
+    def shape(splits: Sequence[SplitInfo]) -> str:
+        return f"{plural(splits[-1].repeat + 1, 'repeat')} of {plural(splits[-1].fold + 1, 'fold')}"
+
+    if shape(old) != shape(new):
+        return f"was {shape(old)}, is {shape(new)}"
+    first = next(after for before, after in zip(old, new, strict=True) if before != after)
+    return (
+        f"fold {first.fold} of repeat {first.repeat} has other cases "
+        "(check cv, groups and stratify; a splitter that shuffles needs a fixed random_state)"
+    )

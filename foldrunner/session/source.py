@@ -1,0 +1,45 @@
+"""A source of trials: what decides which trials a run has. The session asks it, and nothing below knows of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from foldrunner.plan.build import Plan
+from foldrunner.store.records import Result, TrialRef
+
+
+class Source:
+    """Is asked on every round of the executor. The run ends once it has nothing more and no trial is left.
+
+    Example:
+        >>> class UntilGoodEnough(Source):
+        ...     def __init__(self, plans):
+        ...         self.plans, self.may_go_on = list(plans), True
+        ...     def more(self):
+        ...         may_go_on, self.may_go_on = self.may_go_on, False
+        ...         return self.plans.pop(0) if may_go_on and self.plans else None
+        ...     def ended(self, trial, result):
+        ...         self.may_go_on = result.metrics.get("dice", 0) < 0.9
+    """
+
+    def more(self) -> Plan | None:
+        """Further trials, or `None` for now. One that is under way already is not started twice."""
+        raise NotImplementedError
+
+    def ended(self, trial: TrialRef, result: Result) -> None:
+        """Once for each trial that it gave: after its last attempt, or at once if an earlier result stands."""
+
+    def to_drop(self) -> Collection[str]:
+        """The ids of trials that it no longer wants. They end as `cancelled`, whether they run or wait."""
+        return ()
+
+
+class Grid(Source):
+    """Every config on every split, all at once."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan: Plan | None = plan
+
+    def more(self) -> Plan | None:
+        plan, self._plan = self._plan, None
+        return plan
