@@ -50,9 +50,14 @@ class Attempt:
         return time.monotonic() - self.began
 
     def as_running(self) -> Running:
-        is_stopping, usage, budget = self.stopped is not None, self.usage, self.spec.gpu_budget
         return Running(
-            self.job.trial, self.folder, self.seconds, is_stopping, usage.gpu, usage.ram, self.spec.gpu_budget
+            self.job.trial,
+            self.folder,
+            self.seconds,
+            is_stopping=self.stopped is not None,
+            gpu=self.usage.gpu,
+            ram=self.usage.ram,
+            gpu_budget=self.spec.gpu_budget,
         )
 
     def follow(self) -> None:

@@ -35,7 +35,7 @@ def thread_settings(inherited: Mapping[str, str], cpus: int | None, at_once: int
     return {name: str(max(1, usable_cores() // at_once)) for name in _THREAD_VARIABLES if name not in inherited}
 
 
-def own_environment(attempt: Path, port: int) -> dict[str, str]:
+def attempt_variables(attempt: Path, port: int) -> dict[str, str]:
     """What no library reads as it loads, so that a process which was started early can still be given it."""
     return {ATTEMPT_VARIABLE: str(attempt), "MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}  # PET: torchrun
 

@@ -12,7 +12,7 @@ from foldrunner.capture import sources
 from foldrunner.options.run_options import Options
 from foldrunner.plan.command import substitute
 from foldrunner.scheduler.attempt import Attempt
-from foldrunner.scheduler.environment import base_environment, own_environment
+from foldrunner.scheduler.environment import base_environment, attempt_variables
 from foldrunner.scheduler.gpu_pool import Grant
 from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.process_pool import ProcessPool, Setting
@@ -79,7 +79,7 @@ class Launcher:
         )
         folder = trial.attempt(job.attempt)
         folder.create(spec)
-        own, lock = own_environment(folder.path, port), self.lock.descriptor
+        own, lock = attempt_variables(folder.path, port), self.lock.descriptor
         if spec.task.kind == "command":
             tree = self.processes.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
         else:
