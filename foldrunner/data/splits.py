@@ -20,9 +20,9 @@ from foldrunner.data.names import quoted
 from foldrunner.data.splitfile import read_splits_file
 from foldrunner.errors import ArgumentError, DataError
 from foldrunner.options.checks import whole_number
+from foldrunner.options.limits import MAX_TRIALS, limit_trials
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
-from foldrunner.plan.configs import MAX_TRIALS, limit_trials
 from foldrunner.store.records import SplitInfo
 
 Indices = NDArray[np.int64]

@@ -13,9 +13,8 @@ import numpy as np
 
 from foldrunner.errors import ArgumentError
 from foldrunner.options.checks import plain_json
+from foldrunner.options.limits import MAX_TRIALS
 from foldrunner.store.records import Config
-
-MAX_TRIALS = 100_000
 
 
 def _is_axis(value: Any) -> bool:
@@ -43,14 +42,6 @@ def count_configs(params: Any) -> int:
     if isinstance(params, (str, bytes)) or not hasattr(params, "__len__") or not len(params):
         raise ArgumentError(f"params must be a mapping or a list of one or more mappings, not {params!r}.")
     return len(params)
-
-
-def limit_trials(configs: int, splits: int) -> None:
-    if configs * splits > MAX_TRIALS:
-        raise ArgumentError(
-            f"{configs:,} configs times {splits:,} splits is over the limit of {MAX_TRIALS:,} trials. "
-            "Use a smaller grid, or several runs."
-        )
 
 
 def make_configs(params: Any) -> list[Config]:
