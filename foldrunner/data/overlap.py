@@ -17,7 +17,7 @@ from foldrunner.data.cases import Cases, is_missing
 from foldrunner.data.foldnames import as_fold, marked_test_cases
 from foldrunner.data.names import is_id_name, is_patient_name, quoted
 from foldrunner.data.splits import Division, Indices
-from foldrunner.data.subjects import subject_ids, subjects_in_paths
+from foldrunner.data.subjects import only_target, subject_ids, subjects_in_paths, trait_columns
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
 
@@ -52,6 +52,8 @@ class Overlap:
 
         folder = cases.datalist.root if cases.datalist else os.curdir
         self._files = repeated_files(self._columns, os.path.abspath(folder), group_column)
+        self._traits = trait_columns(self._columns.values())
+        self._only_target = only_target(cases.columns, self._columns)
 
     def crossing_files(self) -> Iterator[str]:
         if crossing := self._first_crossing(self._files):
@@ -102,7 +104,8 @@ class Overlap:
             finding = f"The paths in {quoted(column)} seem to name patients"
             remedy = f"To keep a patient's cases together, put that name in a column, and pass it as {spell('groups')}."
         elif column not in (self._class_column, self._division.column):
-            ids = subject_ids(column, values, self._groups.codes.tolist() if self._groups else None)
+            groups = self._groups.codes.tolist() if self._groups else None
+            ids = subject_ids(column, values, groups, self._traits, is_only_target=column == self._only_target)
             finding = f"The column {quoted(column)} behaves like a subject's id, with a few cases per value"
             remedy = f"If those cases belong together, pass {spell('groups', column, quoted)}."
         if not ids:

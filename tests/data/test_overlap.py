@@ -111,6 +111,54 @@ def test_labels_sites_and_measurements_are_no_subjects(seed):
     assert said(table) == ""
 
 
+def visits(seed=0):
+    """The subject of each case: 40 subjects with one to four cases each, shuffled."""
+    rng = np.random.default_rng(seed)
+    return rng.permutation(np.repeat(np.arange(40), rng.integers(1, 5, 40)))
+
+
+def with_images(**columns):
+    table = pd.DataFrame(columns)
+    return table.assign(image=[f"{n}.png" for n in range(len(table))])
+
+
+@pytest.mark.parametrize("name", ["hospital_number", "hospital_mrn", "clinic_no", "DeviceID"])
+def test_too_many_values_for_sites_are_subjects(name):
+    assert f"pass groups={name!r}" in said({name: [f"K{37 * n + 1000}" for n in visits()]})
+
+
+def test_few_values_are_sites_unless_the_name_goes_on_to_a_patient():
+    codes = [f"K{n % 12}" for n in range(36)]
+    assert said({"hospital_number": codes, "patient_site": codes}) == ""
+    assert said({"hospital_number": [f"K{n % 40}" for n in range(800)]}) == ""
+    assert "pass groups='hospital_mrn'" in said({"hospital_mrn": codes})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_shuffled_numbers_are_subjects_if_their_cases_share_a_trait(seed):
+    rng, subjects = np.random.default_rng(seed), visits(seed)
+    numbers = rng.choice(900, 40, replace=False)[subjects]
+    sex = pd.array(rng.choice(["f", "m", None], 40)[subjects], "string")
+    assert "pass groups='speaker'" in said(with_images(speaker=numbers, sex=sex))
+    assert said(with_images(pulse=numbers, sex=rng.permutation(sex))) == ""
+    assert said(with_images(pulse=numbers, band=numbers // 200, is_normal=abs(numbers - 450) < 200)) == ""
+
+
+def test_only_column_beside_the_images_is_the_label():
+    birds = [f"bird_{n // 5}" for n in range(100)]
+    assert said(with_images(bird=birds)) == ""
+    assert said(with_images(id=range(100), bird=birds)) == ""
+    assert said(with_images(synset=[f"n0{1440764 + n // 10}" for n in range(200)], blurred=[0, 1] * 100)) == ""
+    assert "pass groups='bird'" in said(with_images(bird=birds, label=[0, 1] * 50))
+    assert "pass groups='bird'" in said(with_images(bird=birds, mask=[f"m{n}.png" for n in range(100)]))
+    assert "pass groups='bird'" in said(with_images(bird=[f"bird_{n}" for n in visits()]))
+
+
+def test_sorted_round_numbers_are_a_setting():
+    assert said(with_images(kvp=np.repeat(range(80, 130, 5), 8), label=[0, 1] * 40)) == ""
+    assert "pass groups='who'" in said(with_images(who=np.repeat(range(80, 150, 7), 8), label=[0, 1] * 40))
+
+
 def test_value_that_two_groups_share_by_chance_is_no_subject():
     pulses = np.repeat([*range(60, 79), 60], 3)
     assert said({"who": np.arange(60) // 3, "pulse": pulses}, groups="who", cv=20) == ""
