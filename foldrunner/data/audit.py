@@ -84,11 +84,11 @@ def _leaks(
             if prints[shared[0]] is not None:
                 examples += f" (the first is {quoted(prints[shared[0]])})"
         elif twins and (shared := twins.shared(train, val)).size:
-            noun, remedy = "case", "List each case once, keep its entries together with groups"
+            noun, remedy = "case", f"List each case once, keep its entries together with {spell('groups')}"
             entries = cases.some(np.flatnonzero(twins.codes == shared[0]))
             examples = f"{twins.examples(shared)} (the first is listed as {entries})"
         elif groups and (shared := groups.shared(train, val)).size:
-            noun, remedy = "group", "Keep each group in one fold, as a number for cv does"
+            noun, remedy = "group", f"Keep each group in one fold, as a number for {spell('cv')} does"
             entries = cases.some(np.flatnonzero(groups.codes == shared[0]))
             examples = f"{groups.examples(shared)} (the first has {entries})"
         else:

@@ -123,6 +123,7 @@ class Cases:
 
         A case that lacks the named key has the value `absent`.
         """
+        option = spell(argument)
         if isinstance(source, str):
             values = self._named(source, argument, absent)
         elif callable(source):
@@ -132,19 +133,19 @@ class Cases:
                     values.append(source(case))
                 except Exception as error:
                     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # the user's frames
-                    raise DataError(f"{self.place(index)}: the {argument} function failed with {error!r}") from error
+                    raise DataError(f"{self.place(index)}: the {option} function failed with {error!r}") from error
         elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1) > 0:
             if len(source) != self.count:
-                raise DataError(f"{argument} has {len(source)} values, but the data has {self.count} cases.")
+                raise DataError(f"{option} has {len(source)} values, but the data has {self.count} cases.")
             source = self.aligned(source, argument)
             values = list(source.to_numpy() if is_instance(source, "pandas", "DataFrame") else source)
         else:
             raise DataError(
-                f"{argument} must be a column name, a sequence or a function of one case, not {quoted(source)}."
+                f"{option} must be a column name, a sequence or a function of one case, not {quoted(source)}."
             )
         values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
         if missing := [index for index, value in enumerate(values) if is_missing(value)]:
-            wanted = spell(argument, source, quoted) if isinstance(source, str) else argument
+            wanted = spell(argument, source, quoted) if isinstance(source, str) else option
             more = f" It is the first of {len(missing):,} such cases." if len(missing) > 1 else ""
             raise DataError(f"{self.place(missing[0])} has no value for {wanted}.{more} Fill it in, or drop the case.")
         return values

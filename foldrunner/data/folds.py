@@ -16,7 +16,6 @@ from foldrunner.options.spelling import spell
 
 _TRAINING_ONLY = -1  # as in scikit-learn's PredefinedSplit
 _IN_NO_SPLIT = -2
-_LEAVE_OUT = "To use its own, leave cv out."
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,9 @@ def own_folds(cases: Cases) -> Given | None:
         return Given(f"the lists in {cases.datalist.path.name}", splits, is_holdout=len(splits) == 1)
     named = [name for name in cases.columns if is_fold_name(name)]
     if len(named) > 1:
-        raise DataError(f"The data has the fold columns {listing(map(quoted, named))}. Name one of them as cv.")
+        raise DataError(
+            f"The data has the fold columns {listing(map(quoted, named))}. Name one of them as {spell('cv')}."
+        )
     if named:
         return from_column(cases, named[0])
     if (likely := likely_fold_column(cases)) is not None:
@@ -50,12 +51,13 @@ def own_folds(cases: Cases) -> Given | None:
 def overridden_folds(cases: Cases, sides: Sequence[tuple[Any, Any]], source: str, is_drawn: bool) -> str | None:
     """A warning, if the data has or seems to have folds of its own, and they are not these."""
     instead = f"but these splits come from {source}"
+    leave_out = f"To use its own, leave {spell('cv')} out."
     if cases.datalist and cases.datalist.splits:
         if _are_same(cases.datalist.splits, sides):
             return None
-        return f"The data has its own folds in the lists in {cases.datalist.path.name}, {instead}. {_LEAVE_OUT}"
+        return f"The data has its own folds in the lists in {cases.datalist.path.name}, {instead}. {leave_out}"
     if cases.datalist and cases.datalist.splits_file and is_drawn:
-        return f"nnU-Net has splits of this data in {cases.datalist.splits_file}, {instead}. {_LEAVE_OUT}"
+        return f"nnU-Net has splits of this data in {cases.datalist.splits_file}, {instead}. {leave_out}"
 
     named = [name for name in cases.columns if is_fold_name(name)]
     columns = named + (possible_fold_columns(cases) if is_drawn else [])
@@ -74,7 +76,7 @@ def overridden_folds(cases: Cases, sides: Sequence[tuple[Any, Any]], source: str
     if not usable:
         return faults[0] if faults else None
     if named == usable[:1]:
-        return f"The data has its own folds in the column {quoted(usable[0])}, {instead}. {_LEAVE_OUT}"
+        return f"The data has its own folds in the column {quoted(usable[0])}, {instead}. {leave_out}"
     return (
         f"The data seems to have its own folds in {listing(map(quoted, usable))}, {instead}. "
         f"To use its own, pass {spell('cv', usable[0], quoted)}."
@@ -94,7 +96,7 @@ def from_column(cases: Cases, name: str) -> Given:
     if len(set(map(str, values))) < 2:
         raise DataError(
             f"Every case has {quoted(values[0])} in {source}, so there is nothing to train on. Give it two or more "
-            "folds, or -1 for cases that are always in training, or pass a number as cv to draw new ones."
+            f"folds, or -1 for cases that are always in training, or pass a number as {spell('cv')} to draw new ones."
         )
     sides = [marked_side(value) for value in values]
     if "train" in sides and None not in sides and len(set(sides)) > 1:

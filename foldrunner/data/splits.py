@@ -49,7 +49,7 @@ class Split:
 
 def splits_without_data(cv: Any, repeats: int, configs: int) -> list[Split]:
     if cv is not None and not isinstance(cv, numbers.Integral):
-        raise ArgumentError("Without data, cv can only be a number of folds. Pass the cases as data.")
+        raise ArgumentError(f"Without data, {spell('cv')} can only be a number of folds. Pass the cases as data.")
     folds = 1 if cv is None else whole_number(cv, "cv")
     limit_trials(configs, folds * repeats)
     return [Split(repeat, fold) for repeat in range(repeats) for fold in range(folds)]
@@ -110,15 +110,15 @@ def divide(
         indices += sum(map(len, sides[-1]))
         _limit_indices(indices * expected if number == 0 else indices, source)
     if not sides:
-        raise DataError("cv gave no splits. A generator of splits can be used only once.")
+        raise DataError(f"{spell('cv')} gave no splits. A generator of splits can be used only once.")
 
     notes = list(given.warnings) if given else []
     if (cv is not None or not given) and (ignored := own.overridden_folds(cases, sides, source, not given)):
         notes.append(ignored)
     if given and classes is not None:
         notes.append(
-            f"stratify does not change the splits from {source}: their balance is only checked. "
-            "To draw stratified folds, pass a number as cv."
+            f"{spell('stratify')} does not change the splits from {source}: their balance is only checked. "
+            f"To draw stratified folds, pass a number as {spell('cv')}."
         )
     is_repeated = isinstance(repeats, int) and repeats > 0 and len(sides) % repeats == 0
     is_holdout, column = (given.is_holdout, given.column) if given else (False, None)
@@ -153,10 +153,10 @@ def _given(cases: Cases, cv: Any) -> own.Given | None:
     if isinstance(cv, numbers.Number) or (hasattr(cv, "split") and not isinstance(cv, (type, bytes))):
         return None
     if isinstance(cv, Iterable) and not isinstance(cv, (bytes, Mapping)):
-        return own.Given("cv", cv, listed=_listed_in(cv))
+        return own.Given(spell("cv"), cv, listed=_listed_in(cv))
     raise ArgumentError(
-        "cv must be a number, a splitter such as KFold(5), a column name, a splits file or (train, val) pairs, "
-        f"not {quoted(cv)}."
+        f"{spell('cv')} must be a number, a splitter such as KFold(5), a column name, a splits file or "
+        f"(train, val) pairs, not {quoted(cv)}."
     )
 
 
@@ -194,7 +194,9 @@ def _shuffled(
             f"{spell('cv', folds)} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds."
         )
     if classes is not None and (at := next((at for at, value in enumerate(classes) if is_measure(value)), -1)) >= 0:
-        raise DataError(f"stratify needs classes, but case {at} has {classes[at]}. Put the values into bins first.")
+        raise DataError(
+            f"{spell('stratify')} needs classes, but case {at} has {classes[at]}. Put the values into bins first."
+        )
     from sklearn import model_selection
 
     generator = np.random.RandomState(seed)
@@ -217,9 +219,9 @@ def _features(cases: Cases) -> Any:
 def _split(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
     name = type(splitter).__name__
     if "Stratified" in name and classes is None:
-        raise ArgumentError(f"{name} needs each case's class. Pass it as stratify.")
+        raise ArgumentError(f"{name} needs each case's class. Pass it as {spell('stratify')}.")
     if "Group" in name and groups is None:
-        raise ArgumentError(f"{name} needs each case's group. Pass it as groups.")
+        raise ArgumentError(f"{name} needs each case's group. Pass it as {spell('groups')}.")
     labels = None if classes is None else _class_labels(classes), None if groups is None else group_labels(groups)
 
     def start() -> Iterator[Any]:

@@ -55,7 +55,7 @@ def _ladder(value: object, name: str) -> list[dict[str, Any]]:
         raise ArgumentError(
             f"{spell(name, value)} must be a list of parameter changes, as in [{{'amp': True}}, {{'batch_size': 2}}]."
         )
-    return [plain_json(step, name) for step in value]
+    return [plain_json(step, spell(name)) for step in value]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from foldrunner.data.cases import Cases
 from foldrunner.data.splits import Division, Split, divide, splits_without_data
 from foldrunner.errors import ArgumentError, warn
 from foldrunner.options.run_options import Splitting
+from foldrunner.options.spelling import spell
 from foldrunner.plan import command
 from foldrunner.plan.configs import count_configs, make_configs
 from foldrunner.plan.task import PlannedTask, plan_prepare, plan_task
@@ -68,7 +69,7 @@ def make_plan(
     audit: dict[str, Any] = {"warnings": [], "leaks": [], "balance": []}
     if data is None:
         if splitting.groups is not None or splitting.stratify is not None:
-            raise ArgumentError("groups and stratify describe cases, so they need data.")
+            raise ArgumentError(f"{spell('groups')} and {spell('stratify')} describe cases, so they need data.")
         splits = splits_without_data(splitting.cv, splitting.repeats, config_count)
     else:
         made = split_data(data, splitting, config_count)

@@ -14,6 +14,7 @@ import numpy as np
 from foldrunner.errors import ArgumentError
 from foldrunner.options.checks import plain_json
 from foldrunner.options.limits import MAX_TRIALS
+from foldrunner.options.spelling import spell
 from foldrunner.store.records import Config
 
 
@@ -25,7 +26,7 @@ def _axes(params: Mapping[Any, Any]) -> dict[Any, Any]:
     axes = {name: value if _is_axis(value) else [value] for name, value in params.items()}
     for name in (name for name, values in axes.items() if len(values) == 0):
         raise ArgumentError(
-            f"params[{name!r}] is an empty list, so there is nothing to try. For a fixed list, write [[]]."
+            f"{spell('params')}[{name!r}] is an empty list, so there is nothing to try. For a fixed list, write [[]]."
         )
     return axes
 
@@ -40,7 +41,7 @@ def count_configs(params: Any) -> int:
         except OverflowError:  # a range too long for len()
             return MAX_TRIALS + 1
     if isinstance(params, (str, bytes)) or not hasattr(params, "__len__") or not len(params):
-        raise ArgumentError(f"params must be a mapping or a list of one or more mappings, not {params!r}.")
+        raise ArgumentError(f"{spell('params')} must be a mapping or a list of one or more mappings, not {params!r}.")
     return len(params)
 
 
@@ -52,15 +53,17 @@ def make_configs(params: Any) -> list[Config]:
     configs: dict[str, Config] = {}
     for one in given:
         if not isinstance(one, Mapping):
-            raise ArgumentError(f"Each item of params must be a mapping of names to values, not {one!r}.")
+            raise ArgumentError(f"Each item of {spell('params')} must be a mapping of names to values, not {one!r}.")
         config = make_config(one)
         if config.id in configs:
-            raise ArgumentError(f"params has the same config twice: {config.describe() or '{}'}. Remove one.")
+            raise ArgumentError(
+                f"{spell('params')} has the same config twice: {config.describe() or '{}'}. Remove one."
+            )
         configs[config.id] = config
     return list(configs.values())
 
 
 def make_config(params: Mapping[str, Any]) -> Config:
-    plain = plain_json(params, "params")
+    plain = plain_json(params, spell("params"))
     digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
     return Config(f"c{digest[:11]}", plain)  # the letter keeps spreadsheets from reading it as a number

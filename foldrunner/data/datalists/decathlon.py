@@ -15,6 +15,7 @@ from foldrunner.data.datalists.columns import composed
 from foldrunner.data.datalists.model import DataList, Row
 from foldrunner.data.names import SIDES, is_fold_name, quoted, simplified
 from foldrunner.errors import DataError, suggest
+from foldrunner.options.spelling import spell
 
 _PER_FOLD = re.compile(r"([a-z]+)fold([0-9]{1,6})")
 _CASE_KEYS = ("image", "label", "fold")
@@ -29,7 +30,7 @@ def lists_cases(document: Any) -> bool:
 def read_document(path: Path, document: Any) -> DataList:
     if isinstance(document, list):
         if document and isinstance(document[0], dict) and document[0].keys() == {"train", "val"}:
-            raise DataError(f"{path} holds splits, not cases. Pass it as cv, and the list of cases as data.")
+            raise DataError(f"{path} holds splits, not cases. Pass it as {spell('cv')}, and the list of cases as data.")
         return _joined(path, {"": _rows(path, "", document)})
     if not isinstance(document, dict):
         raise DataError(f"{path} holds {quoted(document)}. It needs a list of cases under 'training'.")
