@@ -77,6 +77,10 @@ def decode(path: Path, content: bytes) -> str:
 
 
 def _decoded(content: bytes) -> str:
+    """UTF-16 or UTF-32 by its mark or its zero bytes, else UTF-8, else Windows-1252 if the text looks Western.
+
+    A detector that is limited to these encodings takes Cyrillic or mixed text for Windows-1252, and garbles it.
+    """
     for marks, encoding in _MARKS:
         if content.startswith(marks):
             return content.decode(encoding)
@@ -88,7 +92,7 @@ def _decoded(content: bytes) -> str:
         return content.decode()
     except UnicodeDecodeError:
         if b"\0" in content:
-            return "\0"
+            return "\0"  # which the caller refuses as not text
         if content.startswith(codecs.BOM_UTF8) or _NOT_WESTERN.search(content):
             raise
         return content.decode("cp1252")
