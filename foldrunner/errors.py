@@ -1,4 +1,7 @@
-"""Every error and warning that foldrunner raises on purpose."""
+"""Every error and warning that foldrunner raises on purpose, and the phrases that their messages share.
+
+One base class lets a front end tell a user's mistake, which needs only its message, from a bug.
+"""
 
 from __future__ import annotations
 
@@ -90,6 +93,7 @@ def suggest_file(missing: str | os.PathLike[str]) -> str:
     """A sentence that offers the nearest name in the same folder."""
     folder, name = os.path.split(missing)
     with contextlib.suppress(OSError):
-        if near := difflib.get_close_matches(name, os.listdir(folder or os.curdir), n=1):
+        near = difflib.get_close_matches(name, os.listdir(folder or os.curdir), n=1)
+        if near:
             return f"Did you mean {near[0]!r}?"
     return "Check the path."

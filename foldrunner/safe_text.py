@@ -19,7 +19,9 @@ def without_formula(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
     if isinstance(value, (list, dict)):
         return json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
 
 
 def encodable(text: str) -> str:

@@ -27,7 +27,8 @@ from foldrunner.options.checks import is_instance
 SHORTEST_SECRET = 8  # a shorter text turns up by chance
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
 _SECRET_NAME = re.compile(r"(?:(?<!LABEL_)(?<!IMAGE_)KEY|TOKEN|AUTH)(?![A-Z])|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
-_CLASS_NOISE = {
+# What Python itself adds to a class, and what does not bear on its behaviour.
+_IGNORED_CLASS_MEMBERS = {
     *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "__static_attributes__"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"),
 }
@@ -64,6 +65,7 @@ def captured_by(value: Any) -> dict[str, Any]:
 
 
 def is_found_by_name(value: Any) -> bool:
+    """Whether its module and qualified name lead back to it, so that a pickle can refer to it by those."""
     found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
     for name in getattr(value, "__qualname__", "<unnamed>").split("."):
         found = None if found is None else getattr(found, name, None)  # None has attributes too, such as __new__
@@ -71,7 +73,7 @@ def is_found_by_name(value: Any) -> bool:
 
 
 class Digester:
-    """Also notes what the values lead to, which a trial will need too."""
+    """Digests values, and notes the modules and the script's names that they use, which a trial will need too."""
 
     def __init__(self, is_replayed: Callable[[Any], bool] = lambda value: False) -> None:
         self.modules: set[str] = set()
@@ -87,6 +89,7 @@ class Digester:
         if type(value) in _SCALARS:
             if type(value) is str:
                 value = self._secrets.get(value, value)
+            # Python refuses to write a very long integer in decimal.
             return syntax.short_hash(hex(value) if type(value) is int else ascii(value))
         if id(value) not in self._seen:
             self._seen[id(value)] = ("cycle", value)
@@ -118,7 +121,7 @@ class Digester:
             return []
         if isinstance(value, (set, frozenset)):
             return [self.digest(type(value)), *sorted(self._each(value))]
-        return self._array(value) or self._object(value)
+        return self._array(value) or self._object(value)  # `_array` gives nothing for other values
 
     def _definition(self, value: Any) -> list[str]:
         module, name = value.__module__, value.__qualname__
@@ -132,7 +135,7 @@ class Digester:
             self.modules.add(module)
             return [module, name]
         if isinstance(value, type):
-            members = {key: item for key, item in vars(value).items() if key not in _CLASS_NOISE}
+            members = {key: item for key, item in vars(value).items() if key not in _IGNORED_CLASS_MEMBERS}
             return [value.__name__, *self._each([value.__bases__, members])]
         return self._function(value) if isinstance(value, types.FunctionType) else self._object(value)
 

@@ -48,6 +48,14 @@ def _has_state(value: Any) -> bool:
     return not (isinstance(value, stateless) or hasattr(value, "__qualname__") or _is_device(value))
 
 
+def _kind_of(value: Any) -> str:
+    if isinstance(value, types.ModuleType):
+        return "import"
+    if isinstance(value, type):
+        return "class"
+    return "function" if hasattr(value, "__qualname__") else "value"
+
+
 def _is_project_module(name: str) -> bool:
     return is_project_file(getattr(sys.modules.get(name), "__file__", None))
 
@@ -88,7 +96,8 @@ class Globals:
         parent_only = script.parent_only(task_names, calling_functions())
         self._touched = script.names_read(parent_only)
         for effect in script.effects(parent_only):
-            self._stored += [] if isinstance(effect, ast.Call) else [effect]
+            if not isinstance(effect, ast.Call):
+                self._stored.append(effect)
             if script.is_lost_setting(effect):
                 self._warn_of(effect)
 
@@ -124,13 +133,10 @@ class Globals:
             return
         # A model that each trial builds anew has other weights in the parent on every call.
         self._digester.skip_weights = name not in self.rebound and name not in self.changed
-        pieces += [self._digester.digest(value)] if by_value else []
+        if by_value:
+            pieces.append(self._digester.digest(value))
         self._digester.skip_weights = False
-        kinds = ((types.ModuleType, "import"), (type, "class"))
-        kind = next((kind for of, kind in kinds if isinstance(value, of)), None)
-        self.code[f"{kind or ('function' if hasattr(value, '__qualname__') else 'value')} {name}"] = CodePart(
-            syntax.short_hash(*pieces)
-        )
+        self.code[f"{_kind_of(value)} {name}"] = CodePart(syntax.short_hash(*pieces))
 
     def _is_same_everywhere(self, script: Script, name: str) -> bool:
         """Nor if it comes from a project module, which may be edited and is then read anew."""

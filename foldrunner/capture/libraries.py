@@ -1,4 +1,7 @@
-"""The installed libraries that a trial is sure to import before its task does anything, in that order."""
+"""The installed libraries that a trial is sure to import before its task does anything, in that order.
+
+They can be loaded ahead of the trial. Later imports cannot, as the task may first set a variable that they read.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,9 @@ from foldrunner.system.project import is_project_file
 _MONAI = "foldrunner.integrations.monai"  # searched as the user's modules are, since it imports large libraries
 
 
-class _Search:
+class _ImportSearch:
+    """Collects libraries in `found`. Each method follows what its kind of thing would import."""
+
     def __init__(self, finder: sources.ModuleFinder) -> None:
         self.found: list[str] = []
         self._finder = finder
@@ -37,7 +42,8 @@ class _Search:
         if top is None or spec is None:
             return
         if not is_ours and not is_project_file(top.origin or spec.origin):
-            self.found += [name] if spec.origin else []
+            if spec.origin:  # a namespace package has nothing to load
+                self.found.append(name)
             return
         self.module(name.rpartition(".")[0])
         self.source(name, spec.origin, bool(spec.submodule_search_locations))
@@ -111,7 +117,7 @@ def _leading_imports_of_code(code: types.CodeType) -> Iterator[str]:
 
 
 def libraries_of(task: Any, script: Script | None, finder: sources.ModuleFinder) -> list[str]:
-    search = _Search(finder)
+    search = _ImportSearch(finder)
     if script:
         search.statements(script.replayed, getattr(sys.modules["__main__"], "__package__", None))
     if isinstance(task, str):

@@ -1,4 +1,8 @@
-"""Packs a task and its data for another process, and says what their results depend on."""
+"""Packs a task and its data for another process, and says what their results depend on.
+
+cloudpickle does the pickling. This adds what it lacks: the script's globals, file names for tracebacks, arrays that
+trials can map instead of copy, and the environment's secrets kept out of the stored bytes.
+"""
 
 from __future__ import annotations
 
@@ -53,12 +57,13 @@ class Packed:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, packer: Packer, buffers: mapped.Buffers | None = None) -> None:
-        super().__init__(file, protocol=5, buffer_callback=buffers and buffers.take)
+        super().__init__(file, protocol=5, buffer_callback=buffers.take if buffers else None)
         self._maps = buffers is not None
         self._packer = packer
         self._secrets = secrets_in_environment()
 
     def persistent_id(self, value: Any) -> str | None:
+        """A secret is stored as its variable's name, and `os.environ` as "". A trial looks them up in its own."""
         if type(value) is str:
             return self._secrets.get(value)
         return "" if value is os.environ else None
@@ -133,7 +138,7 @@ class Packer:
         if self._script:
             self._digester.modules |= syntax.modules_imported(self._script.replayed, package)
         source = self._script.source if self._script else None
-        main = MainModule(source, self._file(), package, self._cells(), reached.pinned)
+        main = MainModule(source, self._file(), package, self._notebook_cells(), reached.pinned)
         overlay = Overlay(reached.rebound, reached.changed, reached.class_attributes, self._submodules())
         self._code |= finder.project_code([*self._digester.modules, *overlay.submodules])
         return Packed(
@@ -191,11 +196,13 @@ class Packer:
             queue += inner
         return found
 
-    def _cells(self) -> dict[str, list[str]]:
-        files = {code.co_filename for code in self._digester.main_code}
-        return {
-            file: lines for file in sorted(files) if not os.path.exists(file) and (lines := linecache.getlines(file))
-        }
+    def _notebook_cells(self) -> dict[str, list[str]]:
+        """The source of code that has no file, so that a trial's traceback can show its lines."""
+        cells = {}
+        for file in sorted({code.co_filename for code in self._digester.main_code}):
+            if not os.path.exists(file) and (lines := linecache.getlines(file)):
+                cells[file] = lines
+        return cells
 
     def _why_unsendable(self, value: Any) -> Exception | None:
         try:
@@ -218,8 +225,10 @@ class Packer:
         suspects = [*captured_by(whole).items(), *self._values.items(), *self._digester.named_values]
         suspects += getattr(getattr(whole, "__self__", whole), "__dict__", {}).items()
         culprit = "it"
+        # Functions and classes come last: they fail because of a value that they hold, which is the one to name.
         for name, value in sorted(suspects, key=lambda pair: isinstance(pair[1], (type, types.FunctionType))):
-            if (reason := self._why_unsendable(value)) and str(reason) == str(error):
+            reason = self._why_unsendable(value)
+            if reason and str(reason) == str(error):
                 culprit = f"{name!r} (of type {type(value).__name__})"
                 break
         return (
@@ -233,7 +242,7 @@ def _is_plain(data: Any) -> bool:
     if type(data) is np.ndarray:
         return not data.dtype.hasobject
 
-    class Plain(pickle.Pickler):
+    class Plain(pickle.Pickler):  # pickle asks this method about everything but built-in scalars and containers
         def reducer_override(self, value: Any) -> Any:
             raise TypeError
 

@@ -1,4 +1,7 @@
-"""The caller's script: which part a trial replays, and which part runs in the parent only."""
+"""The caller's script: which part a trial replays, and which part runs in the parent only.
+
+A trial runs the script's top level again, as a child of multiprocessing does, and skips what is under the guard.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,7 @@ class Script:
         self.settings: list[ast.stmt] = []
         self._sort_replayed()
         self._rebound = {name for statement in self.guarded for name in syntax.bound_names(statement)}
-        self._rebound |= {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
+        self._rebound |= syntax.declared_global(tree)
 
     def _sort_replayed(self) -> None:
         """A statement either helps to make a name, or is a setting such as `torch.set_num_threads(2)`."""

@@ -1,4 +1,7 @@
-"""The user's source files that a task depends on, found without importing any of them."""
+"""The user's source files that a task depends on, found without importing any of them.
+
+Their digests tell a resume whether the code has changed. An import would run them, and load torch into the parent.
+"""
 
 from __future__ import annotations
 
@@ -34,9 +37,13 @@ def _statements(label: str, path: str) -> list[ast.stmt]:
     body = parse(path).body
     if not label.startswith(_MODULE):
         return body
-    return [
-        inner for node in body for inner in (node.orelse if isinstance(node, ast.If) and is_guard(node) else [node])
-    ]
+    statements = []
+    for node in body:
+        if isinstance(node, ast.If) and is_guard(node):
+            statements += node.orelse
+        else:
+            statements.append(node)
+    return statements
 
 
 _digests: dict[tuple[str, str, tuple[int, ...] | None], str] = {}
@@ -45,9 +52,10 @@ _digests: dict[tuple[str, str, tuple[int, ...] | None], str] = {}
 def file_part(label: str, path: str, as_of: Sequence[int] | None = None) -> CodePart:
     """The file as it is now, or as it was when it had the stamp `as_of`, if this process saw it then."""
     now = stamp(path)
-    key = (label, path, tuple(as_of) if as_of else now)
+    wanted = tuple(as_of) if as_of else now
+    key = (label, path, wanted)
     if key not in _digests:
-        _digests[key] = _file_digest(label, path) if key[2] == now else syntax.short_hash("replaced", str(as_of))
+        _digests[key] = _file_digest(label, path) if wanted == now else syntax.short_hash("replaced", str(as_of))
     return CodePart(_digests[key], path)
 
 
@@ -62,6 +70,7 @@ def _file_digest(label: str, path: str) -> str:
         except (SyntaxError, ValueError, RecursionError):
             pass  # a command may be run by another version of Python
     elif path.endswith((".sh", ".bash", ".yaml", ".yml", ".toml", ".r", ".R", ".jl")):
+        # In these languages # starts a comment, and a new comment is no change of code.
         content = b"\n".join(
             line for line in content.splitlines() if line.strip() and not line.lstrip().startswith(b"#")
         )
@@ -73,6 +82,8 @@ def refreshed(code: Code) -> Code:
 
 
 class ModuleFinder:
+    """Finds modules as a trial's process would, on the import path that it will have."""
+
     def __init__(self, import_path: Sequence[str]) -> None:
         self._import_path = list(import_path)
         self.find = functools.cache(self._find)
@@ -81,9 +92,10 @@ class ModuleFinder:
         parent, _, last = name.rpartition(".")
         if parent:
             package = self.find(parent)
-            locations = package and package.submodule_search_locations
+            if package is None or not package.submodule_search_locations:
+                return None
             # By its last part alone, as a namespace package would otherwise look for its imported parent.
-            return PathFinder.find_spec(last, list(locations)) if locations else None
+            return PathFinder.find_spec(last, list(package.submodule_search_locations))
         for finder in sys.meta_path:
             search = self._import_path if finder is PathFinder else None
             if name and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, search)):

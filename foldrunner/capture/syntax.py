@@ -1,4 +1,7 @@
-"""Questions about Python source and bytecode that ignore comments, docstrings and layout."""
+"""Questions about Python source and bytecode that ignore comments, docstrings and layout.
+
+They are ignored so that reformatting or documenting a script does not count as a change of its code.
+"""
 
 from __future__ import annotations
 
@@ -71,6 +74,10 @@ def bound_names(statement: ast.AST) -> set[str]:
     return names
 
 
+def declared_global(tree: ast.AST) -> set[str]:
+    return {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
+
+
 def root_name(node: ast.AST) -> str | None:
     """`a`, of `a.b[0].c()`."""
     while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
@@ -105,12 +112,12 @@ def globals_read(code: types.CodeType) -> set[str]:
 
 def attributes_read(code: types.CodeType, name: str) -> set[str]:
     """Of the global `name`. The empty text stands for any other use of it."""
-    return {
-        after.argval if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else ""
-        for inner in nested_code(code)
-        for load, after in itertools.pairwise(dis.get_instructions(inner))
-        if load.opname in _GLOBAL_LOADS and load.argval == name
-    }
+    attributes = set()
+    for inner in nested_code(code):
+        for load, after in itertools.pairwise(dis.get_instructions(inner)):
+            if load.opname in _GLOBAL_LOADS and load.argval == name:
+                attributes.add(after.argval if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else "")
+    return attributes
 
 
 def modules_imported_by_code(code: types.CodeType) -> set[str]:

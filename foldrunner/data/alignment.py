@@ -19,6 +19,7 @@ def align(values: Any, data: Any, argument: str) -> tuple[Any, str | None]:
             f"The index of {argument} is in another order than that of the data, so they are matched by index. "
             "Give both one index, or pass its .to_numpy() to match by position."
         )
+    # A Series made from a bare list has an index that nobody chose, so its order is all that it says.
     is_plain_list = getattr(values, "name", None) is None and values.index.tolist() == list(range(len(values)))
     if is_plain_list and not data.index.isin(values.index).any():
         return values, None

@@ -1,4 +1,7 @@
-"""The audit of a run's splits: leakage, what is likely a mistake, and the balance of the folds."""
+"""The audit of a run's splits: leakage, what is likely a mistake, and the balance of the folds.
+
+A case or a declared group on both sides inflates the scores, and is an error. What is only suspect gets a warning.
+"""
 
 from __future__ import annotations
 
@@ -50,19 +53,22 @@ def audit_splits(
         leaks.append(leak)
     overlap = Overlap(cases, division, groups, group_column, class_column)
     shared_files = [] if leaks else list(overlap.crossing_files())
-    warnings = [
-        *(f"{spell('allow_leakage')} lets a leak through, so the scores are inflated. {leak}" for leak in leaks[:1]),
-        *shared_files,
-        *cases.warnings,
-        *_images_elsewhere(cases),
-        *division.warnings,
-        *_never_validated(cases, division, overlap.is_marked_test),
-        *(_missing_classes(division, classes) if classes else []),
-        *overlap.test_cases(),
-        *overlap.crossing_subjects(),
-        *(_two_spellings("groups", groups) if groups else []),
-        *(_two_spellings("classes", classes) if classes else []),
-    ]
+    warnings = []
+    if leaks:
+        warnings.append(f"{spell('allow_leakage')} lets a leak through, so the scores are inflated. {leaks[0]}")
+    warnings += shared_files
+    warnings += cases.warnings
+    warnings += _images_elsewhere(cases)
+    warnings += division.warnings
+    warnings += _never_validated(cases, division, overlap.is_marked_test)
+    if classes:
+        warnings += _missing_classes(division, classes)
+    warnings += overlap.test_cases()
+    warnings += overlap.crossing_subjects()
+    if groups:
+        warnings += _two_spellings("groups", groups)
+    if classes:
+        warnings += _two_spellings("classes", classes)
     audit = {"warnings": _bounded(warnings), "leaks": _bounded(leaks), "balance": _balance(division, groups, classes)}
     return audit, not (leaks or shared_files)
 
@@ -111,7 +117,8 @@ def _never_validated(cases: Cases, division: Division, is_marked_test: NDArray[n
     validated = is_marked_test.copy()
     for _, val in division.sides:
         validated[val] = True
-    if (others := np.flatnonzero(~validated)).size:
+    others = np.flatnonzero(~validated)
+    if others.size:
         yield (
             f"{others.size:,} of {cases.count:,} cases are never validated, so no score covers them: "
             f"{cases.some(others)}."
@@ -120,18 +127,17 @@ def _never_validated(cases: Cases, division: Division, is_marked_test: NDArray[n
 
 def _missing_classes(division: Division, classes: Labels) -> Iterator[str]:
     for position, side in enumerate(("training", "validation")):
-        lacking = (
-            (name, absent)
-            for name, *sides in division.named_sides()
-            if (absent := np.flatnonzero(classes.counts(sides[position]) == 0)).size
-        )
-        if first := next(lacking, None):
-            more = sum(1 for _ in lacking)
-            yield (
-                f"A class is missing from the {side} side of {first[0]}: {classes.examples(first[1])}. "
-                + (f"One is also missing in {plural(more, 'other fold')}. " if more else "")
-                + "Use fewer folds, or merge rare classes."
-            )
+        finding, others = "", 0
+        for name, *sides in division.named_sides():
+            absent = np.flatnonzero(classes.counts(sides[position]) == 0)
+            if absent.size and finding:
+                others += 1
+            elif absent.size:
+                finding = f"A class is missing from the {side} side of {name}: {classes.examples(absent)}."
+        if others:
+            finding += f" One is also missing in {plural(others, 'other fold')}."
+        if finding:
+            yield f"{finding} Use fewer folds, or merge rare classes."
 
 
 def _two_spellings(noun: str, labels: Labels) -> Iterator[str]:
@@ -139,7 +145,8 @@ def _two_spellings(noun: str, labels: Labels) -> Iterator[str]:
     for value in labels.values:
         if isinstance(value, str):
             text = "".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
-            if (first := spellings.setdefault(re.sub(r"^0+(?=\d+$)", "", text), value)) != value:
+            first = spellings.setdefault(re.sub(r"^0+(?=\d+$)", "", text), value)  # 007 is 7
+            if first != value:
                 yield f"{quoted(first)} and {quoted(value)} count as two {noun}. If they are one, spell them alike."
                 return
 

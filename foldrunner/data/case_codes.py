@@ -21,14 +21,16 @@ class Labels:
         numbers: dict[Any, int] = {}
         keys = ((index,) if value is None else value for index, value in enumerate(values))
         self.codes = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
-        self.values = list(numbers)
+        self.values = list(numbers)  # by code
         self._owners = None if owners is None else np.array(owners, np.int64)
 
     def counts(self, side: Indices) -> Indices:
+        """How often these cases hold each value, by code."""
         entries = side if self._owners is None else np.isin(self._owners, side)
         return np.bincount(self.codes[entries], minlength=len(self.values))
 
     def shared(self, one: Indices, other: Indices) -> Indices:
+        """The codes of the values that both sets of cases hold."""
         return np.flatnonzero((self.counts(one) > 0) & (self.counts(other) > 0))
 
     def holders(self, codes: Indices) -> Indices:

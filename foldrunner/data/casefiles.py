@@ -1,4 +1,7 @@
-"""The files that belong to cases, in whatever column, as opposed to those that serve many, such as an atlas."""
+"""The files that belong to cases, in whatever column, as opposed to those that serve many, such as an atlas.
+
+The audit warns of a case's file on both sides of a split. A file that serves many is meant to be on both.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _COMMON_WORDS = {"atlas", "template", "calibration", "config", "protocol", "site
 _STAND_IN_WORDS = _COMMON_WORDS | {"empty", "blank", "dummy", "none", "zeros", "placeholder", "reference", "ref"}
 _ADDRESS = re.compile(r"[\w.+-]+(@[A-Za-z][\w.-]+|\.(com|org|net|edu|gov))")  # of e-mail, or of a web site
 _FEW = 8  # files in a column
-_NEARLY_ALL = 0.9
+_NEARLY_ALL = 0.9  # of the cases
 _MANY = 0.15  # of the cases
 _FAR_MORE = 4  # times as many cases as the usual file has
 
@@ -56,6 +59,7 @@ def repeated_files(columns: Columns, folder: str, group_column: Any) -> Labels:
 
 
 def _texts(value: Any, levels: int = 3) -> Iterator[str]:
+    """The texts in a value and in its lists and mappings. A list of numbers, which may be long, is skipped."""
     if isinstance(value, (str, os.PathLike)):
         yield str(value)
     elif levels and isinstance(value, Mapping):
@@ -67,6 +71,7 @@ def _texts(value: Any, levels: int = 3) -> Iterator[str]:
 
 
 def _files_in(name: Any, values: list[Any]) -> list[tuple[int, str]]:
+    """Each file or folder that the column names, with its case."""
     kinds = set(map(type, values))
     if kinds <= {int, float, bool, type(None)}:
         return []
@@ -106,7 +111,9 @@ def _parent_folders(name: Any, found: list[tuple[int, str]], columns: Columns, g
             parents = {parent for parent, _ in paths}
             # A file with two of many labels is listed twice too. In a folder per class, most names are in each.
             is_dense = not is_class or len(paths) * 2 > len(names) * len(parents)
-            if is_dense and len(paths) == len(found) >= 1.5 * max(len(names), len(parents)):
+            tells_all_apart = len(paths) == len(found)
+            both_repeat = len(found) >= 1.5 * max(len(names), len(parents))  # a row's own id tells anything apart
+            if is_dense and tells_all_apart and both_repeat:
                 return values
     return None
 

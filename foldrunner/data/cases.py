@@ -1,4 +1,7 @@
-"""One view of every kind of data that `run_folds` takes."""
+"""One view of every kind of data that `run_folds` takes: a data list, a sequence, an array, a DataFrame or a dataset.
+
+Splitting and the audit ask it for rows and columns, and so need not know the kind, nor load any image.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ from foldrunner.options.spelling import spell
 from foldrunner.worker.subsets import take
 
 CASE_DIGEST_LENGTH = 8
-_MOST_CASE_DIGESTS = 20_000
+_MOST_CASE_DIGESTS = 20_000  # they are stored with the run
 _WIDE = 50  # columns, beyond which whole numbers are features too
 
 
@@ -124,6 +127,7 @@ class Cases:
         A case that lacks the named key has the value `absent`.
         """
         option = spell(argument)
+        is_sequence = hasattr(source, "__len__") and not isinstance(source, (Mapping, set))
         if isinstance(source, str):
             values = self._named(source, argument, absent)
         elif callable(source):
@@ -132,9 +136,10 @@ class Cases:
                 try:
                     values.append(source(case))
                 except Exception as error:
-                    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # the user's frames
+                    if error.__traceback__:
+                        error.__traceback__ = error.__traceback__.tb_next  # only the user's frames
                     raise DataError(f"{self.place(index)}: the {option} function failed with {error!r}") from error
-        elif hasattr(source, "__len__") and not isinstance(source, (Mapping, set)) and getattr(source, "ndim", 1) > 0:
+        elif is_sequence and getattr(source, "ndim", 1) > 0:
             if len(source) != self.count:
                 raise DataError(f"{option} has {len(source)} values, but the data has {self.count} cases.")
             source = self.aligned(source, argument)
@@ -144,7 +149,8 @@ class Cases:
                 f"{option} must be a column name, a sequence or a function of one case, not {quoted(source)}."
             )
         values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-        if missing := [index for index, value in enumerate(values) if is_missing(value)]:
+        missing = [index for index, value in enumerate(values) if is_missing(value)]
+        if missing:
             wanted = spell(argument, source, quoted) if isinstance(source, str) else option
             more = f" It is the first of {len(missing):,} such cases." if len(missing) > 1 else ""
             raise DataError(f"{self.place(missing[0])} has no value for {wanted}.{more} Fill it in, or drop the case.")
@@ -159,7 +165,8 @@ class Cases:
 
     def _named(self, name: str, argument: str, absent: Any) -> list[Any]:
         given = spell(argument, name, quoted)
-        if (column := self.find_column(name)) is not None:
+        column = self.find_column(name)
+        if column is not None:
             if self.columns.count(column) > 1:
                 raise DataError(f"{given} names several columns of the data. Rename all but one.")
             return self.column(column, absent)
@@ -167,7 +174,8 @@ class Cases:
             owner = self.datalist.path if self.datalist else "the data"
             raise DataError(f"{given} is not a column of {owner}. {suggest(name, self.columns)}")
         if self.rows is None and isinstance(first := self.data[0], Mapping):
-            if (key := _matching(name, list(first))) is None:
+            key = _matching(name, list(first))
+            if key is None:
                 raise DataError(f"{given} is not a key of the cases. {suggest(name, first)}")
             return [case.get(key) for case in self._each()]
         raise DataError(f"{given} names a column, but the cases have none. Pass one value per case.")
@@ -182,8 +190,9 @@ class Cases:
             except (TypeError, ValueError):
                 return digester.digest(value)
 
-        rows = self.rows if self.count <= _MOST_CASE_DIGESTS else None
-        each = "".join(digest(row)[:CASE_DIGEST_LENGTH] for row in (() if rows is None else rows))
+        each = ""
+        if self.count <= _MOST_CASE_DIGESTS and self.rows is not None:
+            each = "".join(digest(row)[:CASE_DIGEST_LENGTH] for row in self.rows)
         return digest(self.datalist.rows if self.datalist else self.data), each
 
     @property
@@ -213,7 +222,7 @@ def is_missing(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, (float, np.floating)):
-        return bool(value != value)
+        return bool(value != value)  # only NaN differs from itself
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
@@ -221,7 +230,8 @@ def _matching(name: str, columns: list[Any]) -> Any:
     """The column of this name, else the one that differs only in letter case and spaces, else `None`."""
     if name in columns:
         return name
-    alike = [column for column in columns if simplified(column) == simplified(name) != ""]
+    wanted = simplified(name)
+    alike = [column for column in columns if wanted and simplified(column) == wanted]
     return alike[0] if len(alike) == 1 else None
 
 

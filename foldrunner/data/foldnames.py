@@ -16,9 +16,10 @@ from foldrunner.data.names import SIDES, is_fold_name, is_side_name, marked_side
 _MOST_LIKELY_FOLDS = 20
 _MOST_POSSIBLE_FOLDS = 100
 _SAMPLE = 1000  # cases, which mostly show that a column has too many values
-_OTHER_WORDS = ("folder", "food", "flood", "field")
+_OTHER_WORDS = ("folder", "food", "flood", "field")  # close to "fold", but words of their own
 _FOLD_WORD = re.compile(r"(k|cv|strat|group|val|test)*folds?(id|idx|index)?")
 _SPLIT_WORDS = {"cv", "split", "splits", "partition", "crossval", "xval", "skf"}
+# These give "fold" another meaning, as in fold_change or skin_fold.
 _MEASURE_WORDS = {"change", "increase", "enrichment", "dilution", "skin", "vocal", "nail", "protein"}
 _FLAG_WORDS = {"is", "in", "for", "use", "set", "flag"}
 _YES_AND_NO = ({"1", "0"}, {"true", "false"}, {"yes", "no"})
@@ -37,12 +38,7 @@ def likely_fold_column(cases: Cases) -> Any:
     """One whose name leaves so little doubt that the user must choose."""
     for name in cases.columns:
         word = simplified(name)
-        is_near = word not in _OTHER_WORDS and (
-            bool(
-                re.search(r"folds?(id|idx|index|no|nr|num|number)?$", word) and not re.search("scaffold|manifold", word)
-            )
-            or (word[:1] in "fk" and bool(difflib.get_close_matches(word, ("fold", "kfold"), cutoff=0.75)))
-        )
+        is_near = _is_near_fold(word)
         if not (is_near or is_side_name(name)):
             continue
         values = [value for value in cases.column(name) if not is_missing(value)]
@@ -52,6 +48,15 @@ def likely_fold_column(cases: Cases) -> Any:
         if is_near or word == "split" or all(simplified(value) in SIDES for value in distinct):
             return name
     return None
+
+
+def _is_near_fold(word: str) -> bool:
+    """Whether it ends in `fold`, as `strat_fold` does, or is a misspelling of it."""
+    if word in _OTHER_WORDS:
+        return False
+    if re.search(r"folds?(id|idx|index|no|nr|num|number)?$", word) and not re.search("scaffold|manifold", word):
+        return True
+    return word.startswith(("f", "k")) and bool(difflib.get_close_matches(word, ("fold", "kfold"), cutoff=0.75))
 
 
 def possible_fold_columns(cases: Cases) -> list[Any]:
@@ -88,9 +93,9 @@ def _few_values(column: list[Any]) -> set[Any]:
             values = {value for value in dict.fromkeys(column) if not is_missing(value)}
     except TypeError:  # lists or arrays
         return set()
-    if len(values) > _MOST_POSSIBLE_FOLDS or not all(
-        isinstance(value, (str, int, float, np.generic)) for value in values
-    ):
+    if len(values) > _MOST_POSSIBLE_FOLDS:
+        return set()
+    if not all(isinstance(value, (str, int, float, np.generic)) for value in values):
         return set()
     return {as_fold(value.item() if isinstance(value, np.generic) else value) for value in values}
 
@@ -103,12 +108,9 @@ def _are_sides(values: set[Any]) -> bool:
 def _flagged_side(name: Any, values: set[Any]) -> str | None:
     """The side that a column such as `is_test` says yes or no to."""
     named = [word for word in words(name) if word not in _FLAG_WORDS]
-    # A column that is only called `test` or `valid` is as likely a finding.
-    if (
-        len(named) != 1
-        or {simplified(value) for value in values} not in _YES_AND_NO
-        or words(name) in (["test"], ["valid"])
-    ):
+    if words(name) in (["test"], ["valid"]):  # as likely a finding
+        return None
+    if len(named) != 1 or {simplified(value) for value in values} not in _YES_AND_NO:
         return None
     return marked_side(named[0])
 

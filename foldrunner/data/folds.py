@@ -1,4 +1,7 @@
-"""The folds that data brings along: in a column, or as separate lists."""
+"""The folds that data brings along: in a column, or as separate lists.
+
+People compare scores on such folds with published ones, so a fault in them is refused rather than mended.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,8 @@ _IN_NO_SPLIT = -2
 
 @dataclass(frozen=True)
 class Given:
+    """Splits that exist already. `source` says where, for messages."""
+
     source: str
     pairs: Iterable[Any]
     is_holdout: bool = False
@@ -40,7 +45,8 @@ def own_folds(cases: Cases) -> Given | None:
         )
     if named:
         return from_column(cases, named[0])
-    if (likely := likely_fold_column(cases)) is not None:
+    likely = likely_fold_column(cases)
+    if likely is not None:
         raise DataError(
             f"The data has no column 'fold', but {quoted(likely)} looks like one. "
             f"Did you mean {spell('cv', likely, quoted)}? To draw new folds, pass their number as {spell('cv')}."
@@ -154,7 +160,9 @@ def _sides_as_folds(source: str, folds: list[Any]) -> list[str]:
 def _refuse_strays(cases: Cases, source: str, values: dict[int, Any]) -> None:
     mostly_numbers = sum(type(value) is int for value in values.values()) * 2 >= len(values)
     for index, value in values.items():
-        if (value < _TRAINING_ONLY) if type(value) is int else (mostly_numbers or not isinstance(value, str)):
+        is_number = type(value) is int and value >= _TRAINING_ONLY
+        is_name = isinstance(value, str) and not mostly_numbers
+        if not (is_number or is_name):
             raise DataError(
                 f"{cases.place(index)} has {quoted(value)} in {source}. "
                 "Folds are all whole numbers from 0 or 1, or all names."
@@ -162,7 +170,7 @@ def _refuse_strays(cases: Cases, source: str, values: dict[int, Any]) -> None:
 
 
 def _refuse_gaps(cases: Cases, source: str, values: list[Any], folds: list[int]) -> None:
-    for expected, fold in enumerate(folds, min(folds[0], 1)):
+    for expected, fold in enumerate(folds, start=min(folds[0], 1)):  # people count from 0 or from 1
         if fold != expected:
             raise DataError(
                 f"{cases.place(values.index(fold))} has fold {fold} in {source}, but fold {expected} is empty. "
@@ -173,7 +181,8 @@ def _refuse_gaps(cases: Cases, source: str, values: list[Any], folds: list[int])
 def _refuse_two_spellings(cases: Cases, source: str, names: dict[int, str]) -> None:
     spellings: dict[str, str] = {}
     for index, name in names.items():
-        if (first := spellings.setdefault("".join(name.casefold().split()), name)) != name:
+        first = spellings.setdefault("".join(name.casefold().split()), name)
+        if first != name:
             raise DataError(
                 f"{cases.place(index)} has {quoted(name)} in {source}, and an earlier case has "
                 f"{quoted(first)}. Spell each fold one way."

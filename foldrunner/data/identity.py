@@ -1,4 +1,7 @@
-"""Telling cases apart: by the ids that nnU-Net gives them, and by their files."""
+"""Telling cases apart: by the ids that nnU-Net gives them, and by their files.
+
+Ids match cases with those of a splits file. Files show the audit that two entries are one case.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +20,22 @@ def possible_ids(cases: Cases) -> Iterator[tuple[list[str], bool]]:
     """Each way to name the cases, likeliest first, and whether a column of ids gives it."""
     if not cases.columns:
         if cases.rows is not None and all(isinstance(row, (str, os.PathLike)) for row in cases.rows):
-            yield from ((ids, False) for ids in _spellings([os.fspath(row) for row in cases.rows]))
+            for ids in _spellings([os.fspath(row) for row in cases.rows]):
+                yield ids, False
         return
     first = [NNUNET_ID, cases.find_column("label"), cases.find_column("image")]
-    ranked = sorted(cases.columns, key=lambda name: first.index(name) if name in first else 4 - is_id_name(name))
-    for name in ranked:
+
+    def rank(name: Any) -> int:
+        if name in first:
+            return first.index(name)
+        return len(first) if is_id_name(name) else len(first) + 1
+
+    for name in sorted(cases.columns, key=rank):
         values = [value[0] if isinstance(value, list) and value else value for value in cases.column(name)]
         kinds = (str, os.PathLike, int) if is_id_name(name) else (str, os.PathLike)
         if all(isinstance(value, kinds) and not is_missing(value) for value in values):
-            yield from ((ids, is_id_name(name)) for ids in _spellings([str(value) for value in values]))
+            for ids in _spellings([str(value) for value in values]):
+                yield ids, is_id_name(name)
 
 
 def _spellings(texts: list[str]) -> Iterator[list[str]]:
@@ -52,7 +62,8 @@ def fingerprint(case: Any) -> str | None:
     """Equal for two entries of one case. `None` without a file, as equal measurements may be two cases."""
     if not isinstance(case, Mapping):
         return _files(case) if is_file_name(case) else None
-    if (image := _files(case.get("image"))) is not None:
+    image = _files(case.get("image"))
+    if image is not None:
         return image
     if not any(map(is_file_name, case.values())):
         return None

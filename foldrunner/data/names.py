@@ -1,4 +1,4 @@
-"""What the name of a column, or of a file, says about it."""
+"""What the name of a column, or of a file, says about it. One place decides, so that reader and audit agree."""
 
 from __future__ import annotations
 

@@ -56,7 +56,8 @@ class Overlap:
         self._only_target = only_target(cases.columns, self._columns)
 
     def crossing_files(self) -> Iterator[str]:
-        if crossing := self._first_crossing(self._files):
+        crossing = self._first_crossing(self._files)
+        if crossing:
             name, shared = crossing
             holders = self._files.holders(shared[:1])
             yield (
@@ -68,18 +69,22 @@ class Overlap:
 
     def test_cases(self) -> Iterator[str]:
         for column, marked in self._marks:
-            if (both := np.flatnonzero(marked & self._trained)).size:
+            both = np.flatnonzero(marked & self._trained)
+            if both.size:
                 yield (
                     f"The column {quoted(column)} marks test cases that are also in training: "
                     f"{self._cases.some(both)}. Take them out of the data."
                 )
-        if (shared := self._files.shared(self._used, self._tests)).size:
+        shared = self._files.shared(self._used, self._tests)
+        if shared.size:
             count = np.isin(self._tests, self._files.holders(shared)).sum()
             examples = self._files.examples(shared)
             yield f"{count:,} of {self._tests.size:,} test cases are also in training: {examples}. {_TEST_HARM}"
-        tests = self._tests[self._tests < self._cases.count]
-        if self._groups and self._group_column is None and (shared := self._groups.shared(self._used, tests)).size:
-            yield f"Test cases share their group with cases in training: {self._groups.examples(shared)}. {_TEST_HARM}"
+        if self._groups and self._group_column is None:  # groups from a column are checked as subjects
+            shared = self._groups.shared(self._used, self._tests[self._tests < self._cases.count])
+            if shared.size:
+                examples = self._groups.examples(shared)
+                yield f"Test cases share their group with cases in training: {examples}. {_TEST_HARM}"
 
     def crossing_subjects(self) -> Iterator[str]:
         if not self._cases.columns:
@@ -112,21 +117,24 @@ class Overlap:
             return
         subjects = Labels(ids)
         if column != self._group_column and (crossing := self._first_crossing(subjects)):
-            yield f"{finding}, and {crossing[0]} has {subjects.examples(crossing[1])} on both sides. {remedy}"
+            split, shared = crossing
+            yield f"{finding}, and {split} has {subjects.examples(shared)} on both sides. {remedy}"
         # A test case that is in training itself is reported as that.
         tests = np.setdiff1d(self._tests, self._files.holders(self._files.shared(self._used, self._tests)))
-        if (shared := subjects.shared(self._used, tests)).size:
+        shared = subjects.shared(self._used, tests)
+        if shared.size:
             yield (
                 f"Test cases share their {quoted(column)} with cases in training: {subjects.examples(shared)}. "
                 f"{_TEST_HARM}"
             )
 
     def _first_crossing(self, labels: Labels) -> tuple[str, Indices] | None:
-        if len(labels.values) == len(labels.codes):
+        if len(labels.values) == len(labels.codes):  # no value repeats
             return None
         for name, train, val in self._division.named_sides():
             # A case that is on both sides itself is a leak, and is reported as one.
-            if (shared := labels.shared(train, val[~np.isin(val, train)])).size:
+            shared = labels.shared(train, val[~np.isin(val, train)])
+            if shared.size:
                 return name, shared
         return None
 

@@ -1,4 +1,4 @@
-"""Writing a data list's splits for a spreadsheet, Auto3DSeg or nnU-Net."""
+"""Writes a data list's splits for a spreadsheet, Auto3DSeg or nnU-Net, so that other tools can use the same folds."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ def _as_csv(cases: Cases, division: Division) -> str:
     cells = [[without_formula(row.get(name)) for name in names] for row in cases.rows]
     text = io.StringIO()
     writer = csv.writer(text)
-    if folds := _fold_of_each(cases, division):
+    folds = _fold_of_each(cases, division)
+    if folds:
         writer.writerow([*map(without_formula, names), "fold"])
         writer.writerows([*row, fold] for row, fold in zip(cells, folds, strict=True))
         return text.getvalue()
@@ -71,7 +72,8 @@ def _as_auto3dseg(cases: Cases, division: Division) -> str:
     if "image" not in cases.columns:
         raise DataError("Auto3DSeg needs each case's file under 'image'. Give that column this name.")
     rows = _without_folds(cases)
-    if folds := _fold_of_each(cases, division):
+    folds = _fold_of_each(cases, division)
+    if folds:
         document = {"training": [row | {"fold": fold} for row, fold in zip(rows, folds, strict=True)]}
     elif len(division.sides) == 1:
         train, val = division.sides[0]

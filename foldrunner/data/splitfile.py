@@ -1,4 +1,7 @@
-"""Reading nnU-Net's `splits_final.json`, and finding the cases that it names."""
+"""Reading nnU-Net's `splits_final.json`, and finding the cases that it names.
+
+The file names cases by id and does not say where ids come from, so each way to name the cases is tried in turn.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +26,18 @@ def read_splits_file(location: str | os.PathLike[str], cases: Cases) -> Given:
     document = json_text.parse_json(path, text) if is_json else None
     if not isinstance(document, list) or not document:
         raise DataError(f"{path} holds no list of splits. {_FORM} A list of cases with their folds goes in data.")
-    named = [[_ids(path, number, entry, side) for side in ("train", "val")] for number, entry in enumerate(document)]
-    positions = _positions(path, {name for split in named for side in split for name in side}, cases)
-    listed = sum(len(positions[name]) for split in named for side in split for name in side)
-    pairs = ([[index for name in side for index in positions[name]] for side in split] for split in named)
-    return Given(os.fspath(location), pairs, listed=listed)
+    splits = []
+    for number, entry in enumerate(document):
+        splits.append((_ids(path, number, entry, "train"), _ids(path, number, entry, "val")))
+    names = [name for train, val in splits for name in train + val]
+    positions = _positions(path, set(names), cases)
+
+    def indices(side: list[str]) -> list[int]:
+        return [index for name in side for index in positions[name]]
+
+    # A generator, so that the caller can refuse too many indices before they are made.
+    pairs = ((indices(train), indices(val)) for train, val in splits)
+    return Given(os.fspath(location), pairs, listed=sum(len(positions[name]) for name in names))
 
 
 def _ids(path: Path, number: int, entry: Any, side: str) -> list[str]:

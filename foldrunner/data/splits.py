@@ -1,4 +1,7 @@
-"""From `cv`, `groups` and `stratify` to splits."""
+"""Turns `cv`, `groups` and `stratify` into splits, and checks each one.
+
+scikit-learn draws them. Folds that exist already are used as they are, and passing them over gets a warning.
+"""
 
 from __future__ import annotations
 
@@ -69,7 +72,10 @@ class Division:
 
     def named_sides(self) -> Iterator[tuple[str, Indices, Indices]]:
         for split, (train, val) in zip(self.splits, self.sides, strict=True):
-            yield f"fold {split.fold}" + (f" of repeat {split.repeat}" if self.repeats > 1 else ""), train, val
+            name = f"fold {split.fold}"
+            if self.repeats > 1:
+                name += f" of repeat {split.repeat}"
+            yield name, train, val
 
     @property
     def splits(self) -> list[Split]:
@@ -86,8 +92,11 @@ def divide(
     if given is None and (cv is None or isinstance(cv, numbers.Number)):
         folds = whole_number(_DEFAULT_FOLDS if cv is None else cv, "cv", least=2)
         limit_trials(configs, folds * repeats)
-        name = ("Stratified" if classes is not None else "") + ("Group" if groups is not None else "") + "KFold"
-        source, pairs = f"{name} with seed {seed}", _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
+        name = "KFold" if groups is None else "GroupKFold"
+        if classes is not None:
+            name = "Stratified" + name
+        source = f"{name} with seed {seed}"
+        pairs = _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
         _limit_indices(min(folds, cases.count) * repeats * cases.count, source)
     elif repeats != 1:
         raise ArgumentError(
@@ -103,18 +112,14 @@ def divide(
         expected = _foreseen_splits(cv, cases, groups)
         limit_trials(configs, expected)
 
-    sides, indices = [], 0
-    for number, pair in enumerate(itertools.islice(pairs, MAX_TRIALS + 1)):
-        limit_trials(configs, number + 1)
-        sides.append(_checked_pair(pair, f"Split {number} from {source}", cases))
-        indices += sum(map(len, sides[-1]))
-        _limit_indices(indices * expected if number == 0 else indices, source)
-    if not sides:
-        raise DataError(f"{spell('cv')} gave no splits. A generator of splits can be used only once.")
+    sides = _checked_pairs(pairs, source, cases, configs, expected)
 
     notes = list(given.warnings) if given else []
-    if (cv is not None or not given) and (ignored := own.overridden_folds(cases, sides, source, not given)):
-        notes.append(ignored)
+    uses_own_folds = cv is None and given is not None
+    if not uses_own_folds:
+        overridden = own.overridden_folds(cases, sides, source, is_drawn=not given)
+        if overridden:
+            notes.append(overridden)
     if given and classes is not None:
         notes.append(
             f"{spell('stratify')} does not change the splits from {source}: their balance is only checked. "
@@ -123,6 +128,22 @@ def divide(
     is_repeated = isinstance(repeats, int) and repeats > 0 and len(sides) % repeats == 0
     is_holdout, column = (given.is_holdout, given.column) if given else (False, None)
     return Division(sides, repeats if is_repeated else 1, source, is_holdout, not given, notes, column)
+
+
+def _checked_pairs(
+    pairs: Iterable[Any], source: str, cases: Cases, configs: int, expected: int
+) -> list[tuple[Indices, Indices]]:
+    """The limits are checked after each pair, as a generator may be endless."""
+    sides, indices = [], 0
+    for number, pair in enumerate(itertools.islice(pairs, MAX_TRIALS + 1)):
+        limit_trials(configs, number + 1)
+        sides.append(_checked_pair(pair, f"Split {number} from {source}", cases))
+        indices += sum(map(len, sides[-1]))
+        # The first split foretells the size of all that are expected, before they take any memory.
+        _limit_indices(indices * expected if number == 0 else indices, source)
+    if not sides:
+        raise DataError(f"{spell('cv')} gave no splits. A generator of splits can be used only once.")
+    return sides
 
 
 def _limit_indices(count: int, source: str) -> None:
@@ -162,8 +183,10 @@ def _given(cases: Cases, cv: Any) -> own.Given | None:
 
 def _listed_in(pairs: Iterable[Any]) -> int:
     """Ranges take no memory until they become arrays."""
+    if not isinstance(pairs, Sequence):  # a generator would be used up
+        return 0
     listed = 0
-    for pair in pairs if isinstance(pairs, Sequence) else ():
+    for pair in pairs:
         if isinstance(pair, Sequence):
             listed += sum(len(side) for side in pair if isinstance(side, range))
     return listed
@@ -193,10 +216,11 @@ def _shuffled(
         raise DataError(
             f"{spell('cv', folds)} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds."
         )
-    if classes is not None and (at := next((at for at, value in enumerate(classes) if is_measure(value)), -1)) >= 0:
-        raise DataError(
-            f"{spell('stratify')} needs classes, but case {at} has {classes[at]}. Put the values into bins first."
-        )
+    for at, value in enumerate(classes or ()):
+        if is_measure(value):
+            raise DataError(
+                f"{spell('stratify')} needs classes, but case {at} has {value}. Put the values into bins first."
+            )
     from sklearn import model_selection
 
     generator = np.random.RandomState(seed)
@@ -222,10 +246,11 @@ def _split(splitter: Any, features: Any, groups: list[Any] | None, classes: list
         raise ArgumentError(f"{name} needs each case's class. Pass it as {spell('stratify')}.")
     if "Group" in name and groups is None:
         raise ArgumentError(f"{name} needs each case's group. Pass it as {spell('groups')}.")
-    labels = None if classes is None else _class_labels(classes), None if groups is None else group_labels(groups)
+    class_array = None if classes is None else _class_labels(classes)
+    group_array = None if groups is None else group_labels(groups)
 
-    def start() -> Iterator[Any]:
-        yield from splitter.split(features, *labels)
+    def start() -> Iterator[Any]:  # a generator, so that an error of the call itself is caught below too
+        yield from splitter.split(features, class_array, group_array)
 
     pairs = start()
     while True:
@@ -268,6 +293,7 @@ def _checked_side(side: NDArray[Any], subject: str, name: str, count: int) -> In
         raise DataError(f"{subject} has an empty {name} side. Use fewer folds, or give that one cases.")
     if side.ndim != 1 or side.dtype.kind not in "iu":
         raise DataError(f"{subject}: the {name} side must be a flat list of whole numbers, the positions of cases.")
-    if (outside := side[(side < 0) | (side >= count)]).size:
+    outside = side[(side < 0) | (side >= count)]
+    if outside.size:
         raise DataError(f"{subject} has the {name} index {outside[0]}, but the cases are 0 to {count - 1}.")
     return side.astype(np.int64)

@@ -1,4 +1,7 @@
-"""Checks of single values. Each takes the value and its name, and gives it in a plain form or says what is wrong."""
+"""Checks of single values, shared by all front ends so that each refuses the same values in the same words.
+
+Each takes the value and its name, and gives it in a plain form or says what is wrong.
+"""
 
 from __future__ import annotations
 
@@ -46,11 +49,13 @@ def flag(value: object, name: str) -> bool:
 
 
 def plain_json(value: Any, where: str) -> Any:
+    """The value in Python's own types, if JSON can hold it: parameters are stored and hashed as JSON."""
     if is_instance(value, "numpy", "generic") or is_instance(value, "numpy", "ndarray"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        for key in (key for key in value if not isinstance(key, str)):
-            raise ArgumentError(f"{where} has the key {key!r}, but keys must be text.")
+        for key in value:
+            if not isinstance(key, str):
+                raise ArgumentError(f"{where} has the key {key!r}, but keys must be text.")
         return {key: plain_json(item, f"{where}[{key!r}]") for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         items = [plain_json(item, where) for item in value]

@@ -14,7 +14,8 @@ _Group = TypeVar("_Group", bound="OptionGroup")
 
 @dataclass(frozen=True)
 class Option:
-    """
+    """What a front end needs to offer an option.
+
     Attributes:
         check: `None` if only the data can tell.
         typed: What the command line reads: `str`, `int`, `bool`, or `list[str]` for one that can be repeated.
@@ -56,7 +57,9 @@ def take(group: type[_Group], given: dict[str, Any]) -> _Group:
 
 
 def refuse_unknown(given: Mapping[str, Any], known: Mapping[str, Any], prefix: str = "") -> None:
-    for name in sorted(given.keys() - known.keys()):
+    unknown = given.keys() - known.keys()
+    if unknown:
+        name = min(unknown)
         raise ArgumentError(f"There is no option {prefix + name!r}. {suggest_option(name, known)}")
 
 
@@ -70,4 +73,6 @@ _OTHER_NAMES = {
 
 
 def suggest_option(name: str, known: Mapping[str, Any]) -> str:
-    return suggest(_OTHER_NAMES[name] if _OTHER_NAMES.get(name, "") in known else name, known, most=len(known))
+    if name in _OTHER_NAMES and _OTHER_NAMES[name] in known:
+        name = _OTHER_NAMES[name]
+    return suggest(name, known, most=len(known))

@@ -41,16 +41,19 @@ def public_init(kind: _Class) -> _Class:
 
 def _check_call(title: str, signature: inspect.Signature, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
     known = {name: parameter for name, parameter in signature.parameters.items() if name != "self"}
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-        for name in sorted(named.keys() - known.keys()):
-            raise CallError(f"{title}() has no argument {name!r}. {suggest_option(name, known)}")
+    takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+    unknown = named.keys() - known.keys()
+    if unknown and not takes_any_name:
+        name = min(unknown)
+        raise CallError(f"{title}() has no argument {name!r}. {suggest_option(name, known)}")
     try:
         signature.bind(*arguments, **named)
     except TypeError as error:
-        usage = [
-            f"{name}=..." if parameter.kind is parameter.KEYWORD_ONLY else name
-            for name, parameter in known.items()
-            if parameter.kind is not parameter.KEYWORD_ONLY or parameter.default is parameter.empty
-        ]
-        rest = ", with any other argument by name" * (len(usage) < len(known))
+        usage = []
+        for name, parameter in known.items():
+            if parameter.kind is not parameter.KEYWORD_ONLY:
+                usage.append(name)
+            elif parameter.default is parameter.empty:
+                usage.append(f"{name}=...")
+        rest = ", with any other argument by name" if len(usage) < len(known) else ""
         raise CallError(f"{title}(): {error}. Call it as {title}({', '.join(usage)}){rest}.") from None

@@ -17,7 +17,8 @@ RERUN_WORDS = ("failed", "none", "all")
 
 
 def _seed(value: object, name: str) -> int:
-    if (seed := count(value, name)) >= 2**32:
+    seed = count(value, name)
+    if seed >= 2**32:  # NumPy's RandomState, which draws the folds, takes no more
         raise ArgumentError(f"{spell(name, seed)} must be under 2**32.")
     return seed
 
@@ -78,8 +79,10 @@ class Options(OptionGroup):
 
     def gpu_budget(self, capacity: int) -> int | None:
         """The fixed budget on a card of this capacity, if there is one."""
+        if self.gpu_memory == AUTO:
+            return None
         if isinstance(self.gpu_memory, str):
-            return None if self.gpu_memory == AUTO else int(capacity * float(self.gpu_memory[:-1]) / 100)
+            return int(capacity * float(self.gpu_memory[:-1]) / 100)
         return self.gpu_memory
 
 

@@ -15,8 +15,9 @@ _spellers: list[Speller] = []
 def spell(name: str, value: object = _NAME_ALONE, show: Callable[[object], str] = repr) -> str:
     """`spell("gpus", 0)` is `gpus=0` or `--gpus 0`, and `spell("out")` is `out` or `--out`."""
     text = None if value is _NAME_ALONE else show(value)
-    own = _spellers[-1](name, text) if _spellers else None
-    return own or (name if text is None else f"{name}={text}")
+    if _spellers and (spelling := _spellers[-1](name, text)):
+        return spelling
+    return name if text is None else f"{name}={text}"
 
 
 @contextlib.contextmanager

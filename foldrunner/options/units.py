@@ -1,4 +1,7 @@
-"""Sizes, durations and metrics, as people write and read them."""
+"""Sizes, durations and metrics, as people write and read them.
+
+What could be read two ways, such as a size of `6` or a duration of `1:30`, is refused rather than guessed.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,9 @@ def parse_size(value: object, name: str) -> int:
     """Bytes from `6GB` (powers of ten), `6 GiB` or `6g` (powers of two), or an integer."""
     text = str(value).strip().lower()
     match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", text)
-    if isinstance(value, float) or (match and not match[2] and not (text.isdigit() and int(text) >= MIB)):
+    # A bare number counts as bytes only if it is too large to be meant as megabytes or gigabytes.
+    lacks_unit = match and not match[2] and not (text.isdigit() and int(text) >= MIB)
+    if isinstance(value, float) or lacks_unit:
         raise ArgumentError(f"{spell(name, value)} needs a unit, as in '6GiB' or '500MB'.")
     if not match or (match[2] or "b") not in _SIZE_UNITS:
         raise ArgumentError(f"{spell(name, value)} is not a size. Write it as in '6GiB', '6GB' or '500m'.")
@@ -97,5 +102,6 @@ def format_metrics(metrics: Mapping[str, float], most: int = 2) -> str:
 def format_memory(gpu: int | None, ram: int | None, budget: int | None = None) -> str:
     """GPU memory where that is known, else host memory."""
     if gpu is not None:
-        return f"{gpu / 2**30:.1f}" + (f"/{budget / 2**30:.1f}" if budget else "") + " GiB GPU"
+        of_budget = f"/{budget / GIB:.1f}" if budget else ""
+        return f"{gpu / GIB:.1f}{of_budget} GiB GPU"
     return format_size(ram) if ram else ""

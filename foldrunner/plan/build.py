@@ -77,9 +77,10 @@ def make_plan(
         is_drawn = made.division.is_drawn
 
     configs = make_configs(params)
-    planned = plan_task(task, cases and cases.data, configs, packer=packer)
+    trial_data = cases.data if cases else None
+    planned = plan_task(task, trial_data, configs, packer=packer)
     planned.code["prepare"] = CodePart("none")  # so that adding one is a change; its own digest replaces this
-    preparation = None if prepare is None else plan_prepare(prepare, cases and cases.data)
+    preparation = None if prepare is None else plan_prepare(prepare, trial_data)
     info = None
     if cases and planned.data_payload:
         case_format = None
@@ -89,6 +90,8 @@ def make_plan(
         info = DataInfo(cases.count, *cases.digests(), content_name(*planned.data_payload), case_format)
     for message in audit["warnings"]:
         warn(message)
-    if isinstance(task, command.Command) and (unseen := command.unseen_splits(task, splits[-1].fold + 1, is_drawn)):
-        warn(unseen)
+    if isinstance(task, command.Command):
+        unseen = command.unseen_splits(task, splits[-1].fold + 1, is_drawn)
+        if unseen:
+            warn(unseen)
     return Plan(splitting.seed, configs, splits, planned, cases, info, splitting.allow_leakage, audit, preparation)

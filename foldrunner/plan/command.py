@@ -1,4 +1,7 @@
-"""Any program as a task."""
+"""Any program as a task: checks its command line, fills in its placeholders, and finds its source files.
+
+Nothing of a command is pickled, so a change of its code can be seen only in the line and in the files that it names.
+"""
 
 from __future__ import annotations
 
@@ -70,6 +73,7 @@ def _checked_pattern(name: str, pattern: str | re.Pattern[str]) -> str:
             f"The pattern for {name!r} needs exactly one group, around the number, as in 'Dice: ([0-9.]+)'. "
             "Write other groups as (?:...)."
         )
+    # Only the pattern's text is stored, so the flags of a compiled one move into it.
     flags = "".join(letter for letter in "isx" if compiled.flags & getattr(re, letter.upper()))
     return f"(?{flags}){compiled.pattern}" if flags and not isinstance(pattern, str) else compiled.pattern
 
@@ -99,10 +103,13 @@ def substitute(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
 
 def check(command: Command, configs: Sequence[Config], *, has_data: bool) -> None:
     for config in configs:
-        for name in config.params.keys() & BUILT_IN:
-            raise ArgumentError(f"The parameter {name!r} has the name of a built-in placeholder. Rename it.")
+        for name in config.params:
+            if name in BUILT_IN:
+                raise ArgumentError(f"The parameter {name!r} has the name of a built-in placeholder. Rename it.")
         known = [*config.params, *BUILT_IN]
-        for name in sorted(command._placeholders.difference(known)):
+        unknown = command._placeholders.difference(known)
+        if unknown:
+            name = min(unknown)
             raise ArgumentError(
                 f"The command has the placeholder {{{name}}}, but no parameter has that name. "
                 f"{suggest(name, known)} For a plain brace, write it twice."
@@ -146,14 +153,7 @@ def code_of(command: Command, configs: Sequence[Config]) -> Code:
         "command line": CodePart(syntax.short_hash(*line)),
         PATTERNS_LABEL: CodePart(syntax.short_hash(dumps(command.metrics, sort_keys=True))),
     }
-    built_in = {name: "*" if name in ("fold", "repeat") else "" for name in BUILT_IN}
-    arguments = {word for config in configs for word in substitute(command.argv, {**built_in, **config.params})}
-    program = shutil.which(command.argv[0])
-    files = _source_files(arguments)
-    if program and os.path.dirname(command.argv[0]) and is_project_file(program) and line[0] == command.argv[0]:
-        files.add(command.argv[0])
-    scripts = [file for file in files if file.endswith((".sh", ".bash")) or "." not in os.path.basename(file)]
-    files |= _source_files(line for file in scripts for line in _lines_of_script(file))
+    files = _files_of(command, configs, is_python=line[0] != command.argv[0])
     import_path = [os.getcwd(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     for file in sorted(files):
         label, path = f"file {file}", os.path.abspath(file)
@@ -167,11 +167,28 @@ def code_of(command: Command, configs: Sequence[Config]) -> Code:
     return code
 
 
+def _files_of(command: Command, configs: Sequence[Config], is_python: bool) -> set[str]:
+    """The project's source files that the command line names, and those that its shell scripts name in turn."""
+    # With * for the fold, an argument such as fold{fold}.yaml finds the file of every fold.
+    built_in = {name: "*" if name in ("fold", "repeat") else "" for name in BUILT_IN}
+    arguments = {word for config in configs for word in substitute(command.argv, {**built_in, **config.params})}
+    files = _source_files(arguments)
+    program = shutil.which(command.argv[0])
+    if program and os.path.dirname(command.argv[0]) and is_project_file(program) and not is_python:
+        files.add(command.argv[0])
+    scripts = [file for file in files if file.endswith((".sh", ".bash")) or "." not in os.path.basename(file)]
+    return files | _source_files(line for file in scripts for line in _lines_of_script(file))
+
+
 def _source_files(texts: Iterable[str]) -> set[str]:
     """Also those named inside a text, as in --config=a.yaml or bash -c "python train.py"."""
     words = {word for text in texts for word in (text, *re.split(r"""[\s=;&|"']+""", text))}
-    named = [word for word in words if word.lower().endswith(_SOURCE_SUFFIXES)]
-    return {file for word in named for file in (glob.glob(word) if "*" in word else [word]) if is_project_file(file)}
+    files: set[str] = set()
+    for word in words:
+        if word.lower().endswith(_SOURCE_SUFFIXES):
+            matches = glob.glob(word) if "*" in word else [word]
+            files.update(filter(is_project_file, matches))
+    return files
 
 
 def _lines_of_script(file: str) -> list[str]:

@@ -1,4 +1,7 @@
-"""From `params` to configs."""
+"""Expands `params`, a grid or a list of mappings, into configs.
+
+A config's id is a hash of its values, so that a resume finds its trials however the grid has grown or been reordered.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +27,12 @@ def _is_axis(value: Any) -> bool:
 
 def _axes(params: Mapping[Any, Any]) -> dict[Any, Any]:
     axes = {name: value if _is_axis(value) else [value] for name, value in params.items()}
-    for name in (name for name, values in axes.items() if len(values) == 0):
-        raise ArgumentError(
-            f"{spell('params')}[{name!r}] is an empty list, so there is nothing to try. For a fixed list, write [[]]."
-        )
+    for name, values in axes.items():
+        if len(values) == 0:
+            raise ArgumentError(
+                f"{spell('params')}[{name!r}] is an empty list, so there is nothing to try. "
+                "For a fixed list, write [[]]."
+            )
     return axes
 
 

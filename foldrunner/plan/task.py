@@ -1,8 +1,10 @@
-"""Checks the three kinds of task, and makes each ready to be stored and run."""
+"""Checks a task, be it a callable, a `module:function` name or a command, and makes it ready to be stored and run.
+
+A mistake that is found here costs one message, where it would otherwise fail every trial.
+"""
 
 from __future__ import annotations
 
-import ast
 import inspect
 import os
 import re
@@ -113,8 +115,7 @@ def _check_name(name: str, finder: sources.ModuleFinder) -> None:
         raise TaskError(
             f"The task {name!r} cannot be imported: {spec.origin}, line {error.lineno}: {error.msg}."
         ) from None
-    bound = syntax.bound_names(tree) | {
-        name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names
-    }
+    bound = syntax.bound_names(tree) | syntax.declared_global(tree)
+    # A star import or a module's __getattr__ may supply any name.
     if not bound & {attribute, "*", "__getattr__"}:
         raise TaskError(f"The module {module!r} has no {attribute!r}. {suggest(attribute, sorted(bound))}")

@@ -23,11 +23,14 @@ def read_datalist(location: str | bytes | os.PathLike[str]) -> DataList:
 
         return read_workbook(path, content)
     text = reading.decode(path, content)
-    if path.suffix.lower() == ".json" or json_text.looks_like_json(text):
+    suffix = path.suffix.lower()
+    if suffix == ".json" or json_text.looks_like_json(text):
         return _from_document(path, json_text.parse_json(path, text))
-    if path.suffix.lower() in (".yaml", ".yml") and auto3dseg.is_task(task := auto3dseg.parse_task(path, text)):
-        return _from_document(path, task)
-    if path.suffix.lower() in (".yaml", ".yml", ".xml", ".html", ".py", ".xls", ".xlsx"):
+    if suffix in (".yaml", ".yml"):
+        task = auto3dseg.parse_task(path, text)
+        if auto3dseg.is_task(task):
+            return _from_document(path, task)
+    if suffix in (".yaml", ".yml", ".xml", ".html", ".py", ".xls", ".xlsx"):
         raise DataError(f"{path} is not a CSV, TSV, xlsx or JSON file. Save the list as one of these.")
     return delimited.read_delimited(path, text)
 
@@ -38,7 +41,8 @@ def _from_document(path: Path, document: Any) -> DataList:
     if nnunet.is_dataset(document):
         return nnunet.read_dataset(path, document)
     if auto3dseg.is_task(document):
-        named, root = (auto3dseg.named_path(path, document, key) for key in ("datalist", "dataroot"))
+        named = auto3dseg.named_path(path, document, "datalist")
+        root = auto3dseg.named_path(path, document, "dataroot")
         listed = json_text.parse_json(named, reading.decode(named, reading.read_bytes(named)))
         return replace(decathlon.read_document(named, listed), data_root=root)
     return decathlon.read_document(path, document)  # which says what is missing

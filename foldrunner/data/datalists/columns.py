@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from foldrunner.data.names import is_file_name, is_id_name, quoted
 
+# What pandas, R, databases and spreadsheets write for no value.
 _MISSING = {"", "n/a", "N/A", "NA", "NaN", "nan", "null", "NULL", "<NA>", "#N/A"}
 _MISSING |= {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 _TRUTH = {"true": True, "false": False}
@@ -17,14 +18,15 @@ _EXACT_IN_A_FLOAT = 2**53
 
 
 def _notation(mark: str, thousands: str) -> re.Pattern[str]:
+    """Numbers with this decimal mark. Thousands separators count only before it: alone, they are ambiguous."""
     whole = rf"0|[1-9][0-9]{{0,17}}|[1-9][0-9]{{0,2}}([{thousands} '][0-9]{{3}})+(?=[{mark}])"
     return re.compile(rf"[-+]?(({whole})([{mark}][0-9]+)?|[{mark}][0-9]+)([eE][-+]?[0-9]{{1,3}})?|-?(?i:inf(inity)?)")
 
 
 _WITH_POINT, _WITH_COMMA = _notation(".", ","), _notation(",", ".")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(( [0-9]{3})+|(['\u2019][0-9]{3})+)")
-_ACCOUNTING = re.compile(r"\([0-9.,]+\)|[0-9.,]+-")
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(( [0-9]{3})+|(['\u2019][0-9]{3})+)")  # 1 234 or 1'234
+_ACCOUNTING = re.compile(r"\([0-9.,]+\)|[0-9.,]+-")  # (12.5) or 12.5-, for a negative number
 
 
 class Doubt(NamedTuple):
@@ -111,6 +113,7 @@ def _means_decimal_comma(texts: list[str], separator: str | None) -> bool:
 
 
 def _doubt(texts: list[str], cells: list[str]) -> Doubt | None:
+    """The cell that keeps a column text, if the column seems to be meant as numbers."""
     others = [text for text in texts if not is_number(text)]
     if not others:
         pointed = [text for text in texts if "." in text and _MAYBE_THOUSANDS.fullmatch(text)]

@@ -1,4 +1,7 @@
-"""From JSON to cases: Decathlon and Auto3DSeg lists, lists per fold, and a bare list of cases."""
+"""From JSON to cases: Decathlon and Auto3DSeg lists, lists per fold, and a bare list of cases.
+
+A misspelt key would leave cases out in silence, so one that is close to a known key is refused.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,10 @@ def read_document(path: Path, document: Any) -> DataList:
         raise DataError(f"{path} holds {quoted(document)}. It needs a list of cases under 'training'.")
 
     keys = _list_keys(path, document)
-    test_rows = [row for (side, _), key in keys.items() if side == "test" for row in _rows(path, key, document[key])]
+    test_rows = []
+    for (side, _), key in keys.items():
+        if side == "test":
+            test_rows += _rows(path, key, document[key])
     if any(fold is not None and side != "test" for side, fold in keys):
         return replace(_from_lists_per_fold(path, document, keys), test_rows=test_rows)
     if ("train", None) not in keys:
@@ -76,7 +82,8 @@ def _list_keys(path: Path, document: dict[str, Any]) -> dict[tuple[str, int | No
         per_fold = _PER_FOLD.fullmatch(simplified(key))
         word, fold = (per_fold[1], int(per_fold[2])) if per_fold else (simplified(key), None)
         if word in SIDES:
-            if (other := keys.setdefault((SIDES[word], fold), key)) != key:
+            other = keys.setdefault((SIDES[word], fold), key)
+            if other != key:
                 raise DataError(f"{path} has both {quoted(other)} and {quoted(key)}. Keep one of them.")
         elif isinstance(value, list):
             near = difflib.get_close_matches(word, SIDES, n=1, cutoff=0.8)
@@ -114,17 +121,22 @@ def _refuse_misspelt_keys(path: Path, key: str, rows: list[Row]) -> None:
     for wanted in _CASE_KEYS:
         if not 0 < counts[wanted] < len(rows):
             continue
+        # A key that a case has beside the wanted one is no misspelling of it.
         beside = {name for row in rows if wanted in row for name in row}
         near = {name for name in counts.keys() - beside if suggest(name, [wanted]).startswith("Did")}
         for position, row in enumerate(rows):
-            for name in near & row.keys():
-                raise DataError(f"{path}, {_place(key, position)} has the key {quoted(name)}. Did you mean {wanted!r}?")
+            for name in row:
+                if name in near:
+                    raise DataError(
+                        f"{path}, {_place(key, position)} has the key {quoted(name)}. Did you mean {wanted!r}?"
+                    )
 
 
 def _joined(path: Path, lists: dict[str, list[Row]]) -> DataList:
     for key, rows in lists.items():
         if not rows:
-            raise DataError(f"{path} has no cases{f' under {quoted(key)}' if key else ''}. Export the list again.")
+            under = f" under {quoted(key)}" if key else ""
+            raise DataError(f"{path} has no cases{under}. Export the list again.")
     places = [(key, position) for key, rows in lists.items() for position in range(len(rows))]
     reading.refuse_many(path, len(places))
     return DataList(path, "json", [row for rows in lists.values() for row in rows], lambda at: _place(*places[at]))
@@ -139,14 +151,17 @@ def _from_lists_per_fold(path: Path, document: dict[str, Any], keys: dict[tuple[
     def indices(key: str) -> list[int]:
         found = []
         for position, row in enumerate(_rows(path, key, document[key])):
-            found.append(positions.setdefault(json.dumps(row, sort_keys=True), len(rows)))
-            if found[-1] == len(rows):
+            content = json.dumps(row, sort_keys=True)
+            if content not in positions:
+                positions[content] = len(rows)
                 rows.append(row)
                 places.append(_place(key, position))
+            found.append(positions[content])
         return found
 
     def side_of(fold: int, side: str, usual: str) -> list[int]:
-        if not (found := indices(keys[side, fold]) if (side, fold) in keys else []):
+        found = indices(keys[side, fold]) if (side, fold) in keys else []
+        if not found:
             raise DataError(f"{path} has no cases under '{usual}_fold{fold}', so that fold is empty. Add them.")
         return found
 

@@ -1,4 +1,7 @@
-"""From CSV or TSV text to lines of cells, and from those to a data list."""
+"""From CSV or TSV text to lines of cells, and from those to a data list.
+
+The `csv` module parses. This finds the separator, and notices stray quotation marks, which would cost cases in silence.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,8 @@ def _read_lines(path: Path, text: str) -> tuple[list[Line], str, list[str]]:
     if text.count("\n") > reading.MAX_CASES:  # counting is far quicker than parsing
         filled = itertools.islice(_FILLED_LINE.finditer(text), reading.MAX_CASES + MOST_TITLE_ROWS + 1)
         reading.refuse_many(path, sum(1 for _ in filled) - MOST_TITLE_ROWS)
-    if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
+    declared = re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE)  # Excel's way to name the separator
+    if declared:
         separator, text = declared[1], text[declared.end() :]
     else:
         sample = [line[0] for line in itertools.islice(re.finditer(r".+", text), _SAMPLE_LINES)]
@@ -58,7 +62,8 @@ def _read_lines(path: Path, text: str) -> tuple[list[Line], str, list[str]]:
     try:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
         for cells in reader:
-            if any(trimmed := [cell.strip() for cell in cells]):
+            trimmed = [cell.strip() for cell in cells]
+            if any(trimmed):
                 lines.append(Line(number, trimmed))
             if reader.line_num > number and not doubts and _joins_rows(cells, separator):
                 doubts.append(

@@ -36,6 +36,7 @@ def has_values(line: Line) -> bool:
 def find_header(lines: list[Line]) -> int:
     """A title is narrower than the table. Of the wide rows without values, the fullest holds the names."""
     sample = lines[:SAMPLE_ROWS]
+    # The median of the sample's second half, where no title is.
     width = sorted(line.filled for line in sample[len(sample) // 2 :])[len(sample) // 4]
     wide = [at for at, line in enumerate(lines[:MOST_TITLE_ROWS]) if line.filled > width / 2 or _is_indexed(line)]
     if not wide:
@@ -45,7 +46,8 @@ def find_header(lines: list[Line]) -> int:
         line, rival = lines[at], lines[best]
         if any(is_file_name(cell) or columns.is_number(cell) for cell in line.cells):
             continue
-        is_fuller = line.filled > rival.filled + _is_indexed(rival)
+        rival_width = rival.filled + 1 if _is_indexed(rival) else rival.filled
+        is_fuller = line.filled > rival_width
         starts_block = line.number > lines[at - 1].number + 1 and not has_values(line)
         known, rival_known = _has_known_name(line), _has_known_name(rival)
         if (is_fuller and (known or not rival_known)) or (starts_block and known and not rival_known):
@@ -66,12 +68,14 @@ def check_header(path: Path, header: Line, body: list[Line]) -> list[str]:
     remedy = "Put a row with a name for every column above the cases."
     fits = _fits_among_cases(header, body[:SAMPLE_ROWS])
     names = list(filter(None, header.cells))
-    if _is_twin_of_case(header, body[0]) or (fits and len(set(names)) < len(names)):
+    if _resembles_first_case(header, body[0]) or (fits and len(set(names)) < len(names)):
         raise DataError(f"{finding} {remedy}")
     return [f"{finding} It is taken as the names, and so is in no split. {remedy}"] if fits else []
 
 
-def _is_twin_of_case(header: Line, first: Line) -> bool:
+def _resembles_first_case(header: Line, first: Line) -> bool:
+    """Whether a name is a file like the one below it, or differs from the value below it only in its digits."""
+
     def is_alike(name: str, value: str) -> bool:
         shape = re.sub(r"\d", "0", name)
         return "0" in shape and shape == re.sub(r"\d", "0", value)

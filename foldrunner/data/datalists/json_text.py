@@ -17,7 +17,7 @@ from foldrunner.data.names import quoted
 from foldrunner.errors import DataError
 
 MAX_NESTING = 100
-_PIECE = 2**20
+_PIECE = 2**20  # characters that are measured at a time, which keeps the arrays small
 
 
 def looks_like_json(text: str) -> bool:
@@ -44,6 +44,7 @@ def parse_json(path: Path, text: str) -> Any:
 
 
 def _refuse_past_limits(path: Path, text: str) -> None:
+    """Finds the depth and the length of each list by counting brackets and commas, in arrays for speed."""
     depth = 0
     items: Counter[int] = Counter()  # in the list or object that is open at each depth
     for marks in _punctuation(text):
@@ -53,6 +54,7 @@ def _refuse_past_limits(path: Path, text: str) -> None:
             raise DataError(f"{path} is nested over {MAX_NESTING} levels deep, so it is not a list of cases.")
         starts_item = opens | (marks == ord(","))
         for level in range(max(depths.min(), 1), depths.max() + 1):
+            # Each opening bracket starts a new count, and each comma at this level adds to the current one.
             sizes = np.bincount(np.cumsum(opens[starts_item & (depths == level)]), minlength=1)
             sizes[0] += items[level]  # the one that an earlier piece left open
             reading.refuse_many(path, sizes.max())
@@ -62,7 +64,7 @@ def _refuse_past_limits(path: Path, text: str) -> None:
 
 def _punctuation(text: str) -> Iterator[NDArray[np.uint8]]:
     """The brackets and commas outside of strings, a piece at a time."""
-    text = text.replace("\\\\", "").replace('\\"', "")
+    text = text.replace("\\\\", "").replace('\\"', "")  # so that every quotation mark left opens or closes a string
     quotes = 0
     for start in range(0, len(text), _PIECE):
         piece = np.frombuffer(text[start : start + _PIECE].encode(), np.uint8)

@@ -1,4 +1,4 @@
-"""A data list, whatever file it came from."""
+"""A data list in the one form that every reader gives, so that other code need not know the file's format."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ Row = dict[str, Any]
 
 
 class Line(NamedTuple):
+    """A row of a table, with the number under which the user finds it."""
+
     number: int
     cells: list[str]
 

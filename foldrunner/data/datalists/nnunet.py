@@ -50,7 +50,8 @@ def _found_cases(path: Path, document: dict[str, Any]) -> list[Row]:
     images: dict[str, list[str]] = {}
     for file in sorted(folder.glob("*")):
         if file.name.endswith(ending) and not file.name.startswith("."):
-            if not (parts := re.fullmatch(r"(.+)_[0-9]{4}", file.name.removesuffix(ending))):
+            parts = re.fullmatch(r"(.+)_[0-9]{4}", file.name.removesuffix(ending))
+            if not parts:
                 raise DataError(f"{file} has no channel number. nnU-Net's images are named as in case_0000{ending}.")
             images.setdefault(parts[1], []).append(f"imagesTr/{file.name}")
     if not images:
@@ -90,7 +91,8 @@ def _listed_cases(path: Path, entries: Any) -> list[Row]:
 def _splits_file(path: Path) -> Path | None:
     folder = path.absolute().parent
     places = [folder]
-    if preprocessed := os.environ.get("nnUNet_preprocessed"):  # noqa: SIM112
+    preprocessed = os.environ.get("nnUNet_preprocessed")  # noqa: SIM112
+    if preprocessed:  # where nnU-Net itself writes its splits
         places.insert(0, Path(preprocessed, folder.name))
     for place in places:
         if (place / "splits_final.json").is_file():

@@ -1,4 +1,7 @@
-"""Relative paths start at the list's folder, as in MONAI's `load_decathlon_datalist`, or at its data root."""
+"""Resolves the paths in a data list, and gives advice when its images are not where they lead.
+
+Relative paths start at the list's folder, as in MONAI's `load_decathlon_datalist`, or at its data root.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from typing import Any
 from foldrunner.data.datalists.model import DataList, Row
 from foldrunner.data.names import is_file_name, is_id_name, quoted
 
+# Few, as each look at a network disk is slow.
 _PROBED_CASES = 5
 _PROBED_FOLDERS = 100
 
@@ -29,7 +33,8 @@ def resolved_rows(datalist: DataList) -> list[Row]:
         path = os.path.normpath(os.path.join(folder, value))
         if key == "image" or (key == "label" and is_file_name(value)):
             return path
-        return path if os.path.exists(path) and (is_file_name(value) or not is_id_name(key)) else value
+        may_be_path = is_file_name(value) or not is_id_name(key)
+        return path if may_be_path and os.path.exists(path) else value
 
     return [{key: resolve(key, value) for key, value in row.items()} for row in datalist.rows]
 

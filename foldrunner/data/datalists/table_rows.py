@@ -1,4 +1,7 @@
-"""From lines of cells to cases: names the columns, and refuses rows that are not cases."""
+"""From lines of cells to cases: names the columns, and refuses rows that are not cases.
+
+A row of units or totals would otherwise be trained on like any other.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +63,7 @@ def _two_way_numbers(
         case = columns.maybe_thousands(cells)
         if case is not None and not isinstance(values[position][case], str):
             doubtful[position] = case
-    if not marks and separator == ";":
+    if not marks and separator == ";":  # semicolons go with decimal commas
         marks = {","}
     for position, case in doubtful.items():
         text = body[case].cell(position)
@@ -84,7 +87,7 @@ def _column_names(path: Path, header: Line, body: list[Line]) -> dict[int, str]:
                     f"{path}, row {stray.number} has {quoted(stray.cells[position])} in column {position + 1}, which "
                     f"has no name in row {header.number}. Name the column, or quote a value that holds the separator."
                 )
-            names[position] = "index"
+            names[position] = "index"  # pandas and R save theirs without a name
     name, count = Counter(names.values()).most_common(1)[0]
     if count > 1:
         raise DataError(f"{path}, row {header.number} has {count} columns called {quoted(name)}. Rename or remove one.")
@@ -110,9 +113,10 @@ def _refuse_other_rows(path: Path, header: Line, body: list[Line], ragged: bool)
 
 def _is_units(first: Line, others: list[Line]) -> bool:
     """Words, or nothing, above every column of numbers."""
-    above_numbers = [
-        cell
-        for position, cell in enumerate(first.cells)
-        if len(others) > 1 and all(columns.is_number(line.cell(position)) for line in others)
-    ]
+    if len(others) < 2:  # too few to tell what a column holds
+        return False
+    above_numbers = []
+    for position, cell in enumerate(first.cells):
+        if all(columns.is_number(line.cell(position)) for line in others):
+            above_numbers.append(cell)
     return not has_values(first) and not all(map(columns.is_missing, above_numbers))

@@ -26,8 +26,11 @@ def read_workbook(path: Path, content: bytes) -> DataList:
     sheets = _sheets(path, content)
     if not sheets:
         raise DataError(f"{path} is empty. Export the list again.")
-    wide = [name for name, lines in sheets.items() if sum(line.filled > 1 for line in lines) > 1] or list(sheets)
-    likely = [name for name in wide if header.has_known_header(sheets[name])] or wide
+    # Sheets of notes are passed over: first those without a table, then those whose column names say nothing.
+    tables = [name for name, lines in sheets.items() if sum(line.filled > 1 for line in lines) > 1]
+    candidates = tables or list(sheets)
+    with_known_names = [name for name in candidates if header.has_known_header(sheets[name])]
+    likely = with_known_names or candidates
     table = table_rows.read_table(path, sheets[likely[0]], None)
     if len(likely) == 1:
         return table
@@ -59,7 +62,8 @@ def _lines(sheet: Any) -> list[Line]:
     sheet.reset_dimensions()  # some programs state a size that would cut rows off
     lines = []
     for number, row in enumerate(itertools.islice(sheet.iter_rows(), _SHEET_ROWS), 1):
-        if any(cells := [_text(cell) for cell in row]):
+        cells = [_text(cell) for cell in row]
+        if any(cells):
             lines.append(Line(number, cells))
     return lines
 
