@@ -27,6 +27,10 @@ class Work:
     note: str | None = None  # on what happens to earlier trials unasked
     reread: list[TrialState] = field(default_factory=list)  # with new results, which are yet to be stored
 
+    @property
+    def all_jobs(self) -> list[Job]:
+        return [self.prepare, *self.jobs] if self.prepare else self.jobs
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -39,7 +39,7 @@ class LocalRunner:
             launcher.manifest = work.manifest
             for state in work.kept:
                 scheduler.learn(state.trial.config.id, state.result)
-            scheduler.submit([work.prepare, *work.jobs] if work.prepare else work.jobs)
+            scheduler.submit(work.all_jobs)
 
         def take_more() -> None:
             while further := more():

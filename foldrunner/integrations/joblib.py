@@ -33,7 +33,7 @@ from foldrunner.integrations.call_io import TrialFailed, failure_of, returned_va
 from foldrunner.options.declaring import declared_in, refuse_unknown
 from foldrunner.options.run_options import Options, Policy, Splitting
 from foldrunner.plan.build import Plan, make_plan
-from foldrunner.session.session import open_session, refuse_recursion
+from foldrunner.session.session import check_out, open_session, refuse_recursion
 from foldrunner.session.source import Source
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Result, TrialRef
@@ -76,11 +76,11 @@ def _checked_settings(
     initargs: Iterable[Any] = (),
     **options: Any,
 ) -> _Settings:
-    for name in sorted(options.keys() & _WITHOUT_MEANING.keys()):
-        raise ArgumentError(f"The joblib backend takes no {name}: {_WITHOUT_MEANING[name]}.")
+    for name, reason in _WITHOUT_MEANING.items():
+        if name in options:
+            raise ArgumentError(f"The joblib backend takes no {name}: {reason}.")
     refuse_unknown(options, _OPTION_NAMES)
-    if out is not None and not isinstance(out, (str, os.PathLike)):
-        raise ArgumentError(f"out={out!r} must be the path of a folder.")
+    check_out(out or None)
     if initializer is not None and not callable(initializer):
         raise ArgumentError(f"initializer={initializer!r} must be a function.")
     if initializer is not None and not isinstance(initargs, Iterable):

@@ -38,7 +38,8 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
             result, status="ram_oom", error="the system ran out of host memory and killed one of its processes"
         )
     usage = attempt.usage
-    peak_gpu = max(filter(None, [usage.peak_gpu, *(own.peak_reserved if own else ())]), default=None)
+    peaks_by_own_account = own.peak_reserved if own else []
+    peak_gpu = max(filter(None, [usage.peak_gpu, *peaks_by_own_account]), default=None)
     peak_ram = usage.peak_ram
     if result.resident_peak:
         high_water, mapped_files = result.resident_peak

@@ -12,7 +12,7 @@ from foldrunner.capture import sources
 from foldrunner.options.run_options import Options
 from foldrunner.plan.command import substitute
 from foldrunner.scheduler.attempt import Attempt
-from foldrunner.scheduler.environment import base_environment, attempt_variables
+from foldrunner.scheduler.environment import attempt_variables, base_environment
 from foldrunner.scheduler.gpu_pool import Grant
 from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.process_pool import ProcessPool, Setting
@@ -49,9 +49,11 @@ class Launcher:
     def start(self, job: Job, grant: Grant | None, port: int, setting: Setting) -> Attempt:
         trial = self.folder.trial(job.trial.id)
         if job.attempt > 1:
-            left_over = trial.work if job.start_empty else trial.metrics_file
-            if job.start_empty or self.manifest.task.kind == "command":
-                trial.set_aside(left_over, trial.attempt(job.attempt - 1))
+            earlier = trial.attempt(job.attempt - 1)
+            if job.start_empty:
+                trial.set_aside(trial.work, earlier)
+            elif self.manifest.task.kind == "command":  # its metrics.json would pass for this attempt's
+                trial.set_aside(trial.metrics_file, earlier)
         budget = grant.budget if grant else None
         timeline = Timeline(
             gpu_budget=budget,
@@ -115,7 +117,11 @@ class Launcher:
 
 
 def _restart_limits(timeline: Timeline, grant: Grant | None) -> dict[str, int]:
-    free = min(filter(None, (grant.before[card.uuid].free for card in grant.cards)), default=None) if grant else None
-    gpu = timeline.gpu_budget or free
-    limits = {"gpu": gpu, "reserved": gpu and allocator_cap(gpu), "ram": timeline.ram_budget or timeline.ram_capacity}
-    return {name: limit for name, limit in limits.items() if limit}
+    """What a trial must stay under: its budgets, or else what was free at its start."""
+    gpu = timeline.gpu_budget
+    if grant and not gpu:
+        gpu = min(filter(None, (grant.before[card.uuid].free for card in grant.cards)), default=None)
+    limits = {"gpu": gpu, "reserved": allocator_cap(gpu)} if gpu else {}
+    if ram := timeline.ram_budget or timeline.ram_capacity:
+        limits["ram"] = ram
+    return limits

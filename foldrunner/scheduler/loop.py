@@ -1,4 +1,7 @@
-"""The scheduler: starts attempts while there is room, and records each as it ends."""
+"""The scheduler: starts attempts while there is room, and records each as it ends.
+
+One thread makes every decision. The watches and the supervisors only wake it, or leave it a notice.
+"""
 
 from __future__ import annotations
 
@@ -224,11 +227,12 @@ class Scheduler:
 
     def _fill(self) -> None:
         self._waiting_for = None
-        most = self._options.n_jobs or (None if self._pool else 1)
+        most = self._most_at_once()
         no_room: set[int | None] = set()
         if self._pool:
             self._pool.note_usage({one.tree.root: one.usage.gpu_by_own_account for one in self._running})
-        for config in [PREPARE.config.id] if self._prepare else list(self._queues):
+        configs = [PREPARE.config.id] if self._prepare else list(self._queues)
+        for config in configs:
             while config in self._queues:
                 if self.stopped or len(self._running) == most:
                     return
@@ -240,15 +244,19 @@ class Scheduler:
                         return
                     no_room.add(guess)
 
+    def _most_at_once(self) -> int | None:
+        """`None` where the room on the cards decides."""
+        if self._options.n_jobs:
+            return self._options.n_jobs
+        return None if self._pool else 1
+
     def _is_being_measured(self, config: str) -> bool:
         unknown = self._auto_budget is not None and not self._auto_budget.knows(config)
         return unknown and any(attempt.job.trial.config.id == config for attempt in self._running)
 
     def _try_to_start(self, config: str, guess: int | None) -> bool:
         pool, grant = self._pool, None
-        at_once = min(self._at_once, self._options.n_jobs or (self._at_once if pool else 1))
-        if self._prepare:
-            at_once = 1
+        at_once = 1 if self._prepare else min(self._at_once, self._most_at_once() or self._at_once)
         try:
             if pool:
                 budgets = pool.same_budget(guess) if self._auto_budget else pool.fixed_budgets
@@ -338,7 +346,8 @@ class Scheduler:
         self._observer.ended(job.trial, attempt.folder, result, again)
 
     def _fail(self, reason: str) -> None:
-        self.fatal = self.fatal or not self.stopped
+        if not self.stopped:  # else the failure may be of the stop itself
+            self.fatal = True
         self.stop(reason)
 
     def _record(self, attempt: Attempt, result: Result) -> Result:

@@ -1,4 +1,7 @@
-"""Three ways to a fresh process: start one, take one that was started early, or fork a fork server."""
+"""Three ways to a fresh process: start one, take one that was started early, or ask a fork server.
+
+The last two hide the seconds that importing torch takes. No process ever runs two attempts.
+"""
 
 from __future__ import annotations
 
@@ -115,7 +118,9 @@ class ProcessPool:
         for standby in self._standbys[most:]:
             self._dismiss(standby)
         lacking = Counter(self._expected) - Counter(standby.setting for standby in self._standbys)
-        for setting in [] if self.forks else list(lacking.elements())[: most - len(self._standbys)]:
+        if self.forks:
+            return
+        for setting in list(lacking.elements())[: most - len(self._standbys)]:
             with contextlib.suppress(OSError):  # the attempt will start the usual way, and report what fails
                 log = new_standby_log(run)
                 tree = start_tree(

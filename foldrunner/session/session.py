@@ -47,6 +47,11 @@ def refuse_recursion() -> None:
         )
 
 
+def check_out(out: object) -> None:
+    if out is not None and not (isinstance(out, (str, os.PathLike)) and os.fspath(out)):
+        raise ArgumentError(f"{spell('out', out)} must be the path of a folder.")
+
+
 @contextlib.contextmanager
 def open_session(
     out: str | os.PathLike[str] | None,
@@ -66,8 +71,7 @@ def open_session(
         continues: The caller let go of it after earlier batches, and now adds to them.
     """
     refuse_recursion()
-    if out is not None and not (isinstance(out, (str, os.PathLike)) and os.fspath(out)):
-        raise ArgumentError(f"out={out!r} must be the path of a folder.")
+    check_out(out)
     with open_runner(executor, options) as runner:
         folder = RunFolder.new_under(Path("runs")) if out is None else RunFolder(out)
         with folder.writing(beside_others=beside_others) as lock:
@@ -162,7 +166,8 @@ class Session:
         """Go on with the task and data that the folder holds."""
         self._take_turn()
         old = self.folder.manifest()
-        for needed in (old.task.cwd, *([] if old.task.kind == "command" else [old.task.python])):
+        needs = [old.task.cwd] if old.task.kind == "command" else [old.task.cwd, old.task.python]
+        for needed in needs:
             if not os.path.exists(needed):
                 raise FolderError(f"The run used {needed}, which is not there now. Make the same call again to resume.")
         for file, digest in old.task.script.items():
@@ -171,9 +176,8 @@ class Session:
         new = replace(
             old, configs=[config for config in old.configs if config.requested], options=asdict(self._options)
         )
-        code, prepare_code = (
-            sources.refreshed(self.folder.code(name)) if name else {} for name in (old.code, old.prepare_code)
-        )
+        code = sources.refreshed(self.folder.code(old.code))
+        prepare_code = sources.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
         return self._execute(self._store(self._find_work(old, new, code, prepare_code)), None)
 
     def conclude(self) -> Run:
@@ -264,7 +268,7 @@ class Session:
     def _store(self, work: Work, plan: Plan | None = None) -> Work:
         folder = self.folder
         if self._lock.supported:  # else they may belong to a run that is alive
-            clear_the_way(folder, filter(None, [work.prepare, *work.jobs]))
+            clear_the_way(folder, work.all_jobs)
         try:
             if plan:
                 self._store_plan(plan, work)

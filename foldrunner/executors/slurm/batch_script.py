@@ -55,7 +55,9 @@ def warning_seconds(settings: Slurm) -> int:
     if given := warning_lead(given_options(settings).get("signal", "")):
         return given
     limit = _minutes(settings)
-    return 120 if limit is None else min(300, max(20, limit * 6))
+    if limit is None:
+        return 120
+    return min(300, max(20, limit * 6))  # a tenth of the limit
 
 
 def _gpus_per_trial(options: Options) -> int:
@@ -112,13 +114,17 @@ def _cpus_per_job(settings: Slurm, options: Options, at_once: int) -> int | None
 
 def trials_at_once(settings: Slurm, options: Options, trials: int) -> int:
     """The most that one job runs side by side. Its cards decide how many really do."""
-    gpus, most = _gpus_per_trial(options), min(trials, settings.trials_per_job, options.n_jobs or trials)
-    if gpus and options.gpu_memory is None:
-        most = min(most, (_gpus_given(given_options(settings)) or gpus) // gpus)
-    elif gpus and str(options.gpu_memory).endswith("%"):
-        cards = _gpus_given(given_options(settings)) or gpus
-        most = min(most, int(100 / float(str(options.gpu_memory)[:-1])) * cards // gpus)
-    return max(1, most) if gpus else 1
+    gpus = _gpus_per_trial(options)
+    if not gpus:
+        return 1
+    most = min(trials, settings.trials_per_job, options.n_jobs or trials)
+    cards = _gpus_given(given_options(settings)) or gpus
+    if options.gpu_memory is None:
+        most = min(most, cards // gpus)
+    elif str(options.gpu_memory).endswith("%"):
+        per_card = int(100 / float(str(options.gpu_memory).removesuffix("%")))
+        most = min(most, per_card * cards // gpus)
+    return max(1, most)
 
 
 def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
@@ -143,10 +149,10 @@ def batch_script(
     asked: dict[str, Any], setup: Sequence[str], cwd: str, argv: Sequence[str], array: str, after: Sequence[str]
 ) -> str:
     """`after`: the jobs that must have ended first. Not `afterok`, which would leave this one pending for ever."""
-    conditions = [asked.get("dependency"), after and f"afterany:{':'.join(after)}"]
     directives = asked | {"array": array}
-    if any(conditions):
-        directives["dependency"] = ",".join(map(str, filter(None, conditions)))
+    if after:
+        conditions = [str(asked["dependency"])] if asked.get("dependency") else []
+        directives["dependency"] = ",".join([*conditions, f"afterany:{':'.join(after)}"])
     lines = [f"trap '' {WARNING_SIGNAL}", f"cd {shlex.quote(cwd)} || exit"]
     if setup:
         lines += [f"trap {shlex.quote(_ON_FAILURE)} ERR", *setup]

@@ -19,6 +19,7 @@ from foldrunner.executors.slurm.submissions import Ending, Stop, SubmissionFolde
 from foldrunner.executors.slurm.tasks import LATE_FILES_SECONDS, tasks_of
 from foldrunner.observers.terminal.progress import Progress
 from foldrunner.options.run_options import Options
+from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
 from foldrunner.results.publishing import publish_results
 from foldrunner.results.view import RunView
@@ -135,7 +136,7 @@ class _Task:
             return Ending("cancelled", "its SLURM job has finished")
         if self._terminated is not None:
             return None
-        stopped = self._scheduler and self._scheduler.stopped
+        stopped = self._scheduler.stopped if self._scheduler else None
         if stopped != _WARNED:
             return Ending("cancelled", stopped or "its SLURM job stopped")
         return self._out_of_requeues() if self._own.restarts >= requeues else self._requeue()
@@ -180,7 +181,7 @@ class _Task:
         if pool is None and self._options.gpus is None:
             self._folder.notices.append(
                 "A job asked SLURM for a GPU, but found no NVIDIA card on its node, so its trials ran on the CPU. "
-                "Pass gpus=0 to ask for none, or gpus=1 to make this an error."
+                f"Pass {spell('gpus', 0)} to ask for none, or {spell('gpus', 1)} to make this an error."
             )
         return pool
 
@@ -228,7 +229,8 @@ class _Task:
         return Ending(
             "timeout",
             f"its SLURM job {self._own.id} reached its time limit or was preempted after "
-            f"{plural(self._record.max_requeues, 'requeue')}. Resume, with more time or a higher max_requeues",
+            f"{plural(self._record.max_requeues, 'requeue')}. "
+            f"Resume, with more {spell('time')} or a higher {spell('max_requeues')}",
         )
 
     def _requeue(self) -> Ending | None:

@@ -198,7 +198,8 @@ def accounted_states(jobs: Collection[str], cluster: str | None) -> dict[str, st
 
 def cancel(jobs: Collection[str], cluster: str | None, *, only_pending: bool = False) -> None:
     if jobs:
-        _call("scancel", "--quiet", *["--state=PENDING"] * only_pending, *jobs, cluster=cluster)
+        states = ["--state=PENDING"] if only_pending else []
+        _call("scancel", "--quiet", *states, *jobs, cluster=cluster)
 
 
 def requeue(task: str) -> None:

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from foldrunner.errors import FolderError, SlurmError
 from foldrunner.executors.base import MoreWork, Outcome, Work
@@ -28,6 +29,7 @@ from foldrunner.system.interpreter import python_running
 from foldrunner.system.locks import FileLock
 
 _ENTRY = "foldrunner.executors.slurm.entry"
+_Item = TypeVar("_Item")
 
 
 @contextlib.contextmanager
@@ -88,7 +90,8 @@ class SlurmRunner:
             return
         number, live = tasks.submissions.next_number(), tasks.live()
         record = self._divide(work)
-        if {trial for task in live for trial in task.trials} & {trial for task in record.tasks for trial in task}:
+        taken = {trial for task in live for trial in task.trials}
+        if any(job.trial.id in taken for job in work.all_jobs):
             raise FolderError(f"Another call has just submitted to {folder.path}. Make this one again to attach.")
         arrays = _Arrays(self, folder, work, record, number, live)
         if self.settings.dry_run:
@@ -107,23 +110,29 @@ class SlurmRunner:
     def _divide(self, work: Work) -> Submission:
         cluster = batch_script.cluster_of(self.settings)
         site = programs.site(cluster)
-        size, largest = self.settings.trials_per_job, site.largest_array
-        first = [[work.prepare]] if work.prepare else []
-        tasks = first + [work.jobs[at : at + size] for at in range(0, len(work.jobs), size)]
-        numbers = list(range(len(first), len(tasks)))
+        tasks = _in_pieces(work.jobs, self.settings.trials_per_job)
+        if work.prepare:  # in an array of its own, for which the others wait
+            tasks.insert(0, [work.prepare])
+            arrays = [[0], *_in_pieces(list(range(1, len(tasks))), site.largest_array)]
+        else:
+            arrays = _in_pieces(list(range(len(tasks))), site.largest_array)
         return Submission(
             token=os.urandom(6).hex(),
             user=programs.own_user(),
             cluster=cluster,
             site=site.name,
             tasks=[{job.trial.id: stored_job(job) for job in jobs} for jobs in tasks],
-            arrays=[[0]] * len(first) + [numbers[at : at + largest] for at in range(0, len(numbers), largest)],
+            arrays=arrays,
             trials_at_once=batch_script.trials_at_once(self.settings, self.options, len(work.jobs)),
             max_requeues=self.settings.max_requeues,
             warning_seconds=batch_script.warning_seconds(self.settings),
             code=work.manifest.code,
             payloads=payloads_of(work.manifest),
         )
+
+
+def _in_pieces(items: list[_Item], size: int) -> list[list[_Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _how_to_follow(folder: RunFolder) -> str:

@@ -75,11 +75,13 @@ def _other_options(given: object, argument: str) -> dict[str, str | bool]:
         for own, instead in _OWN_OPTIONS.items():
             if own.startswith(name):  # sbatch accepts abbreviations
                 raise ArgumentError(f"sbatch cannot set {own!r}: {instead}.")
-        if value is not None and value is not False:
-            options[name] = value is True or _text(value, f"sbatch[{key!r}]")
+        if value is True:
+            options[name] = True
+        elif value is not None and value is not False:
+            options[name] = _text(value, f"sbatch[{key!r}]")
     if "signal" in options and not programs.warning_lead(str(options["signal"])):
         raise ArgumentError(
-            f"sbatch['signal'] must be 'B:{programs.WARNING_SIGNAL}@SECONDS': that is how a job hears of its time limit."
+            f"sbatch['signal'] must be 'B:{programs.WARNING_SIGNAL}@SECONDS': by that a job hears of its time limit."
         )
     if "," in str(options.get("clusters", "")) or options.get("clusters") == "all":
         raise ArgumentError("sbatch['clusters'] must name one cluster, since a run's jobs depend on each other.")

@@ -15,7 +15,7 @@ from foldrunner.executors.slurm.tasks import Task, tasks_of
 from foldrunner.options.units import plural
 from foldrunner.scheduler.events import Observer, Running
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import PREPARE, TrialRef
+from foldrunner.store.records import TrialRef
 from foldrunner.store.states import TrialState, read_states
 
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.2, 2.0
@@ -41,10 +41,8 @@ class Follower:
     def expect(self, work: Work) -> None:
         self._manifest, self._has_new_work = work.manifest, True
         attached = [state.trial for state in work.kept if state.status == "pending"]
-        for trial in [job.trial for job in work.jobs] + attached:
+        for trial in [job.trial for job in work.all_jobs] + attached:
             self._open[trial.id] = trial
-        if work.prepare:
-            self._open[PREPARE.id] = PREPARE
         if attached:
             self._observer.remark(f"Attached to {plural(len(attached), 'trial')} that SLURM already has.")
 

@@ -14,6 +14,7 @@ from ignite.handlers import Checkpoint
 from ignite.metrics import Metric
 
 from foldrunner.errors import ArgumentError, FoldrunnerError
+from foldrunner.options.spelling import spell
 from foldrunner.worker.generators import set_state, state_of
 from foldrunner.worker.held_generators import Held, generators_in
 
@@ -72,7 +73,7 @@ class EngineState:
         if differing := sorted((saved["parts"].keys() - self._parts.keys()) | (self._required - saved["parts"].keys())):
             raise FoldrunnerError(
                 f"The checkpoint is from an engine with other parts: {', '.join(differing)}. "
-                "Run the trial again from its start, with rerun=."
+                f"Run the trial again from its start, with {spell('rerun')}."
             )
         for name, state in saved["parts"].items():
             self._restore_part(name, state)
