@@ -82,7 +82,7 @@ def test_an_error_in_the_users_own_function_keeps_its_frames(project):
     ("call", "body", "frame", "message"),
     [
         ("run_folds('broken:train', cv=3)", "pass", "import torchh", "No module named 'torchh'"),
-        ("run_folds(train, cv=3)", "trial.report(1, loss=[1, 2])", "loss=[1, 2]", "must be one number"),
+        ("run_folds(train, cv=3)", "trial.report(loss=0.5)", "loss=0.5", "takes the step"),
     ],
 )
 def test_inside_trials_the_users_line_is_shown_once(project, call, body, frame, message):
