@@ -9,7 +9,7 @@ from typing import Protocol
 from foldrunner.scheduler.events import Observer
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Code, Manifest
+from foldrunner.store.records import Code, Manifest, TrialRef
 from foldrunner.store.states import TrialState
 from foldrunner.system.locks import FileLock
 
@@ -26,6 +26,11 @@ class Work:
     prepare: Job | None = None  # to be done before any job
     note: str | None = None  # on what happens to earlier trials unasked
     reread: list[TrialState] = field(default_factory=list)  # with new results, which are yet to be stored
+
+    @property
+    def to_run(self) -> list[TrialRef]:
+        """With those that a queue has already."""
+        return [job.trial for job in self.jobs] + [state.trial for state in self.kept if state.status == "pending"]
 
     @property
     def all_jobs(self) -> list[Job]:

@@ -80,7 +80,7 @@ def _checked_settings(
         if name in options:
             raise ArgumentError(f"The joblib backend takes no {name}: {reason}.")
     refuse_unknown(options, _OPTION_NAMES)
-    check_out(out or None)
+    check_out(os.curdir if out == "" else out)
     if initializer is not None and not callable(initializer):
         raise ArgumentError(f"initializer={initializer!r} must be a function.")
     if initializer is not None and not isinstance(initargs, Iterable):

@@ -12,7 +12,7 @@ from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.command_metrics import command_result
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.log_tail import last_lines
-from foldrunner.store.records import Code, Result
+from foldrunner.store.records import FAILED, Code, Result
 from foldrunner.system.host_memory import kills_by_the_system
 from foldrunner.system.processes import Exit, signal_name
 from foldrunner.worker.checkpoints import Restart
@@ -46,7 +46,9 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
         peak_ram = max(peak_ram or 0, high_water - max(mapped_files, usage.peak_mapped_files))
     error = result.error
     if error and result.status == "error" and not result.patterns:
-        error = with_remedy(error, "\n".join(last_lines(attempt.folder.log, 12)))
+        error = with_remedy(error, "\n".join(_ends_of_logs(attempt.folder, 12)))
+    if result.status in FAILED and not result.patterns:
+        _append_rank_logs(attempt.folder)
     if result.status == "gpu_oom" and not attempt.stopped and attempt.spec.gpu_budget:
         error = f"{error} [peak {format_size(peak_gpu)}, budget {format_size(attempt.spec.gpu_budget)}]"
     return replace(
@@ -87,8 +89,7 @@ def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
             return Result("crashed", error="it exited after a SIGTERM, so its numbers may be of unfinished training")
         return command_result(attempt.folder, attempt.spec.task.patterns)
 
-    _append_rank_logs(attempt.folder)
-    tail = last_lines(attempt.folder.log, 200 if is_command else 20)
+    tail = _ends_of_logs(attempt.folder, 200 if is_command else 20)
     if name := signal_name(ended.returncode or 0):
         hint = f" ({_SIGNAL_HINTS[name]})" if name in _SIGNAL_HINTS else ""
         result = Result("crashed", error=f"it was killed by {name}{hint}")
@@ -103,8 +104,12 @@ def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
     return result
 
 
+def _ends_of_logs(folder: AttemptFolder, count: int) -> list[str]:
+    return [line for log in (*folder.rank_logs(), folder.log) for line in last_lines(log, count)]
+
+
 def _append_rank_logs(folder: AttemptFolder) -> None:
-    """After a failure, since its cause may be in any of them."""
+    """For the reader of a failure, whose cause may be in any of them."""
     for log in folder.rank_logs():
         with contextlib.suppress(OSError), open(folder.log, "a", encoding="utf-8") as file:
             print(f"The end of {log.name}:", *last_lines(log, 50), sep="\n", file=file)

@@ -341,7 +341,7 @@ class Scheduler:
             self._prepare = None
             if result.status in FAILED:
                 self._fail(f"prepare failed: {result.error}")
-        elif result.status in FAILED and self._options.fail_fast:
+        elif result.status in FAILED and self._options.fail_fast and job.trial.id not in self._dropped:
             self._fail(f"fail_fast stopped the run when {job.trial.id} failed")
         self._observer.ended(job.trial, attempt.folder, result, again)
 

@@ -153,13 +153,11 @@ class Session:
         return self._outcome
 
     def _announce(self, work: Work, observer: Observer) -> Work:
-        if work.note:
-            observer.remark(work.note)
         if work.prepare:
             self._under_way.trials.add(PREPARE.id)
-        in_a_queue = [state.trial for state in work.kept if state.status == "pending"]
-        settled = [state for state in work.kept if state.status != "pending"]
-        observer.planned(work.manifest, [job.trial for job in work.jobs] + in_a_queue, settled)
+        observer.planned(work.manifest, work.to_run, [state for state in work.kept if state.status != "pending"])
+        if work.note:
+            observer.remark(work.note)
         return work
 
     def resume(self) -> Outcome:
@@ -245,6 +243,8 @@ class Session:
             old = replace(old, splits=new.splits)
         if old:
             refuse_other_identity(self.folder, old, new, plan.cases)
+        if old and self._under_way.trials and (old.task.payload, old.task.argv) != (new.task.payload, new.task.argv):
+            raise TaskError("A further plan has another task, which the trials that wait would then run.")
         prepare_code = plan.prepare.code if plan.prepare else {}
         return self._store(self._find_work(old, new, plan.task.code | prepare_code, prepare_code), plan)
 
@@ -275,7 +275,7 @@ class Session:
             prepare_code = folder.write_code(work.prepare_code) if work.manifest.prepare else None
             self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
             folder.write_manifest(self._manifest)
-            folder.want_again(job.trial.id for job in work.jobs)
+            folder.want_again(trial.id for trial in work.to_run)
             store_reread(folder, work.reread, work.code)
         except OSError as error:
             raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
@@ -292,9 +292,11 @@ class Session:
         for job in work.jobs:
             if job.trial.id in plan.inputs:
                 folder.trial(job.trial.id).write_input(plan.inputs[job.trial.id])
-        if self._has_stored or not (plan.data and plan.cases and plan.task.data_payload):
+        if not (plan.data and plan.cases and plan.task.data_payload):
             return
         folder.write_payload(plan.data.payload, plan.task.data_payload)
+        if self._has_stored:  # every plan of a run has the same splits
+            return
         for split in plan.splits:
             assert split.train is not None and split.val is not None
             info, sides = split.info(plan.seed), {"train": split.train.tolist(), "val": split.val.tolist()}

@@ -27,7 +27,7 @@ class Source:
         raise NotImplementedError
 
     def ended(self, trial: TrialRef, result: Result) -> None:
-        """Once for each trial that it gave: after its last attempt, or at once if an earlier result stands."""
+        """For each trial that it gave: after its last attempt, or at once if an earlier result stands."""
 
     def to_drop(self) -> Collection[str]:
         """The ids of trials that it no longer wants. They end as `cancelled`, whether they run or wait."""

@@ -183,7 +183,7 @@ class RunFolder:
     def dropped(self) -> set[str]:
         try:
             return set(os.listdir(self._dropped))
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError:  # mostly there is no such folder, and after a passing fault the next look will do
             return set()
 
     def drop(self, trial_ids: Iterable[str]) -> None:

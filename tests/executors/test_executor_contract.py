@@ -142,6 +142,21 @@ def test_a_source_adds_trials_after_seeing_results(executor):
     assert load_run("run").trials()["attempts"].tolist() == [1, 1, 1]
 
 
+def test_a_run_that_is_stopped_asks_its_source_for_no_more(executor):
+    class Stubborn(Toy):
+        def ended(self, trial, result):
+            super().ended(trial, result)
+            if result.status == "cancelled":
+                self.waiting.append([len(self.heard) + 10])
+
+    def train(trial):
+        return 1 / (trial.params["scale"] - 1)
+
+    with session_on(executor, n_jobs=1, fail_fast=True) as session:
+        assert session.run(Stubborn(train, [1, 2])).fatal
+    assert load_run("run").trials()["status"].tolist() == ["error", "cancelled"]
+
+
 def slow_unless_first(trial):
     mark(f"began-{trial.params['scale']}", os.getpid())
     if trial.params["scale"] > 1 and not marked("wanted"):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from foldrunner.errors import SlurmError
 from foldrunner.executors.base import Outcome, Work
 from foldrunner.executors.slurm import programs
-from foldrunner.executors.slurm.submissions import SubmissionFolder
+from foldrunner.executors.slurm.submissions import Stop, SubmissionFolder
 from foldrunner.executors.slurm.tasks import Task, tasks_of
 from foldrunner.options.units import plural
 from foldrunner.scheduler.events import Observer, Running
@@ -57,16 +57,20 @@ class Follower:
             else:
                 pause = min(1.5 * pause, _SLOWEST_POLL_SECONDS)
             self._has_new_work = False
-            take_more()
+            if self._first_stop() is None:  # else the source would answer the cancelled trials with new ones
+                take_more()
             if not self._has_new_work and all(task.ending for task in tasks):
                 break
             time.sleep(pause)
-        stops = [stop for submission in self._submissions if (stop := submission.stop())]
-        if not stops:
+        first = self._first_stop()
+        if first is None:
             return Outcome()
-        first = min(stops, key=lambda stop: stop.time)
         self._observer.notice(f"Stopped: {first.reason}. To go on: {command('resume', self._folder)}")
         return Outcome(first.reason, first.fatal)
+
+    def _first_stop(self) -> Stop | None:
+        stops = [submission.stop() for submission in self._submissions]
+        return min(filter(None, stops), key=lambda stop: stop.time, default=None)
 
     def _follow(self, tasks: Sequence[Task]) -> None:
         dropped = self._folder.dropped()
@@ -118,4 +122,7 @@ def _is_final(state: TrialState, task: Task, is_dropped: bool) -> bool:
     """A failure may yet be retried, or turn out to be SLURM's doing, while its task lives."""
     if state.status == "done":
         return True
-    return state.status != "pending" and (task.ending is not None or is_dropped)
+    if task.ending:
+        return state.status != "pending"
+    # Until the task has ended an attempt of a dropped trial, it may not have heard, and may yet finish it.
+    return is_dropped and state.attempts >= task.trials[state.trial.id]["attempt"]
