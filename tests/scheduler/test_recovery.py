@@ -44,7 +44,7 @@ def test_a_leaking_trial_restarts_before_its_limit_and_loses_no_step(capsys):
 def test_a_command_restarts_too(project):
     import sys
 
-    code = "import foldrunner, test_recovery as t; t.leaking(foldrunner.current_trial()); print('score 1')"
+    code = "import foldrunner, scheduler.test_recovery as t; t.leaking(foldrunner.current_trial()); print('score 1')"
     run = run_folds(Command([sys.executable, "-c", code], metrics={"score": r"score (\d)"}), memory="200MiB")
     assert run.ok
     assert run.trials()["attempts"][0] >= 2
