@@ -65,7 +65,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
     if option.typed is bool and not option.switch:
         text += f" Default: {'on' if option.default else 'off'}."
         flag += f"/--no-{flag[2:]}"
-    elif option.default not in (None, ()) and not option.switch:
+    elif option.default not in (None, ()) and option.default is not False and not option.switch:
         text += f" Default: {option.default}."
     annotation: Any = Annotated[
         option.typed | None, typer.Option(flag, help=text, metavar=_METAVARS.get(option.typed), show_default=False)

@@ -47,7 +47,7 @@ def audit_splits(
         classes = Labels(group_labels(class_values).tolist())
 
     leaks = []
-    for leak, remedy in _leaks(cases, division, prints, groups):
+    for leak, remedy in find_leaks(cases, division, prints, groups):
         if not allow_leakage:
             raise DataError(f"{leak} That inflates the scores. {remedy}, or pass {spell('allow_leakage', True)}.")
         leaks.append(leak)
@@ -78,7 +78,7 @@ def _bounded(messages: list[str]) -> list[str]:
     return messages if rest <= 0 else [*messages[:_MOST_MESSAGES], f"There are {rest:,} more."]
 
 
-def _leaks(
+def find_leaks(
     cases: Cases, division: Division, prints: list[str | None], groups: Labels | None
 ) -> Iterator[tuple[str, str]]:
     """At most one per split, with its remedy."""

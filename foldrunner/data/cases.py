@@ -182,18 +182,14 @@ class Cases:
 
     def digests(self) -> tuple[str, str]:
         """Of the whole, and of each case in a row if there are few enough."""
-        digester = Digester(is_replayed=lambda value: getattr(value, "__module__", "") == "__main__")
-
-        def digest(value: Any) -> str:
-            try:
-                return short_hash(json.dumps(value, sort_keys=True))
-            except (TypeError, ValueError):
-                return digester.digest(value)
-
-        each = ""
+        digester, each = _digester(), ""
         if self.count <= _MOST_CASE_DIGESTS and self.rows is not None:
-            each = "".join(digest(row)[:CASE_DIGEST_LENGTH] for row in self.rows)
-        return digest(self.datalist.rows if self.datalist else self.data), each
+            each = "".join(_digest(row, digester)[:CASE_DIGEST_LENGTH] for row in self.rows)
+        return _digest(self.datalist.rows if self.datalist else self.data, digester), each
+
+    def each_digest(self) -> list[str]:
+        digester = _digester()
+        return [_digest(row, digester) for row in self.rows]
 
     @property
     def file_format(self) -> str:
@@ -216,6 +212,17 @@ class Cases:
         writer.writeheader()
         writer.writerows(chosen)
         return text.getvalue().encode()
+
+
+def _digester() -> Digester:
+    return Digester(is_replayed=lambda value: getattr(value, "__module__", "") == "__main__")
+
+
+def _digest(value: Any, digester: Digester) -> str:
+    try:
+        return short_hash(json.dumps(value, sort_keys=True))
+    except (TypeError, ValueError):
+        return digester.digest(value)
 
 
 def is_missing(value: Any) -> bool:

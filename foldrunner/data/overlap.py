@@ -28,11 +28,18 @@ class Overlap:
     """Cases count as in the data, followed by the test cases that a JSON list keeps apart."""
 
     def __init__(
-        self, cases: Cases, division: Division, groups: Labels | None, group_column: Any, class_column: Any
+        self,
+        cases: Cases,
+        division: Division,
+        groups: Labels | None,
+        group_column: Any,
+        class_column: Any,
+        held_out: Indices | None = None,
     ) -> None:
+        """`held_out` are the test cases, where these are known and need not be looked for."""
         self._cases, self._division, self._groups = cases, division, groups
         self._group_column, self._class_column = group_column, class_column
-        test_rows = cases.datalist.test_rows if cases.datalist else []
+        test_rows = cases.datalist.test_rows if cases.datalist and held_out is None else []
         self._columns = _columns(cases)
         for name in dict.fromkeys(key for row in test_rows for key in row):
             self._columns.setdefault(name, [None] * cases.count)
@@ -42,8 +49,12 @@ class Overlap:
         self._trained, validated = np.zeros((2, cases.count), bool)
         for train, val in division.sides:
             self._trained[train] = validated[val] = True
-        self._marks = list(marked_test_cases(cases, division.column))
         self.is_marked_test = np.zeros(cases.count, bool)
+        self._marks = []
+        if held_out is None:
+            self._marks = list(marked_test_cases(cases, division.column))
+        else:
+            self.is_marked_test[held_out] = True
         for _, marked in self._marks:
             self.is_marked_test |= marked
         is_used = self._trained | validated

@@ -26,7 +26,7 @@ from foldrunner.options.checks import whole_number
 from foldrunner.options.limits import MAX_TRIALS, limit_trials
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
-from foldrunner.store.records import SplitInfo
+from foldrunner.store.records import SplitInfo, Stage
 
 Indices = NDArray[np.int64]
 _DEFAULT_FOLDS = 5
@@ -39,15 +39,22 @@ class Split:
     fold: int
     train: Indices | None = None
     val: Indices | None = None
+    stage: Stage = "cv"
+    inner_fold: int | None = None
+    test_digest: str = ""  # of a refit's test cases, which its indices do not tell apart
 
     def info(self, run_seed: int) -> SplitInfo:
-        # 31 bits, which every library accepts as a seed.
-        seed = int(hashlib.sha256(f"{run_seed}/{self.repeat}/{self.fold}".encode()).hexdigest()[:8], 16) >> 1
+        place = f"{run_seed}/{self.repeat}/{self.fold}"
+        if self.inner_fold is not None:
+            place += f"/{self.inner_fold}"
+        seed = int(hashlib.sha256(place.encode()).hexdigest()[:8], 16) >> 1  # 31 bits, which every library accepts
         if self.train is None or self.val is None:
             return SplitInfo(self.repeat, self.fold, seed)
         content = self.train.astype("<i8").tobytes() + b"/" + self.val.astype("<i8").tobytes()
-        digest = hashlib.sha256(content).hexdigest()[:16]
-        return SplitInfo(self.repeat, self.fold, seed, len(self.train), len(self.val), digest)
+        digest = hashlib.sha256(content + self.test_digest.encode()).hexdigest()[:16]
+        return SplitInfo(
+            self.repeat, self.fold, seed, len(self.train), len(self.val), digest, self.stage, self.inner_fold
+        )
 
 
 def splits_without_data(cv: Any, repeats: int, configs: int) -> list[Split]:
@@ -97,7 +104,7 @@ def divide(
             name = "Stratified" + name
         source = f"{name} with seed {seed}"
         pairs = _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
-        _limit_indices(min(folds, cases.count) * repeats * cases.count, source)
+        limit_indices(min(folds, cases.count) * repeats * cases.count, source)
     elif repeats != 1:
         raise ArgumentError(
             f"{spell('repeats', repeats)} needs {spell('cv')} to be a number of folds: "
@@ -105,9 +112,9 @@ def divide(
         )
     elif given:
         source, pairs = given.source, given.pairs
-        _limit_indices(given.listed, source)
+        limit_indices(given.listed, source)
     else:
-        source, pairs = type(cv).__name__, _split(cv, _features(cases), groups, classes)
+        source, pairs = type(cv).__name__, _split(cv, features_of(cases), groups, classes)
         repeats = getattr(cv, "n_repeats", 1)
         expected = _foreseen_splits(cv, cases, groups)
         limit_trials(configs, expected)
@@ -140,13 +147,13 @@ def _checked_pairs(
         sides.append(_checked_pair(pair, f"Split {number} from {source}", cases))
         indices += sum(map(len, sides[-1]))
         # The first split foretells the size of all that are expected, before they take any memory.
-        _limit_indices(indices * expected if number == 0 else indices, source)
+        limit_indices(indices * expected if number == 0 else indices, source)
     if not sides:
         raise DataError(f"{spell('cv')} gave no splits. A generator of splits can be used only once.")
     return sides
 
 
-def _limit_indices(count: int, source: str) -> None:
+def limit_indices(count: int, source: str) -> None:
     if count > _MAX_INDICES:
         raise DataError(f"The splits from {source} list over {_MAX_INDICES:,} cases in all. Use fewer folds.")
 
@@ -233,7 +240,7 @@ def is_measure(value: Any) -> bool:
     return isinstance(value, float) and not value.is_integer()
 
 
-def _features(cases: Cases) -> Any:
+def features_of(cases: Cases) -> Any:
     """What a splitter gets as `X`. A dataset gives way to its list or to positions, so that nothing is loaded."""
     if hasattr(cases.data, "shape") or cases.datalist:
         return cases.data

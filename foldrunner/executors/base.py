@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from foldrunner.scheduler.events import Observer
+from foldrunner.scheduler.loop import Turn
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Code, Manifest, TrialRef
@@ -26,6 +27,7 @@ class Work:
     prepare: Job | None = None  # to be done before any job
     note: str | None = None  # on what happens to earlier trials unasked
     reread: list[TrialState] = field(default_factory=list)  # with new results, which are yet to be stored
+    turn: Turn | None = None  # `jobs` are in this order, which may change while they wait
 
     @property
     def to_run(self) -> list[TrialRef]:
@@ -40,7 +42,7 @@ class Work:
 @dataclass(frozen=True)
 class Outcome:
     stopped: str | None = None  # why not every trial ran
-    fatal: bool = False  # fail_fast fired, or prepare failed
+    fatal: bool = False  # fail_fast fired, prepare failed, or the objective is missing
     detached: bool = False  # the call did not wait, so that unfinished trials are no failure
 
 
@@ -48,6 +50,14 @@ MoreWork = Callable[[], Work | None]
 
 
 class Runner(Protocol):
+    @property
+    def most_at_once(self) -> int | None:
+        """`None` where the room on the cards or in a cluster decides."""
+
+    @property
+    def waits(self) -> bool:
+        """Whether `run` follows the trials to their end."""
+
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         """Runs work that is stored in `folder`, whose `lock` the caller holds, and polls `more` meanwhile.
 

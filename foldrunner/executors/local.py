@@ -12,7 +12,7 @@ from foldrunner.options.run_options import Options
 from foldrunner.scheduler.events import Observer
 from foldrunner.scheduler.gpu_pool import GpuPool, open_pool
 from foldrunner.scheduler.launch import Launcher
-from foldrunner.scheduler.loop import Scheduler
+from foldrunner.scheduler.loop import Scheduler, most_at_once
 from foldrunner.scheduler.process_pool import ProcessPool
 from foldrunner.store.folder import RunFolder
 from foldrunner.system.host import signals_deferred
@@ -30,13 +30,18 @@ class LocalRunner:
     options: Options
     pool: GpuPool | None
     processes: ProcessPool
+    waits = True
+
+    @property
+    def most_at_once(self) -> int | None:
+        return most_at_once(self.options, self.pool)
 
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         launcher = Launcher(folder, work.manifest, self.options, uuid.uuid4().hex, lock, self.processes)
         scheduler = Scheduler(launcher, self.pool, observer)
 
         def take(work: Work) -> None:
-            launcher.manifest = work.manifest
+            launcher.manifest, scheduler.turn = work.manifest, work.turn
             for state in work.kept:
                 scheduler.learn(state.trial.config.id, state.result)
             scheduler.submit(work.all_jobs)

@@ -21,13 +21,17 @@ from foldrunner.options.spelling import spell
 from foldrunner.store.records import Config
 
 
-def _is_axis(value: Any) -> bool:
+def is_axis(value: Any) -> bool:
     return isinstance(value, (list, range)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _axes(params: Mapping[Any, Any]) -> dict[Any, Any]:
-    axes = {name: value if _is_axis(value) else [value] for name, value in params.items()}
+    axes = {name: value if is_axis(value) else [value] for name, value in params.items()}
     for name, values in axes.items():
+        if hasattr(params[name], "ppf"):
+            raise ArgumentError(
+                f"{spell('params')}[{name!r}] is a distribution, which a grid cannot hold. Pass Search({{...}}, n=20)."
+            )
         if len(values) == 0:
             raise ArgumentError(
                 f"{spell('params')}[{name!r}] is an empty list, so there is nothing to try. "

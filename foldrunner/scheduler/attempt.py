@@ -6,6 +6,7 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 
+from foldrunner.scheduler.command_curves import CommandCurves
 from foldrunner.scheduler.events import Running
 from foldrunner.scheduler.gpu_pool import Grant
 from foldrunner.scheduler.process_pool import Setting
@@ -39,6 +40,7 @@ class Attempt:
     setting: Setting
     recorder: Recorder
     grant: Grant | None = None
+    curves: CommandCurves | None = None
     usage: Usage = field(default_factory=Usage)
     stopped: tuple[Status, str] | None = None
     kills_before: int = field(default_factory=kills_by_the_system)
@@ -63,6 +65,8 @@ class Attempt:
     def follow(self) -> None:
         """Keep up the timeline, and tell the task the peaks that it needs to decide on a restart."""
         self.recorder.follow()
+        if self.curves:
+            self.curves.follow()
         peaks = {name: peak for name, peak in (("gpu", self.usage.peak_gpu), ("ram", self.usage.peak_ram)) if peak}
         if self.spec.restart_limits and any(
             peak > 1.002 * self.peaks_told.get(name, 0) for name, peak in peaks.items()
@@ -71,7 +75,7 @@ class Attempt:
             with contextlib.suppress(OSError):
                 self.folder.write_peaks(peaks)
 
-    def stop(self, status: Status, reason: str) -> None:
+    def stop(self, status: Status, reason: str, *, at_once: bool = False) -> None:
         """The first reason stands. One that is out of memory gets no time to clean up: it endangers others."""
         self.stopped = self.stopped or (status, reason)
-        self.tree.stop(at_once=status in ("gpu_oom", "ram_oom"))
+        self.tree.stop(at_once=at_once or status in ("gpu_oom", "ram_oom"))

@@ -7,21 +7,26 @@ from pathlib import Path
 
 from foldrunner.scheduler.patterns import last_matches
 from foldrunner.store import files
-from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.attempts import IGNORED_SPLIT, AttemptFolder
 from foldrunner.store.records import MAX_METRIC_BYTES, Result
 from foldrunner.worker.metrics import MetricError, Metrics, as_metrics, returned_metrics
 
 
 def command_result(folder: AttemptFolder, patterns: Mapping[str, str]) -> Result:
     """Of a command that has exited with 0."""
+    spec = folder.spec_if_sound()
+    if spec and folder.ignored_its_split(spec):
+        return Result("error", error=IGNORED_SPLIT)
     try:
-        metrics, warnings = _command_metrics(folder, patterns)
+        metrics, warnings = _command_metrics(folder, patterns, spec is None or spec.split.needs_metrics)
     except (MetricError, OSError) as error:
         return Result("error", error=str(error), patterns=dict(patterns))
     return Result("done", metrics, warnings=[*folder.warnings(), *warnings], patterns=dict(patterns))
 
 
-def _command_metrics(folder: AttemptFolder, patterns: Mapping[str, str]) -> tuple[dict[str, float], list[str]]:
+def _command_metrics(
+    folder: AttemptFolder, patterns: Mapping[str, str], needs_all: bool
+) -> tuple[dict[str, float], list[str]]:
     filed = _from_file(folder.trial.metrics_file)
     metrics = folder.last_values() | filed.numbers
     warnings = list(filed.warnings().values())
@@ -33,7 +38,7 @@ def _command_metrics(folder: AttemptFolder, patterns: Mapping[str, str]) -> tupl
         if reading.warning:
             warnings.append(reading.warning)
     missing = patterns.keys() - metrics.keys()
-    if missing:
+    if missing and needs_all:
         name = min(missing)
         raise MetricError(
             f"the pattern for {name!r} matched nothing in its output. Compare it with the log: {patterns[name]}"

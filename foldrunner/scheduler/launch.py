@@ -12,6 +12,7 @@ from foldrunner.capture import sources
 from foldrunner.options.run_options import Options
 from foldrunner.plan.command import substitute
 from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.command_curves import CommandCurves
 from foldrunner.scheduler.environment import attempt_variables, base_environment
 from foldrunner.scheduler.gpu_pool import Grant
 from foldrunner.scheduler.placement import allocator_cap
@@ -67,7 +68,7 @@ class Launcher:
             split=job.trial.split,
             number=job.attempt,
             task=self.task(job),
-            data_payload=self.manifest.data.payload if self.manifest.data else None,
+            data_payload=self.manifest.data_payload_for(job.trial),
             code=self._code(job),
             writer=self.writer,
             started=time.time(),
@@ -86,7 +87,8 @@ class Launcher:
             tree = self.processes.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
         else:
             tree = self.processes.start(setting, own, folder, lock)
-        return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant)
+        curves = CommandCurves(folder, spec.task.patterns) if spec.task.patterns else None
+        return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant, curves)
 
     def _code(self, job: Job) -> str:
         code = sources.refreshed(

@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from foldrunner.errors import listing
-from foldrunner.options.run_options import AUTO
+from foldrunner.options.run_options import AUTO, Options
+from foldrunner.options.selecting import lacks_objective
 from foldrunner.options.units import format_size, plural
 from foldrunner.scheduler import exit_status, placement, recovery
 from foldrunner.scheduler.attempt import Attempt
@@ -28,11 +29,20 @@ from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.recovery import Job
 from foldrunner.scheduler.watch import GpuWatch, HostWatch, Watch
 from foldrunner.store.files import is_disk_full
-from foldrunner.store.records import FAILED, PREPARE, Result, changed_parts
-from foldrunner.store.states import DROPPED
+from foldrunner.store.records import FAILED, PREPARE, Result, TrialRef, changed_parts
+from foldrunner.store.states import as_pruned, read_states
 from foldrunner.system import host
 
 _TICK_SECONDS = 0.2
+
+Turn = Callable[[TrialRef], tuple[float, ...]]  # of the waiting trials, the one with the lowest starts next
+
+
+def most_at_once(options: Options, pool: GpuPool | None) -> int | None:
+    """`None` where the room on the cards decides."""
+    if options.n_jobs:
+        return options.n_jobs
+    return None if pool else 1
 
 
 class Scheduler:
@@ -40,8 +50,10 @@ class Scheduler:
 
     def __init__(self, launcher: Launcher, pool: GpuPool | None, observer: Observer) -> None:
         self.stopped: str | None = None  # why no more attempts start
-        self.fatal = False  # fail_fast fired, or prepare failed
+        self.fatal = False  # fail_fast fired, prepare failed, or the objective is missing
+        self.turn: Turn | None = None  # else a config's trials start before the next config's
         self._dropped: set[str] = set()
+        self._has_seen_objective = False
         self._prepare: Job | None = None
         self._drain_until: float | None = None
         self._drain_reason = ""
@@ -59,6 +71,7 @@ class Scheduler:
         self._waiting_for: str | None = None
         self._published = 0.0
         self._at_once = 1
+        self._most_at_once = most_at_once(options, pool)
         self._processes = launcher.processes
         self._processes.notify, self._processes.wake = self._notify, self._wake.set
         self._auto_budget = None
@@ -131,13 +144,13 @@ class Scheduler:
         known, self._dropped = self._dropped, self._folder.dropped()
         for attempt in self._running:
             if attempt.job.trial.id in self._dropped:
-                attempt.stop("cancelled", DROPPED)
+                attempt.stop("cancelled", "it was pruned", at_once=True)  # it has nothing to save
         if self._dropped <= known:
             return False
         unwanted = [job for jobs in self._queues.values() for job in jobs if job.trial.id in self._dropped]
         for job in unwanted:
             self._unqueue(job)
-            self._observer.ended(job.trial, None, Result("cancelled", error=DROPPED), None)
+            self._observer.ended(job.trial, None, Result("pruned"), None)
         return bool(unwanted)
 
     def _unqueue(self, job: Job) -> None:
@@ -227,28 +240,32 @@ class Scheduler:
 
     def _fill(self) -> None:
         self._waiting_for = None
-        most = self._most_at_once()
         no_room: set[int | None] = set()
         if self._pool:
             self._pool.note_usage({one.tree.root: one.usage.gpu_by_own_account for one in self._running})
-        configs = [PREPARE.config.id] if self._prepare else list(self._queues)
-        for config in configs:
-            while config in self._queues:
-                if self.stopped or len(self._running) == most:
-                    return
-                guess = self._auto_budget.budget(config) if self._auto_budget else None
-                if guess in no_room or self._is_being_measured(config):
-                    break
-                if not self._try_to_start(config, guess):
-                    if not self._auto_budget:
-                        return
-                    no_room.add(guess)
+        while not self.stopped and len(self._running) != self._most_at_once and self._start_next(no_room):
+            pass
 
-    def _most_at_once(self) -> int | None:
-        """`None` where the room on the cards decides."""
-        if self._options.n_jobs:
-            return self._options.n_jobs
-        return None if self._pool else 1
+    def _start_next(self, no_room: set[int | None]) -> bool:
+        """`no_room` gathers the budgets that do not fit now."""
+        for config in self._configs_in_turn():
+            guess = self._auto_budget.budget(config) if self._auto_budget else None
+            if guess in no_room or self._is_being_measured(config):
+                continue
+            if self._try_to_start(config, guess):
+                return True
+            if not self._auto_budget:
+                break
+            no_room.add(guess)
+        return False
+
+    def _configs_in_turn(self) -> list[str]:
+        if self._prepare:
+            return [PREPARE.config.id] if PREPARE.config.id in self._queues else []
+        turn = self.turn
+        if turn is None:
+            return list(self._queues)
+        return sorted(self._queues, key=lambda config: turn(self._queues[config][0].trial))
 
     def _is_being_measured(self, config: str) -> bool:
         unknown = self._auto_budget is not None and not self._auto_budget.knows(config)
@@ -256,7 +273,7 @@ class Scheduler:
 
     def _try_to_start(self, config: str, guess: int | None) -> bool:
         pool, grant = self._pool, None
-        at_once = 1 if self._prepare else min(self._at_once, self._most_at_once() or self._at_once)
+        at_once = 1 if self._prepare else min(self._at_once, self._most_at_once or self._at_once)
         try:
             if pool:
                 budgets = pool.same_budget(guess) if self._auto_budget else pool.fixed_budgets
@@ -317,6 +334,8 @@ class Scheduler:
                 self._running.remove(attempt)
                 if self._pool and attempt.grant:
                     self._pool.give_back(attempt.grant, self._notify)
+                if attempt.curves:
+                    attempt.curves.finish()
                 self._close(attempt, exit_status.judge(attempt, attempt.tree.exit))
 
     def _close(self, attempt: Attempt, result: Result) -> None:
@@ -333,7 +352,10 @@ class Scheduler:
         result = replace(result, sequel=sequel, diagnosis=recovery.trial_diagnosis(job, str(diagnosis)))
         self.learn(config, result)
         result = self._record(attempt, result)
-        again = None if job.trial.id in self._dropped else recovery.next_job(job, result, checkpoints, self._options)
+        if job.trial.id in self._dropped:
+            result, again = as_pruned(result), None
+        else:
+            again = recovery.next_job(job, result, checkpoints, self._options)
         if again:
             self._queues.setdefault(config, deque()).appendleft(again)
             self._queued += 1
@@ -341,9 +363,23 @@ class Scheduler:
             self._prepare = None
             if result.status in FAILED:
                 self._fail(f"prepare failed: {result.error}")
-        elif result.status in FAILED and self._options.fail_fast and job.trial.id not in self._dropped:
+        elif result.status in FAILED and self._options.fail_fast:
             self._fail(f"fail_fast stopped the run when {job.trial.id} failed")
+        elif result.status == "done" and job.trial.split.needs_metrics:
+            self._require_objective(result)
         self._observer.ended(job.trial, attempt.folder, result, again)
+
+    def _require_objective(self, result: Result) -> None:
+        """A misspelt objective would else be found out after the whole search."""
+        manifest = self._launcher.manifest
+        objective = manifest.selection.objective
+        if objective is None or self._has_seen_objective:
+            return
+        self._has_seen_objective = objective in result.metrics or any(
+            objective in state.result.metrics for state in read_states(self._folder, manifest, as_writer=True)
+        )
+        if not self._has_seen_objective:
+            self._fail(f"the run stopped because {lacks_objective(objective, result.metrics)}")
 
     def _fail(self, reason: str) -> None:
         if not self.stopped:  # else the failure may be of the stop itself

@@ -7,8 +7,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,7 +51,7 @@ class _Found:
         return self.block < other.block or (self.block == other.block and self.match.start() >= other.match.end())
 
 
-class _Search:
+class PatternSearch:
     """For the last match of one pattern: as it was written, admitting unusual numbers too, and admitting any."""
 
     def __init__(self, name: str, pattern: str) -> None:
@@ -100,6 +101,12 @@ class _Search:
             return Reading(value, f"The pattern for {self._name!r} gave {value:g}, cut at a comma in {chosen.line!r}.")
         return Reading(value)
 
+    def each_match(self, text: str) -> Iterator[tuple[float, int]]:
+        """Every number, with the end of its match."""
+        for match in self._forms["unusual" if self._has_words else "written"].finditer(text):
+            with contextlib.suppress(MetricError):
+                yield self._value(_Found(0, match)), match.end()
+
     def _doubt(self, value: float, other: _Found) -> str:
         return f"The pattern for {self._name!r} gave {value:g}, and passed over {other.text} in {other.line!r}."
 
@@ -124,7 +131,7 @@ class _Search:
 
 def last_matches(log: Path, patterns: Mapping[str, str]) -> dict[str, Reading]:
     """A pattern that matches nothing is left out."""
-    searches = {name: _Search(name, pattern) for name, pattern in patterns.items()}
+    searches = {name: PatternSearch(name, pattern) for name, pattern in patterns.items()}
     going_on = list(searches.values())
     for number, block in enumerate(blocks_from_end(log) if searches else ()):
         for search in going_on:

@@ -10,6 +10,7 @@ from foldrunner.options.run_options import Policy
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
 from foldrunner.plan.command import PATTERNS_LABEL
+from foldrunner.scheduler.command_curves import CommandCurves
 from foldrunner.scheduler.command_metrics import command_result
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Code
@@ -40,6 +41,8 @@ def store_reread(folder: RunFolder, states: Sequence[TrialState], code: Code) ->
     for state in states:
         assert state.latest
         ran = folder.code(state.result.code) | {PATTERNS_LABEL: code[PATTERNS_LABEL]}
+        state.latest.forget_matches()
+        CommandCurves(state.latest, state.result.patterns or {}).finish()
         state.latest.write_result(replace(state.result, code=folder.write_code(ran)))
 
 

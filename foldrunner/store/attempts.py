@@ -32,6 +32,10 @@ from foldrunner.store.timeline import Finding, Timeline
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a damaged record raises
 _APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _MOST_WARNINGS = 20
+IGNORED_SPLIT = (
+    "it read neither trial.train, trial.val, their indices nor {train}. An inner or refit trial must: a script "
+    "that splits by the fold's number would train or choose on the wrong cases"
+)
 
 
 class AttemptFolder:
@@ -69,6 +73,11 @@ class AttemptFolder:
     @functools.cached_property
     def _reports(self) -> Path:
         return self.path / "reports.jsonl"
+
+    @functools.cached_property
+    def _matches(self) -> Path:
+        """What a command's patterns found in its output, in the form of reports. Written by the parent alone."""
+        return self.path / "matches.jsonl"
 
     @property
     def number(self) -> int:
@@ -117,8 +126,14 @@ class AttemptFolder:
         return _read_result(self.task_result_file)
 
     def append_report(self, report: Report) -> None:
-        line = {**vars(report), "metrics": encode_metrics(report.metrics)}
-        os.write(self._reports_descriptor, files.to_json(line))  # one write, so that ranks do not interleave
+        os.write(self._reports_descriptor, _line_of(report))  # one write, so that ranks do not interleave
+
+    def append_matches(self, matches: Iterable[Report]) -> None:
+        with open(self._matches, "ab") as file:
+            file.writelines(map(_line_of, matches))
+
+    def forget_matches(self) -> None:
+        self._matches.unlink(missing_ok=True)
 
     @functools.cached_property
     def _reports_descriptor(self) -> int:
@@ -128,22 +143,27 @@ class AttemptFolder:
         return descriptor
 
     def reports(self) -> Iterator[Report]:
-        return (report for report, _ in self.reports_from(0))
+        """The task's own, and then a command's matches of the metrics that it did not report."""
+        reported: set[str] = set()
+        for report, _ in self.reports_from(0):
+            reported.update(report.metrics)
+            yield report
+        for match, _ in self.matches_from(0):
+            if reported.isdisjoint(match.metrics):
+                yield match
 
     def reports_from(self, offset: int) -> Iterator[tuple[Report, int]]:
-        """Each with the offset to go on from."""
-        with contextlib.suppress(FileNotFoundError), open(self._reports, "rb") as file:
-            file.seek(offset)
-            for line in file:
-                offset += len(line)
-                for report in _parse_reports([line] if line.endswith(b"\n") else []):
-                    yield report, offset
+        """The task's own, each with the offset to go on from."""
+        return _read_reports(self._reports, offset)
+
+    def matches_from(self, offset: int) -> Iterator[tuple[Report, int]]:
+        return _read_reports(self._matches, offset)
 
     def last_values(self) -> dict[str, float]:
         """Of each reported metric. What an attempt did not have to redo was reported by those before it."""
         values: dict[str, float] = {}
         for attempt in self.with_forerunners():
-            for report in attempt.reports():
+            for report, _ in attempt.reports_from(0):
                 values |= report.metrics
         return values
 
@@ -172,10 +192,22 @@ class AttemptFolder:
         return (self.path / self.trial.work.name).exists()
 
     def first_step(self) -> float | None:
-        return next((report.step for report in self.reports()), None)
+        return next((report.step for report, _ in self.reports_from(0)), None)
 
     def last_report(self) -> Report | None:
-        return next(_parse_reports(reversed(last_lines(self._reports, 2, width=None))), None)
+        lines = last_lines(self._reports, 2, width=None) or last_lines(self._matches, 2, width=None)
+        return next(_parse_reports(reversed(lines)), None)
+
+    def note_split_read(self) -> None:
+        (self.path / "split-read").touch()
+
+    def ignored_its_split(self, spec: AttemptSpec) -> bool:
+        """Whether it cannot have trained on the cases that it was to, since only their list tells them."""
+        if spec.split.stage not in ("inner", "refit"):
+            return False
+        if spec.task.kind == "command" and any("{train}" in word.replace("{{", "") for word in spec.task.argv):
+            return False
+        return not any((attempt.path / "split-read").exists() for attempt in self.trial.attempts())
 
     def write_timeline(self, timeline: Timeline) -> None:
         files.publish_json(self.path / "timeline.json", timeline.to_json(), durable=False)
@@ -300,6 +332,21 @@ def _read_result(path: Path) -> Result | None:
         return None
     except DAMAGE:
         return Result("crashed", error=f"its result file is truncated or damaged: {path}")
+
+
+def _line_of(report: Report) -> bytes:
+    return files.to_json({**vars(report), "metrics": encode_metrics(report.metrics)})
+
+
+def _read_reports(path: Path, offset: int) -> Iterator[tuple[Report, int]]:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(offset)
+        for line in file:
+            if not line.endswith(b"\n"):  # it is being written, and the next look must start before it
+                return
+            offset += len(line)
+            for report in _parse_reports([line]):
+                yield report, offset
 
 
 def _parse_reports(lines: Iterable[str | bytes]) -> Iterator[Report]:

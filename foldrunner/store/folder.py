@@ -17,7 +17,7 @@ from foldrunner.errors import FolderError, suggest_file, warn
 from foldrunner.options.spelling import spell
 from foldrunner.store import files
 from foldrunner.store.attempts import DAMAGE, TrialFolder
-from foldrunner.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo
+from foldrunner.store.records import NEWEST_FORMAT, Code, CodePart, Manifest, SplitInfo
 from foldrunner.system.locks import FileLock, holds_on_one_host_only, is_held
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ def code_name(code: Code) -> str:
 
 
 def payloads_of(manifest: Manifest) -> list[str]:
-    return [part.payload for part in (manifest.task, manifest.data, manifest.prepare) if part and part.payload]
+    names = [part.payload for part in (manifest.task, manifest.data, manifest.prepare) if part]
+    return [name for name in (*names, manifest.selection.data_with_test) if name]
 
 
 def _describe(holder: dict[str, Any]) -> str:
@@ -61,6 +62,7 @@ class RunFolder:
         self.summary_file = self.path / "summary.csv"
         self.report_file = self.path / "report.html"
         self.hydra_numbers_file = self.path / "foldrunner-jobs.json"
+        self.prunings_file = self.path / "prunings.json"
         self._lock = self.path / "foldrunner.lock"
         self._writer = self.path / "writer.json"
         self._cancel = self.path / "cancel.json"
@@ -86,6 +88,10 @@ class RunFolder:
 
     def trial(self, trial_id: str) -> TrialFolder:
         return TrialFolder(self.path / "trials" / trial_id)
+
+    def trials_on(self, split: SplitInfo) -> list[TrialFolder]:
+        """Of any config, also one that has left the tables."""
+        return [TrialFolder(path) for path in (self.path / "trials").glob(f"*-{split.name}")]
 
     # Writers: the one process that holds the lock, or the tasks of a queue
 
@@ -178,7 +184,7 @@ class RunFolder:
     def cancel_requested(self, writer: str) -> bool:
         return files.read_json_if_sound(self._cancel).get("writer") == writer
 
-    # Trials that their source no longer wants. They are files, so that a scheduler on any host hears of them.
+    # Pruned trials, which their source no longer wants. They are files, so that every scheduler hears of them.
 
     def dropped(self) -> set[str]:
         try:
@@ -203,10 +209,10 @@ class RunFolder:
     def manifest(self) -> Manifest:
         try:
             stored = files.read_json(self.manifest_file)
-            if stored["format"] > FORMAT:
+            if stored["format"] > NEWEST_FORMAT:
                 raise FolderError(
                     f"{self.path} has format {stored['format']}, written by foldrunner {stored.get('version')}. "
-                    f"This version reads formats up to {FORMAT}: upgrade it."
+                    f"This version reads formats up to {NEWEST_FORMAT}: upgrade it."
                 )
             return Manifest.from_json(stored)
         except (FileNotFoundError, NotADirectoryError):

@@ -6,12 +6,16 @@ import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
-FORMAT = 1
+FORMAT = 1  # of every record, but for the manifest of a run that 0.1.0 would misread
+NEWEST_FORMAT = 2
 MAX_METRIC_BYTES = 2**20
 ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt where its folder is
 PARENT_CARDS_VARIABLE = "FOLDRUNNER_PARENT_CARDS"  # the CUDA_VISIBLE_DEVICES that the leases are from
 
-Status = Literal["pending", "running", "done", "error", "crashed", "timeout", "gpu_oom", "ram_oom", "cancelled"]
+Status = Literal[
+    "pending", "running", "done", "error", "crashed", "timeout", "gpu_oom", "ram_oom", "cancelled", "pruned"
+]
+Stage = Literal["cv", "inner", "outer", "refit"]
 FAILED: frozenset[Status] = frozenset({"error", "crashed", "timeout", "gpu_oom", "ram_oom"})
 OUT_OF_MEMORY: frozenset[Status] = frozenset({"gpu_oom", "ram_oom"})
 Sequel = Literal["more room", "restart", "on_oom"]  # ways for a trial to go on that are no failure of it
@@ -86,10 +90,31 @@ class SplitInfo:
     train_size: int | None = None
     val_size: int | None = None
     digest: str | None = None
+    stage: Stage = "cv"
+    inner_fold: int | None = None
 
     @property
     def name(self) -> str:
-        return f"r{self.repeat}f{self.fold}"
+        if self.stage == "refit":  # with other test cases it is another trial
+            return f"refit{self.digest[:8]}" if self.val_size and self.digest else "refit"
+        name = f"r{self.repeat}f{self.fold}"
+        return name if self.inner_fold is None else f"{name}i{self.inner_fold}"
+
+    @property
+    def race(self) -> str:
+        """Configs compete on the splits of one race: those of a plain run, or the inner ones of an outer split."""
+        return "cv" if self.stage == "cv" else f"r{self.repeat}f{self.fold}"
+
+    @property
+    def needs_metrics(self) -> bool:
+        return self.stage != "refit" or bool(self.val_size)
+
+    def describe(self) -> str:
+        if self.stage == "refit":
+            return "refit"
+        repeat = f"repeat {self.repeat}, " if self.repeat else ""
+        inner = "" if self.inner_fold is None else f", inner fold {self.inner_fold}"
+        return f"{repeat}fold {self.fold}{inner}"
 
 
 @dataclass(frozen=True)
@@ -112,9 +137,8 @@ class TrialRef:
     def describe(self) -> str:
         if self.is_prepare:
             return "prepare"
-        repeat = f"repeat {self.split.repeat}, " if self.split.repeat else ""
         params = f", {self.config.describe()}" if self.config.params else ""
-        return f"{self.id} ({repeat}fold {self.split.fold}{params})"
+        return f"{self.id} ({self.split.describe()}{params})"
 
 
 PREPARE = TrialRef(Config("prepare", {}), SplitInfo(0, 0, seed=0))  # runs, logs and fails as a trial does
@@ -169,6 +193,52 @@ def changed_parts(old: Code, new: Code) -> list[str]:
 
 
 @dataclass(frozen=True)
+class SearchInfo:
+    sampler: str
+    n: int
+    space: dict[str, list[Any]] | None = None  # where proposals follow results, and `resume` must go on making them
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How a run chooses among its configs, and what it has proposed and chosen so far."""
+
+    objective: str | None = None
+    mode: Literal["max", "min"] | None = None
+    search: SearchInfo | None = None
+    prune: list[str] = field(default_factory=list)  # by "folds", by "steps"
+    inner: list[SplitInfo] = field(default_factory=list)
+    refit: SplitInfo | None = None
+    data_with_test: str | None = None  # the payload of the data followed by the test cases
+    proposals: dict[str, list[str]] = field(default_factory=dict)  # TPE's configs, by race
+    chosen: dict[str, str | None] = field(default_factory=dict)  # by race, once it is over; `None` if none was fit
+    has_steered: bool = False  # the objective has led to a proposal
+
+    @property
+    def is_tpe(self) -> bool:
+        return self.search is not None and self.search.sampler == "tpe"
+
+    @property
+    def follows_results(self) -> bool:
+        """Whether results decide which trials there are."""
+        return bool(self.is_tpe or self.prune or self.inner or self.refit)
+
+    def race_for(self, split: SplitInfo) -> str:
+        """The race whose winner trains on this outer or refit split."""
+        return split.race if self.inner else "cv"
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Selection:
+        return _build(
+            cls,
+            stored,
+            search=_build(SearchInfo, restore_tuples(stored["search"])) if stored["search"] else None,
+            inner=[_build(SplitInfo, split) for split in stored["inner"]],
+            refit=_build(SplitInfo, stored["refit"]) if stored["refit"] else None,
+        )
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The plan of a run, as its latest call left it."""
 
@@ -185,18 +255,43 @@ class Manifest:
     provenance: dict[str, str] = field(default_factory=dict)
     prepare: TaskSpec | None = None
     prepare_code: str | None = None
+    selection: Selection = field(default_factory=Selection)
 
     def trials(self) -> list[TrialRef]:
-        return [
-            TrialRef(config, split)
-            for config in self.configs
-            for split in self.splits
-            if config.inputs is None or split.name in config.inputs
-        ]
+        """Those that are decided on. An outer or refit split has none until its race is over."""
+        selection, trials = self.selection, []
+        proposed = {race: set(configs) for race, configs in selection.proposals.items()}
+        for config in self.configs:
+            for split in selection.inner or self.splits:
+                if config.inputs is not None and split.name not in config.inputs:
+                    continue
+                if not (proposed and config.requested) or config.id in proposed.get(split.race, ()):
+                    trials.append(TrialRef(config, split))
+        configs = {config.id: config for config in self.configs}
+        for split in self.splits_of_winners():
+            winner = selection.chosen.get(selection.race_for(split))
+            if winner in configs:
+                trials.append(TrialRef(configs[winner], split))
+        return trials
+
+    def splits_of_winners(self) -> list[SplitInfo]:
+        outer = self.splits if self.selection.inner else []
+        return [*outer, self.selection.refit] if self.selection.refit else outer
+
+    def data_payload_for(self, trial: TrialRef) -> str | None:
+        sees_test = trial.is_prepare or trial.split.stage == "refit"
+        if sees_test and self.selection.data_with_test:
+            return self.selection.data_with_test
+        return self.data.payload if self.data else None
 
     def to_json(self) -> dict[str, Any]:
-        converted = {"configs": [config.to_json() for config in self.configs], "options": tag_tuples(self.options)}
-        return {"format": FORMAT, **asdict(replace(self, configs=[])), **converted}
+        converted = {
+            "configs": [config.to_json() for config in self.configs],
+            "options": tag_tuples(self.options),
+            "selection": tag_tuples(asdict(self.selection)),
+        }
+        is_new = self.selection.search or self.selection.follows_results
+        return {"format": NEWEST_FORMAT if is_new else FORMAT, **asdict(replace(self, configs=[])), **converted}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Manifest:
@@ -209,6 +304,7 @@ class Manifest:
             task=_build(TaskSpec, stored["task"]),
             prepare=_build(TaskSpec, stored["prepare"]) if stored["prepare"] else None,
             options=restore_tuples(stored["options"]),
+            selection=Selection.from_json(stored["selection"]) if "selection" in stored else Selection(),
         )
 
 

@@ -11,8 +11,6 @@ from foldrunner.store.folder import RunFolder
 from foldrunner.store.queue import QueueTask
 from foldrunner.store.records import FAILED, Manifest, Result, Status, TrialRef
 
-DROPPED = "it was dropped from the run"
-
 
 @dataclass(frozen=True)
 class TrialState:
@@ -61,10 +59,15 @@ def read_states(
                 result = replace(result, status="pending", error=None)
         else:
             result = _standing(latest, live_writer, writer.get("diagnoses", {})) if latest else unstarted
-        if trial.id in dropped and result.status in ("pending", "cancelled"):
-            result = replace(result, status="cancelled", error=DROPPED)
+        if trial.id in dropped:
+            result = as_pruned(result)
         states.append(TrialState(trial, trial_folder, result, latest))
     return states
+
+
+def as_pruned(result: Result) -> Result:
+    """Of a trial that was dropped. Its attempt's file says how that ended, which mostly is `cancelled`."""
+    return result if result.status in ("done", "running") else replace(result, status="pruned", error=None)
 
 
 def _is_up_to(task: QueueTask, trial: TrialRef, latest: AttemptFolder | None) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from foldrunner.store.attempts import IGNORED_SPLIT
 from foldrunner.store.records import ATTEMPT_VARIABLE, OUT_OF_MEMORY, Result
 from foldrunner.system.host_memory import own_resident_peak
 from foldrunner.system.interpreter import python_running
@@ -129,7 +130,10 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
 
 def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
     if not trial._spec.trial.is_prepare:
-        return _final_metrics(task(trial), trial)
+        returned = task(trial)
+        if trial._folder.ignored_its_split(trial._spec):
+            raise MetricError(f"The task's result does not count, as {IGNORED_SPLIT}.")
+        return _final_metrics(returned, trial)
     from foldrunner.worker.preparing import run_prepare
 
     run_prepare(task, trial.data, trial._folder.trial.shared_file)
@@ -141,7 +145,7 @@ def _final_metrics(returned: Any, trial: Trial) -> dict[str, float]:
     numbers = metrics.numbers
     if returned is None or (metrics.left_out and not numbers):
         numbers = as_metrics(trial._last_reported()).numbers
-    if metrics.left_out and not numbers:
+    if metrics.left_out and not numbers and trial._spec.split.needs_metrics:
         what = next(iter(metrics.left_out.values()))
         raise MetricError(f"The task returned {what}. Return a number, a mapping of names to numbers, or None.")
     trial._warn(metrics.warnings())

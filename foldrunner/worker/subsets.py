@@ -23,6 +23,23 @@ class Subset(Sequence[Any]):
         return self.dataset[self.indices[index]]
 
 
+class Joined(Sequence[Any]):
+    """One map-style dataset followed by another."""
+
+    def __init__(self, first: Any, second: Any) -> None:
+        self.datasets = [first, second]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datasets))
+
+    def __getitem__(self, index: Any) -> Any:
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return Subset(self, list(position))
+        first, second = self.datasets
+        return first[position] if position < len(first) else second[position - len(first)]
+
+
 def take(data: Any, indices: list[int]) -> Any:
     if hasattr(data, "iloc"):
         return data.iloc[indices]

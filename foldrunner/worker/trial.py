@@ -47,7 +47,9 @@ class Trial:
 
     Attributes:
         id: Made from the parameters and the split, so the same in every run.
-        fold, repeat: Counted from 0.
+        fold, repeat: Counted from 0. In a nested run `fold` is the outer one, and in a refit the number of folds.
+        stage: `"cv"`, `"inner"`, `"outer"` or `"refit"`.
+        inner_fold: Counted from 0 in the inner stage, and else `None`.
         attempt: Counted from 1.
         params: This config's parameters.
         seed: The same for all configs on a split. `random`, NumPy, torch and MONAI start seeded with it.
@@ -71,6 +73,7 @@ class Trial:
         self._warnings: dict[str, str] = {}  # by topic
         self._result_writer: int | None = None  # the pid of the attempt's own process, known only there
         self._step: float | None = None
+        self._has_read_split = False
         self._inspector = Inspector()
         self._findings: list[Finding] = []
         self._peaks: dict[str, int] = {}
@@ -78,6 +81,8 @@ class Trial:
         self.id: str = spec.trial.id
         self.fold: int = spec.split.fold
         self.repeat: int = spec.split.repeat
+        self.stage: str = spec.split.stage
+        self.inner_fold: int | None = spec.split.inner_fold
         self.attempt: int = spec.number
         self.params: dict[str, Any] = spec.config.params | spec.overrides
         self.seed: int = spec.split.seed
@@ -91,9 +96,15 @@ class Trial:
     def _indices(self) -> dict[str, Any]:
         return self._run.indices(self._spec.split) if self._spec.data_payload else {"train": None, "val": None}
 
+    def _side(self, side: str) -> Any:
+        if self.stage in ("inner", "refit") and not self._has_read_split:
+            self._folder.note_split_read()
+            self._has_read_split = True
+        return self._indices[side]
+
     @functools.cached_property
     def data(self) -> Any:
-        """All cases. Its arrays are mapped, whereas `train` and `val` of one large array are copies."""
+        """All cases, in a refit followed by the test cases. Its arrays are mapped; `train` and `val` are copies."""
         name = self._spec.data_payload
         if not name:
             return None
@@ -104,12 +115,12 @@ class Trial:
     @property
     def train_indices(self) -> Any:
         """Positions of the training cases in the data, as a list; `None` in a run without data."""
-        return self._indices["train"]
+        return self._side("train")
 
     @property
     def val_indices(self) -> Any:
         """Positions of the validation cases in the data, as a list; `None` in a run without data."""
-        return self._indices["val"]
+        return self._side("val")
 
     @functools.cached_property
     def train(self) -> Any:
@@ -195,7 +206,7 @@ class Trial:
             >>> trial.save_predictions(classifier.predict(X[trial.val_indices]))
         """
         if own_rank().is_first:
-            prediction_values.save_predictions(self._folder.trial, values, self.val_indices)
+            prediction_values.save_predictions(self._folder.trial, values, self._indices["val"])
 
     def _last_reported(self) -> dict[str, float]:
         """From the files, since another process or an earlier attempt may have done the reporting."""

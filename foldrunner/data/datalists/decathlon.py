@@ -64,7 +64,7 @@ def read_document(path: Path, document: Any) -> DataList:
                 f"{path} has folds, and each is run. To validate on its list {quoted(val_key)} alone, remove the "
                 f"folds, and take that list's cases out of {quoted(train_key)}."
             )
-        return replace(listed, test_rows=test_rows + apart, warnings=[note])
+        return replace(listed, test_rows=test_rows + apart, unused_validation_rows=len(apart), warnings=[note])
     if val:
         split = list(range(len(train))), list(range(len(train), len(train) + len(val)))
         listed = replace(_joined(path, {train_key: train, val_key: val}), splits=[split])

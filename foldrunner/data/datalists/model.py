@@ -37,6 +37,7 @@ class DataList:
     place: Callable[[int], str]  # where a case is in the file, as in "row 7"
     splits: list[tuple[list[int], list[int]]] = field(default_factory=list)  # given as separate lists of cases
     test_rows: list[Row] = field(default_factory=list)
+    unused_validation_rows: int = 0  # at the end of `test_rows`, as they are audited like them
     warnings: list[str] = field(default_factory=list)
     data_root: Path | None = None  # where relative paths start, if not at the list's folder
     splits_file: Path | None = None  # the splits that nnU-Net has for these cases

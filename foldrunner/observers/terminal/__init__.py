@@ -10,7 +10,8 @@ from rich.text import Text
 from foldrunner.safe_text import printable
 from foldrunner.store.records import FAILED
 
-_COLOURS = {"done": "green", "running": "cyan", "pending": "dim", "cancelled": "yellow"} | dict.fromkeys(FAILED, "red")
+_COLOURS = {"done": "green", "running": "cyan", "pending": "dim", "pruned": "dim", "cancelled": "yellow"}
+_COLOURS |= dict.fromkeys(FAILED, "red")
 
 
 def plain(value: object, style: str = "") -> Text:
