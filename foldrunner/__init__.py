@@ -12,6 +12,7 @@ __all__ = [
     "RunFailed",
     "Slurm",
     "Trial",
+    "compare_runs",
     "current_trial",
     "load_run",
     "run_folds",
@@ -25,6 +26,7 @@ _HOMES = {
     "RunFailed": "errors",
     "Slurm": "executors.slurm.settings",
     "Trial": "worker.trial",
+    "compare_runs": "results.run",
     "current_trial": "worker.trial",
     "load_run": "results.run",
     "run_folds": "api",
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
     from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, RunFailed
     from foldrunner.executors.slurm.settings import Slurm
     from foldrunner.plan.command import Command
-    from foldrunner.results.run import Run, load_run
+    from foldrunner.results.run import Run, compare_runs, load_run
     from foldrunner.worker.trial import Trial, current_trial
 else:
 

@@ -48,6 +48,7 @@ def run_folds(
     start_method: Literal["spawn", "forkserver"] = "spawn",
     executor: Slurm | None = None,
     progress: bool = True,
+    track: str | Sequence[str] = (),
 ) -> Run:
     """Run every config on every split, each in a fresh process. The same call again resumes.
 
@@ -75,12 +76,13 @@ def run_folds(
         restarts: Go on from the last checkpoint in a fresh process when memory runs short.
         fail_fast: Stop at the first failed trial.
         out: The run folder. Default: a new one under `runs/`.
-        rerun: On resume: `"failed"`, `"none"`, `"all"` or trial ids.
+        rerun: On resume: `"failed"`, `"none"`, `"all"`, or a list of trial ids, config ids or splits such as `"r0f1"`.
         on_change: On resume, for done trials of other code: `"refuse"`, `"rerun"` or `"keep"`.
         n_jobs: Most trials at once. Default: as many as fit on the GPUs; 1 without a GPU.
         start_method: `"forkserver"` forks each attempt from a process that has done the imports, which is quicker.
         executor: `Slurm(...)` runs the trials on a cluster. Default: this machine.
         progress: Show progress on stderr. Failures are shown either way.
+        track: Any of `"tensorboard"`, `"mlflow"` and `"wandb"`, which then follow the trials.
 
     Raises:
         RunFailed: No trial is done, or `fail_fast` fired.

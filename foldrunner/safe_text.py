@@ -28,3 +28,8 @@ def encodable(text: str) -> str:
     """With escapes for what the standard output cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def storable(text: str) -> str:
+    """With escapes for lone surrogates, which no encoding has."""
+    return text.encode(errors="backslashreplace").decode()

@@ -128,14 +128,47 @@ def logs(
 def report(
     folder: Folder,
     table: Annotated[str | None, typer.Option(help="Print the summary instead, as csv, markdown or latex.")] = None,
+    layout: Annotated[str, typer.Option(help="wide: a row per config and a column per metric.")] = "long",
     compare: Annotated[str | None, typer.Option(help="Print the comparison of configs on this metric.")] = None,
+    pooled: Annotated[str | None, typer.Option(help="Print the mean of these scores per case.")] = None,
+    by: Annotated[str | None, typer.Option(help="The column to break scores per case down by.")] = None,
+    track: Annotated[list[str] | None, typer.Option(help="Send the run to tensorboard or mlflow instead.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write to this file. Default: report.html in the folder.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write the HTML report, or export a table."""
-    from foldrunner.cli.report import make_report
+    """Write the HTML report, export a table, or send the run to a tracker."""
+    from foldrunner.cli.report import make_report, track_run
 
-    make_report(folder, table, compare, out, as_json)
+    if track:
+        track_run(folder, track, any((table, layout != "long", compare, pooled, by, out, as_json)))
+    else:
+        make_report(folder, table, compare, out, as_json, layout, pooled, by)
+
+
+@app.command(no_args_is_help=True)
+def compare(
+    runs: Annotated[list[str], typer.Argument(help="Run folders, each also as NAME=FOLDER.", show_default=False)],
+    metric: Annotated[str, typer.Option(help="The metric to compare on.", show_default=False)],
+    table: Annotated[str | None, typer.Option(help="Print it as csv, markdown or latex.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write to this file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Test the configs of several runs against each other, on the splits that they share."""
+    from foldrunner.cli.report import compare_folders
+
+    compare_folders(runs, metric, table, out, as_json)
+
+
+@app.command()
+def clean(
+    folder: Folder,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete them.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what the checkpoints of done trials and superseded attempts take."""
+    from foldrunner.cli.clean import clean_run
+
+    clean_run(folder, yes, as_json)
 
 
 @app.command()

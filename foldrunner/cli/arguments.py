@@ -41,7 +41,18 @@ def _sbatch(items: list[str]) -> dict[str, str | bool]:
     return options
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {"cv": _cv, "rerun": _rerun, "on_oom": _ladder, "sbatch": _sbatch}
+def _track(items: list[str]) -> list[str]:
+    names = [name.strip() for item in items for name in item.split(",")]
+    return [] if names == ["none"] else names
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "cv": _cv,
+    "rerun": _rerun,
+    "on_oom": _ladder,
+    "sbatch": _sbatch,
+    "track": _track,
+}
 
 
 def named(items: Sequence[str], option: str, example: str) -> dict[str, str]:

@@ -1,20 +1,27 @@
-"""`report`: the HTML report, or a table for a paper."""
+"""`report` and `compare`: the HTML report, a table for a paper, or a run sent to a tracker."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from foldrunner.cli.arguments import read_option
 from foldrunner.cli.json_output import json_text, print_json
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.observers.terminal import terminal
-from foldrunner.observers.terminal.narrow_tables import Table
+from foldrunner.observers.terminal import narrow_tables, terminal
+from foldrunner.observers.trackers import send_run
 from foldrunner.options.checks import choice
+from foldrunner.options.run_options import Options
+from foldrunner.results.across_runs import runs_table
 from foldrunner.results.caveats import caveats
-from foldrunner.results.comparison import comparison_table
-from foldrunner.results.export import FORMATS, export_table, readable_comparison
+from foldrunner.results.export import LAYOUTS, readable_pooled, readable_runs, tables_to_export
+from foldrunner.results.pooled_scores import pooled_table
+from foldrunner.results.pooling import Pool
 from foldrunner.results.report import write_report
-from foldrunner.results.tables import summary_table
+from foldrunner.results.table_formats import FORMATS, Readable, formatted
+from foldrunner.results.tables import Table, summary_table
 from foldrunner.results.view import RunView
 from foldrunner.safe_text import encodable, printable
 from foldrunner.store.folder import RunFolder
@@ -23,8 +30,24 @@ from foldrunner.store.output import write_text
 _SUFFIXES = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json"}
 
 
-def make_report(folder: Path, table: str | None, compare: str | None, out: Path | None, as_json: bool) -> None:
-    file_format = _choose_format(table, compare, out, as_json)
+def make_report(
+    folder: Path,
+    table: str | None,
+    compare: str | None,
+    out: Path | None,
+    as_json: bool,
+    layout: str = "long",
+    pooled: str | None = None,
+    by: str | None = None,
+) -> None:
+    is_wide = choice(layout, "--layout", LAYOUTS) == "wide"
+    tables = {"--compare": compare is not None, "--pooled": pooled is not None, "--layout wide": is_wide}
+    asked = [flag for flag, is_given in tables.items() if is_given]
+    if len(asked) > 1:
+        raise ArgumentError(f"{' and '.join(asked)} each ask for another table. Give one of them.")
+    file_format = _choose_format(table, out, as_json, may_be_html=not asked)
+    if by is not None and pooled is None and file_format != "html":
+        raise ArgumentError("--by breaks scores per case down. Name them, as in --pooled dice --by site.")
     view = RunView(RunFolder(folder))
     if compare is not None:
         view.require_metric(compare)
@@ -32,41 +55,79 @@ def make_report(folder: Path, table: str | None, compare: str | None, out: Path 
         warn(printable(message))
 
     if file_format == "html":
-        path = write_report(view, out)
+        path = write_report(view, out, by)
         if as_json:
             print_json({"report": str(path), "summary": summary_table(view).rows})
         else:
             _print(f"Wrote {path}\n")
-    elif file_format == "terminal" and compare is not None:
-        readable = readable_comparison(view, compare)
-        rows = [[encodable(str(cell)) for cell in row] for row in readable.rows]
-        terminal().print(Table(list(map(encodable, readable.headers)), rows, headings=["a", "b"]))
+    elif pooled is not None:
+        pool = Pool(view, pooled)
+        scores = pooled_table(view, pool, by)
+        pool.warn_of_doubts()
+        document = {"metric": pooled, "pooled": scores.rows}
+        _put_out(scores, readable_pooled(view, scores, pooled), document, file_format, out)
     else:
-        text = _as_json(view, compare) if file_format == "json" else export_table(view, file_format, compare)
-        _print(text if out is None else f"Wrote {write_text(out, text)}\n")
+        in_full, readable = tables_to_export(view, compare, layout)
+        document = {"summary": in_full.rows} if compare is None else {"metric": compare, "comparison": in_full.rows}
+        _put_out(in_full, readable, document, file_format, out)
 
 
-def _choose_format(table: str | None, compare: str | None, out: Path | None, as_json: bool) -> str:
+def compare_folders(runs: Sequence[str], metric: str, table: str | None, out: Path | None, as_json: bool) -> None:
+    file_format = _choose_format(table, out, as_json, may_be_html=False)
+    views = {name: RunView(RunFolder(path)) for name, path in _named_runs(runs).items()}
+    pairs = runs_table(views, metric)
+    _put_out(pairs, readable_runs(views, pairs, metric), {"metric": metric, "comparison": pairs.rows}, file_format, out)
+
+
+def _named_runs(words: Sequence[str]) -> dict[str, str]:
+    """A run without a name is called as its folder, or by its whole path if another has such a folder too."""
+    if len(words) < 2:
+        raise ArgumentError("Give two or more runs. For the configs of one: foldrunner report RUN --compare METRIC")
+    folder_names = [RunFolder(word).path.name for word in words]
+    runs = {}
+    for word, folder_name in zip(words, folder_names, strict=True):
+        name, equals, path = word.partition("=")
+        if not (name and equals) or Path(word).exists():  # a folder may be called lr=0.1
+            name, path = (folder_name if folder_names.count(folder_name) == 1 else word), word
+        if name in runs:
+            raise ArgumentError(f"Two runs are called {name!r}. Name them, as in ours=runs/new baseline=runs/old.")
+        runs[name] = path
+    return runs
+
+
+def track_run(folder: Path, trackers: list[str], has_other_options: bool) -> None:
+    if has_other_options:
+        raise ArgumentError("--track sends the run, and writes no report or table. Give it alone.")
+    for line in send_run(RunFolder(folder), Options(track=read_option("track", trackers)).track):
+        _print(f"{line}\n")
+
+
+def _choose_format(table: str | None, out: Path | None, as_json: bool, may_be_html: bool) -> str:
     if table is not None:
         if as_json:
             raise ArgumentError("--table and --json each name a format. Give one of them.")
         return choice(table.lower(), "--table", FORMATS)
-    if as_json and compare is not None:
+    if as_json and not may_be_html:
         return "json"
     if out is not None and out.suffix.lower() in _SUFFIXES:
         return _SUFFIXES[out.suffix.lower()]
     if out is None:
-        return "html" if compare is None else "terminal"
-    if compare is None and out.suffix.lower() in (".html", ".htm", ""):
+        return "html" if may_be_html else "terminal"
+    if may_be_html and out.suffix.lower() in (".html", ".htm", ""):
         return "html"
-    endings = ", ".join([".html", *_SUFFIXES] if compare is None else _SUFFIXES)
+    endings = ", ".join([".html", *_SUFFIXES] if may_be_html else _SUFFIXES)
     raise ArgumentError(f"The name {out.name!r} does not tell the format. End it in one of {endings}, or add --table.")
 
 
-def _as_json(view: RunView, compare: str | None) -> str:
-    if compare is None:
-        return json_text({"summary": summary_table(view).rows})
-    return json_text({"metric": compare, "comparison": comparison_table(view, compare).rows})
+def _put_out(in_full: Table, readable: Readable, document: dict[str, Any], file_format: str, out: Path | None) -> None:
+    if file_format == "terminal":
+        headers = [encodable(header) for header in readable.headers]
+        rows = [[encodable(str(cell)) for cell in row] for row in readable.rows]
+        headings = [header for header in headers[: readable.text_columns] if header in ("a", "b", "config")]
+        terminal().print(narrow_tables.Table(headers, rows, headings=headings))
+        return
+    text = json_text(document) if file_format == "json" else formatted(file_format, in_full, readable)
+    _print(text if out is None else f"Wrote {write_text(out, text)}\n")
 
 
 def _print(text: str) -> None:

@@ -43,7 +43,11 @@ from foldrunner.system.host import usable_cores
 __all__: list[str] = []
 
 _AS_MANY_AS_FIT = 2**20  # joblib takes only a number as the default of n_jobs
-_WITHOUT_MEANING = {"on_oom": "a call has no parameters to change", "fail_fast": "joblib always stops at a failure"}
+_WITHOUT_MEANING = {
+    "on_oom": "a call has no parameters to change",
+    "fail_fast": "joblib always stops at a failure",
+    "track": "a call has no parameters or metrics to track",
+}
 _OPTION_NAMES = declared_in(Options) | dict.fromkeys(("seed", "out", "progress", "initializer", "initargs"))
 
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from foldrunner.errors import ArgumentError
-from foldrunner.options.checks import count, flag, one_of, plain_json, whole_number
+from foldrunner.options.checks import choice, count, flag, one_of, plain_json, whole_number
 from foldrunner.options.declaring import OptionGroup, option
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import parse_duration, parse_size
 
 AUTO = "auto"
 RERUN_WORDS = ("failed", "none", "all")
+TRACKERS = ("tensorboard", "mlflow", "wandb")
 
 
 def _seed(value: object, name: str) -> int:
@@ -59,6 +60,11 @@ def _ladder(value: object, name: str) -> list[dict[str, Any]]:
     return [plain_json(step, spell(name)) for step in value]
 
 
+def _trackers(value: object, name: str) -> tuple[str, ...]:
+    names = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(dict.fromkeys(choice(one, name, TRACKERS) for one in names))
+
+
 @dataclass(frozen=True)
 class Options(OptionGroup):
     """How trials run. They are stored for `resume`, and are no part of a trial's identity."""
@@ -76,6 +82,7 @@ class Options(OptionGroup):
     fail_fast: bool = option(False, flag, "Stop at the first failed trial.", bool)
     n_jobs: int | None = option(None, whole_number, "Most trials at once.", int)
     start_method: str = option("spawn", one_of("spawn", "forkserver"), "spawn, or forkserver for short trials.")
+    track: Sequence[str] = option((), _trackers, "tensorboard, mlflow or wandb; none for no tracker.", list[str])
 
     def gpu_budget(self, capacity: int) -> int | None:
         """The fixed budget on a card of this capacity, if there is one."""
@@ -98,7 +105,9 @@ def _rerun(value: object, name: str) -> str | frozenset[str]:
 class Policy(OptionGroup):
     """What holds for one call only."""
 
-    rerun: str | frozenset[str] = option("failed", _rerun, "On resume: failed, none, all, or trial ids with commas.")
+    rerun: str | frozenset[str] = option(
+        "failed", _rerun, "On resume: failed, none, all, or trials such as r0f1, with commas."
+    )
     on_change: str = option(
         "refuse", one_of("refuse", "rerun", "keep"), "For done trials of other code: refuse, rerun or keep."
     )
@@ -106,4 +115,12 @@ class Policy(OptionGroup):
 
     def forces(self, trial_id: str) -> bool:
         """Whether the trial is to run again however it ended."""
-        return trial_id in self.rerun if isinstance(self.rerun, frozenset) else self.rerun == "all"
+        if isinstance(self.rerun, frozenset):
+            return not self.rerun.isdisjoint(names_of_trial(trial_id))
+        return self.rerun == "all"
+
+
+def names_of_trial(trial_id: str) -> tuple[str, str, str]:
+    """What `rerun` takes for it: its id, and the two halves that it shares with its config's and its split's trials."""
+    config, _, split = trial_id.partition("-")
+    return trial_id, config, split

@@ -9,6 +9,7 @@ from typing import Any
 from foldrunner.capture.packing import Packer
 from foldrunner.data.audit import audit_splits
 from foldrunner.data.cases import Cases
+from foldrunner.data.plain_columns import case_table
 from foldrunner.data.splits import Division, Split, divide, splits_without_data
 from foldrunner.errors import ArgumentError, warn
 from foldrunner.options.run_options import Splitting
@@ -16,6 +17,7 @@ from foldrunner.options.spelling import spell
 from foldrunner.plan import command
 from foldrunner.plan.configs import count_configs, make_configs
 from foldrunner.plan.task import PlannedTask, plan_prepare, plan_task
+from foldrunner.store.case_table import CaseTable
 from foldrunner.store.folder import content_name
 from foldrunner.store.records import CodePart, Config, DataInfo
 
@@ -33,6 +35,7 @@ class Plan:
     prepare: PlannedTask | None = None
     inputs: dict[str, bytes] = field(default_factory=dict)  # by trial id, for configs that have `inputs`
     splits_may_grow: bool = False  # as when a sweep names its folds one by one
+    case_table: CaseTable | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class SplitData:
     division: Division
     audit: dict[str, Any]
     is_apart: bool  # no case, group or file is on both sides of a split
+    table: CaseTable
 
 
 def split_data(data: Any, splitting: Splitting, configs: int = 1) -> SplitData:
@@ -55,7 +59,8 @@ def split_data(data: Any, splitting: Splitting, configs: int = 1) -> SplitData:
     audit, is_apart = audit_splits(
         cases, division, group_values, group_column, classes, class_column, splitting.allow_leakage
     )
-    return SplitData(cases, division, audit, is_apart)
+    table = case_table(cases, division, group_values, [group_column, class_column])
+    return SplitData(cases, division, audit, is_apart, table)
 
 
 def make_plan(
@@ -65,7 +70,7 @@ def make_plan(
         raise ArgumentError("The task comes first, and then the data, as in run_folds(train, 'cases.csv').")
     config_count = count_configs(params)
 
-    cases, is_drawn = None, False
+    cases, table, is_drawn = None, None, False
     audit: dict[str, Any] = {"warnings": [], "leaks": [], "balance": []}
     if data is None:
         if splitting.groups is not None or splitting.stratify is not None:
@@ -74,7 +79,7 @@ def make_plan(
     else:
         made = split_data(data, splitting, config_count)
         cases, splits, audit = made.cases, made.division.splits, made.audit
-        is_drawn = made.division.is_drawn
+        is_drawn, table = made.division.is_drawn, made.table
 
     configs = make_configs(params)
     trial_data = cases.data if cases else None
@@ -94,4 +99,15 @@ def make_plan(
         unseen = command.unseen_splits(task, splits[-1].fold + 1, is_drawn)
         if unseen:
             warn(unseen)
-    return Plan(splitting.seed, configs, splits, planned, cases, info, splitting.allow_leakage, audit, preparation)
+    return Plan(
+        splitting.seed,
+        configs,
+        splits,
+        planned,
+        cases,
+        info,
+        splitting.allow_leakage,
+        audit,
+        preparation,
+        case_table=table,
+    )

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,28 +14,45 @@ from foldrunner.results.tables import Table
 from foldrunner.results.view import RunView
 from foldrunner.store.states import TrialState
 
-_COLUMNS = "a b n difference t p p_holm a_params b_params"
+COLUMNS = ("a", "b", "n", "difference", "t", "p", "p_holm", "a_params", "b_params")
+
+
+@dataclass(frozen=True)
+class Contender:
+    config: str
+    label: str
+    folds: int
+    scored: dict[tuple[int, int], TrialState]  # by repeat and fold
+    run: str | None  # where several are compared
 
 
 def comparison_table(view: RunView, metric: str) -> Table:
+    return Table(list(COLUMNS), paired_rows(contenders(view, metric), metric))
+
+
+def contenders(view: RunView, metric: str, run: str | None = None) -> list[Contender]:
     view.require_metric(metric)
-    scored = {config.id: _by_split(view.having(config.id, metric)) for config in view.configs}
-    labels = {config.id: view.labels.config(config) for config in view.configs}
-    pairs = list(itertools.combinations(scored, 2))
+    found = []
+    for config in view.configs:
+        scored = {(state.trial.split.repeat, state.trial.split.fold): state for state in view.having(config.id, metric)}
+        found.append(Contender(config.id, view.labels.config(config), view.folds[config.id], scored, run))
+    return found
+
+
+def paired_rows(everyone: Sequence[Contender], metric: str) -> list[dict[str, Any]]:
+    pairs = list(itertools.combinations(everyone, 2))
     tests = []
     for a, b in pairs:
-        both = [(state, scored[b][split]) for split, state in scored[a].items() if split in scored[b]]
+        both = [(state, b.scored[split]) for split, state in a.scored.items() if split in b.scored]
         differences = [first.result.metrics[metric] - second.result.metrics[metric] for first, second in both]
         splits = [state.trial.split for pair in both for state in pair]
         # If the two differ in their number of folds, the smaller one gives the wider correction.
-        tests.append(paired_test(differences, overlap(splits, min(view.folds[a], view.folds[b]))))
+        tests.append(paired_test(differences, overlap(splits, min(a.folds, b.folds))))
     adjusted = holm(np.array([test.p for test in tests])).tolist()
-    rows = [
-        {"a": a, "b": b, **vars(test), "p_holm": p_holm, "a_params": labels[a], "b_params": labels[b]}
-        for (a, b), test, p_holm in zip(pairs, tests, adjusted, strict=True)
-    ]
-    return Table(_COLUMNS.split(), rows)
-
-
-def _by_split(states: list[TrialState]) -> dict[tuple[int, int], TrialState]:
-    return {(state.trial.split.repeat, state.trial.split.fold): state for state in states}
+    rows = []
+    for (a, b), test, p_holm in zip(pairs, tests, adjusted, strict=True):
+        row = {"a": a.config, "b": b.config, **vars(test), "p_holm": p_holm, "a_params": a.label, "b_params": b.label}
+        if a.run is not None:
+            row |= {"a_run": a.run, "b_run": b.run}
+        rows.append(row)
+    return rows

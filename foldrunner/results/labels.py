@@ -25,5 +25,9 @@ class Labels:
         names = [name for name in config.params if name in self._varying] or config.params
         return " ".join(f"{name}={config.params[name]}" for name in names)
 
+    def name(self, config: Config) -> str:
+        """Never empty: a config without parameters is the task with its defaults."""
+        return self.config(config) or "default"
+
     def split(self, split: SplitInfo) -> str:
         return f"{split.repeat}/{split.fold}" if self._repeated else str(split.fold)

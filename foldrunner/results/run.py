@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from foldrunner.errors import FoldrunnerError, listing, warn
+from foldrunner.errors import ArgumentError, FoldrunnerError, listing, warn
 from foldrunner.options.checks import choice
 from foldrunner.options.public_api import public
+from foldrunner.results.across_runs import runs_table
 from foldrunner.results.caveats import caveats, uncovered
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.export import export_table
+from foldrunner.results.history import history_table
 from foldrunner.results.out_of_fold import predictions_table
+from foldrunner.results.pooled_scores import ScoreOfBest, pooled_table, score_of_best
+from foldrunner.results.pooling import Pool
 from foldrunner.results.report import notebook_table, write_report
 from foldrunner.results.tables import Table, complete_rows, rankable_rows, summary_table, trials_table
 from foldrunner.results.view import RunView
@@ -101,6 +106,7 @@ class Run:
     def predictions(self) -> pd.DataFrame:
         """What done trials gave to `save_predictions`: one row per config, repeat and case, in the data's order.
 
+        Mappings also get a column `prediction.<key>` per key, and the data's plain columns come as `case.<column>`.
         Warns unless each config and repeat predicts every case exactly once.
 
         Example:
@@ -113,32 +119,93 @@ class Run:
         return _frame(table)
 
     @public
+    def history(self) -> pd.DataFrame:
+        """What trials reported: one row per trial, step and metric, joined across restarts.
+
+        Example:
+            >>> run.history().query("metric == 'loss'").groupby(["config", "step"])["value"].mean()
+        """
+        return _frame(history_table(RunView(self._folder)))
+
+    @public
+    def pooled_score(
+        self, metric: str | Callable[[Any, Any], float], *, target: Any = None, by: Any = None
+    ) -> pd.DataFrame:
+        """One row per config: its score over all out-of-fold predictions, with a 95% bootstrap interval.
+
+        The bootstrap draws cases, or whole groups if the run has `groups`. It holds the trained models fixed.
+
+        Args:
+            metric: A key of numbers that the trials saved per case, which are averaged, or a function
+                `(y_true, y_pred)` such as `sklearn.metrics.roc_auc_score`.
+            target: For a function, the truth: a column's name, or a sequence with a value per case.
+            by: Gives a row per config and value of it, such as per site. Given like `target`.
+
+        Example:
+            >>> run.pooled_score("dice", by="site")
+        """
+        view = self._warn_of_caveats()
+        pool = Pool(view, metric, target)
+        table = pooled_table(view, pool, by)
+        pool.warn_of_doubts()
+        return _frame(table)
+
+    @public
+    def score_of_best(
+        self,
+        metric: str | Callable[[Any, Any], float],
+        *,
+        target: Any = None,
+        mode: Literal["max", "min"] | None = None,
+    ) -> ScoreOfBest:
+        """The best config's pooled score, corrected for having been chosen, with no further training.
+
+        `metric` and `target` are those of `pooled_score`. The result has `config`, `params`, the uncorrected score
+        as `naive`, the corrected one as `value`, and `ci_low` and `ci_high`.
+
+        Example:
+            >>> best = run.score_of_best("dice", mode="max")
+            >>> print(best.params, best.value, best.ci_low, best.ci_high)
+        """
+        view = self._warn_of_caveats()
+        direction = choice(mode, "mode", ("max", "min"))
+        pool = Pool(view, metric, target)
+        best = score_of_best(view, pool, direction)
+        pool.warn_of_doubts()
+        return best
+
+    @public
     def export(
         self,
         format: Literal["csv", "markdown", "latex"],
         path: str | os.PathLike[str] | None = None,
         *,
         compare: str | None = None,
+        layout: Literal["long", "wide"] = "long",
     ) -> str:
         """The summary as text, or the comparison on the metric `compare`. Also writes it to `path`, if given.
 
+        `layout="wide"` is the table of a paper: a row per config, a column per metric, and the best in bold.
+
         Example:
-            >>> run.export("latex", "paper/results.tex")
+            >>> run.export("latex", "paper/results.tex", layout="wide")
             >>> print(run.export("markdown", compare="dice"))
         """
-        text = export_table(self._warn_of_caveats(), format, compare)
+        text = export_table(self._warn_of_caveats(), format, compare, layout)
         if path is not None:
             write_text(path, text)
         return text
 
     @public
-    def write_report(self, path: str | os.PathLike[str] | None = None) -> Path:
+    def write_report(self, path: str | os.PathLike[str] | None = None, *, by: str | None = None) -> Path:
         """Write the HTML report and return its path. Default: `report.html` in the run folder.
+
+        `by` names the column to break per-case scores down by. Default: those with few values.
 
         Example:
             >>> print(run.write_report().as_uri())
         """
-        return write_report(RunView(self._folder), path)
+        return write_report(RunView(self._folder), path, by)
 
     @public
     def best(self, metric: str, *, mode: Literal["max", "min"]) -> Best:
@@ -211,9 +278,11 @@ class Run:
         return view
 
 
-def _frame(table: Table) -> pd.DataFrame:
+def _frame(table: Table | dict[str, Any]) -> pd.DataFrame:
     import pandas as pd
 
+    if isinstance(table, dict):
+        return pd.DataFrame(table)
     return pd.DataFrame(table.rows, columns=table.columns)
 
 
@@ -227,3 +296,28 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     run = Run(path)
     run._folder.manifest()
     return run
+
+
+@public
+def compare_runs(runs: Mapping[str, Run | str | os.PathLike[str]], metric: str) -> pd.DataFrame:
+    """`Run.compare` across runs: one row per pair of configs, with their runs' names as `a_run` and `b_run`.
+
+    The runs must have the same cases and splits. Holm's adjustment covers the whole table.
+
+    Args:
+        runs: Runs or their folders, by the names that the table is to give them.
+        metric: One that every run has.
+
+    Example:
+        >>> compare_runs({"ours": run, "baseline": "runs/baseline"}, "dice").query("a_run != b_run")
+    """
+    if not isinstance(runs, Mapping) or len(runs) < 2:
+        raise ArgumentError(
+            "runs must map two or more names to runs or folders, as in {'ours': run, 'unet': 'runs/u'}."
+        )
+    views = {}
+    for name, run in runs.items():
+        if not isinstance(run, (Run, str, os.PathLike)):
+            raise ArgumentError(f"runs[{name!r}] must be a Run or the path of its folder, not a {type(run).__name__}.")
+        views[name] = RunView(RunFolder(run.dir if isinstance(run, Run) else run))
+    return _frame(runs_table(views, metric))

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foldrunner.results.interval_notes import interval_note
 from foldrunner.results.statistics import estimate, overlap
 from foldrunner.results.view import RunView
+from foldrunner.store.case_table import read_fold_names
 
 _TRIAL_COLUMNS = "trial config repeat fold status attempts seconds peak_gpu_bytes peak_ram_bytes error diagnosis dir"
-_SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed"
+_SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed ci_note"
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,19 @@ class Table:
     rows: list[dict[str, Any]]  # a row may lack a column
 
 
-def _params(params: dict[str, Any]) -> dict[str, Any]:
+def param_columns(params: dict[str, Any]) -> dict[str, Any]:
     return {f"params.{name}": value for name, value in params.items()}
 
 
 def trials_table(view: RunView) -> Table:
+    fold_names = read_fold_names(view.folder)
     rows = [
         {
             "trial": state.trial.id,
             "config": state.trial.config.id,
             "repeat": state.trial.split.repeat,
             "fold": state.trial.split.fold,
+            "fold_name": fold_names.get(state.trial.split.name),
             "status": state.status,
             "attempts": state.attempts,
             "seconds": state.result.seconds,
@@ -41,12 +45,12 @@ def trials_table(view: RunView) -> Table:
             "mixed": state.trial.config.id in view.mixed,
             "dir": str(state.folder.work),
             "log": str(state.latest.log) if state.latest else None,
-            **_params(state.params),
+            **param_columns(state.params),
             **{f"metrics.{name}": value for name, value in state.result.metrics.items()},
         }
         for state in view.states
     ]
-    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", *(f"params.{name}" for name in view.param_names)]
+    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", "fold_name", *(f"params.{name}" for name in view.param_names)]
     return Table([*columns, *(f"metrics.{name}" for name in view.metric_names)], rows)
 
 
@@ -59,15 +63,17 @@ def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
             having = view.having(config.id, metric)
             values = [state.result.metrics[metric] for state in having]
             share = overlap([state.trial.split for state in having], view.folds[config.id])
+            figures = estimate(values, share)
             rows.append(
                 {
                     "config": config.id,
                     "metric": metric,
-                    **vars(estimate(values, share)),
+                    **vars(figures),
+                    "ci_note": interval_note(metric, values, figures.ci_low, figures.ci_high),
                     "done": len(having),
                     "planned": len(view.by_config[config.id]),
                     "mixed": config.id in view.mixed,
-                    **_params(view.params(config)),
+                    **param_columns(view.params(config)),
                 }
             )
     return Table([*_SUMMARY_COLUMNS.split(), *(f"params.{name}" for name in view.param_names)], rows)

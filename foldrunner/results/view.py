@@ -56,7 +56,7 @@ class RunView:
     @functools.cached_property
     def names(self) -> dict[str, str]:
         """What to call each config in a table for people."""
-        names = {config.id: self.labels.config(config) or config.id for config in self.configs}
+        names = {config.id: self.labels.name(config) for config in self.configs}
         uses = Counter(names.values())  # 1 and "1" read alike
         for config in names:
             if uses[names[config]] > 1:

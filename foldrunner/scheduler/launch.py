@@ -18,6 +18,7 @@ from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.process_pool import ProcessPool, Setting
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
+from foldrunner.scheduler.wandb_variables import wandb_variables
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import AttemptSpec, CodePart, Manifest, TaskSpec, changed_parts
 from foldrunner.store.timeline import Timeline
@@ -82,6 +83,7 @@ class Launcher:
         folder = trial.attempt(job.attempt)
         folder.create(spec)
         own, lock = attempt_variables(folder.path, port), self.lock.descriptor
+        own |= wandb_variables(self.options.track, job.trial, folder)
         if spec.task.kind == "command":
             tree = self.processes.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
         else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from foldrunner.capture import sources
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.executors.base import Work
-from foldrunner.options.run_options import Policy
+from foldrunner.options.run_options import Policy, names_of_trial
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
 from foldrunner.plan.command import PATTERNS_LABEL
@@ -79,6 +79,7 @@ class WorkFinder:
         known = set(self._asked)
         if self._old:  # a sweep may ask for the folder's other trials in a later batch
             known.update(trial.id for trial in self._old.trials() if trial.input_digest)
+        known = {name for trial_id in known for name in names_of_trial(trial_id)}
         unknown = min(self._policy.rerun - known, default=None)
         if unknown is not None:
             raise ArgumentError(

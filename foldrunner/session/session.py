@@ -16,6 +16,7 @@ from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, 
 from foldrunner.executors.base import Outcome, Runner, Work
 from foldrunner.executors.choosing import open_runner
 from foldrunner.observers.terminal.progress import Progress
+from foldrunner.observers.trackers import check_trackers, live_trackers
 from foldrunner.options.run_options import Options, Policy
 from foldrunner.options.spelling import spell
 from foldrunner.plan.build import Plan
@@ -31,6 +32,7 @@ from foldrunner.session.resume import WorkFinder
 from foldrunner.session.same_run import refuse_other_identity
 from foldrunner.session.source import Source
 from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.case_table import write_case_table
 from foldrunner.store.folder import RunFolder, code_name
 from foldrunner.store.queue import QueueTask
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Code, Manifest, Result, TrialRef, changed_parts
@@ -72,6 +74,7 @@ def open_session(
     """
     refuse_recursion()
     check_out(out)
+    check_trackers(options.track, waits=getattr(executor, "wait", True))
     with open_runner(executor, options) as runner:
         folder = RunFolder.new_under(Path("runs")) if out is None else RunFolder(out)
         with folder.writing(beside_others=beside_others) as lock:
@@ -85,7 +88,8 @@ def open_session(
                 warn(
                     f"The file system of {folder.path} has no locks, so a second run from this host would go unnoticed."
                 )
-            yield Session(folder, lock, runner, options, policy, observers, continues)
+            with live_trackers(folder, options.track) as trackers:
+                yield Session(folder, lock, runner, options, policy, [*observers, *trackers], continues)
 
 
 class _UnderWay(Observer):
@@ -297,6 +301,8 @@ class Session:
         folder.write_payload(plan.data.payload, plan.task.data_payload)
         if self._has_stored:  # every plan of a run has the same splits
             return
+        if plan.case_table:
+            write_case_table(folder, plan.case_table)
         for split in plan.splits:
             assert split.train is not None and split.val is not None
             info, sides = split.info(plan.seed), {"train": split.train.tolist(), "val": split.val.tolist()}

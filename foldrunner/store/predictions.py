@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +51,10 @@ def write_predictions(folder: TrialFolder, indices: Sequence[int], values: Seque
         file.writelines(array.data for array in arrays)
 
 
-def read_predictions(folder: TrialFolder, make_array: Callable[[RawArray], Any]) -> list[tuple[int, Any]] | None:
-    """Each case's index with its value, or `None` if the trial saved none."""
+def read_predictions(
+    folder: TrialFolder, make_array: Callable[[RawArray], Any], most_array_bytes: float = math.inf
+) -> tuple[list[int], list[Any]] | None:
+    """The cases' indices and their values, or `None` if the trial saved none. A larger array is read as `None`."""
     path = folder.predictions_file
     arrays: list[Any] = []
 
@@ -59,26 +63,43 @@ def read_predictions(folder: TrialFolder, make_array: Callable[[RawArray], Any])
             return [decode(item) for item in value]
         if not isinstance(value, dict):
             return value
+        if "pairs" in value:
+            return {key: decode(item) for key, item in value["pairs"]}
         if "float" in value:
             return float(value["float"])
         if "file" in value:
             return f"{folder.work}{os.sep}{value['file']}"
-        if "array" in value:
-            return arrays[value["array"]]
-        return {key: decode(item) for key, item in value["pairs"]}
+        return arrays[value["array"]]
 
     try:
-        with open(path, "rb") as file:
-            stored, rest = json.loads(file.readline()), memoryview(file.read())
-        if stored["format"] > FORMAT:
-            raise FolderError(f"{path} has format {stored['format']}. Upgrade foldrunner to read it.")
-        for dtype, shape, size in stored["arrays"]:
-            arrays.append(make_array(RawArray(dtype, tuple(shape), rest[:size])))
-            rest = rest[size:]
-        return list(zip(map(int, stored["indices"]), map(decode, stored["values"]), strict=True))
+        with open(path, "rb") as file, _without_collections():
+            stored = json.loads(file.readline())
+            if stored["format"] > FORMAT:
+                raise FolderError(f"{path} has format {stored['format']}. Upgrade foldrunner to read it.")
+            for dtype, shape, size in stored["arrays"]:
+                if size > most_array_bytes:
+                    file.seek(size, os.SEEK_CUR)
+                    arrays.append(None)
+                else:
+                    arrays.append(make_array(RawArray(dtype, tuple(shape), file.read(size))))
+            if len(stored["indices"]) != len(stored["values"]):
+                raise ValueError("its cases and values differ in number")
+            return list(map(int, stored["indices"])), decode(stored["values"])
     except FileNotFoundError:
         return None
     except OSError as error:
         raise FolderError(f"Cannot read {path}: {error.strerror}.") from None
     except (*DAMAGE, IndexError, RecursionError) as error:
         raise FolderError(f"{path} is damaged ({type(error).__name__}: {error}). Rerun that trial.") from None
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Parsing makes millions of containers and no cycle, and the garbage collector would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -11,9 +11,9 @@ from support.inside import GIB
 from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, run_folds
+from foldrunner.results.metric_names import is_cost
 from foldrunner.results.report import write_report
 from foldrunner.results.report.charts import Axis, thinned
-from foldrunner.results.report.ranking import is_cost
 from foldrunner.results.view import RunView
 from foldrunner.store.records import Report
 from foldrunner.store.timeline import Timeline

@@ -178,7 +178,7 @@ class Progress(Observer):
         return Table(headers, rows, headings=["config"], flexible=["latest"])
 
     def _names(self, trial: TrialRef) -> tuple[str, str]:
-        return self._labels.config(trial.config) or trial.config.id, self._labels.split(trial.split)
+        return self._labels.name(trial.config), self._labels.split(trial.split)
 
     def _note_duration(self, config: str, result: Result) -> None:
         if result.status == "done" and result.seconds is not None:

@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 from foldrunner.observers.terminal import plain
 from foldrunner.observers.terminal.narrow_tables import Table
 from foldrunner.options.units import format_number
+from foldrunner.results.interval_notes import note_on_intervals
 from foldrunner.results.tables import summary_table
 from foldrunner.results.view import RunView
 
@@ -21,9 +22,13 @@ def summary_view(view: RunView, most: int | None = None) -> RenderableType:
         headings=["config"],
         flexible=["metric"],
     )
+    parts: list[RenderableType] = [table]
     if most and len(rows) > most:
-        return Group(table, plain(f"and {len(rows) - most:,} more rows: see --json"))
-    return table
+        parts.append(plain(f"and {len(rows) - most:,} more rows: see --json"))
+    note = note_on_intervals(rows[:most])
+    if note:
+        parts.append(plain(note, "dim"))
+    return Group(*parts)
 
 
 def _cells(view: RunView, row: dict[str, Any]) -> tuple[object, ...]:

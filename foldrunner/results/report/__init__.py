@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from foldrunner.options.units import format_duration, format_number, format_size, plural
 from foldrunner.results.export import readable_summary
 from foldrunner.results.report.page import headline, page_content
+from foldrunner.results.tables import summary_table
 from foldrunner.results.view import RunView
-from foldrunner.safe_text import printable
+from foldrunner.safe_text import printable, storable
 from foldrunner.store.output import write_text
 
 if TYPE_CHECKING:
@@ -34,15 +37,22 @@ def _templates() -> jinja2.Environment:
     environment.filters.update(
         number=format_number, size=format_size, duration=format_duration, plural=plural, printable=printable
     )
+    environment.filters["interval"] = _interval
     return environment
 
 
-def write_report(view: RunView, path: str | os.PathLike[str] | None = None) -> Path:
-    page = _templates().get_template("report.html").render(page_content(view))
+def _interval(row: Mapping[str, Any]) -> str:
+    return (
+        "no interval" if math.isnan(row["ci_low"]) else " to ".join(map(format_number, (row["ci_low"], row["ci_high"])))
+    )
+
+
+def write_report(view: RunView, path: str | os.PathLike[str] | None = None, by: str | None = None) -> Path:
+    page = _templates().get_template("report.html").render(page_content(view, by))
     return write_text(view.folder.report_file if path is None else path, page)
 
 
 def notebook_table(view: RunView) -> str:
     template = _templates().get_template("notebook.html")
-    page = template.render(headline(view), table=readable_summary(view), most=_MOST_NOTEBOOK_ROWS)
-    return page.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent to the browser
+    page = template.render(headline(view), table=readable_summary(view, summary_table(view)), most=_MOST_NOTEBOOK_ROWS)
+    return storable(page)

@@ -5,11 +5,11 @@ A trial may report at every step for days, so the reports are streamed and thinn
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from foldrunner.results.history import joined_reports
 from foldrunner.results.report.charts import Line, LineChart, Outline, drawable, thinned
 from foldrunner.store.records import FAILED, Report
 from foldrunner.store.states import TrialState
@@ -40,7 +40,8 @@ def learning_curves(states: Sequence[TrialState], colours: Mapping[str, str]) ->
     for state in [*failed[:half], *others, *failed[half:]][:_MOST_TRIALS]:
         if reports_read > _MOST_REPORTS:
             break
-        series, count = _series(_reports(state))
+        assert state.latest
+        series, count = _series(joined_reports(state.latest))
         trials_read += 1
         reports_read += count
         style = f"c{colours.get(state.trial.config.id, '')}"
@@ -53,18 +54,6 @@ def learning_curves(states: Sequence[TrialState], colours: Mapping[str, str]) ->
     # The first line is drawn last, on top.
     charts = [LineChart(metric, "step", lines[metric][::-1]) for metric in list(lines)[:_MOST_METRICS]]
     return Curves(charts, trials_read, len(started), len(lines))
-
-
-def _reports(state: TrialState) -> Iterator[Report]:
-    """Those of the attempts that the latest went on from, as far as they were not redone, and then its own."""
-    assert state.latest
-    attempts = state.latest.with_forerunners()
-    for position, attempt in enumerate(attempts):
-        later_starts = [later.first_step() for later in attempts[position + 1 :]]
-        redone_from = min((step for step in later_starts if step is not None), default=math.inf)
-        for report in attempt.reports():
-            if report.step < redone_from:
-                yield report
 
 
 def _series(reports: Iterable[Report]) -> tuple[dict[str, Outline], int]:

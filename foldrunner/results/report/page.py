@@ -10,6 +10,8 @@ from typing import Any
 
 from foldrunner.options.units import format_metrics
 from foldrunner.results.caveats import caveats
+from foldrunner.results.interval_notes import note_on_intervals
+from foldrunner.results.report.cases import case_scores
 from foldrunner.results.report.curves import learning_curves
 from foldrunner.results.report.memory import memory_timelines
 from foldrunner.results.report.ranking import rankings
@@ -41,7 +43,7 @@ def headline(view: RunView) -> dict[str, Any]:
     }
 
 
-def page_content(view: RunView) -> dict[str, Any]:
+def page_content(view: RunView, by: str | None) -> dict[str, Any]:
     manifest = view.manifest
     ranked = rankings(view)
     configs = ranked[0].order if ranked else list(view.by_config)  # best first, by the first metric
@@ -56,6 +58,8 @@ def page_content(view: RunView) -> dict[str, Any]:
         "notices": view.folder.writer().get("notices", []),
         "colours": colours,
         "rankings": ranked,
+        "interval_note": note_on_intervals([row.summary for ranking in ranked for row in ranking.rows]),
+        "cases": case_scores(view, configs, by),
         "curves": learning_curves(ordered, colours),
         "memory": memory_timelines(ordered),
         "schedule": schedule(view.states, colours),

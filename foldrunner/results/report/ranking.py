@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from foldrunner.results.metric_names import is_cost
 from foldrunner.results.report.charts import Axis, drawable
 from foldrunner.results.tables import rankable_rows, summary_table
 from foldrunner.results.view import RunView
@@ -14,9 +14,6 @@ from foldrunner.results.view import RunView
 _MOST_METRICS = 12
 _MOST_ROWS = 1000  # over all metrics
 _LEFT, _RIGHT = 18, 362  # inside the template's 380 pixels
-_COSTS = re.compile(
-    r"\w*loss|err(or)?s?|r?mse|mae|mape|nll|ece|brier|perplexity|hd|hausdorff|ass?d|distance|seconds|time"
-)
 
 
 @dataclass(frozen=True)
@@ -35,12 +32,6 @@ class Ranking:
     order: list[str]  # all configs
     rows: list[RankedConfig]  # those shown
     axis: Axis
-
-
-def is_cost(metric: str) -> bool:
-    """A guess from the name, as a run does not record which way is better. The page says which it took."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", metric)
-    return "neg" not in words and any(_COSTS.fullmatch(word.lower()) for word in words)
 
 
 def rankings(view: RunView) -> list[Ranking]:

@@ -1,0 +1,105 @@
+"""Takes from the cases what results are later broken down by: columns of plain values, groups and the folds' names.
+
+Reading a run never unpickles its data, so whatever a table needs of it is set aside when the run is planned.
+"""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from foldrunner.data.case_codes import Labels
+from foldrunner.data.cases import Cases, is_missing
+from foldrunner.data.names import is_file_name, is_id_name
+from foldrunner.data.splits import Division, group_labels
+from foldrunner.store.case_table import CaseTable
+
+_MOST_VALUES = 2_000_000  # a table of features is not stored twice
+_LEAST_COLUMNS = 8
+_MOST_MEAN_LENGTH = 500  # of a column's texts: documents are no labels
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def case_table(cases: Cases, division: Division, groups: list[Any] | None, first: Sequence[Any]) -> CaseTable:
+    """`first` are the columns that the call has named, which are kept however large the table is."""
+    room = max(_LEAST_COLUMNS, _MOST_VALUES // cases.count)
+    kept: dict[Any, list[Any]] = {}
+    for name in _most_telling_first(cases, [*first, division.column]):
+        if len(kept) == room:
+            break
+        values = _plain_column(cases.column(name))
+        if values is not None:
+            kept[name] = values
+    columns = {str(name): kept[name] for name in cases.columns if name in kept}
+    codes = None if groups is None else Labels(group_labels(groups).tolist()).codes.tolist()
+    left_out = [str(name) for name in cases.columns if name not in kept]
+    return CaseTable(columns, codes, _naming_columns(columns), left_out, _fold_names(cases, division, groups))
+
+
+def _fold_names(cases: Cases, division: Division, groups: list[Any] | None) -> dict[str, Any]:
+    """By the name of the split: its value in the column of folds, or the one group that it validates."""
+    values = groups if division.column is None else cases.column(division.column)
+    if values is None:
+        return {}
+    names = {}
+    for split, (_, val) in zip(division.splits, division.sides, strict=True):
+        name = values[val[0]]
+        if division.column is None and any(str(values[index]) != str(name) for index in val):
+            return {}
+        try:
+            names[split.info(0).name] = _plain(name)
+        except _NotPlain:
+            names[split.info(0).name] = str(name)
+    return names
+
+
+def _most_telling_first(cases: Cases, first: Sequence[Any]) -> list[Any]:
+    """Among features, a target is most often the last or the first column."""
+    named = [name for name in first if name is not None]
+    return list(dict.fromkeys([*named, *cases.telling_columns, *cases.columns[:1], *reversed(cases.columns)]))
+
+
+def _plain_column(values: list[Any]) -> list[Any] | None:
+    try:
+        plain = [_plain(value) for value in values]
+    except _NotPlain:
+        return None
+    length = sum(len(value) for value in plain if isinstance(value, str))
+    return plain if length <= _MOST_MEAN_LENGTH * len(plain) else None
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (bool, int, str):
+        return value
+    if is_missing(value):
+        return None
+    if isinstance(value, (float, str)):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):  # a scalar of NumPy or torch
+        value = value.item()
+    if isinstance(value, int):
+        return value
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise _NotPlain
+
+
+def _naming_columns(columns: dict[str, list[Any]]) -> list[str]:
+    """The first column of ids, and if those repeat, the first of files or other texts that do not."""
+    ids = [name for name in columns if is_id_name(name)]
+    files = [name for name, values in columns.items() if is_file_name(values[0])]
+    texts = [name for name, values in columns.items() if isinstance(values[0], str)]
+    for name in (*ids, *files, *texts):
+        if len(set(columns[name])) == len(columns[name]):
+            return list(dict.fromkeys([*ids[:1], name]))
+    return ids[:1]

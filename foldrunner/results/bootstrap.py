@@ -1,0 +1,186 @@
+"""Bootstraps of pooled predictions: an interval for each config's score, and an honest score for the best of them.
+
+What is drawn is a unit: a case, or a whole group. A draw is a row of counts, one per unit, which all configs and
+repeats share. A mean under any number of draws is then one product of matrices.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+LEAST_UNITS = 10  # for an interval
+_CELLS_AT_ONCE = 4_000_000
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Function = Callable[[Any, Any], Any]
+
+
+class Scorer:
+    """Scores configs under draws. It is made from rows, one per case and repeat, each with its unit and repeat."""
+
+    draws = 2000
+
+    def __init__(self, units: Integers, repeats: Integers, configs: int) -> None:
+        distinct, self.units = np.unique(units, return_inverse=True)
+        self.unit_count, self.configs = len(distinct), range(configs)
+        self.repeats = [np.flatnonzero(repeats == repeat) for repeat in np.unique(repeats)]
+
+    def scores(self, counts: Floats, configs: Sequence[int]) -> Floats:
+        """A row per draw and a column per config. Repeats are scored apart and averaged. NaN is undefined."""
+        with np.errstate(all="ignore"):
+            each = [self._of_repeat(repeat, counts, configs) for repeat in range(len(self.repeats))]
+            return np.asarray(np.mean(each, axis=0))
+
+    def plain_scores(self) -> Floats:
+        """Of each config, with every unit once."""
+        return np.asarray(self.scores(np.ones((1, self.unit_count)), self.configs)[0])
+
+    def _of_repeat(self, repeat: int, counts: Floats, configs: Sequence[int]) -> Floats:
+        raise NotImplementedError
+
+
+class MeanScorer(Scorer):
+    def __init__(self, units: Integers, repeats: Integers, numbers: Sequence[Floats]) -> None:
+        super().__init__(units, repeats, len(numbers))
+        self._sizes, self._sums = [], []
+        for rows in self.repeats:
+            self._sizes.append(np.bincount(self.units[rows], minlength=self.unit_count).astype(float))
+            self._sums.append(np.array([np.bincount(self.units[rows], one[rows], self.unit_count) for one in numbers]))
+
+    def _of_repeat(self, repeat: int, counts: Floats, configs: Sequence[int]) -> Floats:
+        sums = self._sums[repeat] if configs is self.configs else self._sums[repeat][list(configs)]
+        return np.asarray((counts @ sums.T) / (counts @ self._sizes[repeat])[:, None])
+
+
+class FunctionScorer(Scorer):
+    draws = 1000  # a call of one of scikit-learn's metrics takes a millisecond or more
+
+    def __init__(
+        self, units: Integers, repeats: Integers, function: Function, truth: Any, predictions: Sequence[Any]
+    ) -> None:
+        super().__init__(units, repeats, len(predictions))
+        self._function, self._truth, self._predictions = function, truth, predictions
+
+    def _of_repeat(self, repeat: int, counts: Floats, configs: Sequence[int]) -> Floats:
+        rows = self.repeats[repeat]
+        scores = np.full((len(counts), len(configs)), np.nan)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as that a draw has one class only
+            for draw, times in enumerate(counts):
+                drawn = np.repeat(rows, times[self.units[rows]].astype(np.int64))
+                if drawn.size:
+                    scores[draw] = [self._call(drawn, config) for config in configs]
+        return scores
+
+    def _call(self, rows: Integers, config: int) -> float:
+        try:
+            return float(self._function(self._truth[rows], self._predictions[config][rows]))
+        except (ValueError, ArithmeticError, IndexError):  # it has worked on all cases, so these are too few
+            return math.nan
+
+
+class AucScorer(Scorer):
+    """The area under the ROC curve of two classes, which after one sort needs only sums. A tie counts half."""
+
+    def __init__(
+        self, units: Integers, repeats: Integers, is_positive: NDArray[np.bool_], predictions: Sequence[Floats]
+    ) -> None:
+        super().__init__(units, repeats, len(predictions))
+        self._sorted = {}
+        for repeat, rows in enumerate(self.repeats):
+            positives, negatives = rows[is_positive[rows]], rows[~is_positive[rows]]
+            for config, values in enumerate(predictions):
+                rising = negatives[np.argsort(values[negatives])]
+                below = np.searchsorted(values[rising], values[positives], side="left")
+                up_to = np.searchsorted(values[rising], values[positives], side="right")
+                self._sorted[repeat, config] = self.units[positives], self.units[rising], below, up_to
+
+    def _of_repeat(self, repeat: int, counts: Floats, configs: Sequence[int]) -> Floats:
+        scores = np.empty((len(counts), len(configs)))
+        by_unit = np.ascontiguousarray(counts.T)
+        for column, config in enumerate(configs):
+            positives, negatives, below, up_to = self._sorted[repeat, config]
+            running = np.zeros((len(negatives) + 1, len(counts)))
+            np.cumsum(by_unit[negatives], axis=0, out=running[1:])
+            weights = by_unit[positives]
+            wins = np.einsum("pd,pd->d", weights, running[below] + running[up_to]) / 2
+            scores[:, column] = wins / (weights.sum(axis=0) * running[-1])
+        return scores
+
+
+@dataclass(frozen=True)
+class Bootstrapped:
+    value: float = math.nan
+    ci_low: float = math.nan
+    ci_high: float = math.nan
+    dropped_draws: int = 0
+
+
+def _draws(scorer: Scorer, seed: int) -> Iterator[Floats]:
+    """In batches, so that memory does not grow with their number."""
+    generator, count = np.random.default_rng(seed), scorer.unit_count
+    at_once = max(1, _CELLS_AT_ONCE // len(scorer.units))
+    for start in range(0, scorer.draws, at_once):
+        counts = np.empty((min(at_once, scorer.draws - start), count))
+        for row in counts:
+            row[:] = np.bincount(generator.integers(0, count, count), minlength=count)
+        yield counts
+
+
+def tail(units: int) -> float:
+    """The share of draws beyond each end of a 95% interval.
+
+    Plain percentiles are too narrow on few units, as a z interval is beside a t interval. This widens them by as
+    much: the expanded percentile interval.
+    """
+    from scipy.special import ndtr, stdtrit
+
+    return float(ndtr(math.sqrt(units / (units - 1)) * stdtrit(units - 1, 0.025)))
+
+
+def _with_interval(value: float, scores: Floats, share: float) -> Bootstrapped:
+    defined = scores[np.isfinite(scores)]
+    if not (defined.size and math.isfinite(value)):
+        return Bootstrapped(value, dropped_draws=len(scores) - len(defined))
+    low, high = np.quantile(defined, [share, 1 - share]).tolist()
+    return Bootstrapped(value, low, high, len(scores) - len(defined))
+
+
+def intervals(scorer: Scorer, seed: int) -> list[Bootstrapped]:
+    """For each config."""
+    values = scorer.plain_scores().tolist()
+    if scorer.unit_count < LEAST_UNITS or not any(map(math.isfinite, values)):
+        return [Bootstrapped(value) for value in values]
+    scores = np.concatenate([scorer.scores(counts, scorer.configs) for counts in _draws(scorer, seed)])
+    return [_with_interval(value, scores[:, config], tail(scorer.unit_count)) for config, value in enumerate(values)]
+
+
+def corrected_best(scorer: Scorer, configs: Sequence[int], sign: int, seed: int) -> Bootstrapped:
+    """Bootstrap bias correction: each draw chooses a config, which is scored on the units that the draw left out.
+
+    `sign` is 1 where higher is better, and else -1.
+    """
+    batches = []
+    for counts in _draws(scorer, seed):
+        within = sign * scorer.scores(counts, configs)
+        can_choose = np.isfinite(within).any(axis=1)
+        chosen = np.where(np.isfinite(within), within, -np.inf).argmax(axis=1)  # a tie goes to the earlier
+        left_out = np.full(len(counts), np.nan)
+        for position in np.unique(chosen[can_choose]):
+            draws = can_choose & (chosen == position)
+            left_out[draws] = scorer.scores((counts[draws] == 0).astype(float), [configs[position]])[:, 0]
+        batches.append(left_out)
+    scores = np.concatenate(batches)
+    defined = scores[np.isfinite(scores)]
+    value = float(defined.mean()) if defined.size else math.nan
+    if scorer.unit_count < LEAST_UNITS:
+        return Bootstrapped(value, dropped_draws=len(scores) - len(defined))
+    return _with_interval(value, scores, 0.025)

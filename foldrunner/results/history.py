@@ -1,0 +1,53 @@
+"""What trials reported as they trained, joined across restarts: one account for tables, charts and trackers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from foldrunner.results.tables import param_columns
+from foldrunner.results.view import RunView
+from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.records import Report
+
+
+def inherited_reports(attempt: AttemptFolder) -> Iterator[Report]:
+    """Those of the attempts that it went on from, as far as they were not redone."""
+    attempts = attempt.with_forerunners()
+    for position, earlier in enumerate(attempts[:-1]):
+        later_starts = [later.first_step() for later in attempts[position + 1 :]]
+        redone_from = min((step for step in later_starts if step is not None), default=math.inf)
+        for report in earlier.reports():
+            if report.step < redone_from:
+                yield report
+
+
+def joined_reports(attempt: AttemptFolder) -> Iterator[Report]:
+    yield from inherited_reports(attempt)
+    yield from attempt.reports()
+
+
+def history_table(view: RunView) -> dict[str, list[Any]]:
+    """By column, as it can have millions of rows. Of a metric that was reported twice at a step, the last counts."""
+    names = ["trial", "config", "repeat", "fold", "step", "metric", "value"]
+    columns: dict[str, list[Any]] = {name: [] for name in [*names, *(f"params.{name}" for name in view.param_names)]}
+    for state in view.states:
+        points = {}
+        for report in joined_reports(state.latest) if state.latest else ():
+            for metric, value in report.metrics.items():
+                points[report.step, metric] = value
+        columns["step"] += [step for step, _ in points]
+        columns["metric"] += [metric for _, metric in points]
+        columns["value"] += points.values()
+        trial = state.trial
+        constant = {
+            "trial": trial.id,
+            "config": trial.config.id,
+            "repeat": trial.split.repeat,
+            "fold": trial.split.fold,
+        }
+        constant |= param_columns(dict.fromkeys(view.param_names, math.nan) | state.params)
+        for name, shared in constant.items():
+            columns[name] += [shared] * len(points)
+    return columns
