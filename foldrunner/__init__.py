@@ -10,6 +10,7 @@ __all__ = [
     "FoldrunnerWarning",
     "Run",
     "RunFailed",
+    "Search",
     "Slurm",
     "Trial",
     "compare_runs",
@@ -24,6 +25,7 @@ _HOMES = {
     "FoldrunnerWarning": "errors",
     "Run": "results.run",
     "RunFailed": "errors",
+    "Search": "selection.search",
     "Slurm": "executors.slurm.settings",
     "Trial": "worker.trial",
     "compare_runs": "results.run",
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from foldrunner.executors.slurm.settings import Slurm
     from foldrunner.plan.command import Command
     from foldrunner.results.run import Run, compare_runs, load_run
+    from foldrunner.selection.search import Search
     from foldrunner.worker.trial import Trial, current_trial
 else:
 

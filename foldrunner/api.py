@@ -11,11 +11,12 @@ from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options.declaring import take
 from foldrunner.options.public_api import public
 from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.plan.build import make_plan
+from foldrunner.options.selecting import Selecting, refuse_without_waiting
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
+from foldrunner.selection.planning import plan_selection
+from foldrunner.selection.search import Search
 from foldrunner.session.session import open_session, refuse_recursion
-from foldrunner.session.source import Grid
 from foldrunner.worker.trial import Trial
 
 
@@ -30,8 +31,14 @@ def run_folds(
     allow_leakage: bool = False,
     repeats: int = 1,
     seed: int = 0,
-    params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Search | None = None,
     prepare: Callable[[Any], Any] | str | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    prune: bool | Literal["folds", "steps"] = False,
+    inner_cv: Any = None,
+    refit: bool = False,
+    test: Any = None,
     gpus: int | None = None,
     gpu_memory: int | str | None = None,
     memory: int | str | None = None,
@@ -63,9 +70,15 @@ def run_folds(
         allow_leakage: Run although a case or group is on both sides of a split.
         repeats: How often to draw the folds.
         seed: Decides the folds and each `trial.seed`.
-        params: A mapping whose lists form a grid, or a list of mappings.
+        params: A mapping whose lists form a grid, a list of mappings, or a `Search`.
         prepare: Called once with the data, in its own process. Trials get its value as `trial.shared`. It sees
             validation cases too, so fitting anything there leaks.
+        maximize: The objective, the metric that chooses among configs, if higher is better.
+        minimize: The objective, if lower is better.
+        prune: Drop configs that are behind: by their finished `"folds"`, by the `"steps"` that trials report, or both.
+        inner_cv: Nested cross-validation: a number of folds or a splitter, for each split's training cases.
+        refit: At the end, train the best config once on all of the data.
+        test: Cases for the refit alone to be scored on, given like `data`. `True` takes those marked as test there.
         gpus: GPUs per trial. Default: 1, or 0 without a card.
         gpu_memory: Budget per trial and GPU: `"6GiB"`, `"50%"`, bytes or `"auto"`. Default: a card to itself.
         memory: Limit on the host memory of a trial's process tree.
@@ -95,7 +108,8 @@ def run_folds(
     given = dict(locals())
     refuse_recursion()
     options, policy = take(Options, given), take(Policy, given)
-    plan = make_plan(task, data, take(Splitting, given), params=params, prepare=prepare)
+    plan = plan_selection(task, data, take(Splitting, given), take(Selecting, given), params, prepare)
+    refuse_without_waiting(plan.selection.is_tpe, bool(plan.selection.prune), executor)
     with open_session(out, options, policy, executor=executor) as session:
-        session.run(Grid(plan))
+        session.run(session.source_for(plan))
         return session.conclude()

@@ -23,7 +23,7 @@ def with_foldrunner(table: Table, by_folds: bool, by_steps: bool) -> tuple[int, 
             race.bring_back(config)
         ready = [config for config in configs if left[config] and config not in race.pruned]
         if not ready:
-            return int(race.winner()), work
+            return int(race.winner(configs)), work
         config = min(ready, key=lambda config: race.turn(config, left[config][0]))
         split, curve = left[config][0], Curve()
         for step, value in enumerate(curves[int(config), int(split)].tolist()):

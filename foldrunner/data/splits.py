@@ -99,11 +99,8 @@ def divide(
     if given is None and (cv is None or isinstance(cv, numbers.Number)):
         folds = whole_number(_DEFAULT_FOLDS if cv is None else cv, "cv", least=2)
         limit_trials(configs, folds * repeats)
-        name = "KFold" if groups is None else "GroupKFold"
-        if classes is not None:
-            name = "Stratified" + name
-        source = f"{name} with seed {seed}"
-        pairs = _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
+        source = f"{_splitter_name(groups, classes)} with seed {seed}"
+        pairs = shuffled_pairs(cases.count, folds, groups, classes, repeats, seed)
         limit_indices(min(folds, cases.count) * repeats * cases.count, source)
     elif repeats != 1:
         raise ArgumentError(
@@ -114,12 +111,12 @@ def divide(
         source, pairs = given.source, given.pairs
         limit_indices(given.listed, source)
     else:
-        source, pairs = type(cv).__name__, _split(cv, features_of(cases), groups, classes)
+        source, pairs = type(cv).__name__, splitter_pairs(cv, features_of(cases), groups, classes)
         repeats = getattr(cv, "n_repeats", 1)
         expected = _foreseen_splits(cv, cases, groups)
         limit_trials(configs, expected)
 
-    sides = _checked_pairs(pairs, source, cases, configs, expected)
+    sides = checked_pairs(pairs, source, cases, configs, expected)
 
     notes = list(given.warnings) if given else []
     uses_own_folds = cv is None and given is not None
@@ -137,7 +134,7 @@ def divide(
     return Division(sides, repeats if is_repeated else 1, source, is_holdout, not given, notes, column)
 
 
-def _checked_pairs(
+def checked_pairs(
     pairs: Iterable[Any], source: str, cases: Cases, configs: int, expected: int
 ) -> list[tuple[Indices, Indices]]:
     """The limits are checked after each pair, as a generator may be endless."""
@@ -215,13 +212,24 @@ def _class_labels(values: list[Any]) -> NDArray[Any]:
     return np.asarray(values) if is_matrix else group_labels(values)
 
 
-def _shuffled(
-    name: str, count: int, folds: int, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int
+def _splitter_name(groups: list[Any] | None, classes: list[Any] | None) -> str:
+    name = "KFold" if groups is None else "GroupKFold"
+    return name if classes is None else f"Stratified{name}"
+
+
+def shuffled_pairs(
+    count: int,
+    folds: int,
+    groups: list[Any] | None,
+    classes: list[Any] | None,
+    repeats: int,
+    seed: int,
+    option: str = "cv",
 ) -> Iterator[Any]:
     units, noun = (count, "case") if groups is None else (len(np.unique(group_labels(groups))), "group")
     if units < folds:
         raise DataError(
-            f"{spell('cv', folds)} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds."
+            f"{spell(option, folds)} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds."
         )
     for at, value in enumerate(classes or ()):
         if is_measure(value):
@@ -232,8 +240,8 @@ def _shuffled(
 
     generator = np.random.RandomState(seed)
     for _ in range(repeats):
-        splitter = getattr(model_selection, name)(folds, shuffle=True, random_state=generator)
-        yield from _split(splitter, np.zeros(count), groups, classes)
+        splitter = getattr(model_selection, _splitter_name(groups, classes))(folds, shuffle=True, random_state=generator)
+        yield from splitter_pairs(splitter, np.zeros(count), groups, classes)
 
 
 def is_measure(value: Any) -> bool:
@@ -247,7 +255,7 @@ def features_of(cases: Cases) -> Any:
     return np.arange(cases.count) if cases.rows is None else cases.rows
 
 
-def _split(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
+def splitter_pairs(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
     name = type(splitter).__name__
     if "Stratified" in name and classes is None:
         raise ArgumentError(f"{name} needs each case's class. Pass it as {spell('stratify')}.")

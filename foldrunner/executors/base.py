@@ -54,10 +54,6 @@ class Runner(Protocol):
     def most_at_once(self) -> int | None:
         """`None` where the room on the cards or in a cluster decides."""
 
-    @property
-    def waits(self) -> bool:
-        """Whether `run` follows the trials to their end."""
-
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         """Runs work that is stored in `folder`, whose `lock` the caller holds, and polls `more` meanwhile.
 

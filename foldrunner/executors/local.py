@@ -30,7 +30,6 @@ class LocalRunner:
     options: Options
     pool: GpuPool | None
     processes: ProcessPool
-    waits = True
 
     @property
     def most_at_once(self) -> int | None:

@@ -71,3 +71,12 @@ class Selecting(OptionGroup):
 
 def lacks_objective(objective: str, metrics: Collection[str]) -> str:
     return f"no trial has given the objective {objective!r}. The task gave {listing(map(repr, metrics), 20) or 'none'}"
+
+
+def refuse_without_waiting(is_tpe: bool, prunes: bool, executor: object) -> None:
+    if not getattr(executor, "wait", True) and (is_tpe or prunes):
+        option = spell("sampler", "tpe") if is_tpe else spell("prune")
+        raise ArgumentError(
+            f"{option} decides as results come in, so a process has to follow the run. "
+            f"Leave out {spell('wait', False)}, and keep the call alive with tmux or as a small job of its own."
+        )

@@ -9,6 +9,7 @@ from typing import Any
 from foldrunner.capture.packing import Packer
 from foldrunner.data.audit import audit_splits
 from foldrunner.data.cases import Cases
+from foldrunner.data.held_out import divide_around_tests
 from foldrunner.data.plain_columns import case_table
 from foldrunner.data.splits import Division, Split, divide, splits_without_data
 from foldrunner.errors import ArgumentError, warn
@@ -19,7 +20,8 @@ from foldrunner.plan.configs import count_configs, make_configs
 from foldrunner.plan.task import PlannedTask, plan_prepare, plan_task
 from foldrunner.store.case_table import CaseTable
 from foldrunner.store.folder import content_name
-from foldrunner.store.records import CodePart, Config, DataInfo
+from foldrunner.store.records import CodePart, Config, DataInfo, Selection
+from foldrunner.worker.mapped import Chunks
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,18 @@ class Plan:
     inputs: dict[str, bytes] = field(default_factory=dict)  # by trial id, for configs that have `inputs`
     splits_may_grow: bool = False  # as when a sweep names its folds one by one
     case_table: CaseTable | None = None
+    divided: SplitData | None = None
+    selection: Selection = field(default_factory=Selection)
+    further_splits: list[Split] = field(default_factory=list)  # the inner ones, and the refit's
+    with_test: WithTest | None = None
+
+
+@dataclass(frozen=True)
+class WithTest:
+    """The data followed by the test cases, as a refit and `prepare` see it."""
+
+    cases: Cases
+    payload: Chunks
 
 
 @dataclass(frozen=True)
@@ -47,37 +61,48 @@ class SplitData:
     audit: dict[str, Any]
     is_apart: bool  # no case, group or file is on both sides of a split
     table: CaseTable
+    groups: list[Any] | None
+    classes: list[Any] | None
 
 
-def split_data(data: Any, splitting: Splitting, configs: int = 1) -> SplitData:
+def split_data(data: Any, splitting: Splitting, configs: int = 1, around_tests: bool = False) -> SplitData:
+    """`around_tests` keeps the cases that the data marks as test out of every split."""
     cases, groups, stratify = Cases(data), splitting.groups, splitting.stratify
     group_values = None if groups is None else cases.values(groups, "groups")
     classes = None if stratify is None else cases.values(stratify, "stratify")
-    division = divide(cases, splitting.cv, group_values, classes, splitting.repeats, splitting.seed, configs)
+    draw = divide_around_tests if around_tests else divide
+    division = draw(cases, splitting.cv, group_values, classes, splitting.repeats, splitting.seed, configs)
     group_column = cases.find_column(groups) if isinstance(groups, str) else None
     class_column = cases.find_column(stratify) if isinstance(stratify, str) else None
     audit, is_apart = audit_splits(
         cases, division, group_values, group_column, classes, class_column, splitting.allow_leakage
     )
     table = case_table(cases, division, group_values, [group_column, class_column])
-    return SplitData(cases, division, audit, is_apart, table)
+    return SplitData(cases, division, audit, is_apart, table, group_values, classes)
 
 
 def make_plan(
-    task: Any, data: Any, splitting: Splitting, *, params: Any = None, prepare: Any = None, packer: Packer | None = None
+    task: Any,
+    data: Any,
+    splitting: Splitting,
+    *,
+    params: Any = None,
+    prepare: Any = None,
+    packer: Packer | None = None,
+    around_tests: bool = False,
 ) -> Plan:
     if inspect.isfunction(data) and not callable(task):
         raise ArgumentError("The task comes first, and then the data, as in run_folds(train, 'cases.csv').")
     config_count = count_configs(params)
 
-    cases, table, is_drawn = None, None, False
+    made, cases, table, is_drawn = None, None, None, False
     audit: dict[str, Any] = {"warnings": [], "leaks": [], "balance": []}
     if data is None:
         if splitting.groups is not None or splitting.stratify is not None:
             raise ArgumentError(f"{spell('groups')} and {spell('stratify')} describe cases, so they need data.")
         splits = splits_without_data(splitting.cv, splitting.repeats, config_count)
     else:
-        made = split_data(data, splitting, config_count)
+        made = split_data(data, splitting, config_count, around_tests)
         cases, splits, audit = made.cases, made.division.splits, made.audit
         is_drawn, table = made.division.is_drawn, made.table
 
@@ -110,4 +135,5 @@ def make_plan(
         audit,
         preparation,
         case_table=table,
+        divided=made,
     )

@@ -81,11 +81,17 @@ class Scheduler:
 
     def submit(self, jobs: Iterable[Job]) -> None:
         """While `prepare` is among them, no other starts."""
+        configs, turn = set(), self.turn
         for job in jobs:
             if job.trial.is_prepare:
                 self._prepare = job
+            else:
+                configs.add(job.trial.config.id)
             self._queues.setdefault(job.trial.config.id, deque()).append(job)
             self._queued += 1
+        if turn:
+            for config in configs:
+                self._queues[config] = deque(sorted(self._queues[config], key=lambda job: turn(job.trial)))
         self._at_once = max(self._at_once, self._queued + len(self._running))
 
     def describe_place(self) -> str:

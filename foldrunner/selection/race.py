@@ -9,7 +9,9 @@ from __future__ import annotations
 import functools
 import math
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from foldrunner.selection.curves import Curve, Finished, Forecast, Span, forecast
 from foldrunner.selection.scoreboard import Noise, Scoreboard
@@ -30,20 +32,20 @@ class Race:
 
     Attributes:
         pruned: Why each pruned config is out.
+        spared: Configs that are never pruned.
 
     Example:
-        >>> race = Race(["r0f0", "r0f1", "r0f2"])
+        >>> race = Race(["r0f0"])
         >>> race.enter("a")
         >>> race.finish("a", "r0f0", 0.9)
-        >>> race.prune_by_folds()
-        []
+        >>> race.winner(["a"])
+        'a'
     """
 
-    def __init__(self, splits: Sequence[str], spared: Collection[str] = ()) -> None:
-        """`spared` are configs that are never pruned."""
+    def __init__(self, splits: Sequence[str]) -> None:
         self.splits = list(splits)
         self.pruned: dict[str, Pruning] = {}
-        self._spared = spared
+        self.spared: set[str] = set()
         self._scores: dict[str, dict[str, float]] = {}  # in the order in which configs entered
         self._curves: dict[str, dict[str, Curve]] = {}
         self._failed: set[str] = set()
@@ -85,10 +87,14 @@ class Race:
         """The lowest runs first: split by split, and the leaders ahead, as they are what the others are held to."""
         return self.splits.index(split), -self._board.standing.get(config, -math.inf)
 
-    def winner(self) -> str | None:
-        """The best mean among configs with a number from every split. A tie goes to the earlier."""
-        complete = [config for config in self._scores if self._is_complete(config)]
-        return max(complete, key=lambda config: statistics.fmean(self._scores[config].values()), default=None)
+    def winner(self, order: Iterable[str]) -> str | None:
+        """The best mean among configs with a number from every split. A tie goes to the earlier in `order`."""
+        complete = [config for config in order if config in self._scores and self._is_complete(config)]
+        return max(complete, key=self._mean, default=None)
+
+    def _mean(self, config: str) -> float:
+        """Summed as scikit-learn sums it, since rounding decides between equal accuracies."""
+        return float(np.mean([self._scores[config][split] for split in self.splits]))
 
     def _is_complete(self, config: str) -> bool:
         return len(self._scores[config]) == len(self.splits)
@@ -100,7 +106,7 @@ class Race:
         return [config for config in self._board.best_first if self._is_sound(config) and config not in self.pruned]
 
     def _may_be_pruned(self, config: str) -> bool:
-        return not (config in self.pruned or config in self._spared or self._is_complete(config))
+        return not (config in self.pruned or config in self.spared or self._is_complete(config))
 
     def _leads(self, rival: str, config: str) -> list[float]:
         theirs = self._scores[rival]
@@ -110,20 +116,18 @@ class Race:
         """Of the final difference of two means, around the difference so far."""
         return 2 * noise * noise * (1 / shared - 1 / len(self.splits))
 
-    def prune_by_folds(self) -> list[str]:
-        """The configs that it prunes now."""
-        before = len(self.pruned)
+    def prune_by_folds(self) -> None:
+        """Asked again with nothing new, it prunes nothing more."""
         for config, split in self._not_numbers.items():
             if self._may_be_pruned(config):  # it can no longer be chosen
                 self.pruned[config] = Pruning([], split)
-        noise = self._board.noise()
-        if noise:
+        noise, rivals = self._board.noise(), None
+        while noise and rivals != self._rivals()[:_RIVALS]:
             rivals = self._rivals()[:_RIVALS]
             for config in filter(self._may_be_pruned, self._board.best_first):
                 ahead = [rival for rival in rivals if rival not in self.pruned and self._is_ahead(rival, config, noise)]
                 if ahead:
                     self.pruned[config] = Pruning(ahead, max(self._scores[config], key=self.splits.index))
-        return list(self.pruned)[before:]
 
     def _is_ahead(self, rival: str, config: str, noise: Noise) -> bool:
         leads = self._leads(rival, config)

@@ -117,9 +117,13 @@ def _dimension(where: str, value: Any) -> Choice | Drawn:
     return Drawn(value)
 
 
+def size_of(space: Space) -> float:
+    return math.prod(len(one.values) if isinstance(one, Choice) else math.inf for one in space.values())
+
+
 def draws(space: Space, seed: int) -> Iterator[Config]:
     """Distinct configs. Each value is seeded by the draw's number and the parameter's name, and by nothing else."""
-    size = math.prod(len(one.values) if isinstance(one, Choice) else math.inf for one in space.values())
+    size = size_of(space)
     seen: set[str] = set()
     number = in_vain = 0
     while len(seen) < size and in_vain < _PATIENCE:

@@ -15,7 +15,7 @@ from foldrunner.plan.command import PATTERNS_LABEL
 from foldrunner.scheduler.recovery import Job
 from foldrunner.session.rereading import refuse_vain_correction, reread
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED, PREPARE, Code, Config, Manifest, changed_parts
+from foldrunner.store.records import FAILED, PREPARE, Code, Config, Manifest, TrialRef, changed_parts
 from foldrunner.store.states import TrialState, read_states
 
 Changes = dict[str | None, list[str]]  # by the name of the code that an attempt ran: the parts that differ now
@@ -53,8 +53,10 @@ class WorkFinder:
         configs = [config for config in manifest.configs if config.requested or config.id in with_results]
         return self._work(replace(manifest, configs=configs), states, [], renews_prepare=self._policy.rerun == "all")
 
-    def to_extend_a_call(self) -> Work:
-        """Examines the new trials alone, as the call has dealt with the others."""
+    def to_extend_a_call(self, only: Sequence[TrialRef] | None = None) -> Work:
+        """Examines the new trials alone, or `only` these of them, as the call has dealt with the others."""
+        if only is not None:
+            self._asked.intersection_update(trial.id for trial in only)
         manifest = replace(self._new, configs=_merged(self._old_configs, self._new.configs))
         asked = [trial for trial in manifest.trials() if trial.id in self._asked]
         states = read_states(self._folder, manifest, as_writer=True, only=asked)
@@ -126,6 +128,9 @@ class WorkFinder:
 
     def _prepare_job(self, manifest: Manifest, is_forced: bool) -> Job | None:
         (state,) = read_states(self._folder, manifest, as_writer=True, only=[PREPARE])
+        spec = state.latest.spec_if_sound() if state.latest else None
+        if spec and any(one and one.selection.data_with_test for one in (self._old, manifest)):
+            is_forced = is_forced or spec.data_payload != manifest.data_payload_for(PREPARE)  # other test cases
         if state.status == "done" and state.folder.shared_file.exists() and not is_forced:
             ran = state.result.code
             if not changed_parts(self._folder.code(ran), _with_imported(self._folder, self._prepare_code, [ran])):

@@ -20,6 +20,8 @@ def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases
         differences.append(f"seed: was {old.seed}, is {new.seed}")
     if (old.data and old.data.digest) != (new.data and new.data.digest):
         differences.append(f"data: {_data_difference(old.data, new.data, cases)}")
+    if not differences and (inner := _inner_difference(old, new)):
+        differences.append(f"{spell('inner_cv')}: {inner}")
     if not differences and old.splits != new.splits:
         differences.append(f"splits: {_split_difference(old.splits, new.splits)}")
     if differences:
@@ -48,6 +50,19 @@ def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | 
 def _case_digests(data: DataInfo) -> list[str]:
     joined = data.case_digests
     return [joined[at : at + CASE_DIGEST_LENGTH] for at in range(0, len(joined), CASE_DIGEST_LENGTH)]
+
+
+def _inner_difference(old: Manifest, new: Manifest) -> str | None:
+    """A refit may come and go with its inner splits. Other outer splits are told of as such."""
+    if bool(old.selection.inner) != bool(new.selection.inner):
+        return "was given, is not" if old.selection.inner else "was not given"
+    shared = {split.race for split in old.selection.inner} & {split.race for split in new.selection.inner}
+    before, after = ([split for split in one.selection.inner if split.race in shared] for one in (old, new))
+    if before == after or old.splits != new.splits:
+        return None
+    if len(before) != len(after):
+        return f"was {len(before) // len(shared)} splits, is {len(after) // len(shared)}"
+    return "its splits have other cases (a splitter that shuffles needs a fixed random_state)"
 
 
 def _split_difference(old: Sequence[SplitInfo], new: Sequence[SplitInfo]) -> str:

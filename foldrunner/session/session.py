@@ -26,14 +26,17 @@ from foldrunner.results.run import Run
 from foldrunner.results.view import RunView
 from foldrunner.scheduler.events import Observer, Observers
 from foldrunner.scheduler.recovery import Job
+from foldrunner.session.choosing import Choosing
 from foldrunner.session.earlier_attempts import clear_the_way
+from foldrunner.session.earlier_selection import refuse_absent_objective, with_earlier_selection
 from foldrunner.session.rereading import store_reread
 from foldrunner.session.resume import WorkFinder
 from foldrunner.session.same_run import refuse_other_identity
-from foldrunner.session.source import Source
+from foldrunner.session.source import Further, Grid, Source
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.case_table import write_case_table
 from foldrunner.store.folder import RunFolder, code_name
+from foldrunner.store.prunings import forget_prunings
 from foldrunner.store.queue import QueueTask
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Code, Manifest, Result, TrialRef, changed_parts
 from foldrunner.store.states import TrialState
@@ -95,7 +98,7 @@ def open_session(
 class _UnderWay(Observer):
     """Knows which trials the executor has, and tells their source as each ends."""
 
-    def __init__(self, source: Source | None) -> None:
+    def __init__(self, source: Source) -> None:
         self.trials: set[str] = set()
         self._source = source
 
@@ -104,10 +107,13 @@ class _UnderWay(Observer):
         for state in kept:
             self.ended(state.trial, state.latest, state.result, None)
 
+    def started(self, trial: TrialRef, attempt: AttemptFolder) -> None:
+        self._source.started(trial, attempt)
+
     def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
         if again is None:
             self.trials.discard(trial.id)
-            if self._source and not trial.is_prepare:
+            if not trial.is_prepare:
                 self._source.ended(trial, result)
 
 
@@ -133,24 +139,28 @@ class Session:
         self._manifest = folder.manifest() if folder.has_manifest() else None
         self._call_has_begun = continues
         self._has_stored = False
-        self._under_way = _UnderWay(None)
+        self._source = Source()
+        self._under_way = _UnderWay(self._source)
         self._outcome = Outcome()
         self._datalist: DataList | None = None
 
+    def source_for(self, plan: Plan) -> Source:
+        if plan.selection.follows_results:
+            return Choosing(plan, self.folder, self._policy, self._runner.most_at_once)
+        return Grid(plan)
+
     def run(self, source: Source) -> Outcome:
         """Until the source has nothing more and its trials have ended, or the run is stopped."""
-        self._under_way = _UnderWay(source)
+        self._source, self._under_way = source, _UnderWay(source)
         plan = source.more()
-        return Outcome() if plan is None else self._execute(self._admit(plan), source)
+        return Outcome() if plan is None else self._execute(self._admit(plan))
 
-    def _execute(self, work: Work, source: Source | None) -> Outcome:
+    def _execute(self, work: Work) -> Outcome:
         observer = Observers([Progress(shown=self._policy.progress), *self._observers, self._under_way])
 
         def more() -> Work | None:
-            if source is None:
-                return None
-            self.folder.drop(self._under_way.trials.intersection(source.to_drop()))
-            plan = source.more()
+            self.folder.drop(self._under_way.trials.intersection(self._source.to_drop()))
+            plan = self._source.more()
             return None if plan is None else self._announce(self._admit(plan), observer)
 
         self._outcome = self._runner.run(self.folder, self._lock, self._announce(work, observer), more, observer)
@@ -159,6 +169,7 @@ class Session:
     def _announce(self, work: Work, observer: Observer) -> Work:
         if work.prepare:
             self._under_way.trials.add(PREPARE.id)
+        self._under_way.trials.update(state.trial.id for state in work.kept if state.status == "pending")  # in a queue
         observer.planned(work.manifest, work.to_run, [state for state in work.kept if state.status != "pending"])
         if work.note:
             observer.remark(work.note)
@@ -180,7 +191,10 @@ class Session:
         )
         code = sources.refreshed(self.folder.code(old.code))
         prepare_code = sources.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
-        return self._execute(self._store(self._find_work(old, new, code, prepare_code)), None)
+        if old.selection.follows_results:
+            self._source = Choosing(None, self.folder, self._policy, self._runner.most_at_once)
+            self._under_way = _UnderWay(self._source)
+        return self._execute(self._store(self._find_work(old, new, code, prepare_code)))
 
     def conclude(self) -> Run:
         """The run, after warning of whatever bears on its tables."""
@@ -202,14 +216,23 @@ class Session:
             self.folder.take_lock(self._lock)
             self._manifest = self.folder.manifest()
 
-    def _find_work(self, old: Manifest | None, new: Manifest, code: Code, prepare_code: Code) -> Work:
+    def _find_work(
+        self, old: Manifest | None, new: Manifest, code: Code, prepare_code: Code, only: list[TrialRef] | None = None
+    ) -> Work:
+        policy = self._policy
+        if only is not None and policy.on_change == "refuse":  # it is too late for that, and the code is the call's
+            policy = replace(policy, on_change="rerun")
         # Before the states are read: else a trial that ends in between would seem neither done nor taken.
         live = self.folder.queue.live()
-        finder = WorkFinder(self.folder, old, new, code, prepare_code, self._policy)
-        work = finder.to_extend_a_call() if self._call_has_begun else finder.to_begin_a_call()
+        finder = WorkFinder(self.folder, old, new, code, prepare_code, policy)
+        if self._call_has_begun:
+            work = finder.to_extend_a_call(only)
+        else:
+            work = finder.to_begin_a_call()
+            refuse_absent_objective(work)
         if live and old:
             work = self._leave_to(live, work, old)
-        return _without(self._under_way.trials, work)
+        return self._source.sift(_without(self._under_way.trials, work))
 
     def _leave_to(self, live: Sequence[QueueTask], work: Work, old: Manifest) -> Work:
         """Takes the trials that a queue's tasks already have out of the work."""
@@ -237,8 +260,10 @@ class Session:
             prepare=None if PREPARE.id in taken else work.prepare,
         )
 
-    def _admit(self, plan: Plan) -> Work:
+    def _admit(self, plan: Plan | Further) -> Work:
         self._take_turn()
+        if isinstance(plan, Further):
+            return self._admit_further(plan)
         old, new = self._manifest, self._manifest_of(plan)
         self._datalist = plan.cases.datalist if plan.cases else None
         if old and plan.splits_may_grow and not old.data:
@@ -247,10 +272,19 @@ class Session:
             old = replace(old, splits=new.splits)
         if old:
             refuse_other_identity(self.folder, old, new, plan.cases)
+            new = with_earlier_selection(self.folder, old, new)
         if old and self._under_way.trials and (old.task.payload, old.task.argv) != (new.task.payload, new.task.argv):
             raise TaskError("A further plan has another task, which the trials that wait would then run.")
         prepare_code = plan.prepare.code if plan.prepare else {}
         return self._store(self._find_work(old, new, plan.task.code | prepare_code, prepare_code), plan)
+
+    def _admit_further(self, further: Further) -> Work:
+        old = self._manifest
+        assert old
+        configs = {trial.config.id: trial.config for trial in further.trials}
+        new = replace(old, configs=list(configs.values()), selection=further.selection)
+        prepare_code = self.folder.code(old.prepare_code) if old.prepare_code else {}
+        return self._store(self._find_work(old, new, self.folder.code(old.code), prepare_code, further.trials))
 
     def _manifest_of(self, plan: Plan) -> Manifest:
         known = self._manifest.provenance if self._manifest and self._has_stored else None
@@ -267,6 +301,7 @@ class Session:
             audit=plan.audit,
             provenance=known or provenance(plan.task.spec.cwd),
             prepare=plan.prepare.spec if plan.prepare else None,
+            selection=plan.selection,
         )
 
     def _store(self, work: Work, plan: Plan | None = None) -> Work:
@@ -280,6 +315,8 @@ class Session:
             self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
             folder.write_manifest(self._manifest)
             folder.want_again(trial.id for trial in work.to_run)
+            if not work.manifest.selection.prune:
+                forget_prunings(folder)
             store_reread(folder, work.reread, work.code)
         except OSError as error:
             raise FolderError(f"Cannot write the plan to {folder.path}: {error.strerror}.") from None
@@ -303,13 +340,18 @@ class Session:
             return
         if plan.case_table:
             write_case_table(folder, plan.case_table)
-        for split in plan.splits:
+        if plan.with_test and plan.selection.data_with_test:
+            folder.write_payload(plan.selection.data_with_test, plan.with_test.payload)
+        for split in (*plan.splits, *plan.further_splits):
             assert split.train is not None and split.val is not None
             info, sides = split.info(plan.seed), {"train": split.train.tolist(), "val": split.val.tolist()}
             folder.write_indices(info, **sides)
             if plan.data.case_format:
                 for side, indices in sides.items():
-                    folder.write_cases(info, side, plan.data.case_format, plan.cases.file_content(indices))
+                    cases = plan.cases
+                    if plan.with_test and (split.stage, side) == ("refit", "val"):
+                        cases = plan.with_test.cases
+                    folder.write_cases(info, side, plan.data.case_format, cases.file_content(indices))
 
 
 def _without(under_way: set[str], work: Work) -> Work:

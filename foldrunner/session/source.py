@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
+from foldrunner.executors.base import Work
 from foldrunner.plan.build import Plan
-from foldrunner.store.records import Result, TrialRef
+from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.records import Result, Selection, TrialRef
+
+
+@dataclass(frozen=True)
+class Further:
+    """More trials of the plan that is stored, with the decisions that led to them."""
+
+    trials: list[TrialRef]
+    selection: Selection
 
 
 class Source:
@@ -22,15 +33,22 @@ class Source:
         ...         self.may_go_on = result.metrics.get("dice", 0) < 0.9
     """
 
-    def more(self) -> Plan | None:
+    def more(self) -> Plan | Further | None:
         """Further trials, or `None` for now. One that is under way already is not started twice."""
-        raise NotImplementedError
+        return None
+
+    def sift(self, work: Work) -> Work:
+        """Sees what the session makes of its trials before that is stored, and may reorder them or hold some back."""
+        return work
+
+    def started(self, trial: TrialRef, attempt: AttemptFolder) -> None:
+        """The attempt's folder gathers its reports."""
 
     def ended(self, trial: TrialRef, result: Result) -> None:
         """For each trial that it gave: after its last attempt, or at once if an earlier result stands."""
 
     def to_drop(self) -> Collection[str]:
-        """The ids of trials that it no longer wants. They end as `cancelled`, whether they run or wait."""
+        """The ids of trials that it no longer wants. They end as `pruned`, whether they run or wait."""
         return ()
 
 

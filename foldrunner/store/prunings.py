@@ -43,3 +43,7 @@ def write_prunings(folder: RunFolder, races: Mapping[str, RaceRecord]) -> None:
         files.publish_json(folder.prunings_file, {name: asdict(race) for name, race in races.items()})
     except OSError as error:
         raise FolderError(f"Cannot write {folder.prunings_file}: {error.strerror}.") from None
+
+
+def forget_prunings(folder: RunFolder) -> None:
+    folder.prunings_file.unlink(missing_ok=True)

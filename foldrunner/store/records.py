@@ -106,6 +106,10 @@ class SplitInfo:
         return "cv" if self.stage == "cv" else f"r{self.repeat}f{self.fold}"
 
     @property
+    def is_in_a_race(self) -> bool:
+        return self.stage in ("cv", "inner")
+
+    @property
     def needs_metrics(self) -> bool:
         return self.stage != "refit" or bool(self.val_size)
 
@@ -213,6 +217,11 @@ class Selection:
     proposals: dict[str, list[str]] = field(default_factory=dict)  # TPE's configs, by race
     chosen: dict[str, str | None] = field(default_factory=dict)  # by race, once it is over; `None` if none was fit
     has_steered: bool = False  # the objective has led to a proposal
+
+    @property
+    def sign(self) -> int:
+        """Times the objective, higher is better."""
+        return -1 if self.mode == "min" else 1
 
     @property
     def is_tpe(self) -> bool:

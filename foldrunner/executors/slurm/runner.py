@@ -48,10 +48,6 @@ class SlurmRunner:
     def most_at_once(self) -> int | None:
         return self.options.n_jobs
 
-    @property
-    def waits(self) -> bool:
-        return self.settings.wait
-
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         waits = self.settings.wait and not self.settings.dry_run
         follower = Follower(folder, work, observer)

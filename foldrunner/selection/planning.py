@@ -1,0 +1,187 @@
+"""Adds to a plan what choosing takes: a search's first configs, the inner splits, the refit and its test cases."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from foldrunner.data import held_out
+from foldrunner.data.cases import Cases
+from foldrunner.data.nesting import inner_leaks, inner_splits
+from foldrunner.data.splits import Indices, Split, limit_indices
+from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
+from foldrunner.options.limits import MAX_TRIALS, limit_trials
+from foldrunner.options.run_options import Splitting
+from foldrunner.options.selecting import Selecting
+from foldrunner.options.spelling import spell
+from foldrunner.plan.build import Plan, SplitData, WithTest, make_plan
+from foldrunner.plan.command import Command
+from foldrunner.plan.configs import count_configs
+from foldrunner.plan.task import plan_task
+from foldrunner.selection import tpe
+from foldrunner.selection.search import Search, Space, draws, size_of, space_of
+from foldrunner.store.folder import content_name
+from foldrunner.store.records import SearchInfo, Selection
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    """Stands for `params`. It is counted before it is drawn, so that too large a search is refused at once."""
+
+    space: Space
+    seed: int
+    in_all: int
+    at_first: int
+
+    def __len__(self) -> int:
+        return self.in_all
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (config.params for config in itertools.islice(draws(self.space, self.seed), self.at_first))
+
+
+def plan_selection(task: Any, data: Any, splitting: Splitting, selecting: Selecting, params: Any, prepare: Any) -> Plan:
+    search = None
+    if isinstance(params, Search):
+        params, search = _first_draws(params, splitting.seed)
+    selection = Selection(selecting.objective, selecting.mode, search, selecting.prune)
+    config_count = count_configs(params)
+    _check(selecting, selection, config_count, has_data=data is not None)
+    plan = make_plan(task, data, splitting, params=params, prepare=prepare, around_tests=selecting.test is True)
+    plan = replace(plan, selection=selection)
+    if selecting.refits:
+        plan = _with_refit(plan, task, selecting.test, splitting)
+    if selecting.inner_cv is not None:
+        plan = _nested(plan, selecting.inner_cv, config_count)
+    if selection.is_tpe:
+        racing = plan.selection.inner or [split.info(plan.seed) for split in plan.splits]
+        proposals = {split.race: [config.id for config in plan.configs] for split in racing}
+        plan = replace(plan, selection=replace(plan.selection, proposals=proposals))
+    return plan
+
+
+def _first_draws(search: Search, seed: int) -> tuple[_Drawn, SearchInfo]:
+    space = space_of(search)
+    count = int(min(search.n, size_of(space), MAX_TRIALS + 1))
+    if search.sampler == "random":
+        return _Drawn(space, seed, count, count), SearchInfo("random", search.n)
+    stored = tpe.to_stored(space)
+    tpe.require_optuna()
+    return _Drawn(space, seed, count, tpe.first_at_random(count)), SearchInfo("tpe", search.n, stored)
+
+
+def _check(selecting: Selecting, selection: Selection, configs: int, has_data: bool) -> None:
+    refit = spell("refit" if selecting.test is None else "test")
+    needs_objective = {
+        spell("sampler", "tpe"): selection.is_tpe,
+        spell("prune"): bool(selecting.prune),
+        spell("inner_cv"): selecting.inner_cv is not None,
+        f"{refit} with several configs": selecting.refits and configs > 1,
+    }
+    for option, is_given in needs_objective.items():
+        if is_given and selecting.objective is None:
+            raise ArgumentError(
+                f"{option} needs an objective, the metric that chooses among configs. "
+                f"Name it as in {spell('maximize', 'dice')} or {spell('minimize', 'loss')}."
+            )
+    if not has_data and (selecting.refits or selecting.inner_cv is not None):
+        option = refit if selecting.refits else spell("inner_cv")
+        raise ArgumentError(f"{option} needs the cases as data, since the task cannot know these splits by itself.")
+
+
+def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
+    divided = plan.divided
+    assert divided and plan.data
+    cases = divided.cases
+    marked = held_out.marked_as_test(cases, splitting.cv)
+    in_splits = np.concatenate([side for sides in divided.division.sides for side in sides])
+    train = np.setdiff1d(np.arange(cases.count), np.setdiff1d(marked, in_splits))
+    val, joined, with_test, digest = marked if test is True else marked[:0], cases, None, ""
+    apart = _cases_apart(cases, test, has_marked=bool(marked.size))
+    if apart:
+        joined, digest = held_out.followed_by(cases, apart), apart.digests()[0]
+        val = np.concatenate([val, np.arange(cases.count, joined.count)])
+        if isinstance(task, Command) and plan.data.case_format:
+            joined.file_content(val.tolist())  # raises now if a case does not fit the format
+        payload = plan_task(task, joined.data, plan.configs[:1]).data_payload
+        assert payload
+        with_test = WithTest(joined, payload)
+    if val.size:
+        plan = _audited_against_test(plan, joined, train, val, _groups_with_test(divided, apart, splitting.groups))
+    refit = Split(0, plan.splits[-1].fold + 1, train, val, "refit", test_digest=digest)
+    payload_name = content_name(*with_test.payload) if with_test else None
+    selection = replace(plan.selection, refit=refit.info(plan.seed), data_with_test=payload_name)
+    return replace(plan, selection=selection, further_splits=[refit], with_test=with_test)
+
+
+def _cases_apart(cases: Cases, test: Any, has_marked: bool) -> Cases | None:
+    """The test cases that are not among the data's own."""
+    if test is None:
+        return None
+    if test is True:
+        listed = held_out.listed_as_test(cases)
+        if listed is None and not has_marked:
+            raise DataError(
+                f"{spell('test', True)} takes the cases that the data marks as test, but it marks none. "
+                f"Give a column such as split the value 'test' for them, or pass them apart as {spell('test')}."
+            )
+        return listed
+    try:
+        apart = Cases(test)
+    except FoldrunnerError as error:
+        raise type(error)(f"{spell('test')} cannot be used. {error}") from None
+    for message in apart.warnings:
+        warn(message)
+    return apart
+
+
+def _groups_with_test(divided: SplitData, apart: Cases | None, groups: Any) -> list[Any] | None:
+    if apart is None or divided.groups is None:
+        return divided.groups
+    if not (isinstance(groups, str) or callable(groups)):  # a sequence has no values for the test cases
+        return None
+    try:
+        return divided.groups + apart.values(groups, "groups")
+    except FoldrunnerError as error:
+        warn(f"It cannot be checked whether a group is both in the data and in {spell('test')}. {error}")
+        return None
+
+
+def _audited_against_test(plan: Plan, joined: Cases, train: Indices, test: Indices, groups: list[Any] | None) -> Plan:
+    assert plan.divided
+    leaks, doubts = held_out.audit_test(joined, plan.divided.division, train, test, groups)
+    return _with_findings(plan, leaks, doubts, "Take these cases out of one side")
+
+
+def _nested(plan: Plan, inner_cv: Any, configs: int) -> Plan:
+    divided = plan.divided
+    assert divided
+    outer = [replace(split, stage="outer") for split in plan.splits]
+    parents, nested = [*outer, *plan.further_splits], []
+    if isinstance(inner_cv, int):
+        limit_trials(configs, inner_cv * len(parents))
+    for parent in parents:
+        splits = inner_splits(divided.cases, parent, inner_cv, divided.groups, divided.classes, plan.seed)
+        limit_trials(configs, len(splits) * len(parents))
+        limit_indices(len(splits) * len(parents) * divided.cases.count, spell("inner_cv"))
+        nested.append((parent, splits))
+    leaks = list(itertools.islice(inner_leaks(divided.cases, divided.division, nested, divided.groups), 1))
+    plan = _with_findings(plan, leaks, [], f"Keep each group together, as a number for {spell('inner_cv')} does")
+    inner = [split for _, splits in nested for split in splits]
+    selection = replace(plan.selection, inner=[split.info(plan.seed) for split in inner])
+    return replace(plan, splits=outer, further_splits=[*inner, *plan.further_splits], selection=selection)
+
+
+def _with_findings(plan: Plan, leaks: list[str], doubts: list[str], remedy: str) -> Plan:
+    if leaks and not plan.allow_leakage:
+        raise DataError(f"{leaks[0]} {remedy}, or pass {spell('allow_leakage', True)}.")
+    warnings = [f"{spell('allow_leakage')} lets a leak through. {leak}" for leak in leaks[:1]]
+    warnings += [doubt for doubt in doubts if doubt not in plan.audit["warnings"]]
+    for message in warnings:
+        warn(message)
+    added = {"leaks": plan.audit["leaks"] + leaks, "warnings": plan.audit["warnings"] + warnings}
+    return replace(plan, audit=plan.audit | added)
