@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
 from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.options.checks import flag
 from foldrunner.options.declaring import take
 from foldrunner.options.public_api import public
 from foldrunner.options.run_options import Options, Policy, Splitting
+from foldrunner.options.scope import Scope
 from foldrunner.plan.build import make_plan
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
+from foldrunner.session.debugging import debug_first_trial
 from foldrunner.session.session import open_session, refuse_recursion
 from foldrunner.session.source import Grid
 from foldrunner.worker.trial import Trial
@@ -49,6 +53,8 @@ def run_folds(
     executor: Slurm | None = None,
     progress: bool = True,
     track: str | Sequence[str] = (),
+    only_folds: int | Iterable[int] | None = None,
+    debug: bool = False,
 ) -> Run:
     """Run every config on every split, each in a fresh process. The same call again resumes.
 
@@ -83,6 +89,9 @@ def run_folds(
         executor: `Slurm(...)` runs the trials on a cluster. Default: this machine.
         progress: Show progress on stderr. Failures are shown either way.
         track: Any of `"tensorboard"`, `"mlflow"` and `"wandb"`, which then follow the trials.
+        only_folds: Run these folds of every repeat, counted from 0, and leave the others pending for a later call.
+        debug: Run `prepare` and the first trial in this process, with no limits, so that breakpoints work and an
+            exception reaches the caller. The run that is returned is in a scratch folder; `out` is not touched.
 
     Raises:
         RunFailed: No trial is done, or `fail_fast` fired.
@@ -96,6 +105,9 @@ def run_folds(
     refuse_recursion()
     options, policy = take(Options, given), take(Policy, given)
     plan = make_plan(task, data, take(Splitting, given), params=params, prepare=prepare)
+    plan = replace(plan, only_folds=take(Scope, given).among(split.fold for split in plan.splits))
+    if flag(debug, "debug"):
+        return debug_first_trial(plan, task, prepare, options)
     with open_session(out, options, policy, executor=executor) as session:
         session.run(Grid(plan))
         return session.conclude()

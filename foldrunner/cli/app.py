@@ -18,6 +18,7 @@ from foldrunner.errors import FoldrunnerError, FoldrunnerWarning
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options.declaring import declared_in
 from foldrunner.options.run_options import Options, Policy, Splitting
+from foldrunner.options.scope import Scope
 from foldrunner.options.spelling import spelled_by
 
 app = typer.Typer(
@@ -59,7 +60,7 @@ def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -
 
 
 @app.command(no_args_is_help=True)
-@with_flags(Splitting, Options, Policy, Slurm)
+@with_flags(Splitting, Options, Policy, Scope, Slurm)
 def run(
     task: Annotated[
         list[str], typer.Argument(metavar="TASK", help="MODULE:FUNCTION, or -- and a command.", show_default=False)
@@ -72,6 +73,7 @@ def run(
         str | None, typer.Option(metavar="TEXT", help="MODULE:FUNCTION to run once, for trial.shared.")
     ] = None,
     out: Out = None,
+    debug: Annotated[bool, typer.Option("--debug", help="Run the first trial alone, in the foreground.")] = False,
     slurm: OnSlurm = None,
     given: Given,
     as_json: Json = False,
@@ -86,11 +88,12 @@ def run(
     """
     from foldrunner.cli.running import start
 
+    given |= {"debug": debug}
     start(task, param or [], metric or [], slurm, as_json, given | {"data": data, "prepare": prepare, "out": out})
 
 
 @app.command()
-@with_flags(Options, Policy, Slurm)
+@with_flags(Options, Policy, Scope, Slurm)
 def resume(folder: Folder, *, slurm: OnSlurm = None, given: Given, as_json: Json = False) -> None:
     """Go on with a run, or attach to its SLURM jobs. Options that are left out stay as they were."""
     from foldrunner.cli.running import go_on
@@ -122,6 +125,17 @@ def logs(
     from foldrunner.cli.logs import show_log
 
     show_log(folder, trial, attempt, tail, follow)
+
+
+@app.command()
+def debug(
+    folder: Folder,
+    trial: Annotated[str | None, typer.Argument(help="A trial id, or a part of one. Default: one that failed.")] = None,
+) -> None:
+    """Repeat a trial in the foreground and a scratch folder, and open pdb where it fails."""
+    from foldrunner.cli.debug import debug_trial
+
+    debug_trial(folder, trial)
 
 
 @app.command()

@@ -41,6 +41,10 @@ def _sbatch(items: list[str]) -> dict[str, str | bool]:
     return options
 
 
+def _folds(text: str) -> list[int | str]:
+    return [_cv(part.strip()) for part in text.split(",")]
+
+
 def _track(items: list[str]) -> list[str]:
     names = [name.strip() for item in items for name in item.split(",")]
     return [] if names == ["none"] else names
@@ -52,6 +56,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "on_oom": _ladder,
     "sbatch": _sbatch,
     "track": _track,
+    "only_folds": _folds,
 }
 
 

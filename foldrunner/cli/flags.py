@@ -13,6 +13,7 @@ from foldrunner.cli.arguments import read_option
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options.declaring import Option, OptionGroup, declared_in
 from foldrunner.options.run_options import Options, Policy, Splitting
+from foldrunner.options.scope import Scope
 
 _Command = Callable[..., None]
 _METAVARS = {int: "N", str: "TEXT", list[str]: "TEXT"}
@@ -23,7 +24,7 @@ def flag_of(name: str, option: Option) -> str:
 
 
 def as_flag(name: str, value: str | None) -> str | None:
-    option = declared_in(Splitting, Options, Policy, Slurm).get(name)
+    option = declared_in(Splitting, Options, Policy, Scope, Slurm).get(name)
     if option is None:
         return "--out" if name == "out" else None
     flag = flag_of(name, option)

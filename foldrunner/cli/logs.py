@@ -15,7 +15,7 @@ from foldrunner.store.records import FAILED
 from foldrunner.store.states import TrialState
 
 
-def _choose(states: list[TrialState], wanted: str | None) -> TrialState:
+def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
     if wanted is None:
         return min(states, key=lambda state: (state.status not in FAILED, state.status != "running", not state.latest))
     exact = [state for state in states if wanted == state.trial.id]
@@ -39,7 +39,7 @@ def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> Non
 
 def show_log(path: Path, trial: str | None, number: int | None, tail: int | None, follow: bool) -> None:
     folder = RunFolder(path)
-    state = _choose(RunView(folder).states, trial)
+    state = choose_trial(RunView(folder).states, trial)
     if state.latest is None:
         _show_job_log(folder, state, tail)
         return

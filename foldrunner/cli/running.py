@@ -23,6 +23,7 @@ from foldrunner.observers.terminal import terminal
 from foldrunner.observers.terminal.summary import summary_view
 from foldrunner.options.declaring import declared_in, take
 from foldrunner.options.run_options import Options, Policy
+from foldrunner.options.scope import Scope
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
 from foldrunner.results.view import RunView
@@ -58,9 +59,11 @@ def go_on(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str, Any
     on_slurm = folder.queue.had_the_last_call() if on_slurm is None else on_slurm
     executor = _take_executor(given, on_slurm, tasks_of(folder).submissions.settings())
 
+    only_folds = take(Scope, given).among(split.fold for split in folder.manifest().splits)
+
     def resume() -> Run:
         with open_session(path, options, take(Policy, given), executor=executor) as session:
-            session.resume()
+            session.resume(only_folds)
             return session.conclude()
 
     finish(resume, as_json, executor)

@@ -55,7 +55,7 @@ def _status_view(view: RunView) -> RenderableType:
             parts.append(plain(f"Running as process {writer.get('pid', '?')} on {writer.get('host', '?')}."))
         if writer.get("waiting_for"):
             parts.append(plain(f"Waiting for {writer['waiting_for']}"))
-    elif not view.ok:
+    elif not view.ok or (view.manifest.only_folds and any(state.status == "pending" for state in states)):
         parts.append(plain(f"Not running. To go on: foldrunner resume {folder.path}"))
 
     shown = states

@@ -36,6 +36,7 @@ class Plan:
     inputs: dict[str, bytes] = field(default_factory=dict)  # by trial id, for configs that have `inputs`
     splits_may_grow: bool = False  # as when a sweep names its folds one by one
     case_table: CaseTable | None = None
+    only_folds: list[int] | None = None
 
 
 @dataclass(frozen=True)

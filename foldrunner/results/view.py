@@ -19,6 +19,7 @@ class RunView:
         self.manifest = folder.manifest()
         self.states = read_states(folder, self.manifest, as_writer=as_writer)
         self.requested = [state for state in self.states if state.trial.config.requested]
+        self.requested = [state for state in self.requested if not self.manifest.is_left_for_later(state.trial)]
         self.done: dict[str, list[TrialState]] = defaultdict(list)  # by config
         self.by_config: dict[str, list[TrialState]] = {}  # configs need not have the same splits
         for state in self.states:

@@ -85,7 +85,8 @@ class Launcher:
         own, lock = attempt_variables(folder.path, port), self.lock.descriptor
         own |= wandb_variables(self.options.track, job.trial, folder)
         if spec.task.kind == "command":
-            tree = self.processes.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
+            argv = command_line(self.folder, self.manifest, job)
+            tree = self.processes.start_command(argv, setting.cwd, dict(setting.env) | own, folder, lock)
         else:
             tree = self.processes.start(setting, own, folder, lock)
         return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant)
@@ -103,19 +104,19 @@ class Launcher:
             }
         return self.folder.write_code(code)
 
-    def _argv(self, job: Job) -> list[str]:
-        task, split, data = self.task(job), job.trial.split, self.manifest.data
-        work = self.folder.trial(job.trial.id).work
-        values = {
-            **job.params,
-            "fold": split.fold,
-            "repeat": split.repeat,
-            "seed": split.seed,
-            "dir": work,
-        }
-        if data and data.case_format:
-            values |= {side: self.folder.cases_file(split, side, data.case_format) for side in ("train", "val")}
-        return substitute(task.argv, values)
+
+def command_line(folder: RunFolder, manifest: Manifest, job: Job) -> list[str]:
+    split, data = job.trial.split, manifest.data
+    values = {
+        **job.params,
+        "fold": split.fold,
+        "repeat": split.repeat,
+        "seed": split.seed,
+        "dir": folder.trial(job.trial.id).work,
+    }
+    if data and data.case_format:
+        values |= {side: folder.cases_file(split, side, data.case_format) for side in ("train", "val")}
+    return substitute(manifest.task.argv, values)
 
 
 def _restart_limits(timeline: Timeline, grant: Grant | None) -> dict[str, int]:

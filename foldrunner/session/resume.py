@@ -40,7 +40,7 @@ class WorkFinder:
         self._folder, self._old, self._new = folder, old, new
         self._code, self._prepare_code, self._policy = code, prepare_code, policy
         self._old_configs = old.configs if old else []
-        self._asked = {trial.id for trial in new.trials()}
+        self._asked = {trial.id for trial in new.trials() if not new.is_left_for_later(trial)}
 
     def to_begin_a_call(self) -> Work:
         """Examines the whole folder, whose other configs stay in the tables if they have results."""
@@ -81,6 +81,8 @@ class WorkFinder:
             known.update(trial.id for trial in self._old.trials() if trial.input_digest)
         known = {name for trial_id in known for name in names_of_trial(trial_id)}
         unknown = min(self._policy.rerun - known, default=None)
+        if any(unknown in names_of_trial(trial.id) for trial in self._new.trials()):
+            raise ArgumentError(f"{spell('rerun')} names {unknown!r}, which {spell('only_folds')} leaves out.")
         if unknown is not None:
             raise ArgumentError(
                 f"{spell('rerun')} names {unknown!r}, which is no trial of this run. {suggest(unknown, known)}"

@@ -164,7 +164,7 @@ class Session:
             observer.remark(work.note)
         return work
 
-    def resume(self) -> Outcome:
+    def resume(self, only_folds: list[int] | None = None) -> Outcome:
         """Go on with the task and data that the folder holds."""
         self._take_turn()
         old = self.folder.manifest()
@@ -178,6 +178,7 @@ class Session:
         new = replace(
             old, configs=[config for config in old.configs if config.requested], options=asdict(self._options)
         )
+        new = replace(new, only_folds=only_folds)
         code = sources.refreshed(self.folder.code(old.code))
         prepare_code = sources.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
         return self._execute(self._store(self._find_work(old, new, code, prepare_code)), None)
@@ -267,6 +268,7 @@ class Session:
             audit=plan.audit,
             provenance=known or provenance(plan.task.spec.cwd),
             prepare=plan.prepare.spec if plan.prepare else None,
+            only_folds=plan.only_folds,
         )
 
     def _store(self, work: Work, plan: Plan | None = None) -> Work:

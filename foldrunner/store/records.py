@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 FORMAT = 1
 MAX_METRIC_BYTES = 2**20
 ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt where its folder is
+DEBUGGER_VARIABLE = "FOLDRUNNER_DEBUGGER"  # set under `foldrunner debug`
 PARENT_CARDS_VARIABLE = "FOLDRUNNER_PARENT_CARDS"  # the CUDA_VISIBLE_DEVICES that the leases are from
 
 Status = Literal["pending", "running", "done", "error", "crashed", "timeout", "gpu_oom", "ram_oom", "cancelled"]
@@ -185,6 +186,10 @@ class Manifest:
     provenance: dict[str, str] = field(default_factory=dict)
     prepare: TaskSpec | None = None
     prepare_code: str | None = None
+    only_folds: list[int] | None = None  # the latest call left the other folds for later
+
+    def is_left_for_later(self, trial: TrialRef) -> bool:
+        return self.only_folds is not None and trial.split.fold not in self.only_folds and not trial.is_prepare
 
     def trials(self) -> list[TrialRef]:
         return [

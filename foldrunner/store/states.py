@@ -59,6 +59,8 @@ def read_states(
             result = _standing_in_task(task, trial, latest)
             if live_writer and result.status == "cancelled":
                 result = replace(result, status="pending", error=None)
+        elif latest is None and manifest.is_left_for_later(trial):
+            result = Result("pending")
         else:
             result = _standing(latest, live_writer, writer.get("diagnoses", {})) if latest else unstarted
         if trial.id in dropped and result.status in ("pending", "cancelled"):

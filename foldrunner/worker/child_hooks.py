@@ -11,6 +11,7 @@ from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE
 from foldrunner.system import SUPERVISOR_VARIABLE
 from foldrunner.worker.hooks.imports import watch_imports
+from foldrunner.worker.post_mortem import catch_failure_if_debugged
 from foldrunner.worker.process_setup import set_up_process
 
 
@@ -24,4 +25,5 @@ def install_hooks() -> None:
             with contextlib.suppress(OSError):
                 folder.write_imported(imported)
 
+    catch_failure_if_debugged()
     set_up_process(is_first=os.environ.get(SUPERVISOR_VARIABLE) == str(os.getppid()))

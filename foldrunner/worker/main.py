@@ -94,7 +94,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
         set_up_process(is_first=True, seed=trial.seed)
         tasks = [load_task(trial, start["libraries"], start_over)]
         first_line = time.time()
-        result = Result("done", _run(tasks.pop(), trial))  # popped, so that its objects are finalized before the exit
+        result = Result("done", run_task(tasks.pop(), trial))  # popped, so its objects are finalized before the exit
     except Restart:
         result = Result("cancelled")
     except BaseException as error:
@@ -127,7 +127,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
     exit_quickly(status, imported)
 
 
-def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
+def run_task(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
     if not trial._spec.trial.is_prepare:
         return _final_metrics(task(trial), trial)
     from foldrunner.worker.preparing import run_prepare

@@ -9,6 +9,7 @@ from promises.surface import surface
 from foldrunner import Slurm, run_folds
 from foldrunner.options.declaring import declared_in
 from foldrunner.options.run_options import Options, Policy, Splitting
+from foldrunner.options.scope import Scope
 
 HERE = Path(__file__).parent
 
@@ -22,9 +23,9 @@ def test_names_signatures_flags_and_columns_are_those_promised(project):
 
 
 def test_run_folds_spells_out_the_declared_options():
-    declared = {name: option.default for name, option in declared_in(Splitting, Options, Policy).items()}
+    declared = {name: option.default for name, option in declared_in(Splitting, Options, Policy, Scope).items()}
     spelt = {name: parameter.default for name, parameter in inspect.signature(run_folds).parameters.items()}
-    assert spelt.keys() - declared.keys() == {"task", "data", "params", "prepare", "out", "executor"}
+    assert spelt.keys() - declared.keys() == {"task", "data", "params", "prepare", "out", "executor", "debug"}
     assert {name: spelt[name] for name in declared} == declared
 
 

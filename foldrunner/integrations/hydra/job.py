@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 from foldrunner.integrations.call_io import load_input, store_outcome
 from foldrunner.store import files
 from foldrunner.store.attempts import TrialFolder
+from foldrunner.store.records import DEBUGGER_VARIABLE
 from foldrunner.worker.trial import Trial
 
 
@@ -49,6 +50,8 @@ def _run(trial: Trial, app: TaskFunction, job: JobInput) -> Any:
     setup_globals()
     Singleton.set_state(job.singletons)
     change_config(job.config, trial._spec.overrides)
+    if DEBUGGER_VARIABLE in os.environ:  # else it would write over the job's own output
+        change_config(job.config, {"hydra.sweep.dir": str(trial.dir)})
     callbacks = job.context.callbacks
     callbacks.callbacks = [
         _FolderNote(trial._folder.trial),

@@ -87,6 +87,13 @@ def watch_imports() -> dict[str, list[Any]]:
     return _watcher.project_files
 
 
+def stop_watching_imports() -> None:
+    """For a process that lives on after its trial."""
+    _watcher.hooks.clear()
+    if _watcher in sys.meta_path:
+        sys.meta_path.remove(_watcher)
+
+
 def when_imported(name: str, hook: Hook) -> None:
     if name in sys.modules:
         _call(hook, sys.modules[name])

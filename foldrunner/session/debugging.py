@@ -1,0 +1,54 @@
+"""Runs one trial in the foreground, in a scratch folder: for `debug=True` and `foldrunner debug`."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+from foldrunner.errors import FolderError
+from foldrunner.executors.foreground import ForegroundRunner
+from foldrunner.options.run_options import Options, Policy
+from foldrunner.plan.build import Plan
+from foldrunner.results.run import Run
+from foldrunner.scheduler.recovery import Job
+from foldrunner.session.session import Session
+from foldrunner.session.source import Grid
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import PREPARE, Result
+from foldrunner.store.scratch import copy_for_one_trial
+from foldrunner.store.states import TrialState, read_states
+
+
+def new_scratch_folder() -> RunFolder:
+    return RunFolder(tempfile.mkdtemp(prefix="foldrunner-debug-"))
+
+
+def debug_first_trial(plan: Plan, task: Any, prepare: Any, options: Options) -> Run:
+    """`task` and `prepare` are the caller's own objects, from which `plan` was made."""
+    splits = [split for split in plan.splits if plan.only_folds is None or split.fold in plan.only_folds]
+    first = replace(plan, configs=plan.configs[:1], splits=splits[:1], only_folds=None)
+    folder, runner = new_scratch_folder(), ForegroundRunner(task, prepare)
+    with folder.writing() as lock:
+        session = Session(folder, lock, runner, Options(gpus=options.gpus), Policy(progress=False), (), False)
+        session.run(Grid(first))
+        return session.conclude()
+
+
+def repeat_stored_trial(folder: RunFolder, state: TrialState, scratch: RunFolder) -> Result:
+    """From its start, with the parameters of its latest attempt. `folder` is only read."""
+    manifest, runner = folder.manifest(), ForegroundRunner()
+    needs = [manifest.task.cwd] if manifest.task.kind == "command" else [manifest.task.cwd, manifest.task.python]
+    for needed in needs:
+        if not os.path.exists(needed):
+            raise FolderError(f"The run used {needed}, which is not there now. Make the same call with debug=True.")
+    with scratch.writing():
+        own = copy_for_one_trial(folder, state.trial, scratch)
+        if manifest.prepare and not state.trial.is_prepare:
+            (prepared,) = read_states(folder, manifest, only=[PREPARE])
+            if prepared.status != "done" or not prepared.folder.shared_file.exists():
+                result = runner.attempt(scratch, own, Job(PREPARE, 1))
+                if result.status != "done":
+                    return replace(result, error=f"prepare failed: {result.error}")
+        return runner.attempt(scratch, own, Job(state.trial, 1, overrides=state.result.overrides))

@@ -1,0 +1,64 @@
+"""An attempt that someone watches: in the caller's process for `debug=True`, or under pdb for `foldrunner debug`."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any
+
+from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.records import ATTEMPT_VARIABLE, Result
+from foldrunner.worker import payload
+from foldrunner.worker.failures import failed_by
+from foldrunner.worker.generators import global_states, restore_global_states
+from foldrunner.worker.hooks.imports import stop_watching_imports
+from foldrunner.worker.main import adopt, load_task, run_task
+from foldrunner.worker.post_mortem import open_pdb
+from foldrunner.worker.process_setup import set_up_process
+from foldrunner.worker.seeding import seed_everything
+from foldrunner.worker.trial import Trial, current_trial
+
+
+def run_here(task: Callable[..., Any] | str, folder: AttemptFolder) -> Result:
+    """Calls the caller's own object, not a copy. What it raises is passed on."""
+    with _as_a_trial(folder) as trial:
+        metrics = run_task(payload.find_by_name(task) if isinstance(task, str) else task, trial)
+    return Result("done", metrics, warnings=folder.warnings())
+
+
+@contextlib.contextmanager
+def _as_a_trial(folder: AttemptFolder) -> Iterator[Trial]:
+    """Afterwards the process is the caller's again, with its generators as they were."""
+    before = global_states()
+    os.environ[ATTEMPT_VARIABLE] = str(folder.path)
+    # By name, as a copy of a class would replace the methods of the caller's own when it is loaded.
+    payload.replayed_names.update(vars(sys.modules["__main__"]))
+    try:
+        seed_everything(current_trial().seed)
+        yield current_trial()
+    finally:
+        os.environ.pop(ATTEMPT_VARIABLE, None)
+        current_trial.cache_clear()
+        payload.replayed_names.clear()
+        stop_watching_imports()
+        restore_global_states(before)
+
+
+def main() -> None:
+    """Of the process that repeats a stored trial."""
+    faulthandler.enable()
+    trial = current_trial()
+    adopt({"import_path": trial._spec.task.import_path, "argv": trial._spec.task.argv})
+    frames: TracebackType | None = None
+    try:
+        set_up_process(is_first=True, seed=trial.seed)
+        result = Result("done", run_task(load_task(trial), trial), warnings=trial._folder.warnings())
+    except (Exception, SystemExit) as error:
+        result, frames = failed_by(error, trial), error.__traceback__
+    trial._folder.write_task_result(result)
+    if frames:
+        open_pdb(frames)
