@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
 from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.options.checks import flag
 from foldrunner.options.declaring import take
 from foldrunner.options.public_api import public
 from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.options.selecting import Selecting, refuse_without_waiting
+from foldrunner.options.scope import Scope
+from foldrunner.options.selecting import Selecting, refuse_what_hinders_choosing
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
 from foldrunner.selection.planning import plan_selection
 from foldrunner.selection.search import Search
+from foldrunner.session.debugging import debug_first_trial
 from foldrunner.session.session import open_session, refuse_recursion
 from foldrunner.worker.trial import Trial
 
@@ -56,6 +60,8 @@ def run_folds(
     executor: Slurm | None = None,
     progress: bool = True,
     track: str | Sequence[str] = (),
+    only_folds: int | Iterable[int] | None = None,
+    debug: bool = False,
 ) -> Run:
     """Run every config on every split, each in a fresh process. The same call again resumes.
 
@@ -96,6 +102,9 @@ def run_folds(
         executor: `Slurm(...)` runs the trials on a cluster. Default: this machine.
         progress: Show progress on stderr. Failures are shown either way.
         track: Any of `"tensorboard"`, `"mlflow"` and `"wandb"`, which then follow the trials.
+        only_folds: Run these folds of every repeat, counted from 0, and leave the others pending for a later call.
+        debug: Run `prepare` and the first trial in this process, with no limits, so that breakpoints work and an
+            exception reaches the caller. The run that is returned is in a scratch folder; `out` is not touched.
 
     Raises:
         RunFailed: No trial is done, or `fail_fast` fired.
@@ -109,7 +118,10 @@ def run_folds(
     refuse_recursion()
     options, policy = take(Options, given), take(Policy, given)
     plan = plan_selection(task, data, take(Splitting, given), take(Selecting, given), params, prepare)
-    refuse_without_waiting(plan.selection.is_tpe, bool(plan.selection.prune), executor)
+    plan = replace(plan, only_folds=take(Scope, given).among(split.fold for split in plan.splits))
+    if flag(debug, "debug"):
+        return debug_first_trial(plan, task, prepare, options)
+    refuse_what_hinders_choosing(plan.selection.is_tpe, bool(plan.selection.prune), executor, plan.only_folds)
     with open_session(out, options, policy, executor=executor) as session:
         session.run(session.source_for(plan))
         return session.conclude()

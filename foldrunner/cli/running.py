@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from foldrunner.api import run_folds
-from foldrunner.cli.arguments import TASK_NAME, named, parse_values
+from foldrunner.cli.arguments import TASK_NAME, named
 from foldrunner.cli.flags import flag_of
 from foldrunner.cli.json_output import as_document, print_json
 from foldrunner.errors import ArgumentError, RunFailed
@@ -23,16 +23,17 @@ from foldrunner.observers.terminal import terminal
 from foldrunner.observers.terminal.summary import summary_view
 from foldrunner.options.declaring import declared_in, take
 from foldrunner.options.run_options import Options, Policy
+from foldrunner.options.scope import Scope
+from foldrunner.options.selecting import refuse_what_hinders_choosing
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
 from foldrunner.results.view import RunView
+from foldrunner.selection.tpe import require_optuna
 from foldrunner.session.session import open_session
 from foldrunner.store.folder import RunFolder
 
 
-def start(
-    task: list[str], axes: list[str], metrics: list[str], on_slurm: bool | None, as_json: bool, given: dict[str, Any]
-) -> None:
+def start(task: list[str], metrics: list[str], on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:
     """`given` holds arguments of `run_folds` and of `Slurm`."""
     patterns = named(metrics, "--metric", "'dice=Dice: ([0-9.]+)'")
     sys.path.insert(0, os.getcwd())
@@ -42,25 +43,29 @@ def start(
         if patterns:
             raise ArgumentError("--metric reads a command's output. A function returns its metrics instead.")
         chosen = task[0]
-    elif axes and re.fullmatch(r"[-+.\d][-+.\de]*", task[0]):
+    elif given["params"] and re.fullmatch(r"[-+.\d][-+.\de]*", task[0]):
         raise ArgumentError(f"{task[0]} belongs to no option. Join values with commas, as in --param lr=1e-3,1e-4")
     else:
         chosen = Command(task, metrics=patterns)
-    params = {name: parse_values(text, name) for name, text in named(axes, "--param", "lr=1e-3,1e-4").items()}
     executor = _take_executor(given, on_slurm, stored={})
-    finish(lambda: run_folds(chosen, params=params, executor=executor, **given), as_json, executor)
+    finish(lambda: run_folds(chosen, executor=executor, **given), as_json, executor)
 
 
 def go_on(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:
     """With the task and data that the folder holds. What is not `given` stays as it was, the executor too."""
     folder = RunFolder(path)
-    options = take(Options, folder.manifest().options | given)
+    manifest = folder.manifest()
+    options = take(Options, manifest.options | given)
     on_slurm = folder.queue.had_the_last_call() if on_slurm is None else on_slurm
     executor = _take_executor(given, on_slurm, tasks_of(folder).submissions.settings())
+    only_folds = take(Scope, given).among(split.fold for split in manifest.splits)
+    refuse_what_hinders_choosing(manifest.selection.is_tpe, bool(manifest.selection.prune), executor, only_folds)
+    if manifest.selection.is_tpe:
+        require_optuna()
 
     def resume() -> Run:
         with open_session(path, options, take(Policy, given), executor=executor) as session:
-            session.resume()
+            session.resume(only_folds)
             return session.conclude()
 
     finish(resume, as_json, executor)

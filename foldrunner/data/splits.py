@@ -240,7 +240,9 @@ def shuffled_pairs(
 
     generator = np.random.RandomState(seed)
     for _ in range(repeats):
-        splitter = getattr(model_selection, _splitter_name(groups, classes))(folds, shuffle=True, random_state=generator)
+        splitter = getattr(model_selection, _splitter_name(groups, classes))(
+            folds, shuffle=True, random_state=generator
+        )
         yield from splitter_pairs(splitter, np.zeros(count), groups, classes)
 
 

@@ -73,9 +73,13 @@ def lacks_objective(objective: str, metrics: Collection[str]) -> str:
     return f"no trial has given the objective {objective!r}. The task gave {listing(map(repr, metrics), 20) or 'none'}"
 
 
-def refuse_without_waiting(is_tpe: bool, prunes: bool, executor: object) -> None:
-    if not getattr(executor, "wait", True) and (is_tpe or prunes):
-        option = spell("sampler", "tpe") if is_tpe else spell("prune")
+def refuse_what_hinders_choosing(is_tpe: bool, prunes: bool, executor: object, only_folds: list[int] | None) -> None:
+    if not (is_tpe or prunes):
+        return
+    option = spell("sampler", "tpe") if is_tpe else spell("prune")
+    if only_folds is not None:
+        raise ArgumentError(f"{option} weighs configs on all their splits, so it cannot go with {spell('only_folds')}.")
+    if not getattr(executor, "wait", True):
         raise ArgumentError(
             f"{option} decides as results come in, so a process has to follow the run. "
             f"Leave out {spell('wait', False)}, and keep the call alive with tmux or as a small job of its own."

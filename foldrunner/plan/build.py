@@ -38,6 +38,7 @@ class Plan:
     inputs: dict[str, bytes] = field(default_factory=dict)  # by trial id, for configs that have `inputs`
     splits_may_grow: bool = False  # as when a sweep names its folds one by one
     case_table: CaseTable | None = None
+    only_folds: list[int] | None = None
     divided: SplitData | None = None
     selection: Selection = field(default_factory=Selection)
     further_splits: list[Split] = field(default_factory=list)  # the inner ones, and the refit's

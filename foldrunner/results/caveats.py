@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from foldrunner.errors import listing
 from foldrunner.options.spelling import spell
+from foldrunner.results.history import joined_reports
 from foldrunner.results.view import RunView
 from foldrunner.safe_text import printable
 from foldrunner.store.records import FAILED
@@ -18,7 +19,8 @@ def _lines(items: Sequence[str]) -> str:
 
 
 def unfinished(states: Sequence[TrialState]) -> str:
-    missing = sorted((state for state in states if state.status != "done"), key=lambda s: s.status not in FAILED)
+    missing = [state for state in states if state.status not in ("done", "pruned")]
+    missing.sort(key=lambda state: state.status not in FAILED)
     lines = []
     for state in missing:
         cause = (state.result.error or "").partition("\n")[0][:200]
@@ -52,17 +54,41 @@ def _metrics_lacking(view: RunView) -> Iterator[str]:
                     yield f"{state.trial.describe()}: no {name}"
 
 
+def _of_the_test_score(view: RunView) -> Iterator[str]:
+    refit = view.refit
+    if not (refit and refit.latest and refit.status == "done" and refit.trial.split.val_size):
+        return
+    steps = set()
+    for report in joined_reports(refit.latest):
+        if view.selection.objective in report.metrics:
+            steps.add(report.step)
+        if len(steps) > 1:
+            yield (
+                f"The refit reported {view.selection.objective!r} on the test cases at several steps. If it kept its "
+                "best step or stopped early by that, its score is optimistic. Score them once, at the end, "
+                "where trial.stage is 'refit'."
+            )
+            break
+    results = [attempt.result() for trial in view.folder.trials_on(refit.trial.split) for attempt in trial.attempts()]
+    count = sum(result is not None and result.status == "done" for result in results)
+    if count > 1:
+        yield f"{count} refits have been scored on these test cases. If a score led to the next, this one is optimistic."
+
+
 def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
-    if of_unfinished and not view.ok:
+    if of_unfinished and any(state.status not in ("done", "pruned") for state in view.requested):
         yield f"Means leave out trials. {unfinished(view.requested)}"
-    done = [state for states in view.done.values() for state in states]
+    elif of_unfinished and view.lacks_proposals:
+        yield "The search has configs left to propose, so the best may be yet to come."
+    yield from _of_the_test_score(view)
+    done = [state for state in view.states if state.status == "done"]
     not_finite = list(_metrics_not_finite(done))
     if not_finite:
         yield f"Some metrics are NaN or infinite, and so are their configs' means:{_lines(not_finite)}"
     lacking = list(_metrics_lacking(view))
     if lacking:
         yield f"Some done trials lack a metric that others of their config have:{_lines(lacking)}"
-    if done and not view.metric_names:
+    if done and not any(state.result.metrics for state in done):
         yield "No trial gave a metric. Return them from the task or report them; for a command, give patterns."
     refused = [
         f"{state.trial.describe()}: {state.result.allocator_ooms}" for state in done if state.result.allocator_ooms

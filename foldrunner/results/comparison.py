@@ -34,6 +34,8 @@ def contenders(view: RunView, metric: str, run: str | None = None) -> list[Conte
     view.require_metric(metric)
     found = []
     for config in view.configs:
+        if config.id in view.pruned:  # its splits were chosen by their outcome
+            continue
         scored = {(state.trial.split.repeat, state.trial.split.fold): state for state in view.having(config.id, metric)}
         found.append(Contender(config.id, view.labels.config(config), view.folds[config.id], scored, run))
     return found

@@ -11,9 +11,8 @@ from foldrunner.options.checks import choice
 from foldrunner.options.spelling import spell
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.interval_notes import note_on_intervals
-from foldrunner.results.metric_names import is_cost
 from foldrunner.results.table_formats import FORMATS, Figures, Readable, formatted
-from foldrunner.results.tables import Table, param_columns, rankable_rows, summary_table
+from foldrunner.results.tables import Table, param_columns, rankable_rows, ranked_configs, summary_table
 from foldrunner.results.view import RunView
 
 LAYOUTS = ("long", "wide")
@@ -56,7 +55,7 @@ def readable_summary(view: RunView, summary: Table) -> Readable:
             _figure(row["mean"]),
             _figure(row["std"]),
             _interval(row),
-            Figures("{}/{}", (row["done"], row["planned"])),
+            Figures("{}/{}, pruned" if row["pruned"] else "{}/{}", (row["done"], row["planned"])),
         ]
         for row in summary.rows
     ]
@@ -65,8 +64,8 @@ def readable_summary(view: RunView, summary: Table) -> Readable:
 
 
 def _wide(view: RunView, summary: Table) -> Table:
-    rows = {config.id: {"config": config.id, **param_columns(view.params(config))} for config in view.configs}
-    columns = ["config", *(f"params.{name}" for name in view.param_names)]
+    rows = {config.id: {"config": config.id, **param_columns(view.params(config))} for config in ranked_configs(view)}
+    columns = ["config", *(name for name in summary.columns if name.startswith("params."))]
     for row in summary.rows:
         for figure in ("mean", "std", "done"):
             rows[row["config"]][f"{row['metric']}.{figure}"] = row[figure]
@@ -75,12 +74,12 @@ def _wide(view: RunView, summary: Table) -> Table:
 
 
 def _readable_wide(view: RunView, summary: Table) -> Readable:
-    cells: dict[str, list[str | Figures]] = {config.id: [view.names[config.id]] for config in view.configs}
+    cells: dict[str, list[str | Figures]] = {config.id: [view.names[config.id]] for config in ranked_configs(view)}
     lowest = []
     for metric in view.metric_names:
         rows = [row for row in summary.rows if row["metric"] == metric]
         means = {row["config"]: row["mean"] for row in rankable_rows(view, rows)}
-        pick = min if is_cost(metric) else max
+        pick = min if view.is_lower_better(metric) else max
         best = pick(means.values(), default=None) if len(rows) > 1 else None
         if best is not None and pick is min:
             lowest.append(metric)
@@ -91,7 +90,7 @@ def _readable_wide(view: RunView, summary: Table) -> Readable:
     if len(cells) > 1:
         notes.append("Bold is the highest mean" + (f", and for {', '.join(lowest)} the lowest." if lowest else "."))
     if any(0 < row["done"] < row["planned"] for row in summary.rows):
-        notes.append("(a/b): only a of b splits are done.")
+        notes.append("(a/b): only a of b splits are done" + (", as the config was pruned." if view.pruned else "."))
     return Readable(["config", *view.metric_names], list(cells.values()), text_columns=1, note=" ".join(notes))
 
 

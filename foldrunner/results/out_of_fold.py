@@ -76,7 +76,8 @@ def predictions_table(view: RunView) -> tuple[dict[str, Any], list[str]]:
             columns["fold"] += repeat.folds.tolist()
             columns["index"] += repeat.indices.tolist()
             columns["prediction"] += repeat.values
-            gaps += [f"{view.names[config]}, repeat {repeat.number}: {gap}" for gap in _gaps(repeat, count)]
+            if config not in view.pruned:
+                gaps += [f"{view.names[config]}, repeat {repeat.number}: {gap}" for gap in _gaps(repeat, count)]
     if not columns["index"]:
         raise FoldrunnerError(NONE_SAVED)
     mappings = [value if isinstance(value, dict) else {} for value in columns["prediction"]]

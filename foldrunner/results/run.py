@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from foldrunner.errors import ArgumentError, FoldrunnerError, listing, warn
-from foldrunner.options.checks import choice
+from foldrunner.errors import ArgumentError, warn
 from foldrunner.options.public_api import public
 from foldrunner.results.across_runs import runs_table
 from foldrunner.results.caveats import caveats, uncovered
+from foldrunner.results.choices import Best, Final, best_config, direction, final_model, refuse_nested, selected_table
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.export import export_table
 from foldrunner.results.history import history_table
@@ -21,7 +20,7 @@ from foldrunner.results.out_of_fold import predictions_table
 from foldrunner.results.pooled_scores import ScoreOfBest, pooled_table, score_of_best
 from foldrunner.results.pooling import Pool
 from foldrunner.results.report import notebook_table, write_report
-from foldrunner.results.tables import Table, complete_rows, rankable_rows, summary_table, trials_table
+from foldrunner.results.tables import Table, summary_table, trials_table
 from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.output import write_text
@@ -30,16 +29,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Best:
-    """The winning config. `trial_dirs` are its trials' `trial.dir`, in the order of the splits."""
-
-    config: str
-    params: dict[str, Any]
-    mean: float
-    trial_dirs: list[Path]
 
 
 class Run:
@@ -69,7 +58,7 @@ class Run:
 
     @property
     def ok(self) -> bool:
-        """Whether every trial that the latest call asked for is done."""
+        """Whether every trial that the latest call asked for is done, or was pruned."""
         return RunView(self._folder).ok
 
     @public
@@ -168,9 +157,12 @@ class Run:
             >>> print(best.params, best.value, best.ci_low, best.ci_high)
         """
         view = self._warn_of_caveats()
-        direction = choice(mode, "mode", ("max", "min"))
+        refuse_nested(view, "score_of_best()")
+        better = direction(view, metric, mode)
         pool = Pool(view, metric, target)
-        best = score_of_best(view, pool, direction)
+        best = score_of_best(view, pool, better)
+        if view.pruned or view.selection.has_steered:
+            warn("Some optimism remains, as the same splits decided which configs were pruned or proposed.")
         pool.warn_of_doubts()
         return best
 
@@ -208,40 +200,32 @@ class Run:
         return write_report(RunView(self._folder), path, by)
 
     @public
-    def best(self, metric: str, *, mode: Literal["max", "min"]) -> Best:
-        """The config with the best mean, among those with a number from every split.
+    def best(self, metric: str | None = None, *, mode: Literal["max", "min"] | None = None) -> Best:
+        """The config with the best mean, among those with a number from every split. Default: by the objective.
 
         Example:
             >>> run.best("dice", mode="max").params
             {'lr': 0.001}
         """
-        pick = max if choice(mode, "mode", ("max", "min")) == "max" else min
-        view = RunView(self._folder)
-        view.require_metric(metric)
-        rows = [row for row in summary_table(view).rows if row["metric"] == metric]
-        complete, rankable = complete_rows(rows), rankable_rows(view, rows)
-        if not complete:
-            raise FoldrunnerError(f"No config has a number for {metric!r} from every split. See trials() for why.")
-        if not rankable:
-            raise FoldrunnerError(
-                "The configs ran on different folds and none on all, so their means cannot be ranked. "
-                "Run them on the same folds, or see compare(), which pairs the folds that two configs share."
-            )
-        if len(rankable) < len(complete):
-            ranked = {row["config"] for row in rankable}
-            others = [view.names[row["config"]] for row in complete if row["config"] not in ranked]
-            warn(
-                f"These configs are not ranked, as they ran on fewer folds than the others: {listing(others, 8, '; ')}."
-            )
-        row = pick(rankable, key=lambda row: row["mean"])
-        if row["mixed"]:
-            warn(
-                f"The best config, {row['config']}, is mixed: its trials did not all run the same code and parameters."
-            )
-        states = view.done[row["config"]]
-        return Best(
-            row["config"], view.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]
-        )
+        return best_config(RunView(self._folder), metric, mode)
+
+    @public
+    def selected(self) -> pd.DataFrame:
+        """One row per outer split of a nested run: the config that it chose, its inner mean, and its outer scores.
+
+        Example:
+            >>> run.selected()[["fold", "params.lr", "inner_mean", "metrics.dice"]]
+        """
+        return _frame(selected_table(self._warn_of_caveats()))
+
+    @public
+    def final(self) -> Final:
+        """The refit: its `config`, `params`, `metrics`, `dir` and `predictions`.
+
+        Example:
+            >>> torch.load(run.final().dir / "model.pt")
+        """
+        return final_model(self._warn_of_caveats())
 
     @public
     def wait(self) -> Run:

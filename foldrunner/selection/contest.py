@@ -28,7 +28,6 @@ class _Entry:
     # Results of pruned configs. Whether such a trial ends before it is stopped is luck, which must decide nothing.
     set_aside: list[tuple[TrialRef, float, Curve | None]] = field(default_factory=list)
     is_cut_short: bool = False  # a trial was cancelled or left out, so that this call cannot name a winner
-    is_used_up: bool = False  # the space has no further config
 
 
 class Contest:
@@ -194,9 +193,7 @@ class Contest:
 
     def _may_propose(self, name: str) -> bool:
         search = self.selection.search
-        if not (search and self.selection.is_tpe) or self._entries[name].is_used_up:
-            return False
-        return len(self.selection.proposals[name]) < search.n
+        return search is not None and self.selection.is_tpe and len(self.selection.proposals[name]) < search.n
 
     def _has_room(self, slots: int | None, running: int) -> bool:
         """A proposal is put off for as long as no slot idles, so that it can learn from more results."""
@@ -214,9 +211,9 @@ class Contest:
             entry = self._entries[name]
             tried = [(self.configs[config], entry.race.standing(config)) for config in entry.race.configs]
             config = tpe.propose(space, tried, self._seed, name)
-            if config is None:
-                entry.is_used_up = True
-                continue
+            if config is None:  # the space has fewer configs than it seemed to
+                self.selection = replace(self.selection, search=replace(self.selection.search, n=len(tried)))
+                break
             self.configs[config.id] = config
             proposals = self.selection.proposals | {name: [*self.selection.proposals[name], config.id]}
             has_steered = self.selection.has_steered or any(standing is not None for _, standing in tried)

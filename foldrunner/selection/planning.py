@@ -68,10 +68,10 @@ def _first_draws(search: Search, seed: int) -> tuple[_Drawn, SearchInfo]:
     space = space_of(search)
     count = int(min(search.n, size_of(space), MAX_TRIALS + 1))
     if search.sampler == "random":
-        return _Drawn(space, seed, count, count), SearchInfo("random", search.n)
+        return _Drawn(space, seed, count, count), SearchInfo("random", count)
     stored = tpe.to_stored(space)
     tpe.require_optuna()
-    return _Drawn(space, seed, count, tpe.first_at_random(count)), SearchInfo("tpe", search.n, stored)
+    return _Drawn(space, seed, count, tpe.first_at_random(count)), SearchInfo("tpe", count, stored)
 
 
 def _check(selecting: Selecting, selection: Selection, configs: int, has_data: bool) -> None:

@@ -25,6 +25,10 @@ class Choice:
 
     values: Sequence[Any]
 
+    @property
+    def size(self) -> float:
+        return len(self.values)
+
     def at(self, share: float) -> Any:
         return self.values[int(share * len(self.values))]
 
@@ -34,6 +38,13 @@ class Drawn:
     """A frozen distribution of SciPy."""
 
     distribution: Any
+
+    @property
+    def size(self) -> float:
+        """At most."""
+        low, high = self.distribution.support()
+        is_whole = getattr(getattr(self.distribution, "dist", None), "name", None) == "randint"
+        return float(high - low + 1) if is_whole else math.inf
 
     def at(self, share: float) -> Any:
         value = float(self.distribution.ppf(share))
@@ -118,7 +129,7 @@ def _dimension(where: str, value: Any) -> Choice | Drawn:
 
 
 def size_of(space: Space) -> float:
-    return math.prod(len(one.values) if isinstance(one, Choice) else math.inf for one in space.values())
+    return math.prod(one.size for one in space.values())
 
 
 def draws(space: Space, seed: int) -> Iterator[Config]:

@@ -10,6 +10,7 @@ FORMAT = 1  # of every record, but for the manifest of a run that 0.1.0 would mi
 NEWEST_FORMAT = 2
 MAX_METRIC_BYTES = 2**20
 ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt where its folder is
+DEBUGGER_VARIABLE = "FOLDRUNNER_DEBUGGER"  # set under `foldrunner debug`
 PARENT_CARDS_VARIABLE = "FOLDRUNNER_PARENT_CARDS"  # the CUDA_VISIBLE_DEVICES that the leases are from
 
 Status = Literal[
@@ -228,6 +229,11 @@ class Selection:
         return self.search is not None and self.search.sampler == "tpe"
 
     @property
+    def is_search_over(self) -> bool:
+        most = self.search.n if self.search else 0
+        return all(len(configs) >= most for configs in self.proposals.values())
+
+    @property
     def follows_results(self) -> bool:
         """Whether results decide which trials there are."""
         return bool(self.is_tpe or self.prune or self.inner or self.refit)
@@ -265,6 +271,12 @@ class Manifest:
     prepare: TaskSpec | None = None
     prepare_code: str | None = None
     selection: Selection = field(default_factory=Selection)
+    only_folds: list[int] | None = None  # the latest call left the other folds for later
+
+    def is_left_for_later(self, trial: TrialRef) -> bool:
+        if self.only_folds is None or trial.is_prepare or trial.split.stage == "refit":  # it waits for all by itself
+            return False
+        return trial.split.fold not in self.only_folds
 
     def trials(self) -> list[TrialRef]:
         """Those that are decided on. An outer or refit split has none until its race is over."""

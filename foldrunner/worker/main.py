@@ -95,7 +95,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
         set_up_process(is_first=True, seed=trial.seed)
         tasks = [load_task(trial, start["libraries"], start_over)]
         first_line = time.time()
-        result = Result("done", _run(tasks.pop(), trial))  # popped, so that its objects are finalized before the exit
+        result = Result("done", run_task(tasks.pop(), trial))  # popped, so its objects are finalized before the exit
     except Restart:
         result = Result("cancelled")
     except BaseException as error:
@@ -128,7 +128,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
     exit_quickly(status, imported)
 
 
-def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
+def run_task(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
     if not trial._spec.trial.is_prepare:
         returned = task(trial)
         if trial._folder.ignored_its_split(trial._spec):

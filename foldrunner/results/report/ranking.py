@@ -6,7 +6,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.results.metric_names import is_cost
 from foldrunner.results.report.charts import Axis, drawable
 from foldrunner.results.tables import rankable_rows, summary_table
 from foldrunner.results.view import RunView
@@ -43,7 +42,7 @@ def rankings(view: RunView) -> list[Ranking]:
 
 
 def _ranking(view: RunView, metric: str, rows: list[dict[str, Any]], most: int) -> Ranking:
-    lowest_first = is_cost(metric)
+    lowest_first = view.is_lower_better(metric)
     complete = sorted(rankable_rows(view, rows), key=lambda row: row["mean"], reverse=not lowest_first)
     ranked: list[tuple[int | None, dict[str, Any]]] = list(enumerate(complete, start=1))
     has_rank = {row["config"] for row in complete}
