@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn import datasets
+from sklearn.model_selection import StratifiedKFold
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import scale
 
-CONFIGS, FOLDS, STEPS, CASES = 30, 5, 20, 100
+CONFIGS, FOLDS, STEPS, CASES, POOL = 30, 5, 20, 100, 60
 
 
 @dataclass(frozen=True)
@@ -76,18 +81,22 @@ def noisy_steps(random: np.random.Generator) -> Table:
 SIMULATED = [plain, slow_starters_win, all_equal, diverging, loss, ceiling, noisy_steps]
 
 
-def trained(dataset: str, pool: int = 60) -> Callable[[np.random.Generator], Table]:
+def trained(dataset: str) -> Callable[[np.random.Generator], Table]:
     """Real curves: small networks on a dataset that ships with scikit-learn. A table draws its configs from a pool."""
-    from sklearn import datasets
-    from sklearn.model_selection import StratifiedKFold
-    from sklearn.neural_network import MLPClassifier
-    from sklearn.preprocessing import scale
 
+    def table(random: np.random.Generator) -> Table:
+        return Table(_pool_of_curves(dataset)[random.permutation(POOL)[:CONFIGS]][:, random.permutation(FOLDS)])
+
+    return table
+
+
+@functools.cache
+def _pool_of_curves(dataset: str) -> np.ndarray:
     features, classes = getattr(datasets, f"load_{dataset}")(return_X_y=True)
     features, classes = scale(features[:900]), classes[:900]
     splits = list(StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(features, classes))
-    random, curves = np.random.default_rng(0), np.zeros((pool, FOLDS, STEPS))
-    for config in range(pool):
+    random, curves = np.random.default_rng(0), np.zeros((POOL, FOLDS, STEPS))
+    for config in range(POOL):
         settings = {
             "hidden_layer_sizes": int(random.choice([8, 16, 32, 64])),
             "learning_rate_init": 10 ** random.uniform(-4, -0.5),
@@ -99,11 +108,6 @@ def trained(dataset: str, pool: int = 60) -> Callable[[np.random.Generator], Tab
             for step in range(STEPS):
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
-                    network.partial_fit(features[train], classes[train], np.unique(classes))
+                    network.partial_fit(features[train], classes[train], classes=np.unique(classes))
                 curves[config, fold, step] = np.mean(network.predict(features[val]) == classes[val])
-
-    def table(random: np.random.Generator) -> Table:
-        return Table(curves[random.permutation(pool)[:CONFIGS]][:, random.permutation(FOLDS)])
-
-    table.__name__ = f"networks on {dataset}"
-    return table
+    return curves

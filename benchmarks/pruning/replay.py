@@ -38,7 +38,7 @@ def with_foldrunner(table: Table, by_folds: bool, by_steps: bool) -> tuple[int, 
 
 
 def with_optuna(table: Table, pruner: object, by_steps: bool) -> tuple[int, int]:
-    """By folds, the Wilcoxon pruner gets each fold's score and the others the mean so far. By steps, folds follow on."""
+    """By folds, Wilcoxon gets each fold's score and the others the mean so far. By steps, folds follow on."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)

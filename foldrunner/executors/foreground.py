@@ -31,6 +31,10 @@ class ForegroundRunner:
     task: Any = None
     prepare: Any = None
 
+    @property
+    def most_at_once(self) -> int | None:
+        return 1
+
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         for job in work.all_jobs:
             self.attempt(folder, work.manifest, job)

@@ -72,7 +72,7 @@ def _of_the_test_score(view: RunView) -> Iterator[str]:
     results = [attempt.result() for trial in view.folder.trials_on(refit.trial.split) for attempt in trial.attempts()]
     count = sum(result is not None and result.status == "done" for result in results)
     if count > 1:
-        yield f"{count} refits have been scored on these test cases. If a score led to the next, this one is optimistic."
+        yield f"{count} refits were scored on these test cases. If a score led to the next, this one is optimistic."
 
 
 def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:

@@ -18,7 +18,7 @@ from foldrunner.selection.scoreboard import Noise, Scoreboard
 from foldrunner.store.prunings import Pruning
 
 # How sure it must be that one rival ends ahead. benchmarks/pruning measures what these cost and save.
-_SURE_BY_FOLDS = 0.985
+_SURE_BY_FOLDS = 0.9993
 _SURE_BY_STEPS = 0.90
 _RIVALS = 5  # the best configs, against which the others are held
 _FEWEST_CURVES = 3
@@ -178,15 +178,15 @@ class Race:
     def _will_be_ahead(self, rival: str, config: str, split: str, expected: Forecast, curves: int) -> bool:
         leads = [*self._leads(rival, config), self._scores[rival][split] - expected.score]
         noise = self._board.noise()
-        deviation = noise.deviation if noise else self._guessed_noise(split)
+        deviation = noise.deviation if noise else self._guessed_noise()
         variance = self._variance_of_rest(deviation, len(leads)) + (expected.deviation / len(leads)) ** 2
         margin = _quantile(_SURE_BY_STEPS, curves - 1) * math.sqrt(variance)
         return sum(leads) / len(leads) > margin + self._board.rounding
 
-    def _guessed_noise(self, split: str) -> float:
-        """One split cannot tell noise from merit, but the spread of its better scores bounds both."""
-        scores = sorted((by_split[split] for by_split in self._scores.values() if split in by_split), reverse=True)
-        return _NOISE_IN_SPREAD * (scores[0] - statistics.median(scores))
+    def _guessed_noise(self) -> float:
+        """One split cannot tell noise from merit, but the spread of the better scores bounds both."""
+        standings = self._board.standing.values()
+        return _NOISE_IN_SPREAD * (max(standings) - statistics.median(standings))
 
     def unjustly_pruned(self) -> list[str]:
         """Those that only configs beat which have since failed or left."""

@@ -8,11 +8,12 @@ import signal
 
 import psutil
 import pytest
+from sklearn.model_selection import ShuffleSplit
 from support import cluster as clusters
 from support.inside import MIB, hang, mark, marked, marks
 from support.slurm_trials import seeded
 
-from foldrunner import FoldrunnerWarning, RunFailed, Slurm, load_run, run_folds
+from foldrunner import FoldrunnerWarning, RunFailed, Search, Slurm, load_run, run_folds
 from foldrunner.options.run_options import Options, Policy, Splitting
 from foldrunner.plan.build import make_plan
 from foldrunner.scheduler.events import Observer
@@ -185,15 +186,40 @@ def test_a_source_drops_trials_that_run_and_that_wait_and_observers_hear_each_ev
     source, listener = Impatient(slow_unless_first, [1, 2, 3]), Listener()
     with session_on(executor, [listener], n_jobs=1, retries=1) as session:
         session.run(source)
-    assert sorted(source.heard) == [(1, "done"), (2, "cancelled"), (3, "cancelled")]
+    assert sorted(source.heard) == [(1, "done"), (2, "pruned"), (3, "pruned")]
     assert sorted(listener.ends) == sorted(listener.planned_ids)
     assert not psutil.pid_exists(int(marks("began-2")[0])) and not marked("began-3")
-    assert load_run("run").trials()["error"].tolist()[1:] == ["it was dropped from the run"] * 2
+    assert load_run("run").trials()["status"].tolist() == ["done", "pruned", "pruned"]
 
     mark("wanted")
     with session_on(executor) as session:
         session.run(Toy(slow_unless_first, [1, 2, 3]))
     assert load_run("run").trials()[["status", "attempts"]].values.tolist() == [["done", 1], ["done", 2], ["done", 1]]
+
+
+def learns(trial):
+    end = 0.2 if trial.params["x"] == 4 else 0.8 + trial.params["x"] / 100
+    for step in range(20):
+        trial.report(step, dice=end * (1 - 0.5 ** (step + 1)))
+        if end < 0.5 and step == 10:
+            hang()
+
+
+def test_a_running_trial_is_pruned_by_its_curve(executor):
+    run = run_folds(learns, params={"x": range(5)}, maximize="dice", prune=True, n_jobs=1, gpus=0, executor=executor)
+    assert run.trials()["status"].tolist() == ["done"] * 4 + ["pruned"]
+    assert run.ok and run.best().params == {"x": 3}
+
+
+def test_proposals_outer_trials_and_the_refit_follow_on_results(executor):
+    def train(trial):
+        return trial.params["x"] + len(trial.val)
+
+    search = Search({"x": range(5)}, 5, sampler="tpe")
+    splits = {"cv": [([0, 1], [2, 3])], "inner_cv": ShuffleSplit(1, random_state=0), "test": [7]}
+    run = run_folds(train, [1, 2, 3, 4], **splits, params=search, maximize="score", gpus=0, executor=executor)
+    assert run.ok and run.trials()["stage"].value_counts().to_dict() == {"inner": 10, "outer": 1, "refit": 1}
+    assert (run.selected()["metrics.score"].tolist(), run.final().metrics) == ([6], {"score": 5})
 
 
 def test_the_start_method_is_honoured(executor):

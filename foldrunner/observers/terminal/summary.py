@@ -47,7 +47,9 @@ def _choices(view: RunView, most: int | None) -> Iterator[RenderableType]:
             inner = format_number(row["inner_mean"]) if row["config"] else "-"
             rows.append((view.names.get(row["config"], "-"), view.labels.split(state.trial.split), inner, outer))
         yield ""
-        yield Table(("chosen config", "fold", f"inner {objective}", f"outer {objective}"), rows, ["chosen config"])
+        yield Table(
+            ("chosen config", "fold", f"inner {objective}", f"outer {objective}"), rows, headings=["chosen config"]
+        )
     note = pruning_note(view)
     if note:
         yield plain(note)

@@ -1,0 +1,204 @@
+"""Searches and pruning, in real processes."""
+
+import json
+import os
+import random
+import signal
+import time
+
+import psutil
+import pytest
+from scipy import stats
+from support.inside import mark, marked, marks, wait_for
+
+from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, Search, load_run, run_folds
+
+pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
+QUICK = {"start_method": "forkserver", "progress": False, "out": "run"}
+GRID = {"x": [0.1, 0.2, 0.3, 0.9, 0.4, 0.5, 0.895]}
+
+
+def score(trial):
+    if marked("broken") and trial.params["x"] > 0.8 and trial.fold == 4:
+        raise ValueError("broken")
+    luck = random.Random(f"{trial.params['x']}{trial.fold}").gauss(0, 0.005)
+    value = trial.params["x"] + trial.fold % 2 / 10 + luck
+    return {"dice": value, "loss": -value}
+
+
+def race(**options):
+    return run_folds(score, **{"cv": 5, "params": GRID, "maximize": "dice", "prune": "folds", **QUICK, **options})
+
+
+def pruned_in(run):
+    return sorted(set(run.trials().query("status == 'pruned'")["params.x"]))
+
+
+def test_configs_that_are_behind_are_pruned_without_a_warning_and_are_not_ranked():
+    run = race()
+    assert run.ok and pruned_in(run) == [0.1, 0.2, 0.3, 0.4, 0.5]
+    assert run.best().params == run.best("dice").params == run.best("loss", mode="min").params == {"x": 0.9}
+    summary = run.summary().query("metric == 'dice'")
+    assert summary["params.x"].tolist()[:2] == [0.9, 0.895] and summary["pruned"].tolist() == [False] * 2 + [True] * 5
+    assert len(run.compare("dice")) == 1
+    assert json.loads((run.dir / "foldrunner.json").read_text())["format"] == 2
+    assert "5 of 7 configs were pruned" in (run.dir / "report.html").read_text()
+    with pytest.raises(FoldrunnerError, match="Only the objective has a default"):
+        run.best("loss")
+
+
+def test_a_pruning_stands_until_it_is_named_or_pruning_is_off():
+    run = race(maximize=None, minimize="loss")
+    before = run.trials()
+    race(maximize=None, minimize="loss")
+    assert run.trials()[["status", "attempts"]].equals(before[["status", "attempts"]])
+    with pytest.raises(FoldrunnerError, match="minimize='loss' has decided which configs were pruned"):
+        race()
+    race(maximize=None, minimize="loss", rerun=[before.query("`params.x` == 0.1")["trial"].iloc[-1]])
+    assert pruned_in(run) == [0.2, 0.3, 0.4, 0.5]
+    race(maximize=None, minimize="loss", prune=False)
+    assert run.trials()[["status", "attempts"]].drop_duplicates().values.tolist() == [["done", 1]]
+
+
+def test_a_pruned_config_comes_back_when_those_that_beat_it_fail():
+    mark("broken")
+    with pytest.warns(FoldrunnerWarning, match="2 of 35 trials are not done"):
+        run = race()
+    assert run.best().params == {"x": 0.5}
+
+
+def test_an_objective_alone_ranks_and_leaves_the_folder_at_format_1():
+    run = race(prune=False, cv=2, maximize=None, minimize="dice")
+    assert run.best().params == {"x": 0.1} and run.summary()["params.x"].iloc[0] == 0.1
+    assert json.loads((run.dir / "foldrunner.json").read_text())["format"] == 1
+    assert race(prune=False, cv=2).best().params == {"x": 0.9}
+    assert set(run.trials()["attempts"]) == {1}
+
+
+def test_an_objective_that_the_first_trial_does_not_give_stops_the_run():
+    with pytest.raises(RunFailed, match=r"objective 'Dice'\. The task gave 'dice', 'loss'") as caught:
+        race(maximize="Dice")
+    assert caught.value.run.trials()["attempts"].sum() == 1
+    with pytest.raises(FoldrunnerError, match="The task gave 'dice', 'loss'"):
+        race(maximize="DICE")
+    assert race().ok
+
+
+def test_pruning_by_steps_warns_where_nothing_is_reported():
+    with pytest.warns(FoldrunnerWarning, match="do not report 'dice'") as caught:
+        race(prune="steps", cv=1)
+    assert len(caught) == 1
+
+
+SCRIPT = """
+    import math, os, subprocess, sys, time
+    end = float(sys.argv[1])
+    if end < 0.5:
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+        open("pids", "w").write(f"{os.getpid()} {child.pid}")
+    for epoch in range(20):
+        print(f"epoch {epoch} Dice: {end * (1 - math.exp(-(epoch + 1) / 3)):.4f}")
+        if end < 0.5 and epoch == 10:
+            time.sleep(300)
+"""
+
+
+def test_an_unmodified_command_is_stopped_by_its_output_with_all_its_processes(project):
+    project.write("train.py", SCRIPT)
+    command = Command(["python", "train.py", "{x}"], metrics={"dice": r"Dice: ([0-9.]+)"})
+    run = run_folds(command, params={"x": [0.8, 0.81, 0.82, 0.83, 0.2]}, maximize="dice", prune="steps", out="run")
+    assert run.trials()["status"].tolist() == ["done"] * 4 + ["pruned"] and run.ok
+    assert not any(psutil.pid_exists(int(pid)) for pid in (project.path / "pids").read_text().split())
+    assert run.history().groupby("params.x").size().to_dict() == {0.2: 11, 0.8: 20, 0.81: 20, 0.82: 20, 0.83: 20}
+
+
+def test_a_pruned_trial_that_ignores_sigterm_gives_its_card_to_the_next(project, gpus):
+    gpus.add_card("8GiB")
+    project.study(
+        """
+        import signal
+        def train(trial):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            hold(7 * GIB)
+            for step in range(20):
+                trial.report(step, dice=trial.params["x"] * (1 - 0.5 ** (step + 1)))
+                if trial.params["x"] < 0.5 and step == 10:
+                    hang()
+        """,
+        "params={'x': [0.8, 0.81, 0.82, 0.2, 0.9]}, maximize='dice', prune=True",
+    )
+    assert project.column("status") == ["done"] * 3 + ["pruned", "done"]
+
+
+def test_a_larger_n_keeps_the_configs_and_another_space_keeps_the_results():
+    def call(space, n):
+        return run_folds(score, params=Search({"x": space}, n), maximize="dice", **QUICK)
+
+    first = call(stats.uniform(0.5, 0.2), 3).trials()
+    assert call(stats.uniform(0.5, 0.2), 5).trials()[:3][["trial", "attempts"]].equals(first[["trial", "attempts"]])
+    run = call(stats.uniform(0, 0.2), 2)
+    assert len(run.trials()) == 7 and run.best().params["x"] < 0.2  # only this call's configs compete
+
+
+def test_tpe_leaves_no_slot_idle_behind_a_slow_trial():
+    def train(trial):
+        mark(f"began-{trial.id}")
+        if not marked("slow"):
+            mark("slow")
+            wait_for(lambda: len(marks("began-*")) == 8)
+        return trial.params["x"]
+
+    search = Search({"x": stats.uniform()}, 8, sampler="tpe")
+    assert run_folds(train, params=search, maximize="score", n_jobs=2, **QUICK).ok
+
+
+def test_tpe_ends_when_a_small_space_is_used_up_and_keeps_its_objective():
+    search = Search({"x": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.6]}, 20, sampler="tpe")
+    for _ in range(2):
+        run = run_folds(score, params=search, maximize="dice", **QUICK)
+        assert run.ok and sorted(run.trials()["params.x"]) == [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
+    with pytest.raises(FoldrunnerError, match="which configs were proposed"):
+        run_folds(score, params=search, minimize="loss", **QUICK)
+
+
+STUDY = """
+    import math, random
+    from scipy import stats
+    SEARCH = Search({"x": stats.uniform(), "depth": [1, 2]}, 9, sampler="tpe")
+
+    def train(trial):
+        mark(f"began-{os.getpid()}")
+        luck = random.Random(f"{trial.id}")
+        end = 1 - abs(trial.params["x"] - 0.6) + sum(trial.val) / 100 + luck.gauss(0, 0.02)
+        for step in range(12):
+            trial.report(step, dice=end * (1 - math.exp(-(step + 1) / 2)) + luck.gauss(0, 0.005))
+"""
+CHOOSING = "list(range(12)), cv=4, params=SEARCH, maximize='dice', prune=True, refit=True, n_jobs=1"
+
+
+def decisions(project, out):
+    manifest = json.loads((project.path / out / "foldrunner.json").read_text())
+    pruned = json.loads((project.path / out / "prunings.json").read_text())["cv"]["pruned"]
+    return manifest["selection"], {config: (why["split"], why["step"]) for config, why in pruned.items()}
+
+
+def test_a_search_that_is_killed_at_any_moment_ends_as_an_unbroken_one(project):
+    project.start_study(STUDY, CHOOSING, name="unbroken.py", out="unbroken").finish()
+    chance, kills = random.Random(0), 0
+    while True:
+        begun = len(marks("began-*")) + chance.randint(3, 7)
+        process = project.start_study(STUDY, CHOOSING)
+        wait_for(lambda: len(marks("began-*")) >= begun or process.poll() is not None)  # noqa: B023
+        if process.poll() is not None:
+            break
+        time.sleep(chance.uniform(0, 0.1))  # to land anywhere in the scheduler's round
+        os.kill(process.pid, signal.SIGKILL)
+        process.wait()
+        kills += 1
+        if kills == 3:
+            project.cli("resume", "run")
+    process.finish()
+    selection, pruned = decisions(project, "run")
+    assert (selection, pruned) == decisions(project, "unbroken")
+    assert kills >= 2 and pruned and len(selection["proposals"]["cv"]) == 9
+    assert load_run("run").ok and load_run("run").final().params == load_run("unbroken").best().params
