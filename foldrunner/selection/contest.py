@@ -6,7 +6,6 @@ from one to another, since one split's validation cases are in the inner data of
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -98,10 +97,10 @@ class Contest:
         del entry.open[trial.id]
         if result.status == "pruned":
             entry.withheld.append(trial)
-        elif result.status in FAILED:
-            entry.race.fail(trial.config.id)
-        elif result.status != "done":
+        elif result.status not in ("done", *FAILED):
             entry.is_cut_short = True
+        elif result.status in FAILED or self.selection.objective not in (None, *result.metrics):
+            entry.race.fail(trial.config.id)
         elif self._was_stopped_in_vain(trial):
             entry.set_aside.append((trial, self._score(result), curve))
         else:
@@ -114,7 +113,7 @@ class Contest:
     def _score(self, result: Result) -> float:
         if self.selection.objective is None:  # there is only one config
             return 0.0
-        return self.selection.sign * result.metrics.get(self.selection.objective, math.nan)
+        return self.selection.sign * result.metrics[self.selection.objective]
 
     def review(self, name: str) -> None:
         """Draws the consequences of what a race has been told."""

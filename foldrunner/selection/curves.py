@@ -106,7 +106,8 @@ def forecast(config: str, curve: Curve, step: float, span: Span, finished: Seque
             deviation = math.sqrt(statistics.fmean(repeated) * (1 + 1 / len(gains[config])))
         return Forecast(level + statistics.fmean(gains[config]), deviation)
     extra_slope = max(0.0, _slope(curve, step, span) - statistics.median(slopes))
-    return Forecast(level + statistics.median(all_gains) + _SLOPE_KEPT * extra_slope * (span.last - step), deviation)
+    extra_gain = _SLOPE_KEPT * extra_slope * (span.last - step)  # a guess, which may be off by as much again
+    return Forecast(level + statistics.median(all_gains) + extra_gain, math.hypot(deviation, extra_gain))
 
 
 def _slope(curve: Curve, step: float, span: Span) -> float:

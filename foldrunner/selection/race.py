@@ -19,12 +19,12 @@ from foldrunner.store.prunings import Pruning
 
 # How sure it must be that one rival ends ahead. benchmarks/pruning measures what these cost and save.
 _SURE_BY_FOLDS = 0.9993
-_SURE_BY_STEPS = 0.90
+_SURE_BY_STEPS = 0.98
 _RIVALS = 5  # the best configs, against which the others are held
 _FEWEST_CURVES = 3
 _MOST_CURVES = 30  # for a forecast, of the best configs
 _CHECKS = [share / 20 for share in range(5, 20)]  # of a whole training; the first quarter says too little
-_NOISE_IN_SPREAD = 0.5  # assumed until configs have a second split
+_NOISE_IN_SPREAD = 0.35  # assumed until configs have a second split
 
 
 class Race:

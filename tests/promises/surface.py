@@ -98,6 +98,10 @@ def results(folder):
     yield from (f"run.best().{field.name}" for field in dataclasses.fields(best))
     tables = {"compare": run.compare("score")} | {n: getattr(run, n)() for n in ("trials", "summary", "predictions")}
     yield from (f"run.{name}()[{column!r}]" for name, table in tables.items() for column in table.columns)
+    choosing = {"inner_cv": 2, "maximize": "score", "refit": True, "start_method": "forkserver", "progress": False}
+    nested = foldrunner.run_folds(train, [0, 1, 2, 3], cv=2, params={"p": 1}, gpus=0, out=folder / "nested", **choosing)
+    yield from (f"run.selected()[{column!r}]" for column in nested.selected().columns)
+    yield from (f"run.final().{field.name}" for field in dataclasses.fields(nested.final()))
 
     (folder / "cases.csv").write_text("image\na.nii\nb.nii\n")
     for words in ("status run", "report run", "report run --compare score", "splits cases.csv --cv 2", "doctor"):

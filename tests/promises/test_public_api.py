@@ -1,6 +1,7 @@
 """A program written against a release keeps working. Lines are added to surface.txt, and never changed or removed."""
 
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,10 @@ HERE = Path(__file__).parent
 def test_names_signatures_flags_and_columns_are_those_promised(project):
     offered = set(surface(project.path))
     promised = set((HERE / "surface.txt").read_text().splitlines())
-    assert sorted(promised - offered) == [], "programs that use these would break"
+    with_a_default = {
+        re.sub(r"^(foldrunner[\w.]*\(.*?)=.*", r"\1)", line) for line in offered
+    }  # it may still be passed
+    assert sorted(promised - offered - with_a_default) == [], "programs that use these would break"
     assert sorted(offered - promised) == [], "make these private, or promise them in surface.txt"
 
 

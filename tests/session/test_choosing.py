@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 from scipy import stats
+from support.choosing_trials import score
 from support.inside import mark, marked, marks, wait_for
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, Search, load_run, run_folds
@@ -16,14 +17,6 @@ from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, S
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 QUICK = {"start_method": "forkserver", "progress": False, "out": "run"}
 GRID = {"x": [0.1, 0.2, 0.3, 0.9, 0.4, 0.5, 0.895]}
-
-
-def score(trial):
-    if marked("broken") and trial.params["x"] > 0.8 and trial.fold == 4:
-        raise ValueError("broken")
-    luck = random.Random(f"{trial.params['x']}{trial.fold}").gauss(0, 0.005)
-    value = trial.params["x"] + trial.fold % 2 / 10 + luck
-    return {"dice": value, "loss": -value}
 
 
 def race(**options):
@@ -113,7 +106,7 @@ def test_an_unmodified_command_is_stopped_by_its_output_with_all_its_processes(p
 
 
 def test_a_pruned_trial_that_ignores_sigterm_gives_its_card_to_the_next(project, gpus):
-    gpus.add_card("8GiB")
+    gpus.add()
     project.study(
         """
         import signal
@@ -163,13 +156,12 @@ def test_tpe_ends_when_a_small_space_is_used_up_and_keeps_its_objective():
 
 STUDY = """
     import math, random
-    from scipy import stats
-    SEARCH = Search({"x": stats.uniform(), "depth": [1, 2]}, 9, sampler="tpe")
+    SEARCH = Search({"x": range(100), "depth": [1, 2]}, 9, sampler="tpe")
 
     def train(trial):
         mark(f"began-{os.getpid()}")
         luck = random.Random(f"{trial.id}")
-        end = 1 - abs(trial.params["x"] - 0.6) + sum(trial.val) / 100 + luck.gauss(0, 0.02)
+        end = 1 - abs(trial.params["x"] / 100 - 0.6) + sum(trial.val) / 100 + luck.gauss(0, 0.02)
         for step in range(12):
             trial.report(step, dice=end * (1 - math.exp(-(step + 1) / 2)) + luck.gauss(0, 0.005))
 """

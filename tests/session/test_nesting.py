@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,8 @@ import pytest
 from sklearn.datasets import make_classification
 from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold, cross_validate
 from sklearn.tree import DecisionTreeClassifier
-from support.inside import mark, marked
+from support.choosing_trials import recorded
+from support.inside import mark
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, load_run, run_folds
 
@@ -46,6 +48,7 @@ def test_it_chooses_scores_and_refits_as_scikit_learn_does():
         run.best()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prune", [False, "folds"])
 def test_on_labels_of_pure_noise_the_nested_estimate_is_at_chance_and_the_naive_best_is_not(prune):
     labels = np.random.default_rng(0).integers(2, size=120)
@@ -64,17 +67,6 @@ def test_on_labels_of_pure_noise_the_nested_estimate_is_at_chance_and_the_naive_
 def write_cases(project, name, patients, extra=""):
     rows = [f"{name}-{patient}-{scan}.nii,p{patient}{extra}" for patient in patients for scan in range(2)]
     project.write(f"{name}.csv", "\n".join(["image,patient", *rows]))
-
-
-def recorded(trial):
-    sides = {"train": trial.train, "val": trial.val}
-    assert [trial.data[index] for index in trial.val_indices] == list(trial.val)
-    seen = {side: sorted({case["patient"] for case in cases}) for side, cases in sides.items()}
-    (trial.dir / "seen").write_text(json.dumps(seen | {"count": len(trial.data), "shared": trial.shared}))
-    if marked("broken") and trial.stage == "inner" and trial.fold == 1:
-        raise ValueError("broken")
-    trial.save_predictions([{"dice": trial.params["x"]} for _ in trial.val])
-    return {"dice": trial.params["x"], "loss": trial.params["x"]}
 
 
 def seen_by(run):
@@ -151,7 +143,7 @@ def test_leaks_into_the_test_cases_and_within_inner_splits_are_refused(project):
     with pytest.raises(FoldrunnerError, match=r"p11.*allow_leakage"):
         nested(test="test.csv")
     with pytest.raises(FoldrunnerError, match="also in training"):
-        nested(test="cases.csv", groups=None)
+        run_folds(recorded, [1, 2, 3, 4], cv=2, test=[4, 5])
     with pytest.raises(FoldrunnerError, match="Among the inner splits of fold 0"):
         nested(inner_cv=KFold(3, shuffle=True, random_state=0))
     assert not (project.path / "run").exists()
@@ -175,7 +167,7 @@ def test_cases_that_are_marked_as_test_stay_out_of_every_split(project, form):
 def test_marked_cases_that_are_the_validation_set_are_refused_as_test():
     table = pd.DataFrame({"image": list("abcd"), "split": ["train", "train", "test", "test"]})
     with pytest.raises(FoldrunnerError, match="they are the validation set"):
-        run_folds(recorded, table, test=True)
+        run_folds(recorded, table, cv="split", test=True)
 
 
 @pytest.mark.parametrize("kind", [list, np.array, pd.Series, lambda values: pd.DataFrame({"a": values})])
@@ -203,10 +195,10 @@ def test_peeking_at_the_test_cases_is_warned_of():
     assert any("at several steps" in str(warning.message) for warning in caught)
 
 
-@pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")
 @pytest.mark.parametrize("task", [lambda trial: trial.fold, Command(["echo", "{fold}"], metrics={"score": r"(\d)"})])
 def test_an_inner_trial_that_splits_by_its_fold_number_fails(task):
-    with pytest.raises(RunFailed, match="read neither"):
+    with pytest.raises(RunFailed, match="read neither"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         run_folds(task, list(range(8)), cv=2, inner_cv=2, maximize="score", **QUICK)
 
 
