@@ -90,7 +90,7 @@ def _spec(manifest: Manifest, job: Job) -> AttemptSpec:
         started=time.time(),
         host=socket.gethostname(),
         has_shared=manifest.prepare is not None and not is_prepare,
-        cards=[] if is_prepare else _first_cards(manifest.options.get("gpus")),
+        cards=_first_cards(manifest.options.get("gpus")),
         overrides=job.overrides,
     )
 

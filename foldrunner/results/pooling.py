@@ -68,6 +68,8 @@ class Pool:
             if len(view.done.get(config, ())) < len(splits):
                 if len(states) < len(splits):
                     lacking.append(f"{view.names[config]}: it ran on fewer folds than the others")
+                elif any(state.status != "done" and view.manifest.is_left_for_later(state.trial) for state in states):
+                    lacking.append(f"{view.names[config]}: only_folds has left some of its folds for later")
                 continue  # whoever gave the view has warned of trials that are not done
             repeats = list(read_repeats(states, MOST_ARRAY_BYTES if isinstance(metric, str) else math.inf))
             has_any = has_any or any(repeat.values for repeat in repeats)
@@ -148,11 +150,11 @@ class Pool:
             except Exception as error:
                 errors.append((config, error))
         if len(errors) == len(self.configs):
-            error, keys = errors[0][1], self._values[0].dtype.names
+            first, keys = errors[0][1], self._values[0].dtype.names
             hint = f" They are mappings, so pick a key: lambda y, p: metric(y, p[{keys[0]!r}])." if keys else ""
             raise ArgumentError(
-                f"{name} gives no number for the target and the predictions: {error!r}.{hint}"
-            ) from error
+                f"{name} gives no number for the target and the predictions: {first!r}.{hint}"
+            ) from first
         for config, failure in errors:  # as when its training has diverged, and it predicts NaN
             self.doubts.append(f"{self._view.names[config]} has no pooled score: {name} raised {failure!r}.")
             del self._values[self.configs.index(config)]

@@ -1,0 +1,154 @@
+"""Comparisons of runs, the wide table, notes on intervals and the history."""
+
+import json
+import math
+import shutil
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from sklearn.model_selection import KFold
+from support.stored import StoredRun, scored
+
+from foldrunner import FoldrunnerWarning, compare_runs, run_folds
+from foldrunner.errors import ArgumentError, DataError
+
+pytestmark = pytest.mark.filterwarnings("error::foldrunner.errors.FoldrunnerWarning")
+
+SCORES = {"a": [0.8, 0.7, 0.9, 0.85], "b": [0.6, 0.65, 0.7, 0.8], "c": [0.5, 0.6, 0.55, 0.6]}
+CASES = [{"name": f"scan{number}", "size": number} for number in range(6)]
+
+
+def test_runs_compare_as_the_configs_of_one_run_would(project):
+    together = scored(SCORES, sizes=(30, 10)).run.compare("score")
+    ours = scored({name: SCORES[name] for name in "ab"}, sizes=(30, 10), path="ours").run
+    scored({"c": SCORES["c"]}, sizes=(30, 10), path="old")
+    table = compare_runs({"ours": ours, "baseline": "old"}, "score")
+    figures = ["a", "b", "n", "difference", "t", "p", "p_holm"]
+    assert table[figures].equals(together[figures])
+    assert table[["a_run", "b_run"]].values.tolist() == [["ours", "ours"], ["ours", "baseline"], ["ours", "baseline"]]
+
+    printed = json.loads(project.cli("compare", "ours", "baseline=old", "--metric", "score", "--json").out)
+    assert [row["p_holm"] for row in printed["comparison"]] == table["p_holm"].tolist()
+    assert (
+        "| ours: model=a | baseline |"
+        in project.cli("compare", "ours", "baseline=old", "--metric", "score", "--table", "markdown").out
+    )
+
+
+def first_index(trial):
+    return trial.val_indices[0] + trial.seed % 7
+
+
+def run_on(data, out, cv=None, **options):
+    return run_folds(first_index, data, cv=cv or KFold(2), out=out, progress=False, **options)
+
+
+def test_other_cases_or_splits_are_refused_with_the_difference():
+    first = run_on(CASES, "first")
+    assert compare_runs({"a": first, "b": run_on(CASES, "seed", seed=5)}, "score")["n"].tolist() == [2]
+    assert compare_runs({"a": first, "b": run_on(pd.DataFrame(CASES), "frame")}, "score")["n"].tolist() == [2]
+    others = {
+        "one has 6 cases, and the other 4": (CASES[:4], None),
+        "same cases in another order": (CASES[::-1], None),
+        "case 5 is the first that differs: its 'size' is 5 in one, and 9": ([*CASES[:5], CASES[5] | {"size": 9}], None),
+        "2 folds, and the other 1 repeat of 3 folds": (CASES, KFold(3)),
+        "in fold 0 of repeat 0, only one validates": (CASES, KFold(2, shuffle=True, random_state=0)),
+    }
+    for number, (difference, (data, cv)) in enumerate(others.items()):
+        with pytest.raises(DataError, match=difference):
+            compare_runs({"a": first, "b": run_on(data, f"other{number}", cv, only_folds=0)}, "score")
+
+
+@pytest.mark.torch
+def test_transforms_do_not_make_other_cases():
+    from monai.data import Dataset
+    from monai.transforms import Lambdad
+
+    runs = {name: run_on(Dataset(CASES, Lambdad("size", change)), name) for name, change in [("a", abs), ("b", float)]}
+    assert compare_runs(runs, "score")["difference"].tolist() == [0]
+
+
+def test_runs_without_data_pair_by_fold_with_a_warning():
+    runs = {name: scored({name: SCORES[name]}, path=name).run for name in "ab"}
+    with pytest.warns(FoldrunnerWarning, match="paired by the number of the fold"):
+        assert compare_runs(runs, "score")["difference"].tolist() == pytest.approx([0.125])
+    with pytest.raises(ArgumentError, match="In 'a': No done trial has the metric 'dice'"):
+        compare_runs(runs, "dice")
+    with pytest.raises(ArgumentError, match="two or more names"):
+        compare_runs(list(runs.values()), "score")
+
+
+def two_metrics():
+    stored = StoredRun([{"net_name": "[U_Net] & 50%"}, {"net_name": r"\input{x} #$^~"}], folds=2)
+    for config, (dice, distance) in enumerate([(0.9, 2e-5), (0.7, 1e-6)]):
+        for fold in range(2):
+            stored.attempt(config, fold, metrics={"dice_%&": dice + fold / 50, "hd95": distance * (fold + 1)})
+    return stored.run
+
+
+def test_the_wide_table_has_the_best_of_each_metric_in_bold(project):
+    run = two_metrics()
+    rows = [line.split(" | ")[1:] for line in run.export("markdown", layout="wide").splitlines()[2:4]]
+    assert rows[0][0] == "**0.9100 ± 0.0141**" and rows[1][0] == "0.7100 ± 0.0141"
+    assert [row[1].startswith("**") for row in rows] == [False, True]
+    assert project.cli("report", "run", "--layout", "wide", "--table", "latex").out == run.export(
+        "latex", layout="wide"
+    )
+    run.export("csv", "wide.csv", layout="wide")
+    assert pd.read_csv("wide.csv")["dice_%&.mean"].tolist() == pytest.approx([0.91, 0.71])
+
+
+def test_a_config_that_lacks_a_split_is_never_bold():
+    run = scored({"lucky": [0.99, None], "whole": [0.5, 0.7]}).run
+    with pytest.warns(FoldrunnerWarning):
+        table = run.export("markdown", layout="wide")
+    assert "| 0.9900 (1/2) |" in table and "**0.6000" in table
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_wide_table_compiles():
+    two_metrics().export("latex", "table.tex", layout="wide")
+    Path("paper.tex").write_text(r"\documentclass{article}\begin{document}\input{table}\end{document}")
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper"]
+    compiled = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert compiled.returncode == 0, compiled.stdout
+
+
+@pytest.mark.parametrize(
+    ("metric", "scores", "note"),
+    [
+        ("dice", [0.1, 0.9, 0.95, 0.9, 0.9], "reaches above 1"),
+        ("dice", [0.3, 0.9], "reaches below 0, reaches above 1, rests on 2 splits"),
+        ("val_loss", [0.01, 0.9, 0.02, 0.01, 0.01], "reaches below 0"),
+        ("dice", [0.8, 0.81, 0.82, 0.8, 0.79], None),
+        ("correlation", [0.01, 0.5, 0.02, 0.01, 0.01], None),
+    ],
+)
+def test_an_interval_of_little_use_says_so_wherever_it_is_shown(metric, scores, note, project):
+    run = scored({"a": scores}, metric).run
+    (row,) = run.summary().to_dict("records")
+    assert row["ci_note"] == f"{note}: see pooled_score()" if note else math.isnan(row["ci_note"])
+    assert row["ci_low"] + row["ci_high"] == pytest.approx(2 * row["mean"])  # not clipped
+    shown = [run.export("markdown"), run.export("latex"), run._repr_html_(), run.write_report().read_text()]
+    for text in (*shown, project.cli("status", "run").out):
+        assert ("gives one over the cases" in " ".join(text.split())) == bool(note)
+
+
+def test_the_history_is_joined_across_restarts_and_begins_anew_with_the_training():
+    stored = StoredRun([{"lr": 0.1}], folds=2)
+    stored.attempt(0, 0, "crashed", reports=[(step, {"loss": 9.0}) for step in range(4)])
+    stored.attempt(0, 0, reports=[(2, {"loss": 2.0}), (3, {"loss": 3.0}), (3, {"dice": 0.5})])
+    stored.attempt(0, 1, "crashed", reports=[(step, {"loss": 9.0}) for step in range(4)])
+    stored.attempt(0, 1, reports=[(0, {"loss": 1.0})])
+    history = stored.run.history()
+    assert list(history) == ["trial", "config", "repeat", "fold", "step", "metric", "value", "params.lr"]
+    assert history[["fold", "step", "metric", "value"]].values.tolist() == [
+        [0, 0, "loss", 9],
+        [0, 1, "loss", 9],
+        [0, 2, "loss", 2],
+        [0, 3, "loss", 3],
+        [0, 3, "dice", 0.5],
+        [1, 0, "loss", 1],
+    ]
