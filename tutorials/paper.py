@@ -71,7 +71,7 @@ def unet(trial: Trial) -> dict[str, float]:
 
 if __name__ == "__main__":
     cases = write_study(Path("runs/paper_scans"))
-    same = {"cv": 5, "groups": "patient", "stratify": "site", "start_method": "forkserver"}
+    same = {"cv": 5, "groups": "patient", "stratify": "site", "n_jobs": 2, "cpus": 1, "start_method": "forkserver"}
     baseline = run_folds(threshold, cases, **same, out="runs/paper_threshold")
     run = run_folds(unet, cases, **same, params={"lr": [0.003, 0.03]}, out="runs/paper_unet")
 

@@ -79,4 +79,7 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     if changed:
         yield f"Some trials ran out of memory and finished with other parameters:{_lines(changed)}"
     if view.mixed:
-        yield f"These configs are mixed, from differing code or parameters: {listing(sorted(view.mixed))}."
+        mixed = [f"{view.labels.name(config)} ({config.id})" for config in view.configs if config.id in view.mixed]
+        yield printable(
+            f"These configs are mixed, from differing code or parameters: {listing(mixed, separator='; ')}."
+        )

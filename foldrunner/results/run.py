@@ -235,9 +235,8 @@ class Run:
             )
         row = pick(rankable, key=lambda row: row["mean"])
         if row["mixed"]:
-            warn(
-                f"The best config, {row['config']}, is mixed: its trials did not all run the same code and parameters."
-            )
+            name = view.labels.name(view.done[row["config"]][0].trial.config)
+            warn(f"The best config, {name}, is mixed: its trials did not all run the same code and parameters.")
         states = view.done[row["config"]]
         return Best(
             row["config"], view.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]

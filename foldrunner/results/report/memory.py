@@ -13,11 +13,12 @@ from foldrunner.results.report.charts import Line, LineChart, thinned, time_unit
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import OUT_OF_MEMORY
 from foldrunner.store.states import TrialState
-from foldrunner.store.timeline import Timeline
+from foldrunner.store.timeline import Bucket, Timeline
 
 _MOST_TRIALS = 12
 _MOST_ATTEMPTS = 12
 _MOST_POINTS = 200
+_EXIT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,28 @@ def seconds_covered(timeline: Timeline) -> float:
     return max((series.buckets[-1].last for series in timeline.by_seconds.values() if series.buckets), default=0.0)
 
 
+def _before_the_exit(buckets: list[Bucket]) -> list[Bucket]:
+    """The last readings can be of a process that is giving its memory back, or gone, and would draw a plunge."""
+    kept = list(buckets)
+    while kept and not kept[-1].high:
+        kept.pop()
+    if not kept:
+        return kept
+    exit_begins = max(kept[-1].last - _EXIT_SECONDS, 0.8 * kept[-1].last)
+    level = max(bucket.high for bucket in kept if bucket.last >= exit_begins)
+    while kept[-1].high < 0.9 * level:
+        kept.pop()
+    return kept
+
+
 def _chart(timelines: Sequence[tuple[AttemptFolder, Timeline]], figure: str, name: str) -> LineChart | None:
     lines, start = [], 0.0
     for attempt, timeline in timelines:
         end = start + seconds_covered(timeline)
         for key, style, label in ((f"{figure}_others", "others", "other processes"), (figure, "used", "this trial")):
             buckets = timeline.by_seconds[key].buckets if key in timeline.by_seconds else []
+            if key == figure:
+                buckets = _before_the_exit(buckets)
             peak = max((bucket.high for bucket in buckets), default=0)
             if peak:
                 points = thinned([(start + bucket.last, bucket.high) for bucket in buckets], _MOST_POINTS)

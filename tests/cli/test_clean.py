@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+from support.inside import mark, wait_for_mark
+
+from foldrunner import load_run
+
+STUDY = """
+    def train(trial):
+        for name in ("model.pt", "checkpoint.pt", "output.log"):
+            (trial.dir / name).write_text("the task's own")
+        for epoch in range(trial.load_checkpoint() or 0, 3):
+            trial.report(epoch, loss=epoch)
+            trial.save_checkpoint(epoch + 1)
+            if trial.fold == 2 or (trial.fold, trial.attempt, epoch) == (1, 1, 1):
+                raise ValueError("interrupted")
+        trial.save_predictions([{"dice": 0.5}] * len(trial.val))
+"""
+
+
+def files():
+    return {path for path in Path("run").absolute().rglob("*") if path.is_file()}
+
+
+def tables():
+    run = load_run("run")
+    return [table.to_csv() for table in (run.trials(), run.summary(), run.history(), run.predictions())]
+
+
+def test_only_checkpoints_of_done_trials_and_superseded_output_go(project, recwarn):
+    project.study(STUDY, "list(range(6)), cv=3, retries=1")
+    project.cli("resume", "run", "--rerun", "r0f0", expected=1)
+    assert project.column("attempts") == [2, 2, 2]
+    before, tables_before = files(), tables()
+
+    assert "foldrunner clean run --yes" in project.cli("clean", "run").out
+    shown = json.loads(project.cli("clean", "run", "--json").out)
+    assert files() == before
+
+    project.cli("clean", "run", "--yes")
+    assert set(map(str, before - files())) == {*shown["checkpoints"], *shown["superseded"]}
+    assert sorted(str(path).rpartition("-r0")[2] for path in before - files()) == [
+        "f0/attempt-1/files/checkpoint.foldrunner",
+        "f0/attempt-1/output.log",
+        "f0/attempt-1/reports.jsonl",
+        "f0/files/checkpoint.foldrunner",
+        "f1/files/checkpoint.foldrunner",
+    ]
+    assert tables() == tables_before
+    assert "nothing to clean" in project.cli("clean", "run", "--yes").out
+    project.cli("resume", "run", "--rerun", "none", expected=1)
+    assert project.column("attempts") == [2, 2, 2]
+
+
+def test_a_run_that_is_working_is_left_alone(project):
+    body = """
+        def train(trial):
+            trial.save_checkpoint(1)
+            if trial.fold:
+                mark("second")
+                wait_for_mark("go")
+            return 1
+    """
+    study = project.start_study(body, "cv=2")
+    wait_for_mark("second")
+    assert "still working" in project.cli("clean", "run", "--yes", expected=2).err
+    assert len(list(Path("run").rglob("checkpoint.foldrunner"))) == 2
+    mark("go")
+    study.finish()
+
+
+def test_a_folder_that_is_no_run_is_left_alone(project):
+    project.write("other/checkpoint.foldrunner", "")
+    assert "not a run folder" in project.cli("clean", "other", "--yes", expected=2).err
+    assert [path.name for path in Path("other").iterdir()] == ["checkpoint.foldrunner"]
