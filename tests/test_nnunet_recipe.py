@@ -48,7 +48,7 @@ def write_dataset(folder):
 def test_the_recipe_gives_nnunets_own_figures(project, monkeypatch):
     for name in ("raw", "preprocessed", "extTrainer"):
         monkeypatch.setenv(f"nnUNet_{name}", str(project.path / name))
-    monkeypatch.setenv("nnUNet_n_proc_DA", "0")
+    monkeypatch.setenv("nnUNet_n_proc_DA", "1")
     monkeypatch.setenv("nnUNet_def_n_proc", "1")
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), os.pathsep)
     write_dataset(Path("raw/Dataset007_Neck"))

@@ -118,7 +118,24 @@ def imports() -> None:
     at_most(f"the plugin in any Hydra app ({plugin / hydra:.2f}x importing Hydra)", plugin, 0.05, " s")
 
 
-PARTS = {part.__name__: part for part in (imports, gap, sharing, watching, scale, sweep)}
+def pooling() -> None:
+    import numpy as np
+    from scipy.stats import bootstrap
+
+    options = {"params": {"n": range(20)}, "gpus": 0, "start_method": "forkserver", "progress": False}
+    run = run_folds("scoring:save_scores", np.arange(100_000), **options)
+    began = time.process_time()
+    run.pooled_score("dice")
+    ours = time.process_time() - began
+    show("pooled_score, 100,000 cases and 20 configs, CPU time", f"{ours:.1f} s")
+    scores = np.random.default_rng(0).beta(8, 2, (20, 100_000))
+    began = time.process_time()
+    for one in scores:
+        bootstrap((one,), np.mean, n_resamples=2000, batch=40, method="percentile")
+    at_most("the same / scipy.stats.bootstrap, from memory", ours / (time.process_time() - began), 1, "x")
+
+
+PARTS = {part.__name__: part for part in (imports, gap, sharing, watching, scale, pooling, sweep)}
 
 if __name__ == "__main__":
     os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=str(HERE))

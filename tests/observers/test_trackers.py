@@ -84,7 +84,7 @@ def test_a_retry_and_a_resume_continue_one_curve_in_both(project, mlflow):
     (parent,), children = mlflow_runs(mlflow)
     assert sorted(os.listdir("run/tensorboard")) == [run.info.run_name for run in children] == trials
     for fold, (trial, child) in enumerate(zip(trials, children, strict=True)):
-        assert tensorboard_curve(trial, "loss") == mlflow_curve(mlflow, child, "loss") == CURVE
+        assert tensorboard_curve(trial, "loss") == CURVE == mlflow_curve(mlflow, child, "loss")
         assert tensorboard_curve(trial, "dice") == mlflow_curve(mlflow, child, "dice") == [(4, 0.5 + fold)]
         assert (child.info.status, child.data.params) == ("FINISHED", {"lr": "0.5"})
         assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id

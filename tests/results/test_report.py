@@ -8,9 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 from support.inside import GIB
+from support.predicted import predicted
 from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, run_folds
+from foldrunner.errors import ArgumentError
 from foldrunner.results.metric_names import is_cost
 from foldrunner.results.report import write_report
 from foldrunner.results.report.charts import Axis, thinned
@@ -94,6 +96,37 @@ def test_memory_is_drawn_against_the_budget_with_its_diagnosis():
     assert paths(memory, "used")[0][-1] == paths(memory, "budget")[0][-1]
     assert paths(memory, "used")[1][-1][1] > paths(memory, "budget")[1][-1][1]
     assert "leak: 1 GiB a step" in memory and "12 of 20 trials" in memory and "Host memory" not in memory
+
+
+@pytest.mark.parametrize(
+    ("readings", "drawn"), [([4] * 30 + [3, 1, 1, 0], 30), ([4, 4, 0], 2), ([4] * 10 + [1] * 20, 30), ([0], 0)]
+)
+def test_memory_is_not_drawn_to_plunge_as_the_process_exits(readings, drawn):
+    stored, timeline = StoredRun([{}], folds=1), Timeline()
+    for position, size in enumerate(readings):
+        timeline.add_outside(position / 10, {"ram": size * GIB})
+    stored.attempt(0, 0).write_timeline(timeline)
+    memory = sections(stored.run).memory
+    assert sum(map(len, paths(memory, "used"))) == drawn
+    assert ("<h3>default <small>" in memory) == bool(drawn)
+
+
+def test_cases_are_shown_by_site_with_the_worst_named():
+    dice = [0.9] * 12 + [0.7] * 10 + [0.1, 0.3]
+    columns = {
+        "image": [f"<scan{number}>.nii" for number in range(24)],
+        "site": ["<Oslo>"] * 12 + ["Lima"] * 12,
+        "age": [20.5] * 23 + [None],
+    }
+    run = predicted({"unet": dice}, columns=columns).run
+    cases = sections(run).cases
+    assert re.findall(r"&lt;scan(\d+)&gt;", cases)[:3] == ["22", "23", "12"]
+    assert re.search(r"&lt;Oslo&gt;</td>.*?>12<.*?>0.9000<", cases) and re.search(r"Lima</td>.*?>0.6167<", cases)
+    assert len(paths(cases, "outliers")[0]) == 2 and "by age" not in cases
+
+    assert re.search(r"dice by age.*<td>missing</td>", run.write_report(by="age").read_text(), re.DOTALL)
+    with pytest.raises(ArgumentError, match="not a column"):
+        run.write_report(by="scanner")
 
 
 def test_the_schedule_has_lanes_per_card_and_cuts_pauses():

@@ -67,10 +67,9 @@ def case_scores(view: RunView, best_first: Sequence[str], by: str | None) -> lis
         configs = complete[: max(1, min(_MOST_CONFIGS, _MOST_VALUES // max(values, 1)))]
         try:
             found = [_scores(view, Pool(view, key, only=configs), key, by) for key in _keys(view, configs[0])]
-        except ArgumentError:
-            raise
-        except FoldrunnerError:  # a damaged file must not cost the report; predictions() names it
-            return []
+        except FoldrunnerError:  # a damaged file must not cost a run its report; pooled_score() names it
+            if by is not None:
+                raise
     if by is not None and not found:
         raise ArgumentError(
             f"There is nothing to break down by {by!r}: no complete config has saved scores per case, "
