@@ -89,7 +89,8 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
     if is_objective and refitted and math.isclose(refitted["mean"], row["mean"], rel_tol=1e-12):
         row = refitted  # the two sums round differently
     if row["mixed"]:
-        warn(f"The best config, {row['config']}, is mixed: its trials did not all run the same code and parameters.")
+        name = view.labels.name(view.done[row["config"]][0].trial.config)
+        warn(f"The best config, {name}, is mixed: its trials did not all run the same code and parameters.")
     states = view.done[row["config"]]
     return Best(
         row["config"], view.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]

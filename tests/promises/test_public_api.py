@@ -22,7 +22,7 @@ def test_names_signatures_flags_and_columns_are_those_promised(project):
     promised = set((HERE / "surface.txt").read_text().splitlines())
     with_a_default = {
         re.sub(r"^(foldrunner[\w.]*\(.*?)=.*", r"\1)", line) for line in offered
-    }  # it may still be passed
+    }
     assert sorted(promised - offered - with_a_default) == [], "programs that use these would break"
     assert sorted(offered - promised) == [], "make these private, or promise them in surface.txt"
 

@@ -197,8 +197,8 @@ def test_peeking_at_the_test_cases_is_warned_of():
 
 @pytest.mark.parametrize("task", [lambda trial: trial.fold, Command(["echo", "{fold}"], metrics={"score": r"(\d)"})])
 def test_an_inner_trial_that_splits_by_its_fold_number_fails(task):
-    with pytest.raises(RunFailed, match="read neither"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    warnings.filterwarnings("ignore", "The command has no")
+    with pytest.raises(RunFailed, match="read neither"):
         run_folds(task, list(range(8)), cv=2, inner_cv=2, maximize="score", **QUICK)
 
 
