@@ -19,7 +19,7 @@ from foldrunner.store.prunings import Pruning
 
 # How sure it must be that one rival ends ahead. benchmarks/pruning measures what these cost and save.
 _SURE_BY_FOLDS = 0.9993
-_SURE_BY_STEPS = 0.98
+_SURE_BY_STEPS = 0.97
 _RIVALS = 5  # the best configs, against which the others are held
 _FEWEST_CURVES = 3
 _MOST_CURVES = 30  # for a forecast, of the best configs

@@ -20,9 +20,7 @@ HERE = Path(__file__).parent
 def test_names_signatures_flags_and_columns_are_those_promised(project):
     offered = set(surface(project.path))
     promised = set((HERE / "surface.txt").read_text().splitlines())
-    with_a_default = {
-        re.sub(r"^(foldrunner[\w.]*\(.*?)=.*", r"\1)", line) for line in offered
-    }
+    with_a_default = {re.sub(r"^(foldrunner[\w.]*\(.*?)=.*", r"\1)", line) for line in offered}
     assert sorted(promised - offered - with_a_default) == [], "programs that use these would break"
     assert sorted(offered - promised) == [], "make these private, or promise them in surface.txt"
 
