@@ -25,6 +25,7 @@ tutorial: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/speed
+	$(BIN)/python benchmarks/pruning
 
 test: $(INSTALLED)
 	$(PYTEST) -m "$(MARKS)" $(PYTEST_ARGS)

@@ -27,7 +27,7 @@ def train(trial: Trial) -> dict[str, float]:
         return dice.nanmean().item()
 
     images, labels, width = stacked(trial.train, "image"), stacked(trial.train, "label"), trial.params["width"]
-    network = UNet(2, 1, 3, channels=(width, 2 * width), strides=(2,), num_res_units=1).to(trial.device)
+    network = UNet(2, 1, 3, channels=(width, 2 * width), strides=(2,), num_res_units=1, norm="batch").to(trial.device)
     optimizer = torch.optim.Adam(network.parameters(), trial.params["lr"])
     loss_function = DiceCELoss(to_onehot_y=True, softmax=True)
     for epoch in range(EPOCHS):

@@ -214,6 +214,7 @@ class Run:
         """One row per outer split of a nested run: the config that it chose, its inner mean, and its outer scores.
 
         Example:
+            >>> run = run_folds(train, cases, cv=2, inner_cv=2, params={"lr": [1e-3, 1e-4]}, maximize="dice")
             >>> run.selected()[["fold", "params.lr", "inner_mean", "metrics.dice"]]
         """
         return _frame(selected_table(self._warn_of_caveats()))
@@ -223,7 +224,8 @@ class Run:
         """The refit: its `config`, `params`, `metrics`, `dir` and `predictions`.
 
         Example:
-            >>> torch.load(run.final().dir / "model.pt")
+            >>> run = run_folds(train, "cases.csv", cv=2, groups="patient", test="held_out.csv")
+            >>> print(run.final().metrics, run.final().dir)
         """
         return final_model(self._warn_of_caveats())
 

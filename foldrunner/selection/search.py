@@ -75,7 +75,7 @@ class Search:
         sampler: `"random"`, or `"tpe"`, which learns from the results so far and needs the extra `optuna`.
 
     Example:
-        >>> Search({"lr": scipy.stats.loguniform(1e-5, 1e-2), "depth": [3, 4, 5], "epochs": 50}, n=40)
+        >>> Search({"lr": loguniform(1e-5, 1e-2), "depth": [3, 4, 5], "epochs": 50}, n=40)
     """
 
     @public

@@ -6,7 +6,7 @@ Each is the source of a few statements, so that an example imports no more than 
 NAMES = {
     **{
         name: f"from foldrunner import {name}"
-        for name in ("Command", "Slurm", "current_trial", "load_run", "run_folds")
+        for name in ("Command", "Search", "Slurm", "current_trial", "load_run", "run_folds")
     },
     **{name: f"from foldrunner.splitters import {name}" for name in ("MonaiKFold", "NnUNetKFold")},
     **{
@@ -21,6 +21,9 @@ NAMES = {
     **{name: f"from study import {name}" for name in ("build", "evaluate", "fit_one_epoch", "train")},
     "joblib": "import joblib, foldrunner.integrations.joblib",
     "torch": "import torch",
+    "loguniform": "from scipy.stats import loguniform",
+    "Race": "from foldrunner.selection.race import Race",
+    "Scoreboard": "from foldrunner.selection.scoreboard import Scoreboard",
     "SVC": "from sklearn.svm import SVC",
     "cross_validate": "from sklearn.model_selection import cross_validate",
     "sliding_window_inference": "from monai.inferers import sliding_window_inference",
@@ -75,6 +78,7 @@ FILES = {
         if __name__ == "__main__":
             print("Dice: 0.5") if "--fold" in sys.argv else main()
         """,
+    "held_out.csv": "image,patient\nheld_out.nii.gz,another\n",
     "conf/plain.yaml": "fold: 0\nlr: 0.001\n",
     "bin/module": "#!/bin/sh\n",
     f"{_NNUNET}/dataset.json": '{"channel_names": {"0": "CT"}, "labels": {"background": 0}, "file_ending": ".nii.gz"}',

@@ -20,9 +20,17 @@ OUTCOMES = {  # the run, its number of trials, and what the best config has to r
     "SLURM": ("runs/digits", 6, "accuracy", 0.85),
     "An ensemble": ("runs/ensemble", 3, "dice", 0.6),
 }
+SEARCH = "A search, an honest score and a final model"
 
 
-@pytest.mark.parametrize("title", SECTIONS)
+def test_the_search(clone):
+    clone.start("bash", "-ec", SECTIONS[SEARCH]).finish()
+    run = load_run("runs/brain_search")
+    assert run.ok and (run.trials()["status"] == "pruned").mean() > 0.25
+    assert run.summary()["mean"].item() > 0.6 and run.final().metrics["dice"] > 0.7
+
+
+@pytest.mark.parametrize("title", [title for title in SECTIONS if title != SEARCH])
 def test_tutorial(title, clone, request):
     if title == "SLURM":
         request.getfixturevalue("cluster")
