@@ -82,7 +82,7 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
         yield "The search has configs left to propose, so the best may be yet to come."
     yield from _of_the_test_score(view)
     done = [state for state in view.states if state.status == "done"]
-    not_finite = list(_metrics_not_finite(done))
+    not_finite = list(_metrics_not_finite([state for state in done if state.trial.split.needs_metrics]))
     if not_finite:
         yield f"Some metrics are NaN or infinite, and so are their configs' means:{_lines(not_finite)}"
     lacking = list(_metrics_lacking(view))

@@ -61,6 +61,7 @@ class Choosing(Source):
         self._readers: dict[str, _CurveReader] = {}  # by trial
         self._replacements: set[str] = set()  # of done results, which would else stand though they are outdated
         self._weighed_until: dict[str, float] = {}  # by race
+        self._of_other_configs: dict[str, dict[str, Pruning]] = {}  # by race; they stand for a call that asks again
         self._stored: dict[str, RaceRecord] | None = None
         self._without_curve: int | None = 0  # how many done trials had none; `None` once that is settled
 
@@ -149,7 +150,7 @@ class Choosing(Source):
             for config, pruning in race.pruned.items():
                 if pruning.code is None:
                     race.pruned[config] = replace(pruning, code=self._code)
-            records[name] = RaceRecord(dict(race.pruned), self._weighed_until[name])
+            records[name] = RaceRecord(self._of_other_configs.get(name, {}) | race.pruned, self._weighed_until[name])
         if records != self._stored:
             write_prunings(self._folder, records)
             self._stored = records
@@ -187,21 +188,25 @@ class Choosing(Source):
         return states
 
     def _restore_prunings(self, records: dict[str, RaceRecord], work: Work, done: set[str]) -> None:
-        replaced, scored = set(), set()
+        named, replaced, scored = set(), set(), set()  # each of a race and a config
         for trial in self._contest.open_trials():
+            entrant = trial.split.race, trial.config.id
             if self._policy.rerun != "all" and self._policy.forces(trial.id):
-                pruned = records[trial.split.race].pruned if trial.split.race in records else {}
-                if trial.config.id in pruned:  # it would else be pruned again at once, on the same evidence
-                    self._contest.races[trial.split.race].spared.add(trial.config.id)
+                named.add(entrant)
             if trial.id in self._replacements:
-                replaced.add((trial.split.race, trial.config.id))
+                replaced.add(entrant)
             if trial.id in done:
-                scored.add((trial.split.race, trial.config.id))
-        for name, race in self._contest.races.items():
-            for config, pruning in records[name].pruned.items() if name in records else ():
-                has_evidence = not pruning.behind or any((name, rival) in scored for rival in pruning.behind)
-                is_lifted = config in race.spared or (name, config) in replaced or not self._stands(pruning, work)
-                if config in race.configs and has_evidence and not is_lifted:
+                scored.add(entrant)
+        for name in records.keys() & self._contest.races.keys():
+            race = self._contest.races[name]
+            for config, pruning in records[name].pruned.items():
+                if (name, config) in named:  # it would else be pruned again at once, on the same evidence
+                    race.spared.add(config)
+                elif (name, config) in replaced or not self._stands(pruning, work):
+                    continue
+                elif config not in race.configs:
+                    self._of_other_configs.setdefault(name, {})[config] = pruning
+                elif not pruning.behind or any((name, rival) in scored for rival in pruning.behind):
                     race.pruned[config] = pruning
 
     def _stands(self, pruning: Pruning, work: Work) -> bool:

@@ -207,7 +207,7 @@ class AttemptFolder:
             return False
         if spec.task.kind == "command" and any("{train}" in word.replace("{{", "") for word in spec.task.argv):
             return False
-        return not any((attempt.path / "split-read").exists() for attempt in self.trial.attempts())
+        return not any((attempt.path / "split-read").exists() for attempt in self.with_forerunners())
 
     def write_timeline(self, timeline: Timeline) -> None:
         files.publish_json(self.path / "timeline.json", timeline.to_json(), durable=False)
