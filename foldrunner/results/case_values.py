@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ def named_numbers(value: Any, name: str | None = None) -> Iterator[tuple[str, fl
     elif isinstance(value, list):
         for position, item in enumerate(value):
             yield from named_numbers(item, f"{name or BARE}.{position}")
-    elif isinstance(value, (int, float)):
+    elif isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max):
         yield name or BARE, value
 
 

@@ -142,7 +142,7 @@ class Run:
             by: Gives a row per config and value of it, such as per site. Given like `target`.
 
         Example:
-            >>> run.pooled_score("dice", by="site")
+            >>> run.pooled_score("dice", by="diagnosis")
         """
         view = self._warn_of_caveats()
         pool = Pool(view, metric, target)

@@ -6,7 +6,7 @@ Each is the source of a few statements, so that an example imports no more than 
 NAMES = {
     **{
         name: f"from foldrunner import {name}"
-        for name in ("Command", "Slurm", "current_trial", "load_run", "run_folds")
+        for name in ("Command", "Slurm", "compare_runs", "current_trial", "load_run", "run_folds")
     },
     **{name: f"from foldrunner.splitters import {name}" for name in ("MonaiKFold", "NnUNetKFold")},
     **{
@@ -61,7 +61,8 @@ FILES = {
         def evaluate(model, cases): return 0.5 + model.lr
 
         def train(trial):
-            trial.save_predictions([0.5] * len(trial.val))
+            trial.report(0, loss=0.5)
+            trial.save_predictions([{"dice": 0.5}] * len(trial.val))
             return {"dice": 0.5 + trial.params.get("lr", 0) + trial.fold / 100}
         """,
     "train.py": """

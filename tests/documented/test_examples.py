@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.documented, pytest.mark.filterwarnings("ignore::foldru
 
 ROOT = Path(__file__).parents[2]
 _SET_UP = re.compile(r"^(make|pip|exports=|tests/)", re.MULTILINE)  # `.ci/run` does these itself
+_TESTED_APART = ("tutorial.md", "nnunet.md")
 _OF_A_PROTOCOL = ("split", "get_n_splits", "forward")
 _CALL = """
 if __name__ == "__main__":
@@ -35,6 +36,8 @@ _FINISHED_RUN = """
 
     if __name__ == "__main__":
         run_folds(train, "cases.csv", cv=2, groups="patient", params={{"lr": [1e-3, 1e-4]}}, out="runs/spleen")
+        if {baseline}:
+            run_folds(train, "cases.csv", cv=2, groups="patient", out="runs/baseline")
     """
 
 
@@ -43,7 +46,7 @@ def blocks(*languages):
         text = page.read_text()
         for block in re.finditer(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
             assert block[1] in ("python", "sh", "console", "text"), f"{page.name} has a block that nothing would run"
-            if block[1] in languages and page.name != "tutorial.md" and not _SET_UP.search(block[2]):
+            if block[1] in languages and page.name not in _TESTED_APART and not _SET_UP.search(block[2]):
                 yield pytest.param(block[2], id=f"{page.name}:{text.count(chr(10), 0, block.start()) + 1}")
 
 
@@ -104,7 +107,8 @@ def test_python(example, readers_folder, request):
         request.getfixturevalue("cluster")
     script = as_script(example)
     if "load_run(" in script:
-        readers_folder.python(readers_folder.write("first.py", _FINISHED_RUN.format(weights="ensemble" in script)))
+        first = _FINISHED_RUN.format(weights="ensemble" in script, baseline="runs/baseline" in script)
+        readers_folder.python(readers_folder.write("first.py", first))
     sweep = ["-m", "lr=1e-3", "epochs=2", "cross_validation.folds=2", "data=own", "data.list=cases.csv"]
     readers_folder.python(readers_folder.write("example.py", script), *sweep * ("hydra.main" in script))
     assert_every_run_is_done()
