@@ -13,6 +13,7 @@ from foldrunner.errors import FolderError
 from foldrunner.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.states import read_states
+from foldrunner.store.tracking import training_number
 
 
 @dataclass
@@ -25,13 +26,16 @@ class Leftovers:
 
 def find_leftovers(folder: RunFolder, *, as_writer: bool = False) -> Leftovers:
     found = Leftovers()
-    for state in read_states(folder, folder.manifest(), as_writer=as_writer):
+    manifest = folder.manifest()
+    for state in read_states(folder, manifest, as_writer=as_writer):
         attempts = state.folder.attempts()
         # With a later attempt, the checkpoint would be one to go on from.
         if state.status != "done" or state.latest is None or state.latest.number != attempts[-1].number:
             continue
         found.checkpoints |= _sizes(_checkpoint_files(state.folder, state.folder.work))
         continued = {attempt.number for attempt in state.latest.with_forerunners()}  # their reports are its curve
+        if manifest.task.kind == "command":  # it may have gone on from a checkpoint of its own, unseen
+            continued.update(range(training_number(state.latest), state.attempts))
         for attempt in attempts:
             if attempt.number not in continued:
                 found.superseded |= _sizes(_output_files(attempt))

@@ -52,6 +52,14 @@ def test_only_checkpoints_of_done_trials_and_superseded_output_go(project, recwa
     assert project.column("attempts") == [2, 2, 2]
 
 
+def test_a_command_keeps_the_logs_of_the_training_that_it_went_on_from(project):
+    script = 'echo "loss 0.{fold}"; test -e "$0"/saved || {{ touch "$0"/saved; exit 1; }}'
+    options = ["--cv", 2, "--retries", 1, "--metric", "loss=loss ([0-9.]+)", "--out", "run"]
+    project.cli("run", *options, "--", "sh", "-c", script, "{dir}")
+    assert project.column("attempts") == [2, 2]
+    assert "nothing to clean" in project.cli("clean", "run", "--yes").out
+
+
 def test_a_run_that_is_working_is_left_alone(project):
     body = """
         def train(trial):
