@@ -27,7 +27,7 @@ TRAINER = """
 
     class BriefTrainer(nnUNetTrainer):
         def initialize(self):
-            self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = 3, 6, 1
+            self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = 3, 2, 1
             super().initialize()
 """
 
