@@ -11,7 +11,7 @@ from support.stored import StoredRun
 
 
 def predicted(values, *, key="dice", folds=2, groups=None, columns=None, path="run"):
-    """`values` has an array per config's name, with a row per repeat or only one. Without `key`, they are saved bare."""
+    """`values` has an array per config's name, with a row per repeat if several. Without `key`, they are saved bare."""
     arrays = [np.atleast_2d(one) for one in values.values()]
     repeats, count = arrays[0].shape
     stored = StoredRun(
