@@ -14,11 +14,12 @@ import typer
 from foldrunner import __version__
 from foldrunner.cli.arguments import require_task
 from foldrunner.cli.flags import as_flag, with_flags
-from foldrunner.errors import FoldrunnerError, FoldrunnerWarning
+from foldrunner.errors import ArgumentError, FoldrunnerError, FoldrunnerWarning
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options.declaring import declared_in
 from foldrunner.options.run_options import Options, Policy, Splitting
 from foldrunner.options.scope import Scope
+from foldrunner.options.selecting import Selecting
 from foldrunner.options.spelling import spelled_by
 
 app = typer.Typer(
@@ -60,7 +61,7 @@ def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -
 
 
 @app.command(no_args_is_help=True)
-@with_flags(Splitting, Options, Policy, Scope, Slurm)
+@with_flags(Splitting, Selecting, Options, Policy, Scope, Slurm)
 def run(
     task: Annotated[
         list[str], typer.Argument(metavar="TASK", help="MODULE:FUNCTION, or -- and a command.", show_default=False)
@@ -72,6 +73,9 @@ def run(
     prepare: Annotated[
         str | None, typer.Option(metavar="TEXT", help="MODULE:FUNCTION to run once, for trial.shared.")
     ] = None,
+    search: Annotated[int | None, typer.Option(metavar="N", help="Draw N configs in place of the grid.")] = None,
+    sampler: Annotated[str | None, typer.Option(metavar="TEXT", help="Of --search: random or tpe.")] = None,
+    test_marked: Annotated[bool, typer.Option("--test-marked", help="Test on the cases that --data marks.")] = False,
     out: Out = None,
     debug: Annotated[bool, typer.Option("--debug", help="Run the first trial alone, in the foreground.")] = False,
     slurm: OnSlurm = None,
@@ -85,11 +89,18 @@ def run(
         -- python train.py --fold {fold} --lr {lr}
 
     In a command, {NAME} stands for a parameter, or for fold, repeat, seed, dir, train or val (files of cases).
+
+    With --search, --param also takes ranges: dropout=0..0.5, depth=3..5 (integers), lr=log:1e-5..1e-2.
     """
+    from foldrunner.cli.parameters import read_params
     from foldrunner.cli.running import start
 
-    given |= {"debug": debug}
-    start(task, param or [], metric or [], slurm, as_json, given | {"data": data, "prepare": prepare, "out": out})
+    if test_marked and "test" in given:
+        raise ArgumentError("Pass --test or --test-marked, not both.")
+    if test_marked:
+        given["test"] = True
+    given |= {"params": read_params(param or [], search, sampler), "debug": debug}
+    start(task, metric or [], slurm, as_json, given | {"data": data, "prepare": prepare, "out": out})
 
 
 @app.command()

@@ -26,7 +26,7 @@ from foldrunner.options.checks import whole_number
 from foldrunner.options.limits import MAX_TRIALS, limit_trials
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
-from foldrunner.store.records import SplitInfo
+from foldrunner.store.records import SplitInfo, Stage
 
 Indices = NDArray[np.int64]
 _DEFAULT_FOLDS = 5
@@ -39,15 +39,22 @@ class Split:
     fold: int
     train: Indices | None = None
     val: Indices | None = None
+    stage: Stage = "cv"
+    inner_fold: int | None = None
+    test_digest: str = ""  # of a refit's test cases, which its indices do not tell apart
 
     def info(self, run_seed: int) -> SplitInfo:
-        # 31 bits, which every library accepts as a seed.
-        seed = int(hashlib.sha256(f"{run_seed}/{self.repeat}/{self.fold}".encode()).hexdigest()[:8], 16) >> 1
+        place = f"{run_seed}/{self.repeat}/{self.fold}"
+        if self.inner_fold is not None:
+            place += f"/{self.inner_fold}"
+        seed = int(hashlib.sha256(place.encode()).hexdigest()[:8], 16) >> 1  # 31 bits, which every library accepts
         if self.train is None or self.val is None:
             return SplitInfo(self.repeat, self.fold, seed)
         content = self.train.astype("<i8").tobytes() + b"/" + self.val.astype("<i8").tobytes()
-        digest = hashlib.sha256(content).hexdigest()[:16]
-        return SplitInfo(self.repeat, self.fold, seed, len(self.train), len(self.val), digest)
+        digest = hashlib.sha256(content + self.test_digest.encode()).hexdigest()[:16]
+        return SplitInfo(
+            self.repeat, self.fold, seed, len(self.train), len(self.val), digest, self.stage, self.inner_fold
+        )
 
 
 def splits_without_data(cv: Any, repeats: int, configs: int) -> list[Split]:
@@ -92,12 +99,9 @@ def divide(
     if given is None and (cv is None or isinstance(cv, numbers.Number)):
         folds = whole_number(_DEFAULT_FOLDS if cv is None else cv, "cv", least=2)
         limit_trials(configs, folds * repeats)
-        name = "KFold" if groups is None else "GroupKFold"
-        if classes is not None:
-            name = "Stratified" + name
-        source = f"{name} with seed {seed}"
-        pairs = _shuffled(name, cases.count, folds, groups, classes, repeats, seed)
-        _limit_indices(min(folds, cases.count) * repeats * cases.count, source)
+        source = f"{_splitter_name(groups, classes)} with seed {seed}"
+        pairs = shuffled_pairs(cases.count, folds, groups, classes, repeats, seed)
+        limit_indices(min(folds, cases.count) * repeats * cases.count, source)
     elif repeats != 1:
         raise ArgumentError(
             f"{spell('repeats', repeats)} needs {spell('cv')} to be a number of folds: "
@@ -105,14 +109,14 @@ def divide(
         )
     elif given:
         source, pairs = given.source, given.pairs
-        _limit_indices(given.listed, source)
+        limit_indices(given.listed, source)
     else:
-        source, pairs = type(cv).__name__, _split(cv, _features(cases), groups, classes)
+        source, pairs = type(cv).__name__, splitter_pairs(cv, features_of(cases), groups, classes)
         repeats = getattr(cv, "n_repeats", 1)
         expected = _foreseen_splits(cv, cases, groups)
         limit_trials(configs, expected)
 
-    sides = _checked_pairs(pairs, source, cases, configs, expected)
+    sides = checked_pairs(pairs, source, cases, configs, expected)
 
     notes = list(given.warnings) if given else []
     uses_own_folds = cv is None and given is not None
@@ -130,7 +134,7 @@ def divide(
     return Division(sides, repeats if is_repeated else 1, source, is_holdout, not given, notes, column)
 
 
-def _checked_pairs(
+def checked_pairs(
     pairs: Iterable[Any], source: str, cases: Cases, configs: int, expected: int
 ) -> list[tuple[Indices, Indices]]:
     """The limits are checked after each pair, as a generator may be endless."""
@@ -140,13 +144,13 @@ def _checked_pairs(
         sides.append(_checked_pair(pair, f"Split {number} from {source}", cases))
         indices += sum(map(len, sides[-1]))
         # The first split foretells the size of all that are expected, before they take any memory.
-        _limit_indices(indices * expected if number == 0 else indices, source)
+        limit_indices(indices * expected if number == 0 else indices, source)
     if not sides:
         raise DataError(f"{spell('cv')} gave no splits. A generator of splits can be used only once.")
     return sides
 
 
-def _limit_indices(count: int, source: str) -> None:
+def limit_indices(count: int, source: str) -> None:
     if count > _MAX_INDICES:
         raise DataError(f"The splits from {source} list over {_MAX_INDICES:,} cases in all. Use fewer folds.")
 
@@ -208,13 +212,24 @@ def _class_labels(values: list[Any]) -> NDArray[Any]:
     return np.asarray(values) if is_matrix else group_labels(values)
 
 
-def _shuffled(
-    name: str, count: int, folds: int, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int
+def _splitter_name(groups: list[Any] | None, classes: list[Any] | None) -> str:
+    name = "KFold" if groups is None else "GroupKFold"
+    return name if classes is None else f"Stratified{name}"
+
+
+def shuffled_pairs(
+    count: int,
+    folds: int,
+    groups: list[Any] | None,
+    classes: list[Any] | None,
+    repeats: int,
+    seed: int,
+    option: str = "cv",
 ) -> Iterator[Any]:
     units, noun = (count, "case") if groups is None else (len(np.unique(group_labels(groups))), "group")
     if units < folds:
         raise DataError(
-            f"{spell('cv', folds)} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds."
+            f"{spell(option, folds)} needs {folds} {noun}s, but the data has {plural(units, noun)}. Use fewer folds."
         )
     for at, value in enumerate(classes or ()):
         if is_measure(value):
@@ -225,22 +240,24 @@ def _shuffled(
 
     generator = np.random.RandomState(seed)
     for _ in range(repeats):
-        splitter = getattr(model_selection, name)(folds, shuffle=True, random_state=generator)
-        yield from _split(splitter, np.zeros(count), groups, classes)
+        splitter = getattr(model_selection, _splitter_name(groups, classes))(
+            folds, shuffle=True, random_state=generator
+        )
+        yield from splitter_pairs(splitter, np.zeros(count), groups, classes)
 
 
 def is_measure(value: Any) -> bool:
     return isinstance(value, float) and not value.is_integer()
 
 
-def _features(cases: Cases) -> Any:
+def features_of(cases: Cases) -> Any:
     """What a splitter gets as `X`. A dataset gives way to its list or to positions, so that nothing is loaded."""
     if hasattr(cases.data, "shape") or cases.datalist:
         return cases.data
     return np.arange(cases.count) if cases.rows is None else cases.rows
 
 
-def _split(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
+def splitter_pairs(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
     name = type(splitter).__name__
     if "Stratified" in name and classes is None:
         raise ArgumentError(f"{name} needs each case's class. Pass it as {spell('stratify')}.")

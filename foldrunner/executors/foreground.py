@@ -31,6 +31,10 @@ class ForegroundRunner:
     task: Any = None
     prepare: Any = None
 
+    @property
+    def most_at_once(self) -> int | None:
+        return 1
+
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         for job in work.all_jobs:
             self.attempt(folder, work.manifest, job)
@@ -84,7 +88,7 @@ def _spec(manifest: Manifest, job: Job) -> AttemptSpec:
         split=job.trial.split,
         number=job.attempt,
         task=manifest.prepare if is_prepare and manifest.prepare else manifest.task,
-        data_payload=manifest.data.payload if manifest.data else None,
+        data_payload=manifest.data_payload_for(job.trial),
         code=manifest.prepare_code if is_prepare and manifest.prepare_code else manifest.code,
         writer="foreground",
         started=time.time(),

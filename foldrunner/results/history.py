@@ -30,7 +30,7 @@ def joined_reports(attempt: AttemptFolder) -> Iterator[Report]:
 
 def history_table(view: RunView) -> dict[str, list[Any]]:
     """By column, as it can have millions of rows. Of a metric that was reported twice at a step, the last counts."""
-    names = ["trial", "config", "repeat", "fold", "step", "metric", "value"]
+    names = ["trial", "config", "repeat", "fold", "step", "metric", "value", "stage", "inner_fold"]
     columns: dict[str, list[Any]] = {name: [] for name in [*names, *(f"params.{name}" for name in view.param_names)]}
     for state in view.states:
         points = {}
@@ -46,6 +46,8 @@ def history_table(view: RunView) -> dict[str, list[Any]]:
             "config": trial.config.id,
             "repeat": trial.split.repeat,
             "fold": trial.split.fold,
+            "stage": trial.split.stage,
+            "inner_fold": trial.split.inner_fold,
         }
         constant |= param_columns(dict.fromkeys(view.param_names, math.nan) | state.params)
         for name, shared in constant.items():

@@ -11,9 +11,10 @@ from foldrunner.results.interval_notes import interval_note
 from foldrunner.results.statistics import estimate, overlap
 from foldrunner.results.view import RunView
 from foldrunner.store.case_table import read_fold_names
+from foldrunner.store.records import Config
 
 _TRIAL_COLUMNS = "trial config repeat fold status attempts seconds peak_gpu_bytes peak_ram_bytes error diagnosis dir"
-_SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed ci_note"
+_SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed pruned ci_note"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ def trials_table(view: RunView) -> Table:
             "repeat": state.trial.split.repeat,
             "fold": state.trial.split.fold,
             "fold_name": fold_names.get(state.trial.split.name),
+            "stage": state.trial.split.stage,
+            "inner_fold": state.trial.split.inner_fold,
             "status": state.status,
             "attempts": state.attempts,
             "seconds": state.result.seconds,
@@ -50,15 +53,16 @@ def trials_table(view: RunView) -> Table:
         }
         for state in view.states
     ]
-    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", "fold_name", *(f"params.{name}" for name in view.param_names)]
-    return Table([*columns, *(f"metrics.{name}" for name in view.metric_names)], rows)
+    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", "fold_name", "stage", "inner_fold"]
+    metrics = dict.fromkeys(f"metrics.{name}" for state in view.states for name in state.result.metrics)
+    return Table([*columns, *(f"params.{name}" for name in view.param_names), *metrics], rows)
 
 
 def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
     if metrics is None:
         metrics = view.metric_names
     rows = []
-    for config in view.configs:
+    for config in ranked_configs(view):
         for metric in metrics:
             having = view.having(config.id, metric)
             values = [state.result.metrics[metric] for state in having]
@@ -73,10 +77,27 @@ def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
                     "done": len(having),
                     "planned": len(view.by_config[config.id]),
                     "mixed": config.id in view.mixed,
+                    "pruned": config.id in view.pruned,
                     **param_columns(view.params(config)),
                 }
             )
-    return Table([*_SUMMARY_COLUMNS.split(), *(f"params.{name}" for name in view.param_names)], rows)
+    params = [] if view.is_nested else [f"params.{name}" for name in view.param_names]
+    return Table([*_SUMMARY_COLUMNS.split(), *params], rows)
+
+
+def ranked_configs(view: RunView) -> list[Config]:
+    """By the objective, with the complete ones first. Without one, in the order in which they were given."""
+    objective = view.selection.objective
+    if objective is None:
+        return view.configs
+
+    def rank(config: Config) -> tuple[float, float]:
+        values = [state.result.metrics[objective] for state in view.having(config.id, objective)]
+        if not values or not math.isfinite(sum(values)):
+            return 0, 0
+        return -len(values), -view.selection.sign * math.fsum(values) / len(values)
+
+    return sorted(view.configs, key=rank)
 
 
 def complete_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

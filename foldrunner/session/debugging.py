@@ -16,7 +16,7 @@ from foldrunner.scheduler.recovery import Job
 from foldrunner.session.session import Session
 from foldrunner.session.source import Grid
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import PREPARE, Result
+from foldrunner.store.records import PREPARE, Result, Selection
 from foldrunner.store.scratch import copy_for_one_trial
 from foldrunner.store.states import TrialState, read_states
 
@@ -28,7 +28,8 @@ def new_scratch_folder() -> RunFolder:
 def debug_first_trial(plan: Plan, task: Any, prepare: Any, options: Options) -> Run:
     """`task` and `prepare` are the caller's own objects, from which `plan` was made."""
     splits = [split for split in plan.splits if plan.only_folds is None or split.fold in plan.only_folds]
-    first = replace(plan, configs=plan.configs[:1], splits=splits[:1], only_folds=None)
+    first = replace(plan, configs=plan.configs[:1], splits=[replace(splits[0], stage="cv")], only_folds=None)
+    first = replace(first, selection=Selection(), further_splits=[], with_test=None)
     folder, runner = new_scratch_folder(), ForegroundRunner(task, prepare)
     with folder.writing() as lock:
         session = Session(folder, lock, runner, Options(gpus=options.gpus), Policy(progress=False), (), False)

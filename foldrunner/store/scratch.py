@@ -8,12 +8,13 @@ from pathlib import Path
 
 from foldrunner.errors import FolderError
 from foldrunner.store.folder import RunFolder, payloads_of
-from foldrunner.store.records import PREPARE, Manifest, TrialRef
+from foldrunner.store.records import PREPARE, Manifest, Selection, TrialRef
 
 
 def copy_for_one_trial(folder: RunFolder, trial: TrialRef, scratch: RunFolder) -> Manifest:
     manifest = folder.manifest()
-    own = replace(manifest, configs=[], splits=[trial.split], only_folds=None)
+    selection = Selection(data_with_test=manifest.selection.data_with_test)
+    own = replace(manifest, configs=[], splits=[trial.split], only_folds=None, selection=selection)
     # Pickles are large and never written to, so they are linked. A command may write to its files of cases.
     pickles = [folder.payload_file(name) for name in payloads_of(manifest)]
     if not trial.is_prepare:

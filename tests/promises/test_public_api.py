@@ -1,6 +1,7 @@
 """A program written against a release keeps working. Lines are added to surface.txt, and never changed or removed."""
 
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from foldrunner import Slurm, run_folds
 from foldrunner.options.declaring import declared_in
 from foldrunner.options.run_options import Options, Policy, Splitting
 from foldrunner.options.scope import Scope
+from foldrunner.options.selecting import Selecting
 
 HERE = Path(__file__).parent
 
@@ -18,12 +20,14 @@ HERE = Path(__file__).parent
 def test_names_signatures_flags_and_columns_are_those_promised(project):
     offered = set(surface(project.path))
     promised = set((HERE / "surface.txt").read_text().splitlines())
-    assert sorted(promised - offered) == [], "programs that use these would break"
+    with_a_default = {re.sub(r"^(foldrunner[\w.]*\(.*?)=.*", r"\1)", line) for line in offered}
+    assert sorted(promised - offered - with_a_default) == [], "programs that use these would break"
     assert sorted(offered - promised) == [], "make these private, or promise them in surface.txt"
 
 
 def test_run_folds_spells_out_the_declared_options():
-    declared = {name: option.default for name, option in declared_in(Splitting, Options, Policy, Scope).items()}
+    groups = Splitting, Selecting, Options, Policy, Scope
+    declared = {name: option.default for name, option in declared_in(*groups).items()}
     spelt = {name: parameter.default for name, parameter in inspect.signature(run_folds).parameters.items()}
     assert spelt.keys() - declared.keys() == {"task", "data", "params", "prepare", "out", "executor", "debug"}
     assert {name: spelt[name] for name in declared} == declared

@@ -14,7 +14,8 @@ from monai.transforms.post.array import MeanEnsemble, VoteEnsemble
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest
 from foldrunner.options.checks import choice
 from foldrunner.options.public_api import public
-from foldrunner.results.run import Best, Run
+from foldrunner.results.choices import Best
+from foldrunner.results.run import Run
 from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.states import TrialState

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import RenderableType
@@ -39,7 +40,8 @@ class Progress(Observer):
         self._stream = Stream()
         self._failures = event_texts.Failures(self._stream)
         self._counts: Counter[str] = Counter()
-        self._trials: list[TrialRef] = []
+        self._trials: dict[str, TrialRef] = {}
+        self._pruned: set[tuple[str, str]] = set()  # the races and configs that have been told of
         self._startup = self._busy = 0.0
         self._seconds: dict[str | None, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))  # None: any config
         self._drawn = self._heartbeat = time.monotonic()
@@ -50,9 +52,15 @@ class Progress(Observer):
     def planned(self, manifest: Manifest, to_run: Sequence[TrialRef], kept: Sequence[TrialState]) -> None:
         self._manifest = manifest
         self._labels = Labels(manifest.configs, manifest.splits)
-        self._trials += [*to_run, *(state.trial for state in kept)]
+        for trial in to_run:
+            if trial.id in self._trials and (trial.split.race, trial.config.id) in self._pruned:  # it comes back
+                self._counts -= Counter(pruned=1)
+        self._pruned -= {(trial.split.race, trial.config.id) for trial in to_run}
+        self._trials |= {trial.id: trial for trial in (*to_run, *(state.trial for state in kept))}
         for state in kept:
             self._counts[state.status] += 1
+            if state.status == "pruned":
+                self._pruned.add((state.trial.split.race, state.trial.config.id))
             self._note_duration(state.trial.config.id, state.result)
 
     def finished(self, *, waited: bool) -> None:
@@ -81,11 +89,13 @@ class Progress(Observer):
         self._is_queued = place is None
         if not self._shown:
             return
-        self._stream.say(f"{event_texts.grid_text(self._trials)} in {folder}", "bold")
+        self._stream.say(f"{event_texts.grid_text(self._trials.values())} in {folder}", "bold")
         if kept := self._counts.total():
             self._stream.say(f"Resuming: {self._counts['done']:,} done already, {len(self._trials) - kept:,} to run.")
         if earlier := sum(not config.requested for config in self._manifest.configs):
             self._stream.say(f"The tables also keep the results of {plural(earlier, 'config')} from earlier calls.")
+        if later := event_texts.later_text(self._manifest):
+            self._stream.say(later)
         if place:
             self._stream.say(place)
 
@@ -117,6 +127,12 @@ class Progress(Observer):
                 self._stream.say("  It will be tried again.")
         elif result.status == "done":
             self.remark(event_texts.done_text(trial, result))
+        elif result.status == "pruned" and (trial.split.race, trial.config.id) not in self._pruned:
+            self._pruned.add((trial.split.race, trial.config.id))
+            where = (
+                f" in outer {replace(trial.split, inner_fold=None).describe()}" if trial.split.stage == "inner" else ""
+            )
+            self.remark(f"pruned {self._labels.name(trial.config)}{where}")
 
     def tick(self, running: Sequence[Running], queued: int, waiting_for: str | None) -> None:
         now = time.monotonic()

@@ -39,9 +39,11 @@ class _Open:
     curve: Curve
     attempt: int
     offset: int = 0
+    matches_offset: int = 0
     has_inherited: bool = False
     last_step: float = 0
     reported: set[str] = field(default_factory=set)
+    own: set[str] = field(default_factory=set)  # reported by the task itself, and not read from a command's output
 
 
 class Feed:
@@ -83,13 +85,18 @@ class Feed:
 
 def _new_reports(known: _Open, attempt: AttemptFolder, goes_on: bool) -> Iterator[Report]:
     if not known.has_inherited:
-        if goes_on and attempt.first_step() is None:  # only its first step shows how much of the curve it redoes
+        if goes_on and attempt.last_report() is None:  # only its first step shows how much of the curve it redoes
             return
         known.has_inherited = True
         yield from inherited_reports(attempt)
     for report, offset in attempt.reports_from(known.offset):
         known.offset = offset
+        known.own.update(report.metrics)
         yield report
+    for match, offset in attempt.matches_from(known.matches_offset):
+        known.matches_offset = offset
+        if known.own.isdisjoint(match.metrics):
+            yield match
 
 
 def _named_apart(metrics: Mapping[str, float], curves: Collection[str]) -> dict[str, float]:
