@@ -73,7 +73,7 @@ def _checkpoint_files(trial: TrialFolder, directory: Path) -> Iterator[Path]:
 
 def _output_files(attempt: AttemptFolder) -> Iterator[Path]:
     """Its spec, result and memory timeline stay: they are small, and the report draws every attempt from them."""
-    yield from (attempt.log, *attempt.rank_logs(), attempt.path / "reports.jsonl")
+    yield from (attempt.log, *attempt.rank_logs(), attempt.path / "reports.jsonl", attempt.path / "matches.jsonl")
     yield from _checkpoint_files(attempt.trial, attempt.path / attempt.trial.work.name)
 
 
