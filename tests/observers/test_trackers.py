@@ -131,6 +131,21 @@ def test_a_trial_that_is_trained_anew_replaces_its_curve(mlflow):
     assert mlflow_curve(mlflow, child, "loss") == tensorboard_curve(run.trials()["trial"][0], "loss") == [(0, 2)]
 
 
+def test_a_commands_matches_are_its_curve():
+    command = Command(["printf", "loss %s\\n", "4", "2", "{fold}"], metrics={"loss": r"loss (\d+)"})
+    run = run_folds(command, cv=2, only_folds=1, track="tensorboard", out="run")
+    assert tensorboard_curve(run.trials()["trial"][1], "loss") == [(0, 4), (1, 2), (2, 1)]
+
+
+def test_a_nested_run_leaves_no_mlflow_run_open(mlflow):
+    command = Command(["echo", "dice {level}", "{train}"], metrics={"dice": r"dice (\d+)"})
+    nesting = {"cv": 2, "inner_cv": 2, "params": {"level": [1, 2]}, "maximize": "dice"}
+    run_folds(command, list(range(8)), **nesting, track="mlflow", out="run")
+    parents, children = mlflow_runs(mlflow)
+    assert sorted(run.data.tags["foldrunner.stage"] for run in children) == ["inner"] * 8 + ["outer"] * 2
+    assert [run.info.status for run in parents + children] == ["FINISHED"] * 12
+
+
 def test_a_tracker_that_fails_warns_once_and_fails_nothing(project):
     run_folds(report_attempt, cv=2, only_folds=0, out="run")
     project.write("run/tensorboard", "a file in the way")

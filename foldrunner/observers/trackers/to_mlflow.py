@@ -172,6 +172,7 @@ class _MLflow:
             "foldrunner.trial": trial.id,
             "foldrunner.repeat": trial.split.repeat,
             "foldrunner.fold": trial.split.fold,
+            "foldrunner.stage": trial.split.stage,
             "foldrunner.training": training,
         }
         self._runs[trial.id] = self._create(trial.id, tags, params, started)
@@ -183,7 +184,10 @@ class _MLflow:
         for row in complete_rows(summary_table(view).rows):
             figures = {row["metric"]: row["mean"], f"{row['metric']}.std": row["std"]}
             means.setdefault(row["config"], {}).update(figures)
-        for config, states in view.by_config.items():
+        statuses: dict[str, list[str]] = {}  # not from `by_config`, which in a nested run lacks the real configs
+        for state in view.states:
+            statuses.setdefault(state.trial.config.id, []).append(state.status)
+        for config in statuses:
             if config not in self._runs:
                 continue
             run, now = self._runs[config], time.time()
@@ -195,7 +199,7 @@ class _MLflow:
                 if not math.isnan(value) and run.data.metrics.get(name) != value
             ]
             self._client.log_batch(run.info.run_id, metrics=points, synchronous=True)
-            _set_status(self._client, run.info.run_id, [state.status for state in states], now)
+            _set_status(self._client, run.info.run_id, statuses[config], now)
 
 
 open_tracker = _MLflow

@@ -98,7 +98,7 @@ def _scores(view: RunView, pool: Pool, key: str, by: str | None) -> CaseScores:
     columns = [by] if by is not None else _columns_with_few_values(pool.table)
     breakdowns = [_breakdown(view, pool, column, with_intervals) for column in columns]
     levels = [pool.values_of(column, "by") for column in columns]
-    badness = np.nan_to_num(numbers[0] if is_cost(key) else -numbers[0], nan=np.inf)
+    badness = np.nan_to_num(numbers[0] if view.is_lower_better(key) else -numbers[0], nan=np.inf)
     worst = []
     for position in np.argsort(-badness, kind="stable")[:_WORST]:
         index = int(cases[position])
