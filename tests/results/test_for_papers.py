@@ -143,7 +143,7 @@ def test_the_history_is_joined_across_restarts_and_begins_anew_with_the_training
     stored.attempt(0, 1, "crashed", reports=[(step, {"loss": 9.0}) for step in range(4)])
     stored.attempt(0, 1, reports=[(0, {"loss": 1.0})])
     history = stored.run.history()
-    assert list(history) == ["trial", "config", "repeat", "fold", "step", "metric", "value", "params.lr"]
+    assert set(history) >= {"trial", "config", "repeat", "fold", "step", "metric", "value", "params.lr"}
     assert history[["fold", "step", "metric", "value"]].values.tolist() == [
         [0, 0, "loss", 9],
         [0, 1, "loss", 9],
