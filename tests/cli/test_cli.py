@@ -46,7 +46,7 @@ def test_an_unmodified_script(project):
     words = ["run", "--cv", "3", "--param", "lr=1e-3,1e-4", "--metric", "dice=Dice: ([0-9.]+)", "--out", "run"]
     command = ["--", sys.executable, "train.py", "--fold", "{fold}", "--lr", "{lr}"]
     rows = [line.split() for line in project.cli(*words, *command).out.splitlines()]
-    assert [row[:4] for row in rows[2:]] == [
+    assert [row[:4] for row in rows[2:4]] == [
         ["lr=0.001", "dice", "0.1010", "0.1000"],
         ["lr=0.0001", "dice", "0.1001", "0.1000"],
     ]

@@ -61,7 +61,8 @@ def test_in_python_before_anything_starts(project, call, remedy):
     [
         ("best('dcie', mode='max')", "Did you mean 'dice'?"),
         ("export('a.tex')", "as in export('latex', 'a.tex')."),
-        ("best('dice')", "Call it as Run.best(metric, mode=...)."),
+        ("best('dice')", "Only the objective has a default."),
+        ("best('dice', 'max')", "Call it as Run.best(metric), with any other argument by name."),
     ],
 )
 def test_in_reading_results(project, call, remedy):

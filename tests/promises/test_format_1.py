@@ -99,9 +99,9 @@ def test_its_sweep_opens_and_is_not_run_again(project):
 
 
 def test_a_newer_format_is_refused_and_left_alone(project):
-    change_manifest(lambda manifest: manifest.update(format=2, version="9.0", configs="laid out anew"))
+    change_manifest(lambda manifest: manifest.update(format=3, version="9.0", configs="laid out anew"))
     before = Path("run/foldrunner.json").read_bytes()
-    message = "has format 2, written by foldrunner 9.0. This version reads formats up to 1: upgrade it."
+    message = "has format 3, written by foldrunner 9.0. This version reads formats up to 2: upgrade it."
     with pytest.raises(FoldrunnerError, match=message):
         load_run("run")
     assert message in project.cli("resume", "run", expected=2).err
