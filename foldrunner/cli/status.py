@@ -60,7 +60,8 @@ def _status_view(view: RunView) -> RenderableType:
 
     shown = states
     if len(states) > _MOST_ROWS:
-        shown = sorted(states, key=lambda state: (state.status != "running", state.status not in FAILED))[:_MOST_ROWS]
+        places = {"running": 0, **dict.fromkeys(FAILED, 1), "pruned": 3}
+        shown = sorted(states, key=lambda state: places.get(state.status, 2))[:_MOST_ROWS]
     rows = [_row(state, labels, writer.get("memory", {})) for state in shown]
     headers = ("trial", "config", "status", "metrics", "memory", "time")
     parts += ["", Table(headers, rows, headings=["config"], flexible=["metrics"])]
