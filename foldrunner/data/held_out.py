@@ -18,7 +18,7 @@ from foldrunner.data.identity import fingerprints
 from foldrunner.data.names import is_fold_name, is_id_name, quoted
 from foldrunner.data.overlap import Overlap
 from foldrunner.data.splits import Division, Indices, divide, group_labels
-from foldrunner.errors import DataError
+from foldrunner.errors import DataError, listing, warn
 from foldrunner.options.checks import is_instance
 from foldrunner.options.spelling import spell
 from foldrunner.worker.subsets import Joined, take
@@ -69,6 +69,15 @@ def divide_around_tests(
     return replace(division, sides=[(rest[train], rest[val]) for train, val in division.sides])
 
 
+def classes_around_tests(cases: Cases, cv: Any, stratify: Any) -> list[Any]:
+    """Cases that are marked as test need no class, as they are in no split. They get that of the first other one."""
+    rest = np.setdiff1d(np.arange(cases.count), marked_as_test(cases, cv)).tolist()
+    if len(rest) in (0, cases.count) or not (isinstance(stratify, str) or callable(stratify)):
+        return cases.values(stratify, "stratify")
+    known = dict(zip(rest, _cases_at(cases, rest).values(stratify, "stratify"), strict=True))
+    return [known.get(index, known[rest[0]]) for index in range(cases.count)]
+
+
 def values_at(values: list[Any] | None, indices: Indices) -> list[Any] | None:
     return None if values is None else [values[index] for index in indices]
 
@@ -117,7 +126,7 @@ def _concatenated(data: Any, test: Any) -> Any:
     if isinstance(data, (list, tuple, range)):
         return (*data, *test) if isinstance(data, tuple) else [*data, *test]
     if hasattr(data, "iloc"):
-        return sys.modules["pandas"].concat([data, test])
+        return _stacked_tables(data, test)
     if hasattr(data, "shape") and hasattr(data, "dtype"):
         if data.shape[1:] != test.shape[1:]:
             raise DataError(f"A case of the data has the shape {data.shape[1:]}, and a test case {test.shape[1:]}.")
@@ -128,6 +137,24 @@ def _concatenated(data: Any, test: Any) -> Any:
     if is_instance(data, "torch.utils.data", "Dataset"):
         return sys.modules["torch.utils.data"].ConcatDataset([data, test])
     return Joined(data, test)
+
+
+def _stacked_tables(data: Any, test: Any) -> Any:
+    """The refit must train on columns like those of the other trials."""
+    pandas = sys.modules["pandas"]
+    joined = pandas.concat([data, test])
+    if not hasattr(data, "columns"):
+        return joined
+    differing = data.columns.symmetric_difference(test.columns, sort=False)
+    if len(differing):
+        warn(
+            f"Only one of the data and {spell('test')} has {listing(map(quoted, differing))}. The refit gets NaN there."
+        )
+    for name in data.select_dtypes("category"):
+        known = data[name].cat.categories
+        added = [value for value in joined[name].dropna().unique() if value not in known]
+        joined[name] = pandas.Categorical(joined[name], [*known, *added], data[name].cat.ordered)
+    return joined
 
 
 def _kind(data: Any) -> str:
@@ -155,6 +182,7 @@ def audit_test(
 def _same_cases(joined: Cases, train: Indices, test: Indices) -> Iterator[str]:
     """Without a file, equal entries are one case only where the data itself has no two that are equal."""
     if joined.rows is None:
+        yield from _same_entries(_keys(joined.data), train, test)
         return
     prints = fingerprints(joined)
     entries = [known or digest for known, digest in zip(prints, joined.each_digest(), strict=True)]
@@ -170,6 +198,30 @@ def _same_cases(joined: Cases, train: Indices, test: Indices) -> Iterator[str]:
         f"{len(same):,} of {len(test):,} test cases are also in training, such as {quoted(joined.rows[same[0]])}. "
         "A score on the test cases would be inflated."
     )
+
+
+def _same_entries(keys: list[Any], train: Indices, test: Indices) -> Iterator[str]:
+    trained = {keys[index] for index in train}
+    same = sum(keys[index] in trained for index in test)
+    if same == len(test) or (same > 1 and len(trained) == len(train)):
+        yield f"{same:,} of {len(test):,} test cases are also in training. A score on the test cases would be inflated."
+
+
+def _keys(data: Any) -> list[Any]:
+    """Equal for the same case, as far as that can be told without loading any."""
+    if hasattr(data, "datasets"):
+        return [key for part in data.datasets for key in _keys(part)]
+    if hasattr(data, "dataset") and hasattr(data, "indices"):
+        whole = _keys(data.dataset)
+        return [whole[index] for index in data.indices]
+    if is_instance(data, "torch.utils.data", "TensorDataset"):
+        return list(zip(*map(_keys, data.tensors), strict=True))
+    if is_instance(data, "torch", "Tensor"):
+        rows = data.detach().cpu().reshape(len(data), -1)
+        return [hash(row.double().numpy().tobytes()) for row in rows]
+    if hasattr(data, "tocsr"):
+        return [hash((row.indices.tobytes(), row.data.tobytes())) for row in data.tocsr().sorted_indices()]
+    return [(id(data), index) for index in range(len(data))]
 
 
 def _is_measurement(row: Any) -> bool:

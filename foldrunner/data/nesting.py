@@ -14,6 +14,7 @@ from foldrunner.data.case_codes import Labels
 from foldrunner.data.cases import Cases
 from foldrunner.data.held_out import values_at
 from foldrunner.data.identity import fingerprints
+from foldrunner.data.overlap import Overlap
 from foldrunner.data.splits import (
     Division,
     Split,
@@ -57,10 +58,20 @@ def inner_leaks(
     prints = fingerprints(cases)
     labels = None if groups is None else Labels(group_labels(groups).tolist())
     for outer, inner in nested:
-        sides = [(split.train, split.val) for split in inner if split.train is not None and split.val is not None]
-        for leak, _ in find_leaks(cases, replace(division, sides=sides, repeats=1), prints, labels):
+        for leak, _ in find_leaks(cases, _as_division(inner, division), prints, labels):
             yield f"Among the inner splits of {_name(outer)}: {leak}"
             break
+
+
+def inner_doubts(cases: Cases, division: Division, outer: Split, inner: list[Split]) -> list[str]:
+    """For a run without groups, whose own folds may keep together what the inner ones part."""
+    overlap = Overlap(cases, _as_division(inner, division), None, None, None, held_out=np.zeros(0, np.int64))
+    return [f"Among the inner splits of {_name(outer)}: {doubt}" for doubt in overlap.crossing_subjects()]
+
+
+def _as_division(inner: list[Split], outer: Division) -> Division:
+    sides = [(split.train, split.val) for split in inner if split.train is not None and split.val is not None]
+    return replace(outer, sides=sides, repeats=1)
 
 
 def _name(outer: Split) -> str:

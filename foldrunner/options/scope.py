@@ -33,4 +33,4 @@ class Scope(OptionGroup):
                 f"{spell('only_folds')} names fold {min(unknown)}, which the run does not have. "
                 f"Its folds are {listing(map(str, sorted(known)), 10)}."
             )
-        return self.only_folds
+        return None if set(self.only_folds or ()) == known else self.only_folds

@@ -9,7 +9,7 @@ from typing import Any
 from foldrunner.capture.packing import Packer
 from foldrunner.data.audit import audit_splits
 from foldrunner.data.cases import Cases
-from foldrunner.data.held_out import divide_around_tests
+from foldrunner.data.held_out import classes_around_tests, divide_around_tests
 from foldrunner.data.plain_columns import case_table
 from foldrunner.data.splits import Division, Split, divide, splits_without_data
 from foldrunner.errors import ArgumentError, warn
@@ -70,7 +70,11 @@ def split_data(data: Any, splitting: Splitting, configs: int = 1, around_tests: 
     """`around_tests` keeps the cases that the data marks as test out of every split."""
     cases, groups, stratify = Cases(data), splitting.groups, splitting.stratify
     group_values = None if groups is None else cases.values(groups, "groups")
-    classes = None if stratify is None else cases.values(stratify, "stratify")
+    classes = None
+    if stratify is not None and around_tests:
+        classes = classes_around_tests(cases, splitting.cv, stratify)
+    elif stratify is not None:
+        classes = cases.values(stratify, "stratify")
     draw = divide_around_tests if around_tests else divide
     division = draw(cases, splitting.cv, group_values, classes, splitting.repeats, splitting.seed, configs)
     group_column = cases.find_column(groups) if isinstance(groups, str) else None

@@ -104,8 +104,8 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     changed = [f"{state.trial.describe()}: {state.result.overrides}" for state in done if state.result.overrides]
     if changed:
         yield f"Some trials ran out of memory and finished with other parameters:{_lines(changed)}"
-    if view.mixed:
-        mixed = [f"{view.labels.name(config)} ({config.id})" for config in view.configs if config.id in view.mixed]
+    mixed = [f"{view.labels.name(config)} ({config.id})" for config in view.configs if config.id in view.mixed]
+    if mixed:
         yield printable(
             f"These configs are mixed, from differing code or parameters: {listing(mixed, separator='; ')}."
         )

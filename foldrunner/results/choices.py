@@ -72,6 +72,8 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
     is_objective = (metric, mode) == (view.selection.objective, view.selection.mode)
     by_config = {row["config"]: row for row in summary_table(view, [metric]).rows}
     rows = [by_config[config.id] for config in view.configs if config.requested or not is_objective]
+    if is_objective:  # as in a race
+        rows = [row for row in rows if math.isfinite(row["mean"])]
     complete, rankable = complete_rows(rows), rankable_rows(view, rows)
     if not complete:
         raise FoldrunnerError(f"No config has a number for {metric!r} from every split. See trials() for why.")

@@ -58,7 +58,7 @@ class Contest:
         for trial in trials:
             if trial.split.is_in_a_race:
                 entry = self._entries[trial.split.race]
-                entry.race.enter(trial.config.id)
+                entry.race.enter(trial.config.id, trial.config.params)
                 entry.open[trial.id] = trial
             else:
                 self._open_winners.add(trial.id)

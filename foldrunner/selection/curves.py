@@ -41,6 +41,14 @@ class Curve:
             self._values = [_mean(self._values[at : at + 2]) for at in range(0, _MOST_POINTS, 2)]
             self._stride *= 2
 
+    def stretched(self, last: float) -> Curve:
+        """Over a training that starts at the same step and ends at `last`."""
+        first = self.steps[0]
+        if last == self.steps[-1]:
+            return self
+        factor = (last - first) / (self.steps[-1] - first)
+        return Curve(zip((first + (step - first) * factor for step in self.steps), self._values, strict=True))
+
     def level(self, step: float, window: float) -> float | None:
         """The mean over the window that ends at `step`, or else the last value before it. `None` before the first."""
         end = bisect.bisect_right(self.steps, step)
@@ -73,10 +81,6 @@ class Span:
 
     first: float
     last: float
-
-    @classmethod
-    def of(cls, finished: Sequence[Finished]) -> Span:
-        return cls(min(one.curve.steps[0] for one in finished), max(one.curve.steps[-1] for one in finished))
 
     @property
     def window(self) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from foldrunner.data import held_out
 from foldrunner.data.cases import Cases
-from foldrunner.data.nesting import inner_leaks, inner_splits
+from foldrunner.data.nesting import inner_doubts, inner_leaks, inner_splits
 from foldrunner.data.splits import Indices, Split, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
 from foldrunner.options.limits import MAX_TRIALS, limit_trials
@@ -170,7 +170,8 @@ def _nested(plan: Plan, inner_cv: Any, configs: int) -> Plan:
         limit_indices(len(splits) * len(parents) * divided.cases.count, spell("inner_cv"))
         nested.append((parent, splits))
     leaks = list(itertools.islice(inner_leaks(divided.cases, divided.division, nested, divided.groups), 1))
-    plan = _with_findings(plan, leaks, [], f"Keep each group together, as a number for {spell('inner_cv')} does")
+    doubts = inner_doubts(divided.cases, divided.division, *nested[0]) if divided.groups is None else []
+    plan = _with_findings(plan, leaks, doubts, f"Keep each group together, as a number for {spell('inner_cv')} does")
     inner = [split for _, splits in nested for split in splits]
     selection = replace(plan.selection, inner=[split.info(plan.seed) for split in inner])
     return replace(plan, splits=outer, further_splits=[*inner, *plan.further_splits], selection=selection)

@@ -10,10 +10,12 @@ import functools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from foldrunner.selection.curves import Curve, Finished, Forecast, Span, forecast
+from foldrunner.selection.lengths import Params, foreseen_last_step
 from foldrunner.selection.scoreboard import Noise, Scoreboard
 from foldrunner.store.prunings import Pruning
 
@@ -48,6 +50,7 @@ class Race:
         self.spared: set[str] = set()
         self._scores: dict[str, dict[str, float]] = {}  # in the order in which configs entered
         self._curves: dict[str, dict[str, Curve]] = {}
+        self._params: dict[str, Params] = {}
         self._failed: set[str] = set()
         self._not_numbers: dict[str, str] = {}  # by config, the split on which it gave NaN
         self._checked: dict[tuple[str, str], float] = {}  # by config and split, up to which step
@@ -57,7 +60,8 @@ class Race:
     def configs(self) -> list[str]:
         return list(self._scores)
 
-    def enter(self, config: str) -> None:
+    def enter(self, config: str, params: Params | None = None) -> None:
+        self._params[config] = params or {}
         self._scores.setdefault(config, {})
         self._curves.setdefault(config, {})
 
@@ -119,7 +123,8 @@ class Race:
     def prune_by_folds(self) -> None:
         """Asked again with nothing new, it prunes nothing more."""
         for config, split in self._not_numbers.items():
-            if self._may_be_pruned(config):  # it can no longer be chosen
+            # It can no longer be chosen. But if none has a number there, the fault is the split's or the objective's.
+            if self._may_be_pruned(config) and any(split in scores for scores in self._scores.values()):
                 self.pruned[config] = Pruning([], split)
         noise, rivals = self._board.noise(), None
         while noise and rivals != self._rivals()[:_RIVALS]:
@@ -145,12 +150,15 @@ class Race:
         rivals = [rival for rival in self._rivals() if split in self._curves[rival]][:_RIVALS]
         if len(finished) < _FEWEST_CURVES or not rivals:
             return False
-        span = Span.of(finished)
+        span = self._span(config, finished)
+        if span is None:
+            return False
         checked = self._checked.get((config, split), -math.inf)
         self._checked[config, split] = curve.steps[-1]
-        for step in map(span.at, _CHECKS):
-            if not checked < step <= curve.steps[-1]:
-                continue
+        due = [step for step in map(span.at, _CHECKS) if checked < step <= curve.steps[-1]]
+        if due:  # a forecast goes by the share of the training that is done
+            finished = [replace(one, curve=one.curve.stretched(span.last)) for one in finished]
+        for step in due:
             expected = forecast(config, curve, step, span, finished)
             if expected is None:
                 continue
@@ -163,6 +171,17 @@ class Race:
                 self.pruned[config] = Pruning(ahead, split, min(seen for seen in curve.steps if seen >= step))
                 return True
         return False
+
+    def _span(self, config: str, finished: Sequence[Finished]) -> Span | None:
+        last_steps: dict[str, float] = {}
+        for one in finished:
+            last_steps[one.config] = max(one.curve.steps[-1], last_steps.get(one.config, -math.inf))
+        last = last_steps.get(config)
+        if last is None:
+            others = [(self._params[other], step) for other, step in last_steps.items()]
+            last = foreseen_last_step(self._params[config], others)
+        starts = [one.curve.steps[0] for one in finished]
+        return None if last is None or last <= max(starts) else Span(min(starts), last)
 
     def _finished_of_the_best(self, own: str) -> list[Finished]:
         """A config that never learns gains nothing, which is no guide to one that might win."""

@@ -19,6 +19,9 @@ from foldrunner.store.records import FAILED, PREPARE, Code, Config, Manifest, Tr
 from foldrunner.store.states import TrialState, read_states
 
 Changes = dict[str | None, list[str]]  # by the name of the code that an attempt ran: the parts that differ now
+_OTHER_TESTS = (
+    "prepare runs again for the other test cases. Done trials had its earlier value, which matters if it fits anything."
+)
 
 
 @dataclass
@@ -71,6 +74,8 @@ class WorkFinder:
         self._refuse_stale(trials.stale)
         prepare = self._prepare_job(manifest, renews_prepare) if trials.jobs and manifest.prepare else None
         note = self._note(len(reread_states), trials.replaced)
+        if prepare and prepare.attempt > 1 and trials.kept and self._has_other_tests():
+            note = f"{note or ''} {_OTHER_TESTS}".strip()
         return Work(
             manifest, current, self._prepare_code, trials.jobs, trials.kept, prepare, note, list(reread_states.values())
         )
@@ -138,6 +143,9 @@ class WorkFinder:
             if not changed_parts(self._folder.code(ran), _with_imported(self._folder, self._prepare_code, [ran])):
                 return None
         return Job(PREPARE, state.attempts + 1)
+
+    def _has_other_tests(self) -> bool:
+        return self._old is not None and self._old.selection.data_with_test != self._new.selection.data_with_test
 
     def _note(self, reread_count: int, replaced: list[list[str]]) -> str | None:
         notes = []

@@ -98,3 +98,30 @@ def test_a_curve_of_a_million_points_stays_small_and_true():
     curve = Curve((step, step / 1e6) for step in range(1_000_000))
     assert len(curve.steps) < 600
     assert curve.level(500_000, 20_000) == pytest.approx(0.49, abs=0.005)
+
+
+def schedule(top, epochs):
+    return Curve((epoch, top * (1 - math.exp(-5 * (epoch + 1) / epochs))) for epoch in range(epochs))
+
+
+@pytest.mark.parametrize(
+    ("others", "top", "is_pruned"),
+    [
+        ([10, 10, 10, 10], 0.9, False),  # nothing shows yet what epochs does
+        ([10, 20, 30, 40], 0.9, False),
+        ([10, 50, 10, 50], 0.9, False),
+        ([10, 50, 10, 50], 0.3, True),
+    ],
+)
+def test_a_longer_schedule_is_not_taken_for_a_worse_one(others, top, is_pruned):
+    race = Race(SPLITS)
+    for number, epochs in enumerate(others):
+        race.enter(str(number), {"top": 0.7 + number / 100, "epochs": epochs})
+        race.finish(str(number), "0", 0.7 + number / 100, schedule(0.7 + number / 100, epochs))
+    race.enter("new", {"top": top, "epochs": 50})
+    assert race.prune_by_steps("new", "0", schedule(top, 50)) == is_pruned
+
+
+def test_nan_prunes_a_config_only_where_another_has_a_number():
+    assert race_after({"a": [math.nan], "b": [math.nan]}).pruned == {}
+    assert list(race_after({"a": [math.nan], "b": [0.5]}).pruned) == ["a"]

@@ -14,6 +14,9 @@ from support.choosing_trials import recorded
 from support.inside import mark
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, load_run, run_folds
+from foldrunner.options.run_options import Splitting
+from foldrunner.options.selecting import Selecting
+from foldrunner.selection.planning import plan_selection
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 QUICK = {"start_method": "forkserver", "progress": False, "out": "run"}
@@ -232,3 +235,46 @@ def test_the_command_line_searches_nests_and_tests_an_unmodified_script(project)
 )
 def test_mistakes_on_the_command_line(project, words, message):
     assert message in project.cli("run", *words.split(), "--", "echo", "{a}", expected=2).err
+
+
+def planned(data, cv=2, stratify=None, **choosing):
+    return plan_selection(recorded, data, Splitting(cv=cv, stratify=stratify), Selecting(**choosing), None, None)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("form", ["tensor", "sparse", "dataset", "subset"])
+def test_test_cases_that_are_in_the_data_are_found_in_any_container(form):
+    import torch
+    from scipy.sparse import csr_matrix
+
+    values = torch.arange(60.0).reshape(20, 3)
+    whole = torch.utils.data.ConcatDataset([range(20)])
+    make = {
+        "tensor": lambda rows: values[rows],
+        "sparse": lambda rows: csr_matrix(values[rows].numpy()),
+        "dataset": lambda rows: torch.utils.data.TensorDataset(values[rows]),
+        "subset": lambda rows: torch.utils.data.Subset(whole, rows),
+    }[form]
+    assert planned(make(range(15)), test=make(range(15, 20))).selection.refit.val_size == 5
+    with pytest.raises(FoldrunnerError, match="5 of 10 test cases are also in training"):
+        planned(make(range(15)), test=make(range(10, 20)))
+
+
+def test_a_table_keeps_its_categories_beside_the_test_cases_and_a_missing_column_is_told_of():
+    table = pd.DataFrame({"x": [1, 2, 3, 4], "site": pd.Categorical(list("baba"), ["b", "a"])})
+    with pytest.warns(FoldrunnerWarning, match="Only one of the data and test has 'x'"):
+        joined = planned(table, test=pd.DataFrame({"site": ["c"]})).with_test.cases.data
+    assert joined["site"].cat.codes.tolist() == [0, 1, 0, 1, 2]
+
+
+def test_marked_test_cases_need_no_class():
+    table = pd.DataFrame(
+        {"image": list("abcdef"), "y": [0, 1, 0, 1, None, None], "split": ["train"] * 4 + ["test"] * 2}
+    )
+    assert [sorted(table["y"][split.val]) for split in planned(table, stratify="y", test=True).splits] == [[0, 1]] * 2
+
+
+def test_inner_splits_that_part_a_patient_whom_the_given_folds_keep_together_are_warned_of():
+    table = pd.DataFrame({"patient": [f"p{n // 4}" for n in range(48)], "fold": [n // 16 for n in range(48)]})
+    with pytest.warns(FoldrunnerWarning, match="Among the inner splits.*groups='patient'"):
+        planned(table, cv=None, inner_cv=2, maximize="dice")
