@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from dataclasses import replace
 
-from foldrunner.capture import sources
 from foldrunner.options.units import format_size
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.command_metrics import command_result
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.log_tail import last_lines
-from foldrunner.store.records import FAILED, Code, Result
+from foldrunner.store.records import FAILED, Result
 from foldrunner.system.host_memory import kills_by_the_system
 from foldrunner.system.processes import Exit, signal_name
 from foldrunner.worker.checkpoints import Restart
@@ -59,7 +57,6 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
         peak_ram_bytes=peak_ram,
         allocator_ooms=own.ooms if own else 0,
         resident_peak=None,
-        imported=attempt.folder.imported() | result.imported,
         overrides=attempt.spec.overrides,
         input_digest=attempt.spec.trial.input_digest,
     )
@@ -113,13 +110,3 @@ def _append_rank_logs(folder: AttemptFolder) -> None:
     for log in folder.rank_logs():
         with contextlib.suppress(OSError), open(folder.log, "a", encoding="utf-8") as file:
             print(f"The end of {log.name}:", *last_lines(log, 50), sep="\n", file=file)
-
-
-def code_that_ran(planned: Code, result: Result) -> Code:
-    """With each project module as it was when the attempt imported it, including those only found by then."""
-    code = dict(planned)
-    for name, (path, *stamp) in result.imported.items():
-        label = sources.module_label(name)
-        if label in planned or os.path.exists(path):  # libraries generate modules in temporary folders
-            code[label] = sources.file_part(label, path, stamp)
-    return code

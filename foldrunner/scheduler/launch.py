@@ -1,25 +1,27 @@
-"""Starts one attempt."""
+"""Starts one attempt, and stores its result with the code that it ran."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from foldrunner.capture import sources
+from foldrunner.errors import listing
 from foldrunner.options.run_options import Options
 from foldrunner.plan.command import substitute
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.environment import attempt_variables, base_environment
-from foldrunner.scheduler.gpu_pool import Grant
+from foldrunner.scheduler.gpu_pool import Grant, Notify
 from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.process_pool import ProcessPool, Setting
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import AttemptSpec, CodePart, Manifest, TaskSpec, changed_parts
+from foldrunner.store.records import AttemptSpec, Code, CodePart, Manifest, Result, TaskSpec, changed_parts
 from foldrunner.store.timeline import Timeline
 from foldrunner.system.host_memory import available_bytes
 from foldrunner.system.locks import FileLock
@@ -88,6 +90,24 @@ class Launcher:
             tree = self.processes.start(setting, own, folder, lock)
         return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant)
 
+    def record(self, attempt: Attempt, result: Result, notify: Notify) -> Result:
+        result = replace(result, imported=attempt.folder.imported() | result.imported)
+        code = code_that_ran(self.folder.code(attempt.spec.code), result)
+        edited = changed_parts(code, self.folder.code(self.manifest.code))
+        if edited and not attempt.job.inherits:
+            notify(
+                "edited",
+                f"Edited since the run began: {listing(edited)}. Configs that ran the new code are marked mixed.",
+            )
+        result = replace(result, code=attempt.spec.code, imported={})
+        with contextlib.suppress(OSError):
+            result = replace(result, code=self.folder.write_code(code))
+        try:
+            attempt.folder.write_result(result)
+        except OSError as error:  # what the worker wrote is still there
+            notify("cannot record", f"The result of {attempt.job.trial.id} could not be completed: {error}.")
+        return result
+
     def _code(self, job: Job) -> str:
         code = sources.refreshed(
             self.folder.code(self.manifest.prepare_code if job.trial.is_prepare else self.manifest.code)
@@ -125,3 +145,13 @@ def _restart_limits(timeline: Timeline, grant: Grant | None) -> dict[str, int]:
     if ram := timeline.ram_budget or timeline.ram_capacity:
         limits["ram"] = ram
     return limits
+
+
+def code_that_ran(planned: Code, result: Result) -> Code:
+    """With each project module as it was when the attempt imported it, including those only found by then."""
+    code = dict(planned)
+    for name, (path, *stamp) in result.imported.items():
+        label = sources.module_label(name)
+        if label in planned or os.path.exists(path):  # libraries generate modules in temporary folders
+            code[label] = sources.file_part(label, path, stamp)
+    return code

@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from foldrunner.errors import listing
 from foldrunner.options.run_options import AUTO
 from foldrunner.options.units import format_size, plural
 from foldrunner.scheduler import exit_status, placement, recovery
@@ -28,7 +27,7 @@ from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.recovery import Job
 from foldrunner.scheduler.watch import GpuWatch, HostWatch, Watch
 from foldrunner.store.files import is_disk_full
-from foldrunner.store.records import FAILED, PREPARE, Result, changed_parts
+from foldrunner.store.records import FAILED, PREPARE, Result
 from foldrunner.store.states import DROPPED
 from foldrunner.system import host
 
@@ -332,7 +331,7 @@ class Scheduler:
         diagnosis = attempt.recorder.finish("running" if result.status == "cancelled" else result.status)
         result = replace(result, sequel=sequel, diagnosis=recovery.trial_diagnosis(job, str(diagnosis)))
         self.learn(config, result)
-        result = self._record(attempt, result)
+        result = self._launcher.record(attempt, result, self._notify)
         again = None if job.trial.id in self._dropped else recovery.next_job(job, result, checkpoints, self._options)
         if again:
             self._queues.setdefault(config, deque()).appendleft(again)
@@ -349,20 +348,3 @@ class Scheduler:
         if not self.stopped:  # else the failure may be of the stop itself
             self.fatal = True
         self.stop(reason)
-
-    def _record(self, attempt: Attempt, result: Result) -> Result:
-        code = exit_status.code_that_ran(self._folder.code(attempt.spec.code), result)
-        edited = changed_parts(code, self._folder.code(self._launcher.manifest.code))
-        if edited and not attempt.job.inherits:
-            self._notify(
-                "edited",
-                f"Edited since the run began: {listing(edited)}. Configs that ran the new code are marked mixed.",
-            )
-        result = replace(result, code=attempt.spec.code, imported={})
-        with contextlib.suppress(OSError):
-            result = replace(result, code=self._folder.write_code(code))
-        try:
-            attempt.folder.write_result(result)
-        except OSError as error:  # what the worker wrote is still there
-            self._notify("cannot record", f"The result of {attempt.job.trial.id} could not be completed: {error}.")
-        return result
