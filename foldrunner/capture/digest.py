@@ -5,6 +5,7 @@ Pickles will not do for that: they differ with set order, object identity, line 
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import dis
 import functools
@@ -15,7 +16,8 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from pathlib import PurePath
 from typing import Any
 
 import cloudpickle
@@ -23,6 +25,7 @@ import numpy as np
 
 from foldrunner.capture import syntax
 from foldrunner.options.checks import is_instance
+from foldrunner.worker.hooks.observing import words_in
 
 SHORTEST_SECRET = 8  # a shorter text turns up by chance
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
@@ -75,7 +78,19 @@ def is_found_by_name(value: Any) -> bool:
 class Digester:
     """Digests values, and notes the modules and the script's names that they use, which a trial will need too."""
 
-    def __init__(self, is_replayed: Callable[[Any], bool] = lambda value: False) -> None:
+    def __init__(
+        self,
+        is_replayed: Callable[[Any], bool] = lambda value: False,
+        root: str | None = None,
+        unread: Collection[str] = (),
+    ) -> None:
+        """With `root`, the project's folder, digests are portable: they survive a move and another Python.
+
+        They then also leave out the `unread` attributes of parsed arguments.
+        """
+        self.words: set[str] = set()  # of the code that was digested
+        self.is_portable = True  # a portable digest would see no less
+        self._root, self._unread = root, unread
         self.modules: set[str] = set()
         self.main_names: set[str] = set()
         self.main_code: list[types.CodeType] = []
@@ -89,6 +104,10 @@ class Digester:
         if type(value) in _SCALARS:
             if type(value) is str:
                 value = self._secrets.get(value, value)
+                if self._root:
+                    value = self._moved(value)
+                elif os.sep in value:
+                    self.is_portable = False
             # Python refuses to write a very long integer in decimal.
             return syntax.short_hash(hex(value) if type(value) is int else ascii(value))
         if id(value) not in self._seen:
@@ -100,6 +119,14 @@ class Digester:
             self._seen[id(value)] = (syntax.short_hash(type(value).__name__, *pieces), value)
         return self._seen[id(value)][0]
 
+    def digest_attribute(self, name: str, value: Any) -> str:
+        """Of parsed arguments."""
+        self.is_portable = False
+        return "unread" if name in self._unread else self.digest(value)
+
+    def _moved(self, text: str) -> str:
+        return f"{text}{os.sep}".replace(f"{self._root}{os.sep}", "{project}") if str(self._root) in text else text
+
     def _each(self, values: Iterable[Any]) -> list[str]:
         return [self.digest(value) for value in values]
 
@@ -110,6 +137,12 @@ class Digester:
             return sorted(self._each(value))
         if type(value) is dict:
             return sorted(self.digest(key) + self.digest(item) for key, item in value.items())
+        if isinstance(value, (PurePath, argparse.Namespace, types.SimpleNamespace)):
+            self.is_portable = False
+            if self._root and isinstance(value, PurePath):
+                return [self.digest(str(value))]
+            if self._root:
+                return [self.digest({key: item for key, item in vars(value).items() if key not in self._unread})]
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
             return [value.__name__]
@@ -153,6 +186,7 @@ class Digester:
         return self._each([code, captured, function.__defaults__, function.__kwdefaults__])
 
     def _code(self, code: types.CodeType) -> list[str]:
+        self.words.update(words_in(code))
         pieces = [ascii((code.co_argcount, code.co_kwonlyargcount, code.co_varnames))]
         for instruction in dis.get_instructions(code):
             if instruction.opname not in ("NOP", "EXTENDED_ARG"):

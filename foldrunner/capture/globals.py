@@ -17,17 +17,14 @@ from pathlib import PurePath
 from typing import Any
 
 from foldrunner.capture import syntax
+from foldrunner.capture.bindings import OF_THE_ENVIRONMENT, OF_THE_PLACE
 from foldrunner.capture.digest import Digester
 from foldrunner.capture.script import Script, calling_functions
-from foldrunner.errors import warn
 from foldrunner.store.records import Code, CodePart
 from foldrunner.system.project import is_project_file
 
 _OF_EVERY_MODULE = {"__name__", "__file__", "__package__", "__spec__", "__builtins__", "__doc__"}
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, PurePath)
-# What these give belongs to the machine or the process, so a trial has to ask for itself.
-_OF_THE_PLACE = {"is_available", "device_count", "current_device", "cpu_count", "gethostname", "getpid"}
-_OF_THE_ENVIRONMENT = {"environ", "getenv"}
 
 
 def _is_plain_data(value: Any, depth: int = 0) -> bool:
@@ -66,7 +63,7 @@ class Globals:
         self.rebound: dict[str, Any] = {}  # take the place of whatever a replay binds
         self.changed: dict[str, Any] = {}  # their state goes into the objects that a replay makes
         self.pinned: dict[int, dict[str, Any]] = {}  # plain data, by the line on which the script has made it
-        self.class_attributes: dict[str, dict[str, Any]] = {}
+        self.followed = set(_OF_EVERY_MODULE)
         self._script = script
         self._digester = digester
         self._can_send = can_send
@@ -81,7 +78,7 @@ class Globals:
             self._read_parent_only(script, task_names)
             self.code["top-level settings"] = CodePart(syntax.syntax_digest(script.settings))
             self._reach(script, script.settings)
-        followed = set(_OF_EVERY_MODULE)
+        followed = self.followed
         while fresh := sorted((names & self._main.keys()) - followed):
             followed.update(fresh)
             for name in fresh:
@@ -95,17 +92,7 @@ class Globals:
     def _read_parent_only(self, script: Script, task_names: set[str]) -> None:
         parent_only = script.parent_only(task_names, calling_functions())
         self._touched = script.names_read(parent_only)
-        for effect in script.effects(parent_only):
-            if not isinstance(effect, ast.Call):
-                self._stored.append(effect)
-            if script.is_lost_setting(effect):
-                self._warn_of(effect)
-
-    def _warn_of(self, effect: ast.expr) -> None:
-        warn(
-            f"{self._script and self._script.file}, line {effect.lineno}: {ast.unparse(effect)} is set in the parent "
-            "only. For trials to have it, move it to the script's top level or into the task."
-        )
+        self._stored = [effect for effect in script.effects(parent_only) if not isinstance(effect, ast.Call)]
 
     def _reach(self, script: Script, statements: list[ast.stmt]) -> None:
         self._digester.main_names |= script.names_read(statements)
@@ -121,11 +108,12 @@ class Globals:
             if isinstance(value, type):
                 pieces.append(self._follow_class(name, value))
             elif _has_state(value) and name in self._touched:
-                self._send_state(name)
+                if self._can_send(value):  # else those of its parts that can go with the settings
+                    self.changed[name] = value
             elif _is_plain_data(value) and makers and self._is_same_everywhere(script, name):
                 self.pinned.setdefault(makers[-1].end_lineno or 0, {})[name] = value
-            asks_the_machine = bool(script.words(makers) & _OF_THE_PLACE) and isinstance(value, (bool, int))
-            by_value = not (asks_the_machine or (_is_device(value) and script.words_behind(name) & _OF_THE_PLACE))
+            asks_the_machine = bool(script.words(makers) & OF_THE_PLACE) and isinstance(value, (bool, int))
+            by_value = not (asks_the_machine or (_is_device(value) and script.words_behind(name) & OF_THE_PLACE))
         else:
             self.rebound[name] = value
         if type(value) is argparse.Namespace:
@@ -144,15 +132,7 @@ class Globals:
         imports = syntax.modules_imported(
             [node for word in words & script.imported for node in script.makers(word)], None
         )
-        return not (words & (_OF_THE_PLACE | _OF_THE_ENVIRONMENT) or any(map(_is_project_module, imports)))
-
-    def _send_state(self, name: str) -> None:
-        if self._can_send(self._main[name]):
-            self.changed[name] = self._main[name]
-            return
-        for effect in self._stored:
-            if syntax.root_name(effect) == name:
-                self._warn_of(effect)
+        return not (words & (OF_THE_PLACE | OF_THE_ENVIRONMENT) or any(map(_is_project_module, imports)))
 
     def _follow_class(self, name: str, cls: type) -> str:
         """A class is often a bag of settings."""
@@ -160,9 +140,7 @@ class Globals:
             return ""
         stored = {getattr(effect, "attr", None) for effect in self._stored if syntax.root_name(effect) == name}
         settings = {k: v for k, v in vars(cls).items() if k in stored or (k[0] != "_" and _is_plain_data(v))}
-        if name in self._touched:
-            self.class_attributes[name] = settings
-        elif cls.__module__ != "__main__":
+        if name not in self._touched and cls.__module__ != "__main__":
             return ""
         return self._digester.digest(settings)
 
@@ -185,4 +163,4 @@ class Globals:
             used = {one for code in self._digester.main_code for one in syntax.attributes_read(code, name)}
             for attribute, value in vars(namespace).items():
                 if attribute in used or used - vars(namespace).keys():
-                    self.code[f"value {name}.{attribute}"] = CodePart(self._digester.digest(value))
+                    self.code[f"value {name}.{attribute}"] = CodePart(self._digester.digest_attribute(attribute, value))

@@ -6,19 +6,22 @@ trials can map instead of copy, and the environment's secrets kept out of the st
 
 from __future__ import annotations
 
+import contextlib
 import io
 import linecache
 import os
 import pickle
 import sys
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from foldrunner.capture import syntax
+from foldrunner.capture.bindings import bindings_of
 from foldrunner.capture.digest import (
     Digester,
     captured_by,
@@ -28,12 +31,16 @@ from foldrunner.capture.digest import (
     secrets_in_environment,
 )
 from foldrunner.capture.globals import Globals
-from foldrunner.capture.script import Script, calling_line
+from foldrunner.capture.script import Script, calling_functions, calling_line
+from foldrunner.capture.settings import PackedSettings, SettingsReader
 from foldrunner.capture.sources import ModuleFinder
+from foldrunner.capture.variables import RUN_OPTIONS
 from foldrunner.errors import TaskError
 from foldrunner.store.records import Code, CodePart
-from foldrunner.system.project import is_project_file
+from foldrunner.system.project import is_project_file, project_root
 from foldrunner.worker import mapped
+from foldrunner.worker.hooks.calls import nested_code
+from foldrunner.worker.hooks.observing import words_in
 from foldrunner.worker.payload import MainModule, Overlay, fill_main_function, new_main_function
 
 _FUNCTION_ATTRIBUTES = (
@@ -53,6 +60,7 @@ class Packed:
     data: mapped.Chunks | None
     code: Code
     script: Script | None  # that trials replay
+    settings: PackedSettings
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -105,7 +113,6 @@ class Packer:
         self._script = script
         self._main = vars(sys.modules["__main__"])
         self._digester = Digester(self.is_replayed)
-        self._code: Code = {}
         self._values: dict[str, Any] = {}  # of the globals that are sent
 
     def is_replayed(self, value: Any) -> bool:
@@ -119,34 +126,92 @@ class Packer:
 
     def pack(self, task: Any, data: Any, finder: ModuleFinder, *, with_data: bool = True) -> Packed:
         """`task` may also be a `module:function` name. `with_data=False` sends only what the data's classes need."""
-        self._code["task"] = CodePart(self._digester.digest(task))
-        for name, value in captured_by(task).items():
-            if self._digester.digest(value) != self._code["task"].digest:
-                self._code[f"captured value {name}"] = CodePart(self._digester.digest(value))
+        code = _task_code(task, self._digester)
         task_names = set(self._digester.main_names)
         if not _is_plain(data):
             self._digester.digest(data)  # for the classes and functions in it
         self._digester.digest(self._in_inputs)
         self._require_guard()
-        reached = Globals(self._script, self._digester, lambda value: self._why_unsendable(value) is None)
-        reached.follow(task_names)
-        self._code |= reached.code
+        script, package = self._script, self._main.get("__package__")
+        if script:
+            self._digester.modules |= syntax.modules_imported(script.replayed, package)
+        root = project_root(os.path.dirname(script.file) if script else os.getcwd())
+        reader = self._read_modules(task, task_names, finder, root)
+        reached = self._follow(self._digester, task_names)
         self._values = reached.rebound | reached.changed
         self._require_importable(finder)
 
-        package = self._main.get("__package__")
-        if self._script:
-            self._digester.modules |= syntax.modules_imported(self._script.replayed, package)
-        source = self._script.source if self._script else None
-        main = MainModule(source, self._file(), package, self._notebook_cells(), reached.pinned)
-        overlay = Overlay(reached.rebound, reached.changed, reached.class_attributes, self._submodules())
-        self._code |= finder.project_code([*self._digester.modules, *overlay.submodules])
+        main = MainModule(
+            script.source if script else None, self._file(), package, self._notebook_cells(), reached.pinned
+        )
+        overlay = Overlay(reached.rebound, reached.changed, {}, self._submodules())
+        code |= reached.code
+        modules = finder.project_code([*self._digester.modules, *overlay.submodules])
+        if not self._digester.is_portable:
+            portable = self._portable_code(task, task_names, modules, root)
+            code = {label: replace(part, portable=portable.get(label, part).digest) for label, part in code.items()}
+        if script:
+            code |= script.parts_if_run()
+            reader.read_script(self._left_to_settings(script, reached), bindings_of(script.source))
         return Packed(
             self._dump("The task", main, overlay, task),
             self.pack_data(data) if with_data else None,
-            self._code,
-            self._script,
+            code | modules,
+            script,
+            reader.packed(self._digester.words),
         )
+
+    def _follow(self, digester: Digester, task_names: set[str]) -> Globals:
+        reached = Globals(self._script, digester, lambda value: self._why_unsendable(value) is None)
+        reached.follow(task_names)
+        return reached
+
+    def _read_modules(self, task: Any, task_names: set[str], finder: ModuleFinder, root: str) -> SettingsReader:
+        script, touched = self._script, set()
+        if script:
+            parent_only = script.parent_only(task_names, calling_functions())
+            script.warn_of_lost_settings(parent_only)
+            touched = script.words(parent_only)
+        bindings = bindings_of(script.source) if script else None
+        reader = SettingsReader(self._pickled, Digester(self.is_replayed, root), bindings, touched)
+        named = [task.partition(":")[0]] if isinstance(task, str) else []
+        labels = finder.project_code([*self._digester.modules, *named])
+        reader.read_modules([label.partition(" ")[2] for label in labels])
+        for value in reader.evident_values:
+            if callable(value):
+                self._digester.digest(value)  # a function of the script needs its globals, as the task does
+        return reader
+
+    def _left_to_settings(self, script: Script, reached: Globals) -> dict[str, Any]:
+        """The script's classes, and the globals that its definitions read but that are not sent whole."""
+        sent = {*self._values, *(name for values in reached.pinned.values() for name in values)}
+        names = (script.names_read(script.replayed) | script.definitions | reached.followed) - sent
+        return {
+            name: value
+            for name, value in self._main.items()
+            if name in names and not _is_plain_in(reached, name, value)
+        }
+
+    def _portable_code(self, task: Any, task_names: set[str], modules: Code, root: str) -> Code:
+        """The same parts once more. The first digests stay as they are, since older run folders hold those."""
+        unread = RUN_OPTIONS | (self._script.options_given() if self._script else set())
+        unread -= self._digester.words
+        for code in self._digester.main_code:
+            unread -= {name for inner in nested_code(code) for name in words_in(inner)}
+        for part in modules.values():
+            with contextlib.suppress(OSError):
+                unread -= bindings_of(Path(str(part.path)).read_bytes()).attributes
+        digester = Digester(self.is_replayed, root, unread)
+        code = _task_code(task, digester)
+        digester.main_names |= self._digester.main_names
+        return code | self._follow(digester, task_names).code
+
+    def _pickled(self, value: Any) -> bytes:
+        if type(value) in (type(None), bool, int, float):
+            return pickle.dumps(value)
+        buffer = io.BytesIO()
+        _Pickler(buffer, self).dump(value)
+        return buffer.getvalue()
 
     def pack_data(self, data: Any) -> mapped.Chunks | None:
         buffers = mapped.Buffers()
@@ -184,9 +249,7 @@ class Packer:
 
     def _submodules(self) -> list[str]:
         """`import a.b` under the guard binds only `a`, so a trial would lack `a.b`."""
-        attributes = {
-            name for code in self._digester.main_code for one in syntax.nested_code(code) for name in one.co_names
-        }
+        attributes = {name for code in self._digester.main_code for one in nested_code(code) for name in one.co_names}
         queue = [value.__name__ for value in self._values.values() if isinstance(value, types.ModuleType)]
         found: list[str] = []
         while queue:
@@ -235,6 +298,19 @@ class Packer:
             f"{subject} cannot be sent to a new process, because {culprit} cannot be pickled: {error}. "
             "Create locks, open files, connections and generators inside the task."
         )
+
+
+def _is_plain_in(reached: Globals, name: str, value: Any) -> bool:
+    """Whether `Globals` has seen this simple value, and left it to each trial to make."""
+    return name in reached.followed and isinstance(value, (str, int, float, tuple, PurePath))
+
+
+def _task_code(task: Any, digester: Digester) -> Code:
+    code = {"task": CodePart(digester.digest(task))}
+    for name, value in captured_by(task).items():
+        if digester.digest(value) != code["task"].digest:
+            code[f"captured value {name}"] = CodePart(digester.digest(value))
+    return code
 
 
 def _is_plain(data: Any) -> bool:

@@ -19,11 +19,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from foldrunner.capture import syntax
+from foldrunner.capture.bindings import words_of
+from foldrunner.capture.digest import Digester
+from foldrunner.capture.variables import RUN_OPTIONS
+from foldrunner.errors import warn
+from foldrunner.store.records import Code, CodePart
+from foldrunner.system.processes import own_start_time
 from foldrunner.system.project import is_project_file
 from foldrunner.worker.payload import is_guard
+from foldrunner.worker.switches import SWITCHES
 
-_TORCH_SETTERS = ("set_", "use_deterministic")
-_SETTERS_OF_ANY_MODULE = ("set_start_method", "basicConfig")
+OF_THE_SCRIPT = " of the script"
+_PLAIN_BASES = {"dataclass", "dataclasses", "enum", "Enum", "IntEnum", "Exception", "NamedTuple", "TypedDict", "typing"}
 
 
 class Script:
@@ -51,6 +58,7 @@ class Script:
         self._makers: dict[str, list[ast.stmt]] = defaultdict(list)
         self.settings: list[ast.stmt] = []
         self._sort_replayed()
+        self._read_by = functools.cache(lambda name: self.names_read(self._makers.get(name, [])))
         self._rebound = {name for statement in self.guarded for name in syntax.bound_names(statement)}
         self._rebound |= syntax.declared_global(tree)
 
@@ -118,16 +126,65 @@ class Script:
             for inner in statement.body if isinstance(statement, ast.FunctionDef) else [statement]:
                 yield from syntax.effects(inner)
 
-    def is_lost_setting(self, effect: ast.expr) -> bool:
-        """Whether it changes a module's state, which no trial will see if only the parent runs it."""
-        root = syntax.root_name(effect) or ""
-        module = getattr(sys.modules["__main__"], root, None)
-        if root not in self.imported or not isinstance(module, types.ModuleType) or module in (sys, os):
-            return False
-        if not isinstance(effect, ast.Call):
-            return not module.__name__.startswith("matplotlib")
-        function = getattr(effect.func, "attr", "")
-        return function in _SETTERS_OF_ANY_MODULE or (root == "torch" and function.startswith(_TORCH_SETTERS))
+    def warn_of_lost_settings(self, parent_only: Iterable[ast.stmt]) -> None:
+        """A library's state is sent only as far as `SWITCHES` knows it."""
+        sent = {name.rpartition(".")[2] for name in SWITCHES} | {"allow_tf32", "set_detect_anomaly"}
+        for effect in self.effects(parent_only):
+            root = syntax.root_name(effect) or ""
+            module = getattr(sys.modules["__main__"], root, None)
+            if root not in self.imported or not isinstance(module, types.ModuleType) or module in (sys, os):
+                continue
+            name = getattr(getattr(effect, "func", effect), "attr", "")
+            if (
+                name in sent
+                or module.__name__.startswith("matplotlib")
+                or is_project_file(vars(module).get("__file__"))
+            ):
+                continue
+            is_setter = name == "basicConfig" or (root in ("torch", "sklearn") and name.startswith("set_"))
+            if is_setter or not isinstance(effect, ast.Call):
+                warn(
+                    f"{self.file}, line {effect.lineno}: {ast.unparse(effect)} is set in the parent only. "
+                    "For trials to have it, move it to the script's top level or into the task."
+                )
+
+    def parts_if_run(self) -> Code:
+        """Each function and class with all that it is made from. A registry or getattr may lead a trial to any."""
+        code = {}
+        for node in self.replayed:
+            if isinstance(node, syntax.Definition):
+                names = sorted({node.name} | self.names_behind(node.name))
+                digest = syntax.syntax_digest(
+                    maker
+                    for name in names
+                    for maker in self._makers.get(name, ())
+                    if not isinstance(maker, (ast.Import, ast.ImportFrom))
+                )
+                kind = "class" if isinstance(node, ast.ClassDef) else "function"
+                pieces = {"": digest} if _is_used_without_running(node) else None
+                code[f"{kind} {node.name}{OF_THE_SCRIPT}"] = CodePart(digest, pieces=pieces, if_run=True)
+        return code
+
+    def names_behind(self, name: str) -> set[str]:
+        """Unlike `words_behind`, only the globals: not attributes and locals that share a name with one."""
+        names, fresh = set[str](), {name}
+        while fresh:
+            fresh = {read for one in fresh for read in self._read_by(one)} - names
+            names |= fresh
+        return names
+
+    def options_given(self) -> set[str]:
+        """The attributes that its calls pass as options which may change, as in `n_jobs=args.workers`."""
+        calls = [node for statement in (*self.replayed, *self.guarded) for node in ast.walk(statement)]
+        keywords = [one for node in calls if syntax.is_run_folds_call(node) for one in getattr(node, "keywords", ())]
+        return {word for keyword in keywords if keyword.arg in RUN_OPTIONS for word in words_of(keyword.value)}
+
+
+def _is_used_without_running(node: ast.stmt) -> bool:
+    """A class that is only settings, and that a decorator or a base class may have registered."""
+    if not isinstance(node, ast.ClassDef) or any(isinstance(one, ast.FunctionDef) for one in node.body):
+        return False
+    return any(syntax.root_name(one) not in _PLAIN_BASES for one in (*node.decorator_list, *node.bases))
 
 
 def _star_imported(statement: ast.stmt) -> set[str]:
@@ -178,22 +235,39 @@ def _read(file: str, main_identity: int) -> Script | None:
     try:
         with tokenize.open(file) as text, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return Script(file, text.read())
+            script = Script(file, text.read())
+            on_disk = compile(script.source, file, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return None
+    running = _top_level_frame()
+    if (
+        running
+        and os.path.getctime(file) > own_start_time() - 1
+        and _instructions(running.f_code) != _instructions(on_disk)
+    ):
+        warn(f"{file} was edited after this program started. Trials run it as it is now: start it again to be sure.")
+    return script
+
+
+def _instructions(code: types.CodeType) -> str:
+    return Digester().digest(code)
 
 
 def calling_line() -> int | None:
     """The script's top-level line that the main thread is on; `None` once the script has run to its end."""
+    frame = _top_level_frame()
+    return frame.f_lineno if frame else None
+
+
+def _top_level_frame() -> types.FrameType | None:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    main = sys.modules["__main__"]
-    line = None
+    main, found = sys.modules["__main__"], None
     while frame is not None:
         code = frame.f_code
         if frame.f_globals is vars(main) and code.co_name == "<module>" and not code.co_filename.startswith("<"):
-            line = frame.f_lineno
+            found = frame
         frame = frame.f_back
-    return line
+    return found
 
 
 def calling_functions() -> set[str]:

@@ -6,39 +6,45 @@ Their digests tell a resume whether the code has changed. An import would run th
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import hashlib
+import os
+import struct
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
 
 from foldrunner.capture import syntax
 from foldrunner.store.records import Code, CodePart
-from foldrunner.system.project import is_project_file, stamp
+from foldrunner.system.processes import own_start_time
+from foldrunner.system.project import is_project_file
 from foldrunner.worker.payload import is_guard
 
 _MODULE = "module "
+COMMENTED = (".sh", ".bash", ".yaml", ".yml", ".toml", ".r", ".R", ".jl")  # a new line that starts with # is no change
 
 
 def module_label(name: str) -> str:
     return _MODULE + name
 
 
-def parse(path: str) -> ast.Module:
+def parse(path: str, content: bytes | None = None) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return ast.parse(Path(path).read_bytes(), path)
+        return ast.parse(Path(path).read_bytes() if content is None else content, path)
 
 
-def _statements(label: str, path: str) -> list[ast.stmt]:
+def _statements(label: str, tree: ast.Module) -> list[ast.stmt]:
     """An imported module's `__main__` block never runs."""
-    body = parse(path).body
     if not label.startswith(_MODULE):
-        return body
+        return tree.body
     statements = []
-    for node in body:
+    for node in tree.body:
         if isinstance(node, ast.If) and is_guard(node):
             statements += node.orelse
         else:
@@ -46,39 +52,66 @@ def _statements(label: str, path: str) -> list[ast.stmt]:
     return statements
 
 
-_digests: dict[tuple[str, str, tuple[int, ...] | None], str] = {}
-
-
-def file_part(label: str, path: str, as_of: Sequence[int] | None = None) -> CodePart:
-    """The file as it is now, or as it was when it had the stamp `as_of`, if this process saw it then."""
-    now = stamp(path)
-    wanted = tuple(as_of) if as_of else now
-    key = (label, path, wanted)
-    if key not in _digests:
-        _digests[key] = _file_digest(label, path) if wanted == now else syntax.short_hash("replaced", str(as_of))
-    return CodePart(_digests[key], path)
-
-
-def _file_digest(label: str, path: str) -> str:
+def file_part(label: str, path: str) -> CodePart:
     try:
-        content = Path(path).read_bytes()
+        return content_part(label, path, Path(path).read_bytes())
     except OSError:
-        return "missing"
+        return CodePart("missing", path)
+
+
+@functools.lru_cache(maxsize=4096)
+def content_part(label: str, path: str, content: bytes) -> CodePart:
     if path.endswith(".py"):
         try:
-            return syntax.syntax_digest(_statements(label, path))
+            statements = _statements(label, parse(path, content))
+            return CodePart(syntax.syntax_digest(statements), path, pieces=_pieces(statements))
         except (SyntaxError, ValueError, RecursionError):
             pass  # a command may be run by another version of Python
-    elif path.endswith((".sh", ".bash", ".yaml", ".yml", ".toml", ".r", ".R", ".jl")):
-        # In these languages # starts a comment, and a new comment is no change of code.
+    return CodePart(text_digest(path, content), path)
+
+
+def _pieces(statements: list[ast.stmt]) -> dict[str, str]:
+    """A function stands apart if nothing but running it can matter. A decorator may register it, for one."""
+    bound = Counter(name for statement in statements for name in syntax.bound_names(statement))
+    pieces, rest = {}, []
+    for node in statements:
+        is_plain = isinstance(node, ast.FunctionDef) and not node.decorator_list and not node.name.startswith("__")
+        name = getattr(node, "name", "")
+        if is_plain and bound[name] == 1 and "*" not in bound and not hasattr(builtins, name):  # it hides no other
+            pieces[name] = syntax.syntax_digest([node])
+        else:
+            rest.append(node)
+    return pieces | {"": syntax.syntax_digest(rest)}
+
+
+def text_digest(path: str, content: bytes) -> str:
+    if path.endswith(COMMENTED):
         content = b"\n".join(
             line for line in content.splitlines() if line.strip() and not line.lstrip().startswith(b"#")
         )
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def refreshed(code: Code) -> Code:
-    return {label: file_part(label, part.path) if part.path else part for label, part in code.items()}
+_imported: dict[str, tuple[object, str | None]] = {}  # by module: its spec, and the digest of the text that it ran
+
+
+def is_edited_since_import(name: str, module: ModuleType) -> bool:
+    """A reload gives a module a new spec. When one is first seen, its .pyc tells which text was imported."""
+    now = file_part(module_label(name), str(module.__file__)).digest
+    if name not in _imported or _imported[name][0] is not module.__spec__:
+        _imported[name] = (module.__spec__, None if _has_older_bytecode(module) else now)
+    return _imported[name][1] != now
+
+
+def _has_older_bytecode(module: ModuleType) -> bool:
+    try:
+        with open(vars(module)["__cached__"], "rb") as file:
+            _, flags, time, size = struct.unpack("<4I", file.read(16))
+        status = os.stat(str(module.__file__))
+    except (OSError, KeyError, TypeError, struct.error):
+        return False
+    is_younger = status.st_ctime > own_start_time() and not sys.dont_write_bytecode
+    return is_younger and not flags and (time, size) != (int(status.st_mtime), status.st_size)
 
 
 class ModuleFinder:
@@ -126,6 +159,6 @@ class ModuleFinder:
 
 def imports_of(label: str, path: str, package: str | None = None) -> set[str]:
     try:
-        return syntax.modules_imported(_statements(label, path), package)
+        return syntax.modules_imported(_statements(label, parse(path)), package)
     except (OSError, SyntaxError, ValueError):
         return set()

@@ -12,6 +12,8 @@ import itertools
 import types
 from collections.abc import Iterable, Iterator
 
+from foldrunner.worker.hooks.calls import nested_code
+
 Definition = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _OWN_SCOPE = (*Definition, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -48,7 +50,7 @@ def _outline(node: object) -> Iterator[str]:
         yield "end"
 
 
-def syntax_digest(statements: Iterable[ast.stmt]) -> str:
+def syntax_digest(statements: Iterable[ast.AST]) -> str:
     return short_hash(*_outline(list(statements)))
 
 
@@ -92,13 +94,6 @@ def effects(statement: ast.AST) -> Iterator[ast.expr]:
             yield node.value
         elif isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store):
             yield node
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
 
 
 def globals_read(code: types.CodeType) -> set[str]:

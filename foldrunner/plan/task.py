@@ -18,6 +18,7 @@ from foldrunner.capture import sources, syntax
 from foldrunner.capture.libraries import libraries_of
 from foldrunner.capture.packing import Packer
 from foldrunner.capture.script import main_script
+from foldrunner.capture.settings import PackedSettings
 from foldrunner.errors import TaskError, suggest, warn
 from foldrunner.plan import command
 from foldrunner.plan.command import Command
@@ -32,6 +33,7 @@ class PlannedTask:
     code: Code
     payload: bytes | None
     data_payload: Chunks | None
+    settings: PackedSettings | None = None
 
 
 def plan_task(
@@ -58,9 +60,9 @@ def plan_task(
         place["script"] = {packed.script.file: packed.script.digest}
     if isinstance(task, str):
         code = packed.code | finder.project_code([task.partition(":")[0]])
-        return PlannedTask(TaskSpec("name", task, **place), code, packed.task, packed.data)
+        return PlannedTask(TaskSpec("name", task, **place), code, packed.task, packed.data, packed.settings)
     name = getattr(task, "__qualname__", type(task).__name__)
-    return PlannedTask(TaskSpec("callable", name, **place), packed.code, packed.task, packed.data)
+    return PlannedTask(TaskSpec("callable", name, **place), packed.code, packed.task, packed.data, packed.settings)
 
 
 def plan_prepare(prepare: Any, data: Any) -> PlannedTask:

@@ -18,6 +18,7 @@ def _lines(items: Sequence[str]) -> str:
 
 
 def unfinished(states: Sequence[TrialState]) -> str:
+    states = [state.replacement or state for state in states]
     missing = sorted((state for state in states if state.status != "done"), key=lambda s: s.status not in FAILED)
     lines = []
     for state in missing:
@@ -54,7 +55,9 @@ def _metrics_lacking(view: RunView) -> Iterator[str]:
 
 def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     if of_unfinished and not view.ok:
-        yield f"Means leave out trials. {unfinished(view.requested)}"
+        has_gaps = any(state.status != "done" for state in view.requested)
+        headline = "Means leave out trials." if has_gaps else "Earlier results stand until their reruns are done."
+        yield f"{headline} {unfinished(view.requested)}"
     done = [state for states in view.done.values() for state in states]
     not_finite = list(_metrics_not_finite(done))
     if not_finite:
@@ -78,5 +81,12 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     changed = [f"{state.trial.describe()}: {state.result.overrides}" for state in done if state.result.overrides]
     if changed:
         yield f"Some trials ran out of memory and finished with other parameters:{_lines(changed)}"
+    other_inputs = [view.manifest.other_inputs.get(state.result.inputs or "", ()) for state in done]
+    if any(other_inputs):
+        labels = list(dict.fromkeys(label for one in other_inputs for label in one))
+        yield (
+            f"The inputs of {sum(map(bool, other_inputs)):,} of {len(done):,} done trials have changed since they "
+            f"ran. To train those again, pass {spell('on_change', 'rerun')}. Changed:{_lines(labels)}"
+        )
     if view.mixed:
         yield f"These configs are mixed, from differing code or parameters: {listing(sorted(view.mixed))}."

@@ -10,14 +10,14 @@ from foldrunner.errors import ArgumentError, suggest
 from foldrunner.results.labels import Labels
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Config, changed_parts
-from foldrunner.store.states import TrialState, read_states
+from foldrunner.store.states import TrialState, read_states, with_standing_result
 
 
 class RunView:
     def __init__(self, folder: RunFolder, *, as_writer: bool = False) -> None:
         self.folder = folder
         self.manifest = folder.manifest()
-        self.states = read_states(folder, self.manifest, as_writer=as_writer)
+        self.states = list(map(with_standing_result, read_states(folder, self.manifest, as_writer=as_writer)))
         self.requested = [state for state in self.states if state.trial.config.requested]
         self.done: dict[str, list[TrialState]] = defaultdict(list)  # by config
         self.by_config: dict[str, list[TrialState]] = {}  # configs need not have the same splits
@@ -29,7 +29,7 @@ class RunView:
 
     @property
     def ok(self) -> bool:
-        return all(state.status == "done" for state in self.requested)
+        return all(state.status == "done" and not state.replacement for state in self.requested)
 
     def params(self, config: Config) -> dict[str, Any]:
         """Those that all its done trials really used, or else those asked for."""
@@ -80,8 +80,10 @@ class RunView:
         mixed = set()
         for config, states in self.done.items():
             codes = [self.folder.code(name) for name in {state.result.code for state in states}]
-            if any(changed_parts(code, other) for code in codes for other in (current, *codes)):
+            if any(changed_parts(code, other | current) for code in codes for other in codes):
                 mixed.add(config)
             if any(state.params != states[0].params or state.input_changed for state in states):
+                mixed.add(config)
+            if any(state.result.inputs in self.manifest.other_inputs for state in states):
                 mixed.add(config)
         return mixed

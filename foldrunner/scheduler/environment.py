@@ -40,9 +40,7 @@ def attempt_variables(attempt: Path, port: int) -> dict[str, str]:
     return {ATTEMPT_VARIABLE: str(attempt), "MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}  # PET: torchrun
 
 
-def base_environment(
-    inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str], is_command: bool
-) -> dict[str, str]:
+def base_environment(inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str]) -> dict[str, str]:
     environment = {
         "PYTHONUNBUFFERED": "1",  # so that the log is whole after a crash
         "PYTHONHASHSEED": "0",  # so that the order of a set is the same in every attempt
@@ -52,8 +50,7 @@ def base_environment(
     }
     if "CUDA_VISIBLE_DEVICES" in inherited:
         environment[PARENT_CARDS_VARIABLE] = inherited["CUDA_VISIBLE_DEVICES"]
-    if cards or is_command:
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited.get("PYTHONPATH")]))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited.get("PYTHONPATH")]))
     if len(cards) > 1:
         environment["MASTER_ADDR"] = "127.0.0.1"
         environment.pop("SLURM_JOB_ID", None)  # with it, Ignite looks for the rank variables that were dropped

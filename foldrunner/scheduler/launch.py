@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from foldrunner.capture import sources
+from foldrunner.capture.usage import UsageRecords
 from foldrunner.errors import listing
 from foldrunner.options.run_options import Options
 from foldrunner.plan.command import substitute
@@ -20,9 +21,12 @@ from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.process_pool import ProcessPool, Setting
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
+from foldrunner.scheduler.stored_scripts import with_stored_script
+from foldrunner.store.attempts import TrialFolder
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import AttemptSpec, Code, CodePart, Manifest, Result, TaskSpec, changed_parts
+from foldrunner.store.records import AttemptSpec, Manifest, Result, TaskSpec, changed_parts
 from foldrunner.store.timeline import Timeline
+from foldrunner.store.usage import Journal
 from foldrunner.system.host_memory import available_bytes
 from foldrunner.system.locks import FileLock
 
@@ -37,9 +41,14 @@ class Launcher:
     processes: ProcessPool
     inherited: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
+    @functools.cached_property
+    def _records(self) -> UsageRecords:
+        return UsageRecords(self.folder)
+
     def setting(self, job: Job, cards: Sequence[str], threads: Mapping[str, str]) -> Setting:
-        task = self.task(job)
-        return self.processes.setting(task, base_environment(self.inherited, cards, threads, task.kind == "command"))
+        snapshot = self.manifest.snapshot
+        stored = self._records.stored_call(snapshot).call.variables if snapshot else {}
+        return self.processes.setting(self.task(job), base_environment(self.inherited | stored, cards, threads))
 
     def is_ready(self, job: Job, setting: Setting) -> bool:
         # A fork server would take as long to start as the one process that prepare needs.
@@ -50,12 +59,7 @@ class Launcher:
 
     def start(self, job: Job, grant: Grant | None, port: int, setting: Setting) -> Attempt:
         trial = self.folder.trial(job.trial.id)
-        if job.attempt > 1:
-            earlier = trial.attempt(job.attempt - 1)
-            if job.start_empty:
-                trial.set_aside(trial.work, earlier)
-            elif self.manifest.task.kind == "command":  # its metrics.json would pass for this attempt's
-                trial.set_aside(trial.metrics_file, earlier)
+        builds_on = self._make_way(job, trial)
         budget = grant.budget if grant else None
         timeline = Timeline(
             gpu_budget=budget,
@@ -70,7 +74,7 @@ class Launcher:
             number=job.attempt,
             task=self.task(job),
             data_payload=self.manifest.data.payload if self.manifest.data else None,
-            code=self._code(job),
+            code=(job.trial.is_prepare and self.manifest.prepare_code) or self.manifest.code,
             writer=self.writer,
             started=time.time(),
             host=socket.gethostname(),
@@ -80,46 +84,52 @@ class Launcher:
             allocator_cap=timeline.allocator_cap,
             overrides=job.overrides,
             restart_limits=_restart_limits(timeline, grant) if self.options.restarts else {},
+            snapshot=self.manifest.snapshot,
+            builds_on=builds_on,
         )
         folder = trial.attempt(job.attempt)
         folder.create(spec)
         own, lock = attempt_variables(folder.path, port), self.lock.descriptor
         if spec.task.kind == "command":
-            tree = self.processes.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
+            argv = self._argv(job)
+            if spec.snapshot:
+                argv = with_stored_script(argv, setting.cwd, self._records.stored_call(spec.snapshot).snapshot, folder)
+            tree = self.processes.start_command(argv, setting.cwd, dict(setting.env) | own, folder, lock)
         else:
             tree = self.processes.start(setting, own, folder, lock)
         return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant)
 
+    def _make_way(self, job: Job, trial: TrialFolder) -> int | None:
+        """Puts in `trial.dir` what the attempt is to find. Gives the number of the attempt that left it."""
+        if job.attempt == 1:
+            return None
+        earlier = trial.attempt(job.attempt - 1)
+        if job.start_empty:
+            trial.set_aside(trial.work, earlier)
+        if job.restores:
+            earlier = trial.attempt(job.restores)
+            trial.bring_back(earlier)
+        if self.manifest.task.kind == "command":  # its metrics.json would pass for this attempt's
+            trial.set_aside(trial.metrics_file, earlier)
+        return earlier.number if trial.has_files and not job.trial.is_prepare else None
+
     def record(self, attempt: Attempt, result: Result, notify: Notify) -> Result:
-        result = replace(result, imported=attempt.folder.imported() | result.imported)
-        code = code_that_ran(self.folder.code(attempt.spec.code), result)
-        edited = changed_parts(code, self.folder.code(self.manifest.code))
-        if edited and not attempt.job.inherits:
+        result = replace(result, code=attempt.spec.code)
+        with contextlib.suppress(OSError):
+            result = self._records.complete(attempt.folder, attempt.spec, result)
+        edited = changed_parts(self.folder.code(result.code), self.folder.code(self.manifest.code))
+        if edited and not attempt.spec.builds_on:
             notify(
                 "edited",
                 f"Edited since the run began: {listing(edited)}. Configs that ran the new code are marked mixed.",
             )
-        result = replace(result, code=attempt.spec.code, imported={})
-        with contextlib.suppress(OSError):
-            result = replace(result, code=self.folder.write_code(code))
         try:
             attempt.folder.write_result(result)
+            if result.inputs:
+                Journal(attempt.folder).remove()
         except OSError as error:  # what the worker wrote is still there
             notify("cannot record", f"The result of {attempt.job.trial.id} could not be completed: {error}.")
         return result
-
-    def _code(self, job: Job) -> str:
-        code = sources.refreshed(
-            self.folder.code(self.manifest.prepare_code if job.trial.is_prepare else self.manifest.code)
-        )
-        if job.inherits:
-            older = self.folder.code(job.inherits)
-            # Begun by one version and finished by another, so equal to neither.
-            code |= {
-                label: CodePart(f"{older[label].digest[:16]}+", older[label].path)
-                for label in changed_parts(older, code)
-            }
-        return self.folder.write_code(code)
 
     def _argv(self, job: Job) -> list[str]:
         task, split, data = self.task(job), job.trial.split, self.manifest.data
@@ -145,13 +155,3 @@ def _restart_limits(timeline: Timeline, grant: Grant | None) -> dict[str, int]:
     if ram := timeline.ram_budget or timeline.ram_capacity:
         limits["ram"] = ram
     return limits
-
-
-def code_that_ran(planned: Code, result: Result) -> Code:
-    """With each project module as it was when the attempt imported it, including those only found by then."""
-    code = dict(planned)
-    for name, (path, *stamp) in result.imported.items():
-        label = sources.module_label(name)
-        if label in planned or os.path.exists(path):  # libraries generate modules in temporary folders
-            code[label] = sources.file_part(label, path, stamp)
-    return code

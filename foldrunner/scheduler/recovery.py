@@ -20,7 +20,7 @@ class Job:
     attempt: int = 1
     failures: int = 0
     start_empty: bool = False  # set aside what earlier attempts left in trial.dir
-    inherits: str | None = None  # the code of an earlier attempt whose files this one may build on
+    restores: int | None = None  # with `start_empty`: an attempt whose files, set aside earlier, come back
     overrides: dict[str, Any] = field(default_factory=dict)  # the steps of on_oom taken so far
     diagnosis: str | None = None  # of the earlier attempt that ran short of memory
 
@@ -53,15 +53,14 @@ def sequel(job: Job, result: Result, checkpoints: CheckpointState, options: Opti
 
 
 def next_job(job: Job, result: Result, checkpoints: CheckpointState, options: Options) -> Job | None:
-    inherits = result.code if checkpoints.resumable else job.inherits
-    again = replace(job, attempt=job.attempt + 1, start_empty=False, inherits=inherits)
+    again = replace(job, attempt=job.attempt + 1, start_empty=False, restores=None)
     if result.sequel == "more room":
-        return replace(again, start_empty=True, inherits=None) if result.allocator_ooms else again
+        return replace(again, start_empty=True) if result.allocator_ooms else again
     if result.sequel == "restart":
         return replace(again, diagnosis=result.diagnosis)
     if result.sequel == "on_oom":
         overrides = next_overrides(job, options.on_oom) or {}
-        return replace(again, start_empty=True, inherits=None, overrides=overrides, diagnosis=result.diagnosis)
+        return replace(again, start_empty=True, overrides=overrides, diagnosis=result.diagnosis)
     if result.status in FAILED and job.failures < options.retries:
         return replace(again, failures=job.failures + 1)
     return None

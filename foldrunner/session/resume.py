@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from foldrunner.capture import sources
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.executors.base import Work
 from foldrunner.options.run_options import Policy
@@ -14,9 +13,10 @@ from foldrunner.options.units import plural
 from foldrunner.plan.command import PATTERNS_LABEL
 from foldrunner.scheduler.recovery import Job
 from foldrunner.session.rereading import refuse_vain_correction, reread
+from foldrunner.session.this_call import ThisCall
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED, PREPARE, Code, Config, Manifest, changed_parts
-from foldrunner.store.states import TrialState, read_states
+from foldrunner.store.records import FAILED, PREPARE, Code, Config, Manifest, TrialRef, changed_parts
+from foldrunner.store.states import TrialState, earlier_states, read_states
 
 Changes = dict[str | None, list[str]]  # by the name of the code that an attempt ran: the parts that differ now
 
@@ -29,14 +29,27 @@ class _Sorted:
     kept: list[TrialState] = field(default_factory=list)
     stale: list[list[str]] = field(default_factory=list)
     replaced: list[list[str]] = field(default_factory=list)
+    set_aside: list[list[str]] = field(default_factory=list)  # the same for each unfinished one that loses its files
+    standing: list[tuple[TrialState, int]] = field(default_factory=list)
 
 
 class WorkFinder:
     """Compares what is asked for, `new` with its code, with the folder and its manifest `old`."""
 
     def __init__(
-        self, folder: RunFolder, old: Manifest | None, new: Manifest, code: Code, prepare_code: Code, policy: Policy
+        self,
+        folder: RunFolder,
+        old: Manifest | None,
+        new: Manifest,
+        code: Code,
+        prepare_code: Code,
+        policy: Policy,
+        call: ThisCall,
     ) -> None:
+        self._call = call
+        self._under_way = False  # earlier batches of the call have started trials
+        self._changes: Changes = {}
+        self._other_inputs: dict[str, list[str]] = {}
         self._folder, self._old, self._new = folder, old, new
         self._code, self._prepare_code, self._policy = code, prepare_code, policy
         self._old_configs = old.configs if old else []
@@ -48,30 +61,57 @@ class WorkFinder:
         inputs = {config.id: config.inputs for config in self._new.configs}
         earlier = [_as_of_an_earlier_call(config, inputs.get(config.id)) for config in self._old_configs]
         manifest = replace(self._new, configs=_merged(earlier, self._new.configs))
-        states = read_states(self._folder, manifest, as_writer=True)
-        with_results = {state.trial.config.id for state in states if state.status == "done"}
+        states = self._states(manifest)
+        with_results = {state.trial.config.id for state in states if _has_a_result(state)}
         configs = [config for config in manifest.configs if config.requested or config.id in with_results]
         return self._work(replace(manifest, configs=configs), states, [], renews_prepare=self._policy.rerun == "all")
 
-    def to_extend_a_call(self) -> Work:
+    def to_extend_a_call(self, call_has_jobs: bool) -> Work:
         """Examines the new trials alone, as the call has dealt with the others."""
+        self._under_way = call_has_jobs
         manifest = replace(self._new, configs=_merged(self._old_configs, self._new.configs))
         asked = [trial for trial in manifest.trials() if trial.id in self._asked]
-        states = read_states(self._folder, manifest, as_writer=True, only=asked)
+        states = self._states(manifest, asked)
         return self._work(manifest, states, [self._old.code] if self._old else [], renews_prepare=False)
 
+    def _states(self, manifest: Manifest, only: Sequence[TrialRef] | None = None) -> list[TrialState]:
+        states = read_states(self._folder, manifest, as_writer=True, only=only, last_attempts=True)
+        for index, state in enumerate(states):
+            # The parent of such an attempt was killed. What it used is still in its journal.
+            is_open = not state.result.inputs and state.status not in ("running", "pending")
+            settled = self._call.records.settle(state.latest) if state.latest and is_open else None
+            if settled and settled.inputs:
+                states[index] = replace(state, result=replace(state.result, code=settled.code, inputs=settled.inputs))
+        return states
+
     def _work(self, manifest: Manifest, states: list[TrialState], codes: list[str], renews_prepare: bool) -> Work:
-        codes_that_ran = {state.result.code for state in states if state.latest}
-        current = _with_imported(self._folder, self._code, [*codes, *codes_that_ran])
-        changes = {name: changed_parts(self._folder.code(name), current) for name in codes_that_ran}
-        reread_states = self._reread_logs(states, changes)
-        trials = self._sort(states, reread_states, changes)
+        results = [one.result for state in states if state.latest for one in (state, *earlier_states(state))]
+        codes_that_ran = {result.code for result in results}
+        current = self._with_observed(self._code, [*codes, *codes_that_ran])
+        self._changes = {name: changed_parts(self._folder.code(name), current) for name in codes_that_ran}
+        self._other_inputs = self._call.changed_inputs(result.inputs for result in results)
+        reread_states = self._reread_logs(states, self._changes)
+        trials = self._sort(states, reread_states)
         self._refuse_stale(trials.stale)
         prepare = self._prepare_job(manifest, renews_prepare) if trials.jobs and manifest.prepare else None
-        note = self._note(len(reread_states), trials.replaced)
+        known = self._old.other_inputs if self._old and codes else {}  # from the earlier batches of this call
         return Work(
-            manifest, current, self._prepare_code, trials.jobs, trials.kept, prepare, note, list(reread_states.values())
+            replace(manifest, other_inputs=known | self._other_inputs),
+            current,
+            self._prepare_code,
+            trials.jobs,
+            trials.kept,
+            prepare,
+            self._note(len(reread_states), trials.replaced),
+            list(reread_states.values()),
+            trials.standing,
+            _notice_of(trials.set_aside),
         )
+
+    def _with_observed(self, code: Code, names: Iterable[str | None]) -> Code:
+        """Files that attempts reached by a computed name or path are known only from their records."""
+        observed = {label: part for name in names for label, part in self._folder.code(name).items() if part.path}
+        return self._call.code.refreshed({label: observed[label] for label in observed.keys() - code.keys()}) | code
 
     def _refuse_unknown_reruns(self) -> None:
         if not isinstance(self._policy.rerun, frozenset):
@@ -94,26 +134,60 @@ class WorkFinder:
             refuse_vain_correction(tried)
         return {state.trial.id: state for _, state in tried if state.status == "done"}
 
-    def _sort(self, states: Sequence[TrialState], reread_states: dict[str, TrialState], changes: Changes) -> _Sorted:
+    def _sort(self, states: Sequence[TrialState], reread_states: dict[str, TrialState]) -> _Sorted:
         trials = _Sorted()
-        for state in states:
-            is_asked = state.trial.id in self._asked
+        for last in states:
+            is_asked = last.trial.id in self._asked
+            state = last if last.trial.id in reread_states else self._best_fitting(last)
+            if last.attempts > 1:
+                trials.standing.append((last, state.attempts if state.status == "done" else last.attempts))
             if state.trial.id in reread_states:
                 if is_asked:
                     trials.kept.append(reread_states[state.trial.id])
                 continue
-            changed = _what_changed(state, changes)
+            changed = self._what_changed(state)
             is_outdated = state.status == "done" and bool(changed)
             if is_asked and (_is_wanted(state, self._policy) or (is_outdated and self._policy.on_change == "rerun")):
-                trials.jobs.append(_next_job(state, bool(set(changed) - {PATTERNS_LABEL}), self._policy))
+                job = _next_job(state, bool(set(changed) - {PATTERNS_LABEL}), self._policy)
+                if state is not last:
+                    restores = None if job.start_empty else state.attempts
+                    job = replace(job, attempt=last.attempts + 1, start_empty=True, restores=restores)
+                trials.jobs.append(job)
                 if is_outdated:
                     trials.replaced.append(changed)
+                elif changed and job.start_empty and state.folder.has_files:
+                    trials.set_aside.append(changed)
                 continue
             if is_asked:
                 trials.kept.append(state)
             if is_outdated:
                 trials.stale.append(changed)
         return trials
+
+    def _what_changed(self, state: TrialState) -> list[str]:
+        """Other inputs count only where that leads to a rerun: release 0.1.0 did not refuse them."""
+        if state.latest is None:
+            return []
+        changed = list(self._changes.get(state.result.code, ()))
+        if state.input_changed:
+            changed.append("its composed config")
+        if self._policy.on_change == "rerun":
+            changed += self._other_inputs.get(state.result.inputs or "", ())
+        return changed
+
+    def _best_fitting(self, last: TrialState) -> TrialState:
+        """Once an edit is undone, the result or the files that it had displaced count again."""
+
+        def fits(state: TrialState) -> bool:
+            return not self._what_changed(state) and state.result.inputs not in self._other_inputs
+
+        if fits(last) or last.status == "running" or self._policy.forces(last.trial.id):
+            return last
+        fitting = list(filter(fits, earlier_states(last)))
+        done = [state for state in fitting if state.status == "done"]
+        starts_afresh = self._what_changed(last) and (last.status != "done" or self._policy.on_change == "rerun")
+        begun = [state for state in fitting if starts_afresh and state.folder.has_files]
+        return next(iter(done + begun), last)
 
     def _refuse_stale(self, stale: list[list[str]]) -> None:
         if stale and self._policy.on_change == "refuse":
@@ -124,10 +198,14 @@ class WorkFinder:
             )
 
     def _prepare_job(self, manifest: Manifest, is_forced: bool) -> Job | None:
-        (state,) = read_states(self._folder, manifest, as_writer=True, only=[PREPARE])
+        (state,) = self._states(manifest, [PREPARE])
         if state.status == "done" and state.folder.shared_file.exists() and not is_forced:
-            ran = state.result.code
-            if not changed_parts(self._folder.code(ran), _with_imported(self._folder, self._prepare_code, [ran])):
+            ran, inputs = state.result.code, state.result.inputs
+            is_outdated = changed_parts(self._folder.code(ran), self._with_observed(self._prepare_code, [ran]))
+            # Its value may hold paths, so a move outdates it too. Trials of this call may be using it by now.
+            if not self._under_way and (self._call.changed_inputs([inputs]) or self._call.has_moved(inputs)):
+                return Job(PREPARE, state.attempts + 1)
+            if not is_outdated:
                 return None
         return Job(PREPARE, state.attempts + 1)
 
@@ -144,13 +222,18 @@ class WorkFinder:
         return f"{plural(len(changes), 'done trial')} in {self._folder.path} came from other code. Changed: {changed}."
 
 
-def _what_changed(state: TrialState, changes: Changes) -> list[str]:
-    if state.latest is None:
-        return []
-    changed = list(changes.get(state.result.code, ()))
-    if state.input_changed:
-        changed.append("its composed config")
-    return changed
+def _has_a_result(state: TrialState) -> bool:
+    return any(one.status == "done" for one in (state, *earlier_states(state)))
+
+
+def _notice_of(set_aside: list[list[str]]) -> str | None:
+    if not set_aside:
+        return None
+    return (
+        f"Starting afresh: {plural(len(set_aside), 'unfinished trial')}, since this changed: "
+        f"{listing(sorted(set().union(*set_aside)))}. Checkpoints and other files are set aside in the earlier "
+        f"attempt's folder, and come back if the change is undone. To go on from them: {spell('on_change', 'keep')}"
+    )
 
 
 def _is_wanted(state: TrialState, policy: Policy) -> bool:
@@ -178,12 +261,6 @@ def _merged(earlier: Sequence[Config], asked: Sequence[Config]) -> list[Config]:
     return list(configs.values())
 
 
-def _with_imported(folder: RunFolder, code: Code, names: Iterable[str | None]) -> Code:
-    """Modules that attempts imported by a computed name are known only from their records."""
-    imported = {label: part for name in names for label, part in folder.code(name).items() if part.path}
-    return sources.refreshed(imported) | code
-
-
 def _next_job(state: TrialState, changed: bool, policy: Policy) -> Job:
     """Builds on the files of an earlier attempt only where they fit the code and parameters to come."""
     result, job = state.result, Job(state.trial, state.attempts + 1)
@@ -197,6 +274,4 @@ def _next_job(state: TrialState, changed: bool, policy: Policy) -> Job:
         or (changed and policy.on_change != "keep")
     ):
         return replace(job, start_empty=True)
-    return replace(
-        job, inherits=result.code if changed else None, overrides=result.overrides, diagnosis=result.diagnosis
-    )
+    return replace(job, overrides=result.overrides, diagnosis=result.diagnosis)

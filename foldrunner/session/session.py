@@ -26,10 +26,12 @@ from foldrunner.results.view import RunView
 from foldrunner.scheduler.events import Observer, Observers
 from foldrunner.scheduler.recovery import Job
 from foldrunner.session.earlier_attempts import clear_the_way
+from foldrunner.session.findings import versions_that_ran, with_findings
 from foldrunner.session.rereading import store_reread
 from foldrunner.session.resume import WorkFinder
 from foldrunner.session.same_run import refuse_other_identity
 from foldrunner.session.source import Source
+from foldrunner.session.this_call import ThisCall
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder, code_name
 from foldrunner.store.queue import QueueTask
@@ -129,6 +131,10 @@ class Session:
         self._manifest = folder.manifest() if folder.has_manifest() else None
         self._call_has_begun = continues
         self._has_stored = False
+        self._has_jobs = continues
+        self._call = ThisCall(folder)
+        if continues and self._manifest and self._manifest.snapshot:
+            self._call.go_on(self._manifest.snapshot)
         self._under_way = _UnderWay(None)
         self._outcome = Outcome()
         self._datalist: DataList | None = None
@@ -158,6 +164,8 @@ class Session:
         observer.planned(work.manifest, work.to_run, [state for state in work.kept if state.status != "pending"])
         if work.note:
             observer.remark(work.note)
+        if work.notice:
+            observer.notice(work.notice)
         return work
 
     def resume(self) -> Outcome:
@@ -174,8 +182,9 @@ class Session:
         new = replace(
             old, configs=[config for config in old.configs if config.requested], options=asdict(self._options)
         )
-        code = sources.refreshed(self.folder.code(old.code))
-        prepare_code = sources.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
+        self._call.begin_resume(old)
+        code = self._call.code.refreshed(self.folder.code(old.code))
+        prepare_code = self._call.code.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
         return self._execute(self._store(self._find_work(old, new, code, prepare_code)), None)
 
     def conclude(self) -> Run:
@@ -184,8 +193,9 @@ class Session:
         if self._outcome.detached:
             return run
         view = RunView(self.folder, as_writer=True)
+        view = with_findings(view, self._call) if self._has_jobs else view
         publish_results(view)
-        if self._outcome.fatal or not any(state.status == "done" for state in view.requested):
+        if self._outcome.fatal or not any(state.status == "done" and not state.replacement for state in view.requested):
             headline = self._outcome.stopped if self._outcome.fatal else f"No trial is done in {self.folder.path}"
             lines = [f"{headline}. {caveats.unfinished(view.requested)}", note_on_absent_images(self._datalist)]
             raise RunFailed("\n".join(filter(None, lines)), run)
@@ -201,8 +211,8 @@ class Session:
     def _find_work(self, old: Manifest | None, new: Manifest, code: Code, prepare_code: Code) -> Work:
         # Before the states are read: else a trial that ends in between would seem neither done nor taken.
         live = self.folder.queue.live()
-        finder = WorkFinder(self.folder, old, new, code, prepare_code, self._policy)
-        work = finder.to_extend_a_call() if self._call_has_begun else finder.to_begin_a_call()
+        finder = WorkFinder(self.folder, old, new, code, prepare_code, self._policy, self._call)
+        work = finder.to_extend_a_call(self._has_jobs) if self._call_has_begun else finder.to_begin_a_call()
         if live and old:
             work = self._leave_to(live, work, old)
         return _without(self._under_way.trials, work)
@@ -245,8 +255,11 @@ class Session:
             refuse_other_identity(self.folder, old, new, plan.cases)
         if old and self._under_way.trials and (old.task.payload, old.task.argv) != (new.task.payload, new.task.argv):
             raise TaskError("A further plan has another task, which the trials that wait would then run.")
-        prepare_code = plan.prepare.code if plan.prepare else {}
-        return self._store(self._find_work(old, new, plan.task.code | prepare_code, prepare_code), plan)
+        if not self._call.has_begun:
+            self._call.begin(plan)
+        prepare_code = self._call.code.pinned(plan.prepare.code) if plan.prepare else {}
+        code = self._call.code.pinned(plan.task.code) | prepare_code
+        return self._store(self._find_work(old, new, code, prepare_code), plan)
 
     def _manifest_of(self, plan: Plan) -> Manifest:
         known = self._manifest.provenance if self._manifest and self._has_stored else None
@@ -273,7 +286,11 @@ class Session:
             if plan:
                 self._store_plan(plan, work)
             prepare_code = folder.write_code(work.prepare_code) if work.manifest.prepare else None
+            versions = versions_that_ran(self._manifest, work)
             self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
+            self._manifest = replace(self._manifest, snapshot=self._call.store(), provenance=versions)
+            for state, attempt in work.standing:
+                state.folder.let_stand(attempt, state.attempts)
             folder.write_manifest(self._manifest)
             folder.want_again(trial.id for trial in work.to_run)
             store_reread(folder, work.reread, work.code)
@@ -282,6 +299,7 @@ class Session:
         if work.reread:  # here, since a call that leaves its trials to a queue does not conclude
             publish_results(RunView(folder, as_writer=True))
         self._call_has_begun = self._has_stored = True
+        self._has_jobs |= bool(work.jobs)
         return replace(work, manifest=self._manifest)
 
     def _store_plan(self, plan: Plan, work: Work) -> None:

@@ -241,12 +241,10 @@ class AttemptFolder:
         except OSError:
             return False
 
-    def write_imported(self, modules: dict[str, list[Any]]) -> None:
-        """From each Python process of a command: the project modules that it imported."""
-        files.publish_json(self.path / f"imported-{os.getpid()}.json", modules, durable=False)
-
-    def imported(self) -> dict[str, list[Any]]:
-        return {name: where for one in self._per_process("imported-") for name, where in one.items()}
+    def keep_overwritten(self, name: str, content: bytes) -> None:
+        """A file of the caller's, which the top level has started afresh."""
+        (self.path / "overwritten").mkdir(exist_ok=True)
+        files.publish(self.path / "overwritten" / name, content, durable=False, private=True)
 
     def _per_process(self, prefix: str) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(OSError):
@@ -312,13 +310,19 @@ def _parse_reports(lines: Iterable[str | bytes]) -> Iterator[Report]:
 
 
 class TrialFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, as_of: AttemptFolder | None = None) -> None:
+        """`as_of`: an attempt whose files were set aside, and are meant."""
         self.path = path
+        self._as_of = as_of
 
     @property
     def work(self) -> Path:
         """`trial.dir`."""
-        return self.path / "files"
+        return (self._as_of.path if self._as_of else self.path) / "files"
+
+    @property
+    def has_files(self) -> bool:
+        return self.work.is_dir() and any(self.work.iterdir())
 
     @property
     def input_file(self) -> Path:
@@ -367,6 +371,23 @@ class TrialFolder:
             return []
         numbers = sorted(int(match[1]) for name in names if (match := re.fullmatch(r"attempt-(\d+)", name)))
         return [attempt for attempt in map(self.attempt, numbers) if attempt.exists]
+
+    def standing_attempt(self, latest: int) -> AttemptFolder | None:
+        """An earlier one whose result counts again, since the edit that had outdated it was undone."""
+        stored = files.read_json_if_sound(self.path / "standing.json") if latest > 1 else {}
+        return self.attempt(stored["attempt"]) if stored.get("latest") == latest else None
+
+    def let_stand(self, attempt: int, latest: int) -> None:
+        """It holds until there is a further attempt."""
+        if attempt == latest:
+            (self.path / "standing.json").unlink(missing_ok=True)
+        else:
+            files.publish_json(self.path / "standing.json", {"attempt": attempt, "latest": latest})
+
+    def bring_back(self, owner: AttemptFolder) -> None:
+        """Undoes `set_aside` of the whole folder, once the files that took its place are set aside in turn."""
+        if owner.had_its_files_set_aside and not self.work.exists():
+            (owner.path / self.work.name).rename(self.work)
 
     def set_aside(self, path: Path, owner: AttemptFolder) -> None:
         """Move what `owner` left out of the next attempt's way, without deleting it."""

@@ -9,7 +9,6 @@ import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from foldrunner.store.queue import Queue
 
 _OWN_NAMES = {
-    *("trials", "payloads", "splits", "code", "slurm"),
+    *("trials", "payloads", "splits", "code", "inputs", "slurm"),
     *("report.html", "summary.csv", "writer.json", "cancel.json"),
 }
 _LOCK_PATIENCE_SECONDS = 4.0  # a killed writer's trials hold the lock until they are gone
@@ -39,7 +38,7 @@ def content_name(*chunks: bytes | memoryview) -> str:
 
 
 def _code_file_content(code: Code) -> bytes:
-    return files.to_json({label: asdict(code[label]) for label in sorted(code)})
+    return files.to_json({label: code[label].to_json() for label in sorted(code)})
 
 
 def code_name(code: Code) -> str:
@@ -47,7 +46,8 @@ def code_name(code: Code) -> str:
 
 
 def payloads_of(manifest: Manifest) -> list[str]:
-    return [part.payload for part in (manifest.task, manifest.data, manifest.prepare) if part and part.payload]
+    names = [part.payload for part in (manifest.task, manifest.data, manifest.prepare) if part]
+    return [name for name in (*names, manifest.snapshot) if name]
 
 
 def _describe(holder: dict[str, Any]) -> str:

@@ -147,10 +147,26 @@ class TaskSpec:
 
 @dataclass(frozen=True)
 class CodePart:
-    """One thing that results depend on. With a `path`, it is read from disk when an attempt starts."""
+    """One thing that results depend on. With a `path`, it is a file."""
 
     digest: str
     path: str | None = None
+    within: str | None = None  # that path from the project's folder, which may move
+    portable: str | None = None  # a second digest, without what a move or another budget changes
+    pieces: dict[str, str] | None = None  # of Python source: a digest for each function, and under "" for the rest
+    unused: list[str] | None = None  # the functions among them that never ran
+    if_run: bool = False  # it counts only for the attempts that turn out to run it
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value or name in ("digest", "path")}
+
+    def differs_from(self, new: CodePart) -> bool:
+        if self.digest == new.digest or (self.portable and self.portable == new.portable):
+            return False
+        if not (self.pieces and new.pieces):
+            return True
+        used = self.pieces.keys() - {*(self.unused or ()), *(new.unused or ())}
+        return any(self.pieces[name] != new.pieces.get(name) for name in used)
 
 
 Code = dict[str, CodePart]  # keyed by a label that a user recognises, such as "function train"
@@ -160,8 +176,10 @@ def changed_parts(old: Code, new: Code) -> list[str]:
     """What differs. A file that only one side has read says nothing about the other."""
     changed = []
     for label, part in old.items():
+        if part.if_run:
+            continue
         if label in new:
-            if new[label].digest != part.digest:
+            if part.differs_from(new[label]):
                 changed.append(label)
         elif part.path is None:
             changed.append(label)
@@ -185,6 +203,8 @@ class Manifest:
     provenance: dict[str, str] = field(default_factory=dict)
     prepare: TaskSpec | None = None
     prepare_code: str | None = None
+    snapshot: str | None = None  # the payload with the code and settings of the latest call
+    other_inputs: dict[str, list[str]] = field(default_factory=dict)  # by record of inputs: what differs now
 
     def trials(self) -> list[TrialRef]:
         return [
@@ -231,6 +251,8 @@ class AttemptSpec:
     allocator_cap: int | None = None
     overrides: dict[str, Any] = field(default_factory=dict)  # parameters that on_oom changed
     restart_limits: dict[str, int] = field(default_factory=dict)  # by figure: gpu, reserved, ram
+    snapshot: str | None = None
+    builds_on: int | None = None  # the attempt that left the files which it finds in trial.dir
 
     @property
     def trial(self) -> TrialRef:
@@ -271,9 +293,9 @@ class Result:
     sequel: Sequel | None = None
     patterns: dict[str, str] | None = None  # of a command that exited with 0: those that its log was read with
     warnings: list[str] = field(default_factory=list)  # what bears on its metrics
-    # From the worker to the parent only: the project modules it imported, as [path, mtime, size],
-    # and the kernel's high-water mark of its resident memory with the part that is mapped files.
-    imported: dict[str, list[Any]] = field(default_factory=dict)
+    inputs: str | None = None  # the name of its record of files, variables and versions
+    # From the worker to the parent only: the kernel's high-water mark of its resident memory, with the part that is
+    # mapped files.
     resident_peak: list[int] | None = None
 
     def to_json(self) -> dict[str, Any]:

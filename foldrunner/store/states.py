@@ -20,6 +20,7 @@ class TrialState:
     folder: TrialFolder
     result: Result  # of the latest attempt; an empty one while there is none
     latest: AttemptFolder | None = None
+    replacement: TrialState | None = None  # of a done trial: the later try at it, which is not done
 
     @property
     def status(self) -> Status:
@@ -40,9 +41,17 @@ class TrialState:
 
 
 def read_states(
-    folder: RunFolder, manifest: Manifest, *, as_writer: bool = False, only: Sequence[TrialRef] | None = None
+    folder: RunFolder,
+    manifest: Manifest,
+    *,
+    as_writer: bool = False,
+    only: Sequence[TrialRef] | None = None,
+    last_attempts: bool = False,
 ) -> list[TrialState]:
-    """`as_writer`: the caller holds the lock itself, so nothing is running but a queue's tasks."""
+    """`as_writer`: the caller holds the lock itself, so nothing is running but a queue's tasks.
+
+    `last_attempts`: also where an earlier attempt's result counts again.
+    """
     trials = manifest.trials() if only is None else only
     # Before the trials' files: a task that is seen to have ended has then written them all.
     tasks = {trial: task for task in folder.queue.look({trial.id for trial in trials}) for trial in task.trials}
@@ -63,8 +72,31 @@ def read_states(
             result = _standing(latest, live_writer, writer.get("diagnoses", {})) if latest else unstarted
         if trial.id in dropped and result.status in ("pending", "cancelled"):
             result = replace(result, status="cancelled", error=DROPPED)
-        states.append(TrialState(trial, trial_folder, result, latest))
+        state = TrialState(trial, trial_folder, result, latest)
+        standing = None if last_attempts else trial_folder.standing_attempt(state.attempts)
+        states.append(as_of(state, standing) if standing else state)
     return states
+
+
+def as_of(state: TrialState, attempt: AttemptFolder) -> TrialState:
+    """The trial as an earlier attempt left it."""
+    folder = TrialFolder(state.folder.path, attempt if attempt.had_its_files_set_aside else None)
+    return TrialState(state.trial, folder, _standing(attempt, None, {}), attempt)
+
+
+def earlier_states(state: TrialState) -> list[TrialState]:
+    """One for each time that the trial's files were set aside for a fresh start, latest first."""
+    earlier = [state.folder.attempt(number) for number in range(state.attempts - 1, 0, -1)]
+    return [as_of(state, attempt) for attempt in earlier if attempt.had_its_files_set_aside]
+
+
+def with_standing_result(state: TrialState) -> TrialState:
+    """A done result stands until its replacement is done."""
+    if state.status in FAILED or state.status == "cancelled":
+        for earlier in earlier_states(state):
+            if earlier.status == "done":
+                return replace(earlier, replacement=state)
+    return state
 
 
 def _is_up_to(task: QueueTask, trial: TrialRef, latest: AttemptFolder | None) -> bool:

@@ -179,3 +179,15 @@ def start_tree(
     tree = ProcessTree(supervisor.pid, supervisor.stdin, supervisor.stdout, supervisor.wait, on_exit)
     tree.order(argv=list(argv), cwd=cwd, env=dict(env), result=str(result) if result else None, parent=os.getpid())
     return tree
+
+
+def own_start_time() -> float:
+    return float(psutil.Process().create_time())
+
+
+def variables_at_start() -> dict[str, str] | None:
+    """Of this process, whatever it has set since. `None` where the system does not tell."""
+    try:
+        return dict(psutil.Process().environ()) or None
+    except (psutil.Error, OSError):
+        return None

@@ -7,6 +7,7 @@ import os
 import re
 import site
 import sysconfig
+from pathlib import Path
 
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 
@@ -19,10 +20,22 @@ def installed_folders() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)  # with a closing separator, to match whole names
 
 
+def is_installed(path: str) -> bool:
+    return bool(_INSTALLED.search(path)) or os.path.abspath(path).startswith(installed_folders())
+
+
 def is_project_file(path: str | None) -> bool:
-    if not path or _INSTALLED.search(path):
-        return False
-    return not os.path.abspath(path).startswith(installed_folders()) and os.path.isfile(path)
+    return path is not None and not is_installed(path) and os.path.isfile(path)
+
+
+def project_root(start: str) -> str:
+    """The folder that moves as one: the repository that holds `start`, or else `start` itself."""
+    for folder in (Path(start), *Path(start).parents):
+        if folder == Path(os.path.expanduser("~")):  # a repository there is one of dotfiles
+            break
+        if any(os.path.exists(folder / mark) for mark in (".git", "pyproject.toml", "setup.py")):
+            return str(folder)
+    return start
 
 
 def stamp(path: str) -> tuple[int, int] | None:

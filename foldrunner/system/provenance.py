@@ -3,11 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.metadata
+import os
 import platform
 import subprocess
 
 _LIBRARIES = ("torch", "monai", "numpy", "scikit-learn")
+_OTHER_NAMES = {"scikit_learn": ["sklearn"], "scikit_image": ["skimage"], "pytorch_ignite": ["ignite"]}
+
+
+def installed_versions(imported: dict[str, list[str]]) -> dict[str, str]:
+    """By distribution, of top-level modules that are given by the folder which they came from."""
+    versions = {}
+    for folder, modules in imported.items():
+        with contextlib.suppress(OSError):
+            known = _distributions(folder, os.stat(folder).st_mtime_ns)
+            versions |= dict(known[module.lower()] for module in modules if module.lower() in known)
+    return dict(sorted(versions.items()))
+
+
+@functools.cache
+def _distributions(folder: str, changed: int) -> dict[str, tuple[str, str]]:
+    """The name and version behind each top-level module. `changed` renews the cache after an upgrade."""
+    found = {}
+    for entry in os.listdir(folder):
+        if entry.endswith(".dist-info"):
+            name, _, version = entry.removesuffix(".dist-info").partition("-")
+            modules = [name, *_OTHER_NAMES.get(name, ())]
+            with contextlib.suppress(OSError), open(os.path.join(folder, entry, "top_level.txt")) as file:
+                modules += file.read().split()
+            found |= dict.fromkeys(map(str.lower, modules), (name.replace("_", "-"), version))
+    return found
 
 
 def provenance(folder: str) -> dict[str, str]:

@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import os
 from pathlib import Path
 
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE
 from foldrunner.system import SUPERVISOR_VARIABLE
-from foldrunner.worker.hooks.imports import watch_imports
+from foldrunner.worker.as_called import join_call_as_a_script
 from foldrunner.worker.process_setup import set_up_process
 
 
 def install_hooks() -> None:
-    folder, imported = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE])), watch_imports()
-
-    @atexit.register
-    def note_imports() -> None:
-        """Such a process writes no result that could carry them."""
-        if imported:
-            with contextlib.suppress(OSError):
-                folder.write_imported(imported)
-
+    join_call_as_a_script(AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE])))
     set_up_process(is_first=os.environ.get(SUPERVISOR_VARIABLE) == str(os.getppid()))

@@ -19,6 +19,7 @@ from foldrunner.system.interpreter import python_running
 from foldrunner.system.supervisor import close_input
 from foldrunner.worker import payload
 from foldrunner.worker.allocator import watch_allocator
+from foldrunner.worker.as_called import loading_as_called
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import failed_by
 from foldrunner.worker.fast_exit import exit_quickly
@@ -40,9 +41,11 @@ def load_task(
     trial: Trial, preloaded: Sequence[str] = (), start_over: Callable[[str], object] = lambda reason: None
 ) -> Callable[..., Any]:
     task = trial._spec.task
-    with loading_user_code(preloaded, start_over):
+    with loading_as_called(trial._folder) as snapshot, loading_user_code(preloaded, start_over):
         loaded = payload.load_task(
-            trial._run.payload_file(task.payload) if task.payload else trial._folder.trial.input_file
+            trial._run.payload_file(task.payload) if task.payload else trial._folder.trial.input_file,
+            snapshot.content("prepare" if trial._spec.trial.is_prepare else "task") if snapshot else None,
+            snapshot.variables if snapshot else None,
         )
         if task.kind == "name":
             loaded = payload.find_by_name(task.name)
@@ -110,14 +113,13 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
         result = Result("crashed", error="it returned after a SIGTERM, so its numbers may be of unfinished training")
     if trial._spec.cards:
         watch_allocator().write_reading()
-    imported, started = dict(watch_imports()), trial._spec.started
+    imported, started = sorted(watch_imports()), trial._spec.started
     trial._folder.write_task_result(
         replace(
             result,
             seconds=time.time() - started,
             startup_seconds=first_line - started if first_line else None,
             warnings=trial._folder.warnings(),
-            imported=imported,
             resident_peak=own_resident_peak(),
         )
     )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import copy
 import importlib
 import linecache
@@ -23,6 +24,7 @@ from typing import Any
 from foldrunner.errors import TaskError
 from foldrunner.worker import mapped
 from foldrunner.worker.hooks.chdir import where_it_was_launched
+from foldrunner.worker.settings import Overlayer, is_only_its_attributes
 
 replayed_names: set[str] = set()  # that the script bound in this process
 
@@ -44,7 +46,7 @@ class Overlay:
 
     rebound: dict[str, Any]
     changed: dict[str, Any]
-    class_attributes: dict[str, dict[str, Any]]
+    class_attributes: dict[str, dict[str, Any]]  # only in payloads of release 0.1.0; now among the settings
     submodules: list[str]
 
 
@@ -133,34 +135,28 @@ def _take_over(names: dict[str, Any], values: dict[str, Any], deep: bool = True)
         elif kind in (dict, set, list):
             own.clear()
             (own.extend if kind is list else own.update)(value)
-        elif deep and _is_only_its_attributes(value):
+        elif deep and is_only_its_attributes(value):
             vars(own).clear()
             vars(own).update(vars(value))
         else:
             names[name] = value
 
 
-def _is_only_its_attributes(value: Any) -> bool:
-    bases = type(value).__mro__[:-1]
-    return hasattr(value, "__dict__") and not any(
-        vars(base).get("__slots__") or "__new__" in vars(base) for base in bases
-    )
-
-
-def load_task(path: Path) -> Callable[..., Any]:
+def load_task(path: Path, settings: bytes | None = None, variables: dict[str, str] | None = None) -> Callable[..., Any]:
     with open(path, "rb") as file:
         unpickler = _Unpickler(file)
         main = _replay(unpickler.load())
-        overlay: Overlay = unpickler.load()
-        for name in overlay.submodules:
-            importlib.import_module(name)
-        _take_over(vars(main), overlay.changed)
-        vars(main).update(overlay.rebound)
-        replayed_names.difference_update(overlay.rebound)
-        for name, attributes in overlay.class_attributes.items():
-            for attribute, value in attributes.items():
-                setattr(getattr(main, name), attribute, value)
-        task: Callable[..., Any] = unpickler.load()
+        with Overlayer(settings, variables or {}, _Unpickler).laid_over() if settings else contextlib.nullcontext():
+            overlay: Overlay = unpickler.load()
+            for name in overlay.submodules:
+                importlib.import_module(name)
+            _take_over(vars(main), overlay.changed)
+            vars(main).update(overlay.rebound)
+            replayed_names.difference_update(overlay.rebound)
+            for name, attributes in overlay.class_attributes.items():
+                for attribute, value in attributes.items():
+                    setattr(getattr(main, name), attribute, value)
+            task: Callable[..., Any] = unpickler.load()
     return task
 
 

@@ -22,7 +22,7 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 def set_up_process(*, is_first: bool, seed: int | None = None) -> None:
-    """On a card, a task's process comes here twice: from `sitecustomize`, and then with its seed.
+    """A task's process may come here twice: from `sitecustomize`, and then with its seed.
 
     Args:
         is_first: It is the attempt's own process, and not one that this has started.

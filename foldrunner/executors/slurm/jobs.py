@@ -17,7 +17,7 @@ def stored_job(job: Job) -> dict[str, Any]:
 
 def remaining_job(trial: TrialRef, stored: dict[str, Any], folder: TrialFolder, options: Options) -> Job | None:
     """What is left of a submitted job after the attempts made since. Retries and `on_oom` keep their count."""
-    job = Job(trial, **stored)
+    job = Job(trial, **{name: value for name, value in stored.items() if name != "inherits"})  # as 0.1.0 stored it
     for attempt in folder.attempts():
         if attempt.number < job.attempt:
             continue
@@ -25,7 +25,7 @@ def remaining_job(trial: TrialRef, stored: dict[str, Any], folder: TrialFolder, 
         following = next_job(job, result, attempt.checkpoint_state(), options)
         if following is None and result.status != "cancelled":
             return None
-        job = following or replace(job, attempt=job.attempt + 1, start_empty=False, inherits=result.code)
+        job = following or replace(job, attempt=job.attempt + 1, start_empty=False, restores=None)
     return job
 
 

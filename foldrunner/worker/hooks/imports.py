@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from foldrunner.system.project import installed_folders, is_project_file, stamp
+from foldrunner.system.project import installed_folders, is_project_file
+from foldrunner.worker.hooks.observing import current_recorder
 
 Hook = Callable[[Any], object]
 
@@ -47,7 +49,7 @@ class _LoaderWithHooks:
 class _ImportWatcher:
     def __init__(self) -> None:
         self.hooks: dict[str, list[Hook]] = {}
-        self.project_files: dict[str, list[Any]] = {}
+        self.project_modules: set[str] = set()
         self._searching: set[tuple[int, str]] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -62,7 +64,9 @@ class _ImportWatcher:
         if spec is None:
             return None
         if spec.origin and spec.origin.endswith(".py") and is_project_file(spec.origin):
-            self.project_files.setdefault(name, [spec.origin, *(stamp(spec.origin) or ())])
+            self.project_modules.add(name)
+            if recorder := current_recorder():
+                recorder.safely(recorder.note, "module", name, os.path.abspath(spec.origin))
         if name in self.hooks and hasattr(spec.loader, "exec_module"):
             spec.loader = _LoaderWithHooks(spec.loader, name)  # type: ignore[assignment]
         return spec
@@ -79,12 +83,12 @@ class _ImportWatcher:
 _watcher = _ImportWatcher()
 
 
-def watch_imports() -> dict[str, list[Any]]:
-    """Gives a mapping that gains the path, time and size of each project module as it is imported."""
+def watch_imports() -> set[str]:
+    """Gives a set that gains the name of each project module as it is imported."""
     if _watcher not in sys.meta_path:
         installed_folders()  # its first call imports modules, which must not lead back into it
         sys.meta_path.insert(0, _watcher)
-    return _watcher.project_files
+    return _watcher.project_modules
 
 
 def when_imported(name: str, hook: Hook) -> None:

@@ -1,4 +1,4 @@
-"""Brings `child_hooks` to every Python process of a command or a GPU trial: scripts, torchrun ranks, subprocesses.
+"""Brings `child_hooks` to every Python process of a trial: scripts, torchrun ranks, subprocesses.
 
 This folder is on their PYTHONPATH. It may be any Python, with or without foldrunner installed.
 """

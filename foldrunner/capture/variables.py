@@ -1,0 +1,75 @@
+"""The caller's environment variables and arguments: which count as inputs, and which a later trial must be given."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+
+from foldrunner.capture.digest import is_secret_name
+from foldrunner.capture.syntax import short_hash
+from foldrunner.options.run_options import Options, Policy
+from foldrunner.system.processes import variables_at_start
+from foldrunner.system.project import is_project_file
+
+VARIABLE = "variable "
+ARGUMENTS = "the script's arguments"
+# What may change between calls. A script often takes these as arguments, and keeps them with its other settings.
+RUN_OPTIONS = {option.name for group in (Options, Policy) for option in fields(group)} | {"out", "executor"}
+
+# A scheduler, a terminal or a shell sets these, or they say where things are on one machine.
+_OF_THE_PLACE = re.compile(
+    r"(SLURM|SBATCH|SRUN|SUBMITIT|PBS|LSB|SGE|PMIX?|OMPI|TORCHELASTIC|PET|MASTER|NCCL|NVIDIA|FOLDRUNNER|SSH|XDG|LC"
+    r"|TMUX|VSCODE|JPY|CONDA|LD|DYLD|KMP|OMP|DBUS|PYTEST|TERM|__?)(_.*)?"
+    r"|(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|.*_(THREADS|VISIBLE_DEVICES)|CUDA_MODULE_LOADING|TORCHINDUCTOR_CACHE_DIR"
+    r"|PATH|PYTHONPATH|HOME|USER|LOGNAME|HOST(NAME)?|(OLD)?PWD|SHELL|SHLVL|TMP(DIR)?|TEMP|LANG|DISPLAY|COLUMNS|LINES"
+    r"|COLORTERM|(NO|FORCE)_COLOR|CLICOLOR.*|STY|WINDOW(ID)?|VIRTUAL_ENV|JOB_ID|MPLBACKEND|(GIT_)?PAGER|QT_.*"
+)
+_HAS_PASSWORD = re.compile(r"://[^/\s]*@")
+_DIGEST_LENGTH = 6  # enough to notice another value, and too short to find a secret by
+
+
+def is_of_the_place(variable: str) -> bool:
+    return bool(_OF_THE_PLACE.fullmatch(variable))
+
+
+def variable_digests(given: dict[str, str], root: str) -> dict[str, str]:
+    """Of the variables that trials will have, by label."""
+    return {
+        VARIABLE + name: short_hash(name, value.replace(root, "{project}"))[:_DIGEST_LENGTH]
+        for name, value in (os.environ | given).items()
+        if not is_of_the_place(name)
+    }
+
+
+def variables_set_by_the_program() -> dict[str, str]:
+    """None under an installed program such as pytest, which sets them for reasons of its own. Never a secret."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    at_start = variables_at_start()
+    if at_start is None or (file and not is_project_file(file)):
+        return {}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if value != at_start.get(name)
+        and not (is_of_the_place(name) or is_secret_name(name) or _HAS_PASSWORD.search(value))
+    }
+
+
+def arguments_digest(argv: Sequence[str], root: str) -> str:
+    """Without the flags that are named after options of the run, such as --n-jobs 2."""
+    counted, is_skipping = [], False
+    for word in argv[1:]:
+        if word.startswith("--"):
+            name, equals, _ = word[2:].partition("=")
+            is_skipping = name.replace("-", "_") in RUN_OPTIONS
+            if is_skipping:
+                is_skipping = not equals
+                continue
+        elif is_skipping:
+            is_skipping = False
+            continue
+        counted.append(word.replace(root, "{project}"))
+    return short_hash(*counted)

@@ -1,0 +1,72 @@
+"""The files that the cases name. They are stamped at each call, since native readers open them unseen."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from foldrunner.data.cases import Cases
+from foldrunner.options.checks import is_instance
+
+_MOST_MISSES = 2_000  # texts that name no file, before the first that does: the data is then of another kind
+
+
+def listed_files(cases: Cases) -> Iterator[tuple[str, int, int]]:
+    """The path, time and size of each. A folder, as of a DICOM series, stands for the files in it."""
+    misses, has_found = 0, False
+    seen = set()
+    for text in _texts(_rows(cases), levels=4):
+        if text in seen or not ("." in text or "/" in text) or text.strip("./") == "":
+            continue
+        seen.add(text)
+        try:
+            status = os.stat(text)
+        except (OSError, ValueError):
+            misses += 1
+            if misses > _MOST_MISSES and not has_found:
+                return
+            continue
+        has_found = True
+        if stat.S_ISREG(status.st_mode):
+            yield os.path.abspath(text), status.st_mtime_ns, status.st_size
+        elif stat.S_ISDIR(status.st_mode):
+            yield from _files_in(os.path.abspath(text))
+
+
+def _files_in(folder: str) -> Iterator[tuple[str, int, int]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_file() and not entry.name.startswith("."):
+                yield entry.path, entry.stat().st_mtime_ns, entry.stat().st_size
+
+
+def _rows(cases: Cases) -> Any:
+    data = cases.data
+    if is_instance(data, "pandas", "DataFrame"):
+        columns = [column.tolist() for _, column in data.select_dtypes(exclude=["number", "bool"]).items()]
+        return [data.index.tolist(), *columns]
+    rows = data if cases.datalist else cases.rows
+    if isinstance(rows, np.ndarray):
+        return rows.tolist() if rows.dtype.kind in "OU" else None
+    return rows
+
+
+def _texts(value: Any, levels: int) -> Iterator[str]:
+    if isinstance(value, (str, os.PathLike)):
+        yield str(value)
+    elif levels and isinstance(value, Mapping):
+        for item in value.values():
+            yield from _texts(item, levels - 1)
+    elif levels and isinstance(value, (list, tuple)) and not _is_numbers(value):
+        for item in value:
+            yield from _texts(item, levels - 1)
+
+
+def _is_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Such a list may be long, and is skipped."""
+    return all(isinstance(item, (int, float)) for item in items[:8])

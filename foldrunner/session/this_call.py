@@ -1,0 +1,127 @@
+"""Fixes, once for a call, the code and inputs that all its attempts get, and that earlier ones are compared with."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+
+from foldrunner.capture.digest import Digester
+from foldrunner.capture.inputs import Places, changed_inputs, store_listed
+from foldrunner.capture.settings import without_edited
+from foldrunner.capture.snapshot import CodeAtCall, copy_project
+from foldrunner.capture.usage import UsageRecords
+from foldrunner.capture.variables import (
+    ARGUMENTS,
+    VARIABLE,
+    arguments_digest,
+    variable_digests,
+    variables_set_by_the_program,
+)
+from foldrunner.data.cases import Cases
+from foldrunner.data.listed_files import listed_files
+from foldrunner.options.checks import is_instance
+from foldrunner.plan.build import Plan
+from foldrunner.store.folder import RunFolder, content_name
+from foldrunner.store.records import Code, Manifest, TaskSpec
+from foldrunner.store.snapshot import Call, Copy, snapshot_content
+from foldrunner.system.project import is_installed, project_root, stamp
+
+
+class ThisCall:
+    """Writes nothing until `store`, so that a refusal costs nothing."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.records = UsageRecords(folder)
+        self.has_begun = False
+        self.call = Call()
+        self.code = CodeAtCall(os.getcwd(), lambda path: None)
+        self._folder = folder
+        self._copies: dict[str, Copy] = {}
+        self._settings: dict[str, bytes] = {}
+        self._listed: Iterable[tuple[str, int, int]] = ()
+        self._name: str | None = None
+        self._is_to_store = False
+
+    def begin(self, plan: Plan) -> None:
+        task, self.has_begun = plan.task.spec, True
+        if task.kind != "command" and task.payload is None:  # joblib's calls are never resumed
+            return
+        root = root_of(task)
+        places = {"cwd": task.cwd, "project": root}
+        if plan.cases and plan.cases.datalist:
+            places["data"] = os.path.abspath(plan.cases.datalist.root)
+        values, words = {ARGUMENTS: arguments_digest(task.argv, root)} | _index_digest(plan.cases), set()
+        for role, planned in (("task", plan.task), ("prepare", plan.prepare)):
+            if planned and planned.settings:
+                self._settings[role] = planned.settings.content
+                values |= planned.settings.digests
+                words |= planned.settings.words
+        self.call = Call(places, values, variables_set_by_the_program(), words=sorted(words))
+        self._listed = listed_files(plan.cases) if plan.cases else ()
+        loaded = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)]
+        known = [file for file in loaded if isinstance(file, str) and file.endswith(".py") and not is_installed(file)]
+        self._take_snapshot(task, plan.task.code | (plan.prepare.code if plan.prepare else {}), known)
+
+    def begin_resume(self, old: Manifest) -> None:
+        """The stored settings and variables stay. The code is taken anew, so that a mended module is used."""
+        self.has_begun = True
+        self.call = Call({"cwd": old.task.cwd, "project": root_of(old.task)})
+        self.call.values[ARGUMENTS] = arguments_digest(old.task.argv, root_of(old.task))
+        before = None
+        with contextlib.suppress(OSError):
+            before = self.records.stored_call(old.snapshot) if old.snapshot else None
+        if before:
+            values = {label: digest for label, digest in before.call.values.items() if not label.startswith(VARIABLE)}
+            self.call = replace(before.call, values=values)
+            paths = [Places(self.call.places).path(one.name) for one in self.records.store.versions(self.call.listed)]
+            self._listed = ((path, *now) for path in paths if (now := stamp(path)))
+        self._take_snapshot(old.task, self._folder.code(old.code), [])
+        for role in ("task", "prepare"):
+            if before and (settings := before.snapshot.content(role)):
+                self._settings[role] = without_edited(settings, before.code.content, self.code.content)
+
+    def go_on(self, name: str) -> None:
+        """For a later batch of a sweep, whose first one took the snapshot."""
+        stored = self.records.stored_call(name)
+        self.has_begun, self._name, self.call, self.code = True, name, stored.call, stored.code
+
+    def _take_snapshot(self, task: TaskSpec, code: Code, loaded: list[str]) -> None:
+        root = self.call.places["project"]
+        self.call.values.update(variable_digests(self.call.variables, root))
+        known = [*(part.path for part in code.values() if part.path), *task.script]
+        folders = [*map(os.path.dirname, task.script), task.cwd, root, *task.import_path]
+        self._copies = copies = copy_project([*known, *map(os.path.abspath, loaded)], folders, task.argv)
+        self.code = CodeAtCall(root, lambda path: copies[path].content if path in copies else None)
+        self._is_to_store = True
+
+    def store(self) -> str | None:
+        """The name of its snapshot."""
+        if self._is_to_store:
+            listed = store_listed(self.records.store, Places(self.call.places), self._listed)
+            self.call = replace(self.call, listed=listed)
+            content = snapshot_content(self.call, self._copies, self._settings)
+            self._name, self._is_to_store = content_name(*content), False
+            self._folder.write_payload(self._name, content)
+        return self._name
+
+    def changed_inputs(self, names: Iterable[str | None], *, between_trials: bool = False) -> dict[str, list[str]]:
+        return changed_inputs(self.records.store, self.call, {name for name in names if name}, between_trials)
+
+    def has_moved(self, inputs: str | None) -> bool:
+        """Whether the project or the data list is elsewhere than when this record was made."""
+        then = self.records.store.read(inputs).places
+        return any(then[place] != self.call.places.get(place) for place in then.keys() - {"cwd"})
+
+
+def root_of(task: TaskSpec) -> str:
+    return project_root(next(map(os.path.dirname, task.script), task.cwd))
+
+
+def _index_digest(cases: Cases | None) -> dict[str, str]:
+    """The identity of the data leaves out a frame's index, which may be all that names the images."""
+    if cases and is_instance(cases.data, "pandas", "DataFrame"):
+        return {"the data's index": Digester().digest(cases.data.index.to_numpy())}
+    return {}
