@@ -53,7 +53,7 @@ def sweep() -> None:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([overlay, str(HERE)])}
         took, _ = timed(HERE / "hydra_app.py", "-m", f"+fold=range({TRIALS})", *options, env=environment)
         show(f"{TRIALS} UNet trials: Hydra's joblib launcher", f"{took:.1f} s")
-    at_most("forkserver / joblib", median["foldrunner, forkserver"] / median["joblib, reused workers"], 1.05, "x")
+    at_most("forkserver / joblib", median["foldrunner, forkserver"] / median["joblib, reused workers"], 1, "x")
     at_most("spawn / ProcessPoolExecutor", median["foldrunner, spawn"] / median["ProcessPoolExecutor, spawn"], 1, "x")
 
 
@@ -102,6 +102,27 @@ def watching() -> None:
     at_most("watching 8 trials, share of a core", used / 20 * 100, 3, "%")
 
 
+def observing() -> None:
+    images = Path("images").absolute()
+    images.mkdir()
+    for number in range(100_000):
+        (images / f"{number}.npy").write_bytes(number.to_bytes(4, "little"))
+    table = run_folds("observed:cost", params={"folder": str(images)}, gpus=0, progress=False).trials()
+    at_most("observing, share of a UNet step that opens a new file", table["metrics.score"][0] * 100, 1, "%")
+
+    seconds, sizes = {}, {}
+    for name, ending, folds in [("absent", "none", 2), ("present", "npy", 2), ("more", "npy", 10)]:
+        cases = f"[f'{images}/{{n}}.{ending}' for n in range(100_000)]"
+        call = f"from foldrunner import *; run_folds('observed:open_all', {cases}, cv={folds}, gpus=0, out='{name}')"
+        timed("-c", call)
+        seconds[name] = timed("-c", call)[0]
+        sizes[name] = sum(path.stat().st_size for path in Path(name, "inputs").iterdir())
+    at_most("resuming over 100,000 files, beyond as many names", seconds["present"] - seconds["absent"], 5, " s")
+    at_most(
+        f"their record ({sizes['present'] / 2**20:.1f} MiB), 10 trials / 2", sizes["more"] / sizes["present"], 1.1, "x"
+    )
+
+
 def imports() -> None:
     for what, argv, limit in [
         ("python -c 'import foldrunner'", ["-c", "import foldrunner"], 0.1),
@@ -118,7 +139,7 @@ def imports() -> None:
     at_most(f"the plugin in any Hydra app ({plugin / hydra:.2f}x importing Hydra)", plugin, 0.05, " s")
 
 
-PARTS = {part.__name__: part for part in (imports, gap, sharing, watching, scale, sweep)}
+PARTS = {part.__name__: part for part in (imports, gap, sharing, watching, observing, scale, sweep)}
 
 if __name__ == "__main__":
     os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=str(HERE))

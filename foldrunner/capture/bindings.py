@@ -122,7 +122,7 @@ def _bound_by(node: ast.AST) -> Iterator[tuple[str, ast.AST, bool]]:
 
 def _literal(node: ast.AST) -> object:
     try:
-        return ast.literal_eval(node)  # type: ignore[arg-type]
+        return ast.literal_eval(node)
     except (ValueError, TypeError):
         return _NOT_LITERAL
 

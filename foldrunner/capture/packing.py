@@ -196,8 +196,8 @@ class Packer:
         """The same parts once more. The first digests stay as they are, since older run folders hold those."""
         unread = RUN_OPTIONS | (self._script.options_given() if self._script else set())
         unread -= self._digester.words
-        for code in self._digester.main_code:
-            unread -= {name for inner in nested_code(code) for name in words_in(inner)}
+        for reached in self._digester.main_code:
+            unread -= {name for inner in nested_code(reached) for name in words_in(inner)}
         for part in modules.values():
             with contextlib.suppress(OSError):
                 unread -= bindings_of(Path(str(part.path)).read_bytes()).attributes

@@ -190,7 +190,7 @@ class _Usage:
             labels = [label for label in labels if label != ARGUMENTS]
         labels += [label for label in call.values if label != ARGUMENTS and not label.startswith(VARIABLE)]
         words = {word for kind in ("ran", "ran while loading") for (one,) in entries[kind].values() for word in one}
-        versions = {}
+        versions: dict[str, str] = {}
         for python, (libraries,) in entries["python"].items():
             versions |= {"python": python} | installed_versions(libraries)
         return Inputs(

@@ -19,8 +19,8 @@ def with_stored_script(argv: list[str], cwd: str, snapshot: Snapshot, attempt: A
     """An edited script is passed to its shell as text, with its own path as `$0`."""
     shell, given = (argv[:1], argv[1:]) if _SHELL.fullmatch(argv[0]) and len(argv) > 1 else ([], argv)
     path = os.path.normpath(os.path.join(cwd, given[0]))
-    at_call = snapshot.stamp(path)
-    if at_call is None:
+    at_call = snapshot.stamp(path) or ()
+    if not at_call:
         return argv
     journal = Journal(attempt)
     if at_call == stamp(path):

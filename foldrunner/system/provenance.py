@@ -15,7 +15,7 @@ _OTHER_NAMES = {"scikit_learn": ["sklearn"], "scikit_image": ["skimage"], "pytor
 
 def installed_versions(imported: dict[str, list[str]]) -> dict[str, str]:
     """By distribution, of top-level modules that are given by the folder which they came from."""
-    versions = {}
+    versions: dict[str, str] = {}
     for folder, modules in imported.items():
         with contextlib.suppress(OSError):
             known = _distributions(folder, os.stat(folder).st_mtime_ns)
@@ -26,7 +26,7 @@ def installed_versions(imported: dict[str, list[str]]) -> dict[str, str]:
 @functools.cache
 def _distributions(folder: str, changed: int) -> dict[str, tuple[str, str]]:
     """The name and version behind each top-level module. `changed` renews the cache after an upgrade."""
-    found = {}
+    found: dict[str, tuple[str, str]] = {}
     for entry in os.listdir(folder):
         if entry.endswith(".dist-info"):
             name, _, version = entry.removesuffix(".dist-info").partition("-")

@@ -88,20 +88,23 @@ def test_changes_made_in_a_command_line_app(project, script):
 
 
 def test_changes_that_cannot_follow_are_pointed_out(project, script):
-    project.write("config.py", "OPT = {}")
+    project.write("config.py", "JOURNAL = None")
     script(
         """
-        import config, multiprocessing, threading
+        import config, logging, threading
         STATE = {"lock": threading.Lock()}
+        def train(trial):
+            return STATE["lr"]
         if __name__ == "__main__":
-            config.OPT["lr"] = STATE["lr"] = 1
-            multiprocessing.set_start_method("spawn")
-            run_folds(lambda trial: len(STATE))
+            config.JOURNAL, STATE["lr"] = open(os.devnull), 7
+            logging.basicConfig()
+            run_folds(train, out="run")
         """
     )
     shown = project.python("study.py").err
-    for what in ("config.OPT['lr']", "STATE['lr']", "multiprocessing.set_start_method('spawn')"):
+    for what in ("config.JOURNAL", "logging.basicConfig()"):
         assert f"{what} is set in the parent only" in shown
+    assert metrics(project) == [[7]]
 
 
 def test_a_config_file_edited_in_mid_run_changes_nothing_and_is_noticed_afterwards(project, script):

@@ -117,7 +117,7 @@ def test_what_the_guarded_code_changes_reaches_the_trial(project):
     assert project.trials().filter(like="metrics.").values.tolist() == [[2, 3, 4, 5, 6]]
 
 
-def test_a_module_setting_under_the_guard_is_pointed_out(project):
+def test_a_module_setting_under_the_guard_arrives(project):
     project.write("settings.py", "EPOCHS = 1")
     project.write(
         "study.py",
@@ -126,10 +126,11 @@ def test_a_module_setting_under_the_guard_is_pointed_out(project):
         from foldrunner import run_folds
         if __name__ == "__main__":
             settings.EPOCHS = 2
-            run_folds(lambda trial: settings.EPOCHS)
+            run_folds(lambda trial: settings.EPOCHS, out="run")
         """,
     )
-    assert "line 4: settings.EPOCHS is set in the parent only" in project.python("study.py").err
+    assert "Warning" not in project.python("study.py").err
+    assert project.column("metrics.score") == [2]
 
 
 def test_a_script_run_as_a_module_of_a_package(project):

@@ -183,7 +183,7 @@ def test_a_monai_script_with_unseeded_objects_resumes(project):
     assert project.trials()[["status", "attempts"]].values.tolist() == [["done", 1]]
 
 
-def test_a_module_edited_in_mid_run_marks_only_the_trials_that_imported_the_edit(project):
+def test_a_module_edited_in_mid_run_changes_nothing_until_the_next_call(project):
     project.write("model.py", "SIZE = 1")
     process = project.start_study(
         """
@@ -198,9 +198,9 @@ def test_a_module_edited_in_mid_run_marks_only_the_trials_that_imported_the_edit
     wait_for_mark("imported")
     project.edit("model.py", "1", "22")
     mark("edited")
-    assert "Edited since the run began: module model" in process.finish().err
-    with pytest.warns(FoldrunnerWarning, match="mixed"):
-        assert load_run("run").summary()[["mean", "mixed"]].values.tolist() == [[1, False], [22, True]]
+    assert "mixed" not in process.finish().err
+    assert load_run("run").summary()[["mean", "mixed"]].values.tolist() == [[1, False], [1, False]]
+    assert "Changed: module model." in project.python("study.py", expected=1).err
 
 
 @pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")

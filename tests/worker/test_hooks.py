@@ -305,3 +305,38 @@ def test_the_trials_seed_is_queued_ahead_of_a_cuda_state_that_the_task_restores(
         return queued_by.index("manual_seed_all") < queued_by.index("set_rng_state")
 
     assert run_folds(train).trials()["metrics.score"].tolist() == [1]
+
+
+def use_arguments_and_files(seed):
+    draw, seen = random.Random(seed), []
+    for _ in range(200):
+        index = draw.choice([0, 1, -1, 9, slice(1, None), "x"])
+        name, *arguments = draw.choice([("__getitem__", index), ("__contains__", "b"), ("__add__", ["c"]), ("copy",)])
+        seen.append(repr(outcome(getattr(sys.argv, name), *arguments)))
+        file, mode = (
+            draw.choice(["f", b"f", Path("f"), "gone", ".", "nul\0", None, 1.5]),
+            draw.choice(["r", "rb", "q", 3]),
+        )
+        seen.append(repr(outcome(lambda: Path("f").read_text() + repr(open(file, mode).read()))))  # noqa: B023, SIM115
+    return [*seen, pickle.dumps(sys.argv.copy()), pickle.loads(pickle.dumps(sys.argv)), use_environ(seed)]
+
+
+def test_observing_changes_no_value_and_no_exception(project):
+    project.write("f", "text")
+    project.write(
+        "probe.py",
+        """
+        import pathlib, sys, test_hooks
+        from foldrunner.store.attempts import AttemptFolder
+        from foldrunner.worker.hooks import observing, snapshot
+        plain = [test_hooks.use_arguments_and_files(seed) for seed in range(2)]
+        attempt = pathlib.Path("run/trials/a/attempt-1").absolute()
+        attempt.mkdir(parents=True)
+        observing.watch_arguments(observing.start_recording(AttemptFolder(attempt)))
+        with snapshot.opening_through(lambda file, mode: None):
+            assert [test_hooks.use_arguments_and_files(seed) for seed in range(2)] == plain
+        assert (attempt / "used.jsonl").read_text().count('["read"') == 1
+        """,
+    )
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ["PYTHONPATH"]])
+    assert not project.start(sys.executable, "probe.py", env=os.environ | {"PYTHONPATH": path}).finish().err
