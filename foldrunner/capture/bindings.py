@@ -35,7 +35,9 @@ def words_of(node: ast.AST) -> set[str]:
 
 class Bindings:
     def __init__(self, tree: ast.Module) -> None:
-        self.stored: set[str] = set()  # on something else, by a function or under the guard, as in `CFG.lr = 1`
+        # By a function or under the guard, on something else: `CFG.lr = 1` gives {"lr": {"CFG"}}, and a global "".
+        self.stored: dict[str, set[str]] = defaultdict(set)
+        self.imported_from: dict[str, str] = {}  # the top-level package of each name; "" for a relative import
         self.words = words_of(tree)
         self.attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         self._made_from: dict[str, list[ast.AST]] = defaultdict(list)
@@ -48,14 +50,17 @@ class Bindings:
         self.of_the_process = self.depending_on(_OF_THE_PROCESS)
 
     def _read(self, node: ast.AST, conditions: set[str], is_later: bool, in_function: bool = False) -> None:
-        for name, value, is_foreign in _bound_by(node):
-            if is_foreign and is_later:
-                self.stored.add(name)
+        for name, value, holder in _bound_by(node):
+            if holder and is_later:
+                self.stored[name].add(holder)
             elif not is_later or (in_function and not _is_plain_assignment(node)):
                 self._made_from[name].append(value)
                 self._conditions[name] |= conditions
-        if isinstance(node, ast.Global):
-            self.stored.update(node.names)
+        for name in node.names if isinstance(node, ast.Global) else ():
+            self.stored[name].add("")
+        for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
+            package = "" if getattr(node, "level", 0) else getattr(node, "module", alias.name).partition(".")[0]
+            self.imported_from[alias.asname or alias.name.partition(".")[0]] = package
         if isinstance(node, (ast.If, ast.While)):
             conditions = conditions | words_of(node.test)
         is_function = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
@@ -92,32 +97,38 @@ def _is_plain_assignment(node: ast.AST) -> bool:
     return all(isinstance(target, (ast.Name, ast.Tuple)) for target in targets)
 
 
-def _bound_by(node: ast.AST) -> Iterator[tuple[str, ast.AST, bool]]:
-    """Each name, what it is made from, and whether it is a part of some other object than `self`."""
+def _last_name(node: ast.AST | None) -> str | None:
+    """`c`, of `a.b.c` and of `a["b"]["c"]`."""
+    key = getattr(getattr(node, "slice", None), "value", None)
+    name = getattr(node, "id", None) or getattr(node, "attr", None) or key
+    return name if isinstance(name, str) else None
+
+
+def _bound_by(node: ast.AST) -> Iterator[tuple[str, ast.AST, str | None]]:
+    """Each name, what it is made from, and the name of the object that holds it, unless that is `self`."""
     if isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign)) and node.value:
         value = node if isinstance(node, ast.AugAssign) else node.value
         for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
             for one in target.elts if isinstance(target, (ast.Tuple, ast.List)) else [target]:
-                key = getattr(getattr(one, "slice", None), "value", None)
-                name = getattr(one, "id", None) or getattr(one, "attr", None) or key
-                if isinstance(name, str):
-                    yield name, value, not isinstance(one, ast.Name) and syntax.root_name(one) != "self"
+                is_own = isinstance(one, ast.Name) or syntax.root_name(one) == "self"
+                if name := _last_name(one):
+                    yield name, value, None if is_own else _last_name(getattr(one, "value", None)) or "?"
     elif isinstance(node, ast.Dict):
         for key, value in zip(node.keys, node.values, strict=True):
             if isinstance(key, ast.Constant) and isinstance(key.value, str):
-                yield key.value, value, False
+                yield key.value, value, None
     elif isinstance(node, ast.keyword) and node.arg:
-        yield node.arg, node.value, False
+        yield node.arg, node.value, None
     elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-        yield node.name, node, False
+        yield node.name, node, None
     elif isinstance(node, ast.ClassDef):
-        yield node.name, ast.Pass(), False  # its attributes speak for themselves
+        yield node.name, ast.Pass(), None  # its attributes speak for themselves
     elif isinstance(node, ast.alias):
-        yield node.asname or node.name.partition(".")[0], ast.Name(node.name), False
+        yield node.asname or node.name.partition(".")[0], ast.Name(node.name), None
     elif isinstance(node, (ast.For, ast.withitem)):
         target = node.target if isinstance(node, ast.For) else node.optional_vars
         for name in words_of(target) if target else ():
-            yield name, node.iter if isinstance(node, ast.For) else node.context_expr, False
+            yield name, node.iter if isinstance(node, ast.For) else node.context_expr, None
 
 
 def _literal(node: ast.AST) -> object:

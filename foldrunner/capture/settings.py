@@ -6,11 +6,14 @@ Models, datasets, locks and the like are no settings. A trial makes its own, unl
 from __future__ import annotations
 
 import argparse
+import copy
 import enum
 import os
 import pickle
+import re
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -33,7 +36,7 @@ _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, Pur
 _SMALL_VALUES = {"dtype", "device", "Size", "Pattern", "Decimal", "Fraction", "timedelta", "float32", "int64"}
 _CONFIG_LIBRARIES = {
     *("omegaconf", "yacs", "easydict", "ml_collections", "addict", "munch", "box", "mmengine", "configparser"),
-    *("pydantic", "pydantic_settings", "collections"),
+    *("pydantic", "pydantic_settings"),
 }
 _PLAIN_BASES = {"builtins", "abc", "typing", "argparse", "types"}
 _MOST_ITEMS = 100_000  # a larger container is data
@@ -75,14 +78,16 @@ class SettingsReader:
     ) -> None:
         self.evident_values: list[Any] = []
         self._pickled, self._digester, self._touched = pickled, digester, touched
-        self._stored_by_script = script.stored if script else set()
-        self._stored = set(self._stored_by_script)
+        self._stored_by_script = dict(script.stored) if script else {}
+        self._stored = defaultdict(set, copy.deepcopy(self._stored_by_script))
         self._may_set_anything = script is None or "setattr" in script.words  # a notebook's cells are not read
         self._modules: dict[str, Branch] = {}
         self._files: dict[str, str] = {}
         self._digests: dict[str, str] = {}
         self._branches: dict[int, tuple[Branch, Any]] = {}  # holds each value, so that its id is not reused
         self._of_the_process: set[str] = set()
+        self._own_names: set[str] = set()  # these two are of the module that is being read
+        self._derived_names: set[str] = set()
 
     def read_modules(self, reached: Collection[str]) -> None:
         """`reached`: those that the task is known to need, of which alone anything is said."""
@@ -100,7 +105,8 @@ class SettingsReader:
                     "what was set in it here. Reload it, or start the program again."
                 )
         for _, bindings in found.values():
-            self._stored |= bindings.stored
+            for key, holders in bindings.stored.items():
+                self._stored[key] |= holders - {""}
             self._of_the_process |= bindings.of_the_process
             self._may_set_anything |= "setattr" in bindings.words
         for name, (module, bindings) in found.items():
@@ -123,43 +129,52 @@ class SettingsReader:
 
     def _read_module(self, name: str, values: dict[str, Any], bindings: Bindings) -> None:
         self._own_names = bindings.of_the_process | bindings.depending_on(self._of_the_process & values.keys())
-        branch = self._fill(Branch(is_dict=False), values, _Place(name, bindings), is_namespace=True)
+        packages = {"", *(module.partition(".")[0] for module in self._files)}
+        self._derived_names = bindings.depending_on(
+            [one for one, package in bindings.imported_from.items() if package in packages]
+        )
+        branch = self._fill(Branch(is_dict=False), sys.modules[name], values, _Place(name, bindings))
         if any(branch.parts.values()):
             self._modules[name] = branch
 
-    def _fill(self, branch: Branch, values: Any, place: _Place, is_namespace: bool) -> Branch:
+    def _fill(self, branch: Branch, holder: Any, values: Any, place: _Place) -> Branch:
+        is_namespace = isinstance(holder, (type, types.ModuleType))
         for key, value in list(values.items()):
             if not branch.is_dict and (key.startswith(("__", "_abc_")) or isinstance(value, types.ModuleType)):
                 continue
             is_own = key in self._own_names if place.bindings.binds(key) else place.is_of_the_process
             inner = _Place(place.module, place.bindings, (*place.trail, key), is_own and key not in self._touched)
-            is_evident = self._is_evident(key, value, place.bindings, is_namespace)
-            if is_evident or (branch.is_dict and place.trail[0] in self._touched):
-                branch.evident.add(key)
             part: Branch | bytes | None = self._branch(value, inner)
+            is_evident = key in self._touched and _names(self._stored_by_script.get(key, ()), holder, place)
             if part is None:
-                is_sent = not is_own and self._may_have_been_set(key, value, is_namespace) and _is_setting(value)
-                is_stored = key in self._stored_by_script or (key in self._stored and _is_setting(value))
-                part = self._leaf(value, inner, is_evident) if is_sent or is_stored or is_evident else None
+                is_evident = is_evident or (is_namespace and not is_own and self._is_not_as_written(key, value, place))
+                if is_own:  # a store of that name on some other object must not give a trial the caller's device
+                    is_global = is_namespace and "" in place.bindings.stored.get(key, ())
+                    may_be_set = is_global or _names(self._stored.get(key, ()), holder, place)
+                else:
+                    may_be_set = not is_namespace or self._may_have_been_set(key, value, place)
+                if is_evident or (may_be_set and _is_setting(value)):
+                    part = self._leaf(value, inner, is_evident)
+            if is_evident:
+                branch.evident.add(key)
+            elif key in self._derived_names and key not in self._stored and isinstance(part, bytes):
+                branch.derived.add(key)
             branch.parts[key] = part
+        branch.has_all_keys = branch.is_dict and place.trail[0] in self._touched
         return branch
 
-    def _is_evident(self, key: Any, value: Any, bindings: Bindings, is_namespace: bool) -> bool:
+    def _is_not_as_written(self, key: str, value: Any, place: _Place) -> bool:
         """Whether the source gives it another plain value."""
-        literals = bindings.literals(key)
-        if not literals or key in self._own_names:
-            return is_namespace and literals == [] and key in self._stored_by_script
-        if not _is_setting(value):  # under a private name, it is a cache that a trial fills for itself
-            return (
-                is_namespace and not key.startswith("_") and (key in self._stored_by_script or not self._is_cache(key))
-            )
-        return is_namespace and all(repr(value) != repr(literal) for literal in literals)
+        literals = place.bindings.literals(key)
+        if not literals:
+            return False
+        if _is_setting(value):
+            return all(repr(value) != repr(literal) for literal in literals)
+        # An object that the module has put there itself is a cache, which a trial fills for itself.
+        return not key.startswith("_") and key not in place.bindings.stored and key in self._touched
 
-    def _is_cache(self, key: str) -> bool:
-        return key in self._stored and key not in self._touched
-
-    def _may_have_been_set(self, key: Any, value: Any, is_namespace: bool) -> bool:
-        if not is_namespace:
+    def _may_have_been_set(self, key: str, value: Any, place: _Place) -> bool:
+        if self._stored.get(key) or key in place.bindings.stored:
             return True
         if callable(value):
             return self._may_set_anything and key in self._touched and getattr(value, "__name__", key) != key
@@ -183,10 +198,9 @@ class SettingsReader:
         else:
             return None
         self._branches[id(value)] = (branch, value)
-        return self._fill(branch, value if kind is dict else vars(value), place, is_namespace=isinstance(value, type))
+        return self._fill(branch, value, value if kind is dict else vars(value), place)
 
     def _leaf(self, value: Any, place: _Place, is_evident: bool) -> bytes | None:
-        is_by_script = place.trail[-1] in self._stored_by_script
         if isinstance(value, (property, staticmethod, classmethod)) and not is_evident:
             return None
         if getattr(value, "__name__", None) == place.trail[-1] and getattr(value, "__module__", "") == place.module:
@@ -194,17 +208,24 @@ class SettingsReader:
         try:
             content = self._pickled(value)
         except Exception as error:
-            if is_evident or (is_by_script and place.trail[0] in self._touched):
+            if is_evident:
                 name = place.label.removeprefix(SETTING).removeprefix("__main__:").replace(":", ".")
                 warn(
                     f"{name} is set in the parent only, as it cannot be pickled: {error}. "
                     "For trials to have it, set it at the script's top level or in the task."
                 )
             return None
-        if is_evident or is_by_script:
+        if is_evident:
             self.evident_values.append(value)
         self._digests[place.label] = (_EVIDENT if is_evident else "") + self._digester.digest(value)
         return content
+
+
+def _names(names: Collection[str], holder: Any, place: _Place) -> bool:
+    """Whether one of them stands for this module, class, object or dict."""
+    own_name = place.trail[-1] if place.trail else place.module.rpartition(".")[2]
+    main = vars(sys.modules["__main__"])
+    return own_name in names or any(main.get(name) is holder for name in names)
 
 
 def _is_of_a_plain_class(value: Any) -> bool:
@@ -239,7 +260,7 @@ def _is_setting(whole: Any) -> bool:
             queue += vars(value).values()
         elif hasattr(kind, "__dataclass_fields__") and not hasattr(value, "__dict__"):
             queue += [getattr(value, name, None) for name in kind.__dataclass_fields__]
-        elif not any(base.__module__.partition(".")[0] in _CONFIG_LIBRARIES - {"collections"} for base in kind.__mro__):
+        elif not any(base.__module__.partition(".")[0] in _CONFIG_LIBRARIES for base in kind.__mro__):
             return False
         if len(queue) > _MOST_ITEMS:
             return False
@@ -271,8 +292,8 @@ def changed_settings(record: Inputs, call: Call) -> list[str]:
 
 def without_edited(
     content: bytes, source_then: Callable[[str], bytes | None], source_now: Callable[[str], bytes | None]
-) -> bytes:
-    """Stored settings, for a resume. Where a module's text now gives another value, the text wins."""
+) -> tuple[bytes, set[str]]:
+    """Stored settings, for a resume. Where a module's text now gives another value, the text wins. With those names."""
     settings: Settings = pickle.loads(content)  # it holds the project's values as bytes, so none of that is loaded
     edited: set[str] = set()
     texts = [(source_then(file), source_now(file)) for file in settings.files.values()]
@@ -280,17 +301,20 @@ def without_edited(
         if then and now and then != now:
             edited |= bindings_of(then).edited_in(bindings_of(now))
     if not edited:
-        return content
+        return content, edited
     for _, now in texts:
         edited |= bindings_of(now or b"").depending_on(edited)
     queue = list(settings.modules.values())
     for branch in queue:  # grows as it goes
         for key, part in branch.parts.items():
-            is_set_by_program = key in branch.evident and not branch.is_dict
             if isinstance(part, Branch) and part not in queue:
                 queue.append(part)
-            elif isinstance(part, bytes) and key in edited and not is_set_by_program:
+            elif isinstance(part, bytes) and key in edited and key not in branch.evident:
                 branch.parts[key] = None
-        if branch.is_dict:
-            branch.evident.clear()  # or a key that the text has gained would be deleted
-    return pickle.dumps(settings)
+        branch.has_all_keys = False  # or a key that the text has gained would be deleted
+    return pickle.dumps(settings), edited
+
+
+def is_superseded(label: str, digest: str, edited: set[str]) -> bool:
+    """Whether `without_edited` has taken this setting out."""
+    return label.startswith(SETTING) and not digest.startswith(_EVIDENT) and re.split("[:.]", label)[-1] in edited

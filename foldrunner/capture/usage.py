@@ -8,6 +8,7 @@ import os
 import re
 from collections import defaultdict
 from dataclasses import replace
+from time import time as clock
 from typing import Any
 
 from foldrunner.capture import sources, syntax
@@ -17,13 +18,14 @@ from foldrunner.capture.snapshot import CodeAtCall, is_config
 from foldrunner.capture.variables import ARGUMENTS, VARIABLE, is_of_the_place
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import PREPARE, AttemptSpec, Code, CodePart, Result
+from foldrunner.store.records import PATTERNS_LABEL, PREPARE, AttemptSpec, Code, CodePart, Result
 from foldrunner.store.snapshot import Snapshot
 from foldrunner.store.usage import FileVersion, Inputs, InputStore, Journal, joined
 from foldrunner.system.project import stamp
 from foldrunner.system.provenance import installed_versions
 
 _SCRIPTS = (".py", ".sh", ".bash", ".r", ".R", ".jl", ".m", ".lua", ".pl", ".js")
+_CLOCK_SKEW_SECONDS = 60
 _SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _SHELL_WORD = re.compile(r"[\w./-]+\.\w+")
 
@@ -166,14 +168,20 @@ class _Usage:
         """By the attempt. Native code writes unseen, so a file younger than the attempt passes for its own."""
         if path in self._entries["wrote"]:
             return True
-        seen = self._entries["read"].get(path) or self._entries["code"].get(path)
-        return seen is not None and len(seen) > 0 and seen[0] > self._spec.started * 1e9 and not is_config(path)
+        seen = self._entries["read"].get(path) or self._entries["code"].get(path) or self._entries["passed"].get(path)
+        if not seen:
+            return False
+        may_be_output = path in self._entries["may write"] or path in self._entries["passed"]
+        if may_be_output and stamp(path) != tuple(seen[:2]):
+            return True
+        return bool(self._spec.started < seen[0] / 1e9 < clock() + _CLOCK_SKEW_SECONDS) and not is_config(path)
 
     def inputs(self, store: InputStore) -> Inputs:
         """Call after `code`."""
         entries, call, places = self._entries, self.call.call, self.call.places
+        passed = {path: [*seen, False] for path, seen in entries["passed"].items() if seen}
         read, written = [], set(entries["wrote"])
-        for path, (time, size, is_relative) in entries["read"].items():
+        for path, (time, size, is_relative) in (passed | entries["read"]).items():
             if self._was_written(path):
                 written.add(path)
             elif path not in self._code_files and not _is_in_a_cache(path) and os.path.exists(path):
@@ -214,7 +222,7 @@ def _joined_code(own: Code, earlier: Code, at_call: CodeAtCall) -> Code:
     """Of an attempt that goes on from what another left: a checkpoint, or the value of `prepare`."""
     code = dict(own)
     for label, part in earlier.items():
-        if part.if_run:
+        if part.if_run or label == PATTERNS_LABEL:  # those only read the log
             continue
         now = own.get(label) or (at_call.part(label, at_call.counterpart(part)) if part.path else part)
         if part.differs_from(now):  # begun by one version and finished by another, so equal to neither

@@ -27,6 +27,10 @@ _OF_THE_PLACE = re.compile(
     r"|PATH|PYTHONPATH|HOME|USER|LOGNAME|HOST(NAME)?|(OLD)?PWD|SHELL|SHLVL|TMP(DIR)?|TEMP|LANG|DISPLAY|COLUMNS|LINES"
     r"|COLORTERM|(NO|FORCE)_COLOR|CLICOLOR.*|STY|WINDOW(ID)?|VIRTUAL_ENV|JOB_ID|MPLBACKEND|(GIT_)?PAGER|QT_.*"
 )
+# A new one of these changes no number. A name such as MODEL_KEY or MASK_TOKEN may well be a setting.
+_CREDENTIAL = re.compile(
+    r"SECRET|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY|(API|ACCESS|AUTH|HF|HUB)_?TOKEN", re.IGNORECASE
+)
 _HAS_PASSWORD = re.compile(r"://[^/\s]*@")
 _DIGEST_LENGTH = 6  # enough to notice another value, and too short to find a secret by
 
@@ -40,22 +44,24 @@ def variable_digests(given: dict[str, str], root: str) -> dict[str, str]:
     return {
         VARIABLE + name: short_hash(name, value.replace(root, "{project}"))[:_DIGEST_LENGTH]
         for name, value in (os.environ | given).items()
-        if not is_of_the_place(name)
+        if not (is_of_the_place(name) or _CREDENTIAL.search(name))
     }
 
 
-def variables_set_by_the_program() -> dict[str, str]:
-    """None under an installed program such as pytest, which sets them for reasons of its own. Never a secret."""
+def variables_set_by_the_program() -> tuple[dict[str, str], list[str]]:
+    """Those that may be stored, and the names of the secrets.
+
+    There are none under an installed program such as pytest, which sets them for reasons of its own.
+    """
     file = getattr(sys.modules["__main__"], "__file__", None)
     at_start = variables_at_start()
     if at_start is None or (file and not is_project_file(file)):
-        return {}
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if value != at_start.get(name)
-        and not (is_of_the_place(name) or is_secret_name(name) or _HAS_PASSWORD.search(value))
+        return {}, []
+    own = {
+        name: value for name, value in os.environ.items() if value != at_start.get(name) and not is_of_the_place(name)
     }
+    secrets = [name for name, value in own.items() if is_secret_name(name) or _HAS_PASSWORD.search(value)]
+    return {name: value for name, value in own.items() if name not in secrets}, secrets
 
 
 def arguments_digest(argv: Sequence[str], root: str) -> str:

@@ -16,11 +16,10 @@ from typing import Any
 from foldrunner.capture import sources, syntax
 from foldrunner.errors import ArgumentError, TaskError, suggest, suggest_file
 from foldrunner.options.public_api import public
-from foldrunner.store.records import Code, CodePart, Config
+from foldrunner.store.records import PATTERNS_LABEL, Code, CodePart, Config
 from foldrunner.system.project import is_project_file
 
 BUILT_IN = ("fold", "repeat", "seed", "dir", "train", "val")
-PATTERNS_LABEL = "metric patterns"
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 # Not every file that an argument names: it may as well be an output.
 _SOURCE_SUFFIXES = (

@@ -9,10 +9,9 @@ from foldrunner.errors import ArgumentError
 from foldrunner.options.run_options import Policy
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
-from foldrunner.plan.command import PATTERNS_LABEL
 from foldrunner.scheduler.command_metrics import command_result
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Code
+from foldrunner.store.records import PATTERNS_LABEL, Code
 from foldrunner.store.states import TrialState
 
 

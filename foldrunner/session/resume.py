@@ -10,12 +10,11 @@ from foldrunner.executors.base import Work
 from foldrunner.options.run_options import Policy
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
-from foldrunner.plan.command import PATTERNS_LABEL
 from foldrunner.scheduler.recovery import Job
 from foldrunner.session.rereading import refuse_vain_correction, reread
 from foldrunner.session.this_call import ThisCall
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED, PREPARE, Code, Config, Manifest, TrialRef, changed_parts
+from foldrunner.store.records import FAILED, PATTERNS_LABEL, PREPARE, Code, Config, Manifest, TrialRef, changed_parts
 from foldrunner.store.states import TrialState, earlier_states, read_states
 
 Changes = dict[str | None, list[str]]  # by the name of the code that an attempt ran: the parts that differ now

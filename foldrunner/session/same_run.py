@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+from typing import Any
 
 from foldrunner.data.cases import CASE_DIGEST_LENGTH, Cases
 from foldrunner.errors import FolderError
+from foldrunner.options.checks import is_instance
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
 from foldrunner.store.folder import RunFolder
@@ -14,11 +19,15 @@ from foldrunner.store.records import DataInfo, Manifest, SplitInfo
 from foldrunner.worker.subsets import take
 
 
-def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases: Cases | None) -> None:
+def refuse_other_identity(
+    folder: RunFolder, old: Manifest, new: Manifest, cases: Cases | None, move: Callable[[Manifest], tuple[str, str]]
+) -> None:
+    """`move` gives the project's folder then and now. Cases whose paths have moved with it are the same."""
     differences = []
     if old.seed != new.seed:
         differences.append(f"seed: was {old.seed}, is {new.seed}")
-    if (old.data and old.data.digest) != (new.data and new.data.digest):
+    is_other = (old.data and old.data.digest) != (new.data and new.data.digest)
+    if is_other and not (old.data and cases and _has_only_moved(old.data, cases, *move(old))):
         differences.append(f"data: {_data_difference(old.data, new.data, cases)}")
     if not differences and old.splits != new.splits:
         differences.append(f"splits: {_split_difference(old.splits, new.splits)}")
@@ -27,6 +36,24 @@ def refuse_other_identity(folder: RunFolder, old: Manifest, new: Manifest, cases
             f"{folder.path} holds a run that this call cannot add to.\n  " + "\n  ".join(differences) + "\n"
             f"Pass another folder as {spell('out')}, or restore what changed."
         )
+
+
+def _has_only_moved(old: DataInfo, cases: Cases, then: str, now: str) -> bool:
+    def moved_back(value: Any) -> Any:
+        if isinstance(value, (str, PurePath)) and str(value).startswith(now + os.sep):
+            return type(value)(then + str(value).removeprefix(now))
+        if type(value) is dict:
+            return {key: moved_back(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(moved_back, value))
+        if is_instance(value, "pandas", "DataFrame"):
+            return value.apply(lambda column: column.map(moved_back) if column.dtype.kind == "O" else column)
+        if is_instance(value, "monai.data", "Dataset") and hasattr(value, "data"):
+            value = copy.copy(value)
+            value.data = moved_back(value.data)
+        return value
+
+    return then != now and not cases.datalist and Cases(moved_back(cases.data)).digests()[0] == old.digest
 
 
 def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | None) -> str:

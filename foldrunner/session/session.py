@@ -251,12 +251,12 @@ class Session:
             splits = {split.name: split for split in (*old.splits, *new.splits)}.values()
             new = replace(new, splits=sorted(splits, key=lambda split: (split.repeat, split.fold)))
             old = replace(old, splits=new.splits)
-        if old:
-            refuse_other_identity(self.folder, old, new, plan.cases)
-        if old and self._under_way.trials and (old.task.payload, old.task.argv) != (new.task.payload, new.task.argv):
-            raise TaskError("A further plan has another task, which the trials that wait would then run.")
         if not self._call.has_begun:
             self._call.begin(plan)
+        if old:
+            refuse_other_identity(self.folder, old, new, plan.cases, self._call.move_since)
+        if old and self._under_way.trials and (old.task.payload, old.task.argv) != (new.task.payload, new.task.argv):
+            raise TaskError("A further plan has another task, which the trials that wait would then run.")
         prepare_code = self._call.code.pinned(plan.prepare.code) if plan.prepare else {}
         code = self._call.code.pinned(plan.task.code) | prepare_code
         return self._store(self._find_work(old, new, code, prepare_code), plan)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from foldrunner.capture.digest import Digester
 from foldrunner.capture.inputs import Places, changed_inputs, store_listed
-from foldrunner.capture.settings import without_edited
+from foldrunner.capture.settings import is_superseded, without_edited
 from foldrunner.capture.snapshot import CodeAtCall, copy_project
 from foldrunner.capture.usage import UsageRecords
 from foldrunner.capture.variables import (
@@ -22,6 +22,7 @@ from foldrunner.capture.variables import (
 )
 from foldrunner.data.cases import Cases
 from foldrunner.data.listed_files import listed_files
+from foldrunner.errors import listing, warn
 from foldrunner.options.checks import is_instance
 from foldrunner.plan.build import Plan
 from foldrunner.store.folder import RunFolder, content_name
@@ -59,7 +60,7 @@ class ThisCall:
                 self._settings[role] = planned.settings.content
                 values |= planned.settings.digests
                 words |= planned.settings.words
-        self.call = Call(places, values, variables_set_by_the_program(), words=sorted(words))
+        self.call = Call(places, values, *variables_set_by_the_program(), words=sorted(words))
         self._listed = listed_files(plan.cases) if plan.cases else ()
         loaded = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)]
         known = [file for file in loaded if isinstance(file, str) and file.endswith(".py") and not is_installed(file)]
@@ -76,12 +77,16 @@ class ThisCall:
         if before:
             values = {label: digest for label, digest in before.call.values.items() if not label.startswith(VARIABLE)}
             self.call = replace(before.call, values=values)
+            if unset := [name for name in self.call.secrets if name not in os.environ]:
+                warn(f"The program had set {listing(unset)}. Secrets are not stored: set those that trials need.")
             paths = [Places(self.call.places).path(one.name) for one in self.records.store.versions(self.call.listed)]
             self._listed = ((path, *now) for path in paths if (now := stamp(path)))
         self._take_snapshot(old.task, self._folder.code(old.code), [])
         for role in ("task", "prepare"):
             if before and (settings := before.snapshot.content(role)):
-                self._settings[role] = without_edited(settings, before.code.content, self.code.content)
+                self._settings[role], edited = without_edited(settings, before.code.content, self.code.content)
+                values = {name: one for name, one in self.call.values.items() if not is_superseded(name, one, edited)}
+                self.call = replace(self.call, values=values)
 
     def go_on(self, name: str) -> None:
         """For a later batch of a sweep, whose first one took the snapshot."""
@@ -109,6 +114,13 @@ class ThisCall:
 
     def changed_inputs(self, names: Iterable[str | None], *, between_trials: bool = False) -> dict[str, list[str]]:
         return changed_inputs(self.records.store, self.call, {name for name in names if name}, between_trials)
+
+    def move_since(self, old: Manifest) -> tuple[str, str]:
+        """The project's folder at that call, and now."""
+        then = root_of(old.task)
+        with contextlib.suppress(OSError):
+            then = self.records.stored_call(old.snapshot).code.root if old.snapshot else then
+        return then, self.code.root
 
     def has_moved(self, inputs: str | None) -> bool:
         """Whether the project or the data list is elsewhere than when this record was made."""

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
 FORMAT = 1
+PATTERNS_LABEL = "metric patterns"  # the part of a command's code that can change without training again
 MAX_METRIC_BYTES = 2**20
 ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt where its folder is
 PARENT_CARDS_VARIABLE = "FOLDRUNNER_PARENT_CARDS"  # the CUDA_VISIBLE_DEVICES that the leases are from

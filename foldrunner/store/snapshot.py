@@ -27,6 +27,7 @@ class Call:
     places: dict[str, str] = field(default_factory=dict)  # the folders of "data", "project" and "cwd", which may move
     values: dict[str, str] = field(default_factory=dict)  # digests by label, such as "variable LEVEL"
     variables: dict[str, str] = field(default_factory=dict)  # that the program set itself; no secrets
+    secrets: list[str] = field(default_factory=list)  # the names of those
     listed: dict[str, str] = field(default_factory=dict)  # the files that the data names, as `InputStore` gives them
     words: list[str] = field(default_factory=list)  # the names in code that is sent by value
 

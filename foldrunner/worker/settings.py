@@ -30,6 +30,8 @@ class Branch:
     kind: bytes | None = None  # its pickled class, to make one where the trial has none
     parts: dict[Any, Branch | bytes | None] = field(default_factory=dict)
     evident: set[Any] = field(default_factory=set)  # the keys that the program is known to have set
+    derived: set[Any] = field(default_factory=set)  # those that the source makes from another module of the project
+    has_all_keys: bool = False  # any other was deleted by the program
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,9 @@ class Overlayer:
             if name != "__main__":
                 self._on_import(name, branch)
         yield
-        self._is_loading = False
         if "__main__" in self._settings.modules:
             self._merge(sys.modules["__main__"], self._settings.modules["__main__"])
+        self._is_loading = False
         for step in self._put_off:
             step()
 
@@ -74,11 +76,12 @@ class Overlayer:
     def _merge(self, own: Any, branch: Branch) -> Any:
         if branch not in self._done:
             self._done[branch] = own
-            if branch.is_dict and branch.evident:
+            if branch.has_all_keys:
                 for key in own.keys() - branch.parts.keys():
                     del own[key]
             for key, part in branch.parts.items():
-                if part is not None:
+                # A module that the task imports late has to follow what the task has set by then.
+                if part is not None and (self._is_loading or key not in branch.derived):
                     self._lay(own, branch, key, part)
         return self._done[branch]
 

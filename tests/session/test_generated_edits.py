@@ -73,7 +73,8 @@ class Study:
             )
         files["study.py"] = "\n".join(
             [
-                "import os, pathlib, subprocess, sys\nfrom foldrunner import run_folds\nROOT = pathlib.Path(__file__).parent",
+                "import os, pathlib, subprocess, sys\nfrom foldrunner import run_folds",
+                "ROOT = pathlib.Path(__file__).parent",
                 *tops,
                 f"def plot():\n    return {self.spare}\ndef train(trial):\n    return {' + '.join(terms)}",
                 "if __name__ == '__main__':",

@@ -27,17 +27,20 @@ def test_listed_files_count_by_content_even_if_python_never_opens_them(project):
             return {case["image"]: os.path.getsize(case["image"]) for case in cases}
 
         task = lambda trial: trial.shared[trial.val[0]["image"]]  # noqa: E731
-        return run_folds(task, f"{folder}/list.csv", cv=[([0], [1])], prepare=sizes, out="run", **options)
+        return run_folds(task, f"{folder}/list.csv", cv=[([0], [1]), ([1], [0])], prepare=sizes, out="run", **options)
 
     call("a")
     shutil.copytree("a", "b", copy_function=shutil.copyfile)
-    assert column(call("b"), "attempts") == [1]
-    assert column(call("b", rerun=column(call("b"), "trial")), "metrics.score") == [1]  # with prepare's new paths
+    assert column(call("b"), "attempts") == [1, 1]
+    assert column(call("b", rerun=column(call("b"), "trial")[:1]), "metrics.score") == [
+        1,
+        1,
+    ]  # with prepare's new paths
     project.write("b/1.nii", "22")
     with pytest.warns(FoldrunnerWarning) as caught:
-        assert column(call("b"), "mixed") == [True]
+        assert column(call("b"), "mixed") == [True, True]
     assert "b/1.nii" in str(caught[0].message) and "0.nii" not in str(caught[0].message)
-    assert call("b", on_change="rerun").trials()[["metrics.score", "mixed"]].values.tolist() == [[2, False]]
+    assert call("b", on_change="rerun").trials()[["metrics.score", "mixed"]].values.tolist() == [[2, False], [1, False]]
 
 
 def test_only_the_variables_that_the_task_reads_count_and_no_value_is_stored(monkeypatch):
@@ -59,7 +62,7 @@ def test_only_the_variables_that_the_task_reads_count_and_no_value_is_stored(mon
 def test_a_file_that_changes_between_two_trials_is_told_of_at_once(project):
     def train(trial):
         value = int(Path("value.dat").read_text())
-        os.system("echo 22 > value.dat" if trial.fold == 0 else "true")
+        os.system("echo 22 > $(echo value).dat" if trial.fold == 0 else "true")  # as if by someone else
         with open("cache.dat", "a+") as file:  # which trials write, and so does not count
             file.write("x")
         return value + 0 * len(Path("cache.dat").read_text())
@@ -203,3 +206,22 @@ def test_a_top_level_that_runs_again_loses_nothing_unannounced(project):
     assert "notes.txt" in shown and "same.txt" not in shown and "study.log" not in shown
     assert (attempt / "overwritten/notes.txt").read_text() == "precious\n"
     assert "from the caller" in Path("study.log").read_text() and "from a trial" in (attempt / "output.log").read_text()
+
+
+def test_a_moved_project_keeps_its_results_although_its_cases_hold_its_path(project):
+    project.write("a/data/0.nii", "1"), project.write("a/data/1.nii", "1")
+    project.write(
+        "a/study.py",
+        """
+        import pathlib
+        from foldrunner import run_folds
+        ROOT = pathlib.Path(__file__).parent
+        if __name__ == "__main__":
+            cases = [{"image": path} for path in sorted(ROOT.glob("data/*"))]
+            run_folds(lambda trial: int(trial.val[0]["image"].read_text()), cases, cv=[([0], [1]), ([1], [0])], out=ROOT / "run")
+        """,
+    )
+    project.python("a/study.py")
+    os.rename("a", "b")
+    assert "Warning" not in project.python("b/study.py").err
+    assert project.column("attempts", "b/run") == [1, 1]

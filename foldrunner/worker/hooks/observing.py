@@ -87,11 +87,15 @@ class Recorder:
             return
         given = os.fsdecode(file)
         path = _absolute(given)
-        if flags & _WRITING:
+        if flags & os.O_RDWR and not flags & (os.O_CREAT | os.O_TRUNC | os.O_APPEND):  # as np.memmap does to read
+            self._read(path, is_relative=not os.path.isabs(given))
+            if ("read", path) in self._noted:
+                self.note("may write", path)
+        elif flags & _WRITING:
             if flags & os.O_TRUNC:
                 self._removed(path)
             self._wrote(path)
-        elif ("read", path) not in self._noted and path != self._journal.path:
+        elif ("read", path) not in self._noted and not (path.endswith(".py") and _is_for_a_traceback()):
             self._read(path, is_relative=not os.path.isabs(given))
 
     def _read(self, path: str, is_relative: bool) -> None:
@@ -228,6 +232,11 @@ def _reader() -> FrameType | None:
     while frame and frame.f_globals.get("__name__") in _GO_BETWEENS:
         frame = frame.f_back
     return frame
+
+
+def _is_for_a_traceback() -> bool:
+    reader = _reader()
+    return reader is not None and reader.f_globals.get("__name__") == "tokenize"
 
 
 def _is_being_compiled() -> bool:
