@@ -10,8 +10,10 @@ __all__ = [
     "FoldrunnerWarning",
     "Run",
     "RunFailed",
+    "Search",
     "Slurm",
     "Trial",
+    "compare_runs",
     "current_trial",
     "load_run",
     "run_folds",
@@ -23,8 +25,10 @@ _HOMES = {
     "FoldrunnerWarning": "errors",
     "Run": "results.run",
     "RunFailed": "errors",
+    "Search": "selection.search",
     "Slurm": "executors.slurm.settings",
     "Trial": "worker.trial",
+    "compare_runs": "results.run",
     "current_trial": "worker.trial",
     "load_run": "results.run",
     "run_folds": "api",
@@ -36,7 +40,8 @@ if TYPE_CHECKING:
     from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, RunFailed
     from foldrunner.executors.slurm.settings import Slurm
     from foldrunner.plan.command import Command
-    from foldrunner.results.run import Run, load_run
+    from foldrunner.results.run import Run, compare_runs, load_run
+    from foldrunner.selection.search import Search
     from foldrunner.worker.trial import Trial, current_trial
 else:
 

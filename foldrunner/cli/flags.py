@@ -13,9 +13,12 @@ from foldrunner.cli.arguments import read_option
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options.declaring import Option, OptionGroup, declared_in
 from foldrunner.options.run_options import Options, Policy, Splitting
+from foldrunner.options.scope import Scope
+from foldrunner.options.selecting import Selecting
 
 _Command = Callable[..., None]
 _METAVARS = {int: "N", str: "TEXT", list[str]: "TEXT"}
+_SPELT_APART: dict[tuple[str, str | None], str] = {("test", "True"): "--test-marked", ("prune", "True"): "--prune both"}
 
 
 def flag_of(name: str, option: Option) -> str:
@@ -23,9 +26,12 @@ def flag_of(name: str, option: Option) -> str:
 
 
 def as_flag(name: str, value: str | None) -> str | None:
-    option = declared_in(Splitting, Options, Policy, Slurm).get(name)
+    if (name, value) in _SPELT_APART:
+        return _SPELT_APART[name, value]
+    option = declared_in(Splitting, Selecting, Options, Policy, Scope, Slurm).get(name)
     if option is None:
-        return "--out" if name == "out" else None
+        flag = {"out": "--out", "n": "--search", "sampler": "--sampler"}.get(name)
+        return f"{flag} {value}" if flag and value and name != "out" else flag
     flag = flag_of(name, option)
     return flag if value is None or option.typed is bool else f"{flag} {value}"
 
@@ -65,7 +71,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
     if option.typed is bool and not option.switch:
         text += f" Default: {'on' if option.default else 'off'}."
         flag += f"/--no-{flag[2:]}"
-    elif option.default not in (None, ()) and not option.switch:
+    elif option.default not in (None, ()) and option.default is not False and not option.switch:
         text += f" Default: {option.default}."
     annotation: Any = Annotated[
         option.typed | None, typer.Option(flag, help=text, metavar=_METAVARS.get(option.typed), show_default=False)

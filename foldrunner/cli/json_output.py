@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from foldrunner.results.caveats import caveats
+from foldrunner.results.choices import selected_table
 from foldrunner.results.tables import summary_table, trials_table
 from foldrunner.results.view import RunView
 
@@ -35,5 +36,6 @@ def as_document(view: RunView) -> dict[str, Any]:
         "slurm_jobs": writer.get("jobs", []),
         "trials": trials_table(view).rows,
         "summary": summary_table(view).rows,
+        "selected": selected_table(view).rows if view.is_nested else [],
         "warnings": [*writer.get("notices", []), *caveats(view)],
     }

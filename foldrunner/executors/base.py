@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from foldrunner.scheduler.events import Observer
+from foldrunner.scheduler.loop import Turn
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Code, Manifest, TrialRef
@@ -28,6 +29,7 @@ class Work:
     reread: list[TrialState] = field(default_factory=list)  # with new results, which are yet to be stored
     standing: list[tuple[TrialState, int]] = field(default_factory=list)  # each with the attempt whose result counts
     notice: str | None = None  # on checkpoints that are set aside
+    turn: Turn | None = None  # `jobs` are in this order, which may change while they wait
 
     @property
     def to_run(self) -> list[TrialRef]:
@@ -42,7 +44,7 @@ class Work:
 @dataclass(frozen=True)
 class Outcome:
     stopped: str | None = None  # why not every trial ran
-    fatal: bool = False  # fail_fast fired, or prepare failed
+    fatal: bool = False  # fail_fast fired, prepare failed, or the objective is missing
     detached: bool = False  # the call did not wait, so that unfinished trials are no failure
 
 
@@ -50,6 +52,10 @@ MoreWork = Callable[[], Work | None]
 
 
 class Runner(Protocol):
+    @property
+    def most_at_once(self) -> int | None:
+        """`None` where the room on the cards or in a cluster decides."""
+
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         """Runs work that is stored in `folder`, whose `lock` the caller holds, and polls `more` meanwhile.
 

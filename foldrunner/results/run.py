@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from foldrunner.errors import FoldrunnerError, listing, warn
-from foldrunner.options.checks import choice
+from foldrunner.errors import ArgumentError, warn
 from foldrunner.options.public_api import public
+from foldrunner.results.across_runs import runs_table
 from foldrunner.results.caveats import caveats, uncovered
+from foldrunner.results.choices import Best, Final, best_config, direction, final_model, refuse_nested, selected_table
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.export import export_table
+from foldrunner.results.history import history_table
 from foldrunner.results.out_of_fold import predictions_table
+from foldrunner.results.pooled_scores import ScoreOfBest, pooled_table, score_of_best
+from foldrunner.results.pooling import Pool
 from foldrunner.results.report import notebook_table, write_report
-from foldrunner.results.tables import Table, complete_rows, rankable_rows, summary_table, trials_table
+from foldrunner.results.tables import Table, summary_table, trials_table
 from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.output import write_text
@@ -25,16 +29,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Best:
-    """The winning config. `trial_dirs` are its trials' `trial.dir`, in the order of the splits."""
-
-    config: str
-    params: dict[str, Any]
-    mean: float
-    trial_dirs: list[Path]
 
 
 class Run:
@@ -64,7 +58,7 @@ class Run:
 
     @property
     def ok(self) -> bool:
-        """Whether every trial that the latest call asked for is done."""
+        """Whether every trial that the latest call asked for is done, or was pruned."""
         return RunView(self._folder).ok
 
     @public
@@ -101,6 +95,7 @@ class Run:
     def predictions(self) -> pd.DataFrame:
         """What done trials gave to `save_predictions`: one row per config, repeat and case, in the data's order.
 
+        Mappings also get a column `prediction.<key>` per key, and the data's plain columns come as `case.<column>`.
         Warns unless each config and repeat predicts every case exactly once.
 
         Example:
@@ -113,68 +108,126 @@ class Run:
         return _frame(table)
 
     @public
+    def history(self) -> pd.DataFrame:
+        """What trials reported: one row per trial, step and metric, joined across restarts.
+
+        Example:
+            >>> run.history().query("metric == 'loss'").groupby(["config", "step"])["value"].mean()
+        """
+        return _frame(history_table(RunView(self._folder)))
+
+    @public
+    def pooled_score(
+        self, metric: str | Callable[[Any, Any], float], *, target: Any = None, by: Any = None
+    ) -> pd.DataFrame:
+        """One row per config: its score over all out-of-fold predictions, with a 95% bootstrap interval.
+
+        The bootstrap draws cases, or whole groups if the run has `groups`. It holds the trained models fixed.
+
+        Args:
+            metric: A key of numbers that the trials saved per case, which are averaged, or a function
+                `(y_true, y_pred)` such as `sklearn.metrics.roc_auc_score`.
+            target: For a function, the truth: a column's name, or a sequence with a value per case.
+            by: Gives a row per config and value of it, such as per site. Given like `target`.
+
+        Example:
+            >>> run.pooled_score("dice", by="diagnosis")
+        """
+        view = self._warn_of_caveats()
+        pool = Pool(view, metric, target)
+        table = pooled_table(view, pool, by)
+        pool.warn_of_doubts()
+        return _frame(table)
+
+    @public
+    def score_of_best(
+        self,
+        metric: str | Callable[[Any, Any], float],
+        *,
+        target: Any = None,
+        mode: Literal["max", "min"] | None = None,
+    ) -> ScoreOfBest:
+        """The best config's pooled score, corrected for having been chosen, with no further training.
+
+        `metric` and `target` are those of `pooled_score`. The result has `config`, `params`, the uncorrected score
+        as `naive`, the corrected one as `value`, and `ci_low` and `ci_high`.
+
+        Example:
+            >>> best = run.score_of_best("dice", mode="max")
+            >>> print(best.params, best.value, best.ci_low, best.ci_high)
+        """
+        view = self._warn_of_caveats()
+        refuse_nested(view, "score_of_best()")
+        better = direction(view, metric, mode)
+        pool = Pool(view, metric, target)
+        best = score_of_best(view, pool, better)
+        if view.pruned or view.selection.has_steered:
+            warn("Some optimism remains, as the same splits decided which configs were pruned or proposed.")
+        pool.warn_of_doubts()
+        return best
+
+    @public
     def export(
         self,
         format: Literal["csv", "markdown", "latex"],
         path: str | os.PathLike[str] | None = None,
         *,
         compare: str | None = None,
+        layout: Literal["long", "wide"] = "long",
     ) -> str:
         """The summary as text, or the comparison on the metric `compare`. Also writes it to `path`, if given.
 
+        `layout="wide"` is the table of a paper: a row per config, a column per metric, and the best in bold.
+
         Example:
-            >>> run.export("latex", "paper/results.tex")
+            >>> run.export("latex", "paper/results.tex", layout="wide")
             >>> print(run.export("markdown", compare="dice"))
         """
-        text = export_table(self._warn_of_caveats(), format, compare)
+        text = export_table(self._warn_of_caveats(), format, compare, layout)
         if path is not None:
             write_text(path, text)
         return text
 
     @public
-    def write_report(self, path: str | os.PathLike[str] | None = None) -> Path:
+    def write_report(self, path: str | os.PathLike[str] | None = None, *, by: str | None = None) -> Path:
         """Write the HTML report and return its path. Default: `report.html` in the run folder.
+
+        `by` names the column to break per-case scores down by. Default: those with few values.
 
         Example:
             >>> print(run.write_report().as_uri())
         """
-        return write_report(RunView(self._folder), path)
+        return write_report(RunView(self._folder), path, by)
 
     @public
-    def best(self, metric: str, *, mode: Literal["max", "min"]) -> Best:
-        """The config with the best mean, among those with a number from every split.
+    def best(self, metric: str | None = None, *, mode: Literal["max", "min"] | None = None) -> Best:
+        """The config with the best mean, among those with a number from every split. Default: by the objective.
 
         Example:
             >>> run.best("dice", mode="max").params
             {'lr': 0.001}
         """
-        pick = max if choice(mode, "mode", ("max", "min")) == "max" else min
-        view = RunView(self._folder)
-        view.require_metric(metric)
-        rows = [row for row in summary_table(view).rows if row["metric"] == metric]
-        complete, rankable = complete_rows(rows), rankable_rows(view, rows)
-        if not complete:
-            raise FoldrunnerError(f"No config has a number for {metric!r} from every split. See trials() for why.")
-        if not rankable:
-            raise FoldrunnerError(
-                "The configs ran on different folds and none on all, so their means cannot be ranked. "
-                "Run them on the same folds, or see compare(), which pairs the folds that two configs share."
-            )
-        if len(rankable) < len(complete):
-            ranked = {row["config"] for row in rankable}
-            others = [view.names[row["config"]] for row in complete if row["config"] not in ranked]
-            warn(
-                f"These configs are not ranked, as they ran on fewer folds than the others: {listing(others, 8, '; ')}."
-            )
-        row = pick(rankable, key=lambda row: row["mean"])
-        if row["mixed"]:
-            warn(
-                f"The best config, {row['config']}, is mixed: its trials did not all run the same code and parameters."
-            )
-        states = view.done[row["config"]]
-        return Best(
-            row["config"], view.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]
-        )
+        return best_config(RunView(self._folder), metric, mode)
+
+    @public
+    def selected(self) -> pd.DataFrame:
+        """One row per outer split of a nested run: the config that it chose, its inner mean, and its outer scores.
+
+        Example:
+            >>> run = run_folds(train, cases, cv=2, inner_cv=2, params={"lr": [1e-3, 1e-4]}, maximize="dice")
+            >>> run.selected()[["fold", "params.lr", "inner_mean", "metrics.dice"]]
+        """
+        return _frame(selected_table(self._warn_of_caveats()))
+
+    @public
+    def final(self) -> Final:
+        """The refit: its `config`, `params`, `metrics`, `dir` and `predictions`.
+
+        Example:
+            >>> run = run_folds(train, "cases.csv", cv=2, groups="patient", test="held_out.csv")
+            >>> print(run.final().metrics, run.final().dir)
+        """
+        return final_model(self._warn_of_caveats())
 
     @public
     def wait(self) -> Run:
@@ -211,9 +264,11 @@ class Run:
         return view
 
 
-def _frame(table: Table) -> pd.DataFrame:
+def _frame(table: Table | dict[str, Any]) -> pd.DataFrame:
     import pandas as pd
 
+    if isinstance(table, dict):
+        return pd.DataFrame(table)
     return pd.DataFrame(table.rows, columns=table.columns)
 
 
@@ -227,3 +282,28 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     run = Run(path)
     run._folder.manifest()
     return run
+
+
+@public
+def compare_runs(runs: Mapping[str, Run | str | os.PathLike[str]], metric: str) -> pd.DataFrame:
+    """`Run.compare` across runs: one row per pair of configs, with their runs' names as `a_run` and `b_run`.
+
+    The runs must have the same cases and splits. Holm's adjustment covers the whole table.
+
+    Args:
+        runs: Runs or their folders, by the names that the table is to give them.
+        metric: One that every run has.
+
+    Example:
+        >>> compare_runs({"ours": run, "baseline": "runs/baseline"}, "dice").query("a_run != b_run")
+    """
+    if not isinstance(runs, Mapping) or len(runs) < 2:
+        raise ArgumentError(
+            "runs must map two or more names to runs or folders, as in {'ours': run, 'unet': 'runs/u'}."
+        )
+    views = {}
+    for name, run in runs.items():
+        if not isinstance(run, (Run, str, os.PathLike)):
+            raise ArgumentError(f"runs[{name!r}] must be a Run or the path of its folder, not a {type(run).__name__}.")
+        views[name] = RunView(RunFolder(run.dir if isinstance(run, Run) else run))
+    return _frame(runs_table(views, metric))

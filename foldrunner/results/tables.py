@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foldrunner.results.interval_notes import interval_note
 from foldrunner.results.statistics import estimate, overlap
 from foldrunner.results.view import RunView
+from foldrunner.store.case_table import read_fold_names
+from foldrunner.store.records import Config
 
 _TRIAL_COLUMNS = "trial config repeat fold status attempts seconds peak_gpu_bytes peak_ram_bytes error diagnosis dir"
-_SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed"
+_SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed pruned ci_note"
 
 
 @dataclass(frozen=True)
@@ -20,17 +23,21 @@ class Table:
     rows: list[dict[str, Any]]  # a row may lack a column
 
 
-def _params(params: dict[str, Any]) -> dict[str, Any]:
+def param_columns(params: dict[str, Any]) -> dict[str, Any]:
     return {f"params.{name}": value for name, value in params.items()}
 
 
 def trials_table(view: RunView) -> Table:
+    fold_names = read_fold_names(view.folder)
     rows = [
         {
             "trial": state.trial.id,
             "config": state.trial.config.id,
             "repeat": state.trial.split.repeat,
             "fold": state.trial.split.fold,
+            "fold_name": fold_names.get(state.trial.split.name),
+            "stage": state.trial.split.stage,
+            "inner_fold": state.trial.split.inner_fold,
             "status": state.status,
             "attempts": state.attempts,
             "seconds": state.result.seconds,
@@ -41,36 +48,56 @@ def trials_table(view: RunView) -> Table:
             "mixed": state.trial.config.id in view.mixed,
             "dir": str(state.folder.work),
             "log": str(state.latest.log) if state.latest else None,
-            **_params(state.params),
+            **param_columns(state.params),
             **{f"metrics.{name}": value for name, value in state.result.metrics.items()},
         }
         for state in view.states
     ]
-    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", *(f"params.{name}" for name in view.param_names)]
-    return Table([*columns, *(f"metrics.{name}" for name in view.metric_names)], rows)
+    columns = [*_TRIAL_COLUMNS.split(), "log", "mixed", "fold_name", "stage", "inner_fold"]
+    metrics = dict.fromkeys(f"metrics.{name}" for state in view.states for name in state.result.metrics)
+    return Table([*columns, *(f"params.{name}" for name in view.param_names), *metrics], rows)
 
 
 def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
     if metrics is None:
         metrics = view.metric_names
     rows = []
-    for config in view.configs:
+    for config in ranked_configs(view):
         for metric in metrics:
             having = view.having(config.id, metric)
             values = [state.result.metrics[metric] for state in having]
             share = overlap([state.trial.split for state in having], view.folds[config.id])
+            figures = estimate(values, share)
             rows.append(
                 {
                     "config": config.id,
                     "metric": metric,
-                    **vars(estimate(values, share)),
+                    **vars(figures),
+                    "ci_note": interval_note(metric, values, figures.ci_low, figures.ci_high),
                     "done": len(having),
                     "planned": len(view.by_config[config.id]),
                     "mixed": config.id in view.mixed,
-                    **_params(view.params(config)),
+                    "pruned": config.id in view.pruned,
+                    **param_columns(view.params(config)),
                 }
             )
-    return Table([*_SUMMARY_COLUMNS.split(), *(f"params.{name}" for name in view.param_names)], rows)
+    params = [] if view.is_nested else [f"params.{name}" for name in view.param_names]
+    return Table([*_SUMMARY_COLUMNS.split(), *params], rows)
+
+
+def ranked_configs(view: RunView) -> list[Config]:
+    """By the objective, with the complete ones first. Without one, in the order in which they were given."""
+    objective = view.selection.objective
+    if objective is None:
+        return view.configs
+
+    def rank(config: Config) -> tuple[float, float]:
+        values = [state.result.metrics[objective] for state in view.having(config.id, objective)]
+        if not values or not math.isfinite(sum(values)):
+            return 0, 0
+        return -len(values), -view.selection.sign * math.fsum(values) / len(values)
+
+    return sorted(view.configs, key=rank)
 
 
 def complete_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

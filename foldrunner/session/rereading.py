@@ -9,6 +9,7 @@ from foldrunner.errors import ArgumentError
 from foldrunner.options.run_options import Policy
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
+from foldrunner.scheduler.command_curves import CommandCurves
 from foldrunner.scheduler.command_metrics import command_result
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import PATTERNS_LABEL, Code
@@ -39,6 +40,8 @@ def store_reread(folder: RunFolder, states: Sequence[TrialState], code: Code) ->
     for state in states:
         assert state.latest
         ran = folder.code(state.result.code) | {PATTERNS_LABEL: code[PATTERNS_LABEL]}
+        state.latest.forget_matches()
+        CommandCurves(state.latest, state.result.patterns or {}).finish()
         state.latest.write_result(replace(state.result, code=folder.write_code(ran)))
 
 

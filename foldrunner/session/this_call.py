@@ -34,7 +34,8 @@ from foldrunner.system.project import is_installed, project_root, stamp
 class ThisCall:
     """Writes nothing until `store`, so that a refusal costs nothing."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, *, reruns_for_inputs: bool) -> None:
+        self.reruns_for_inputs = reruns_for_inputs
         self.records = UsageRecords(folder)
         self.has_begun = False
         self.call = Call()
@@ -44,6 +45,7 @@ class ThisCall:
         self._settings: dict[str, bytes] = {}
         self._listed: Iterable[tuple[str, int, int]] = ()
         self._name: str | None = None
+        self._content: list[bytes] = []
         self._is_to_store = False
 
     def begin(self, plan: Plan) -> None:
@@ -61,7 +63,8 @@ class ThisCall:
                 values |= planned.settings.digests
                 words |= planned.settings.words
         self.call = Call(places, values, *variables_set_by_the_program(), words=sorted(words))
-        self._listed = listed_files(plan.cases) if plan.cases else ()
+        cases = plan.with_test.cases if plan.with_test else plan.cases
+        self._listed = listed_files(cases) if cases else ()
         loaded = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)]
         known = [file for file in loaded if isinstance(file, str) and file.endswith(".py") and not is_installed(file)]
         self._take_snapshot(task, plan.task.code | (plan.prepare.code if plan.prepare else {}), known)
@@ -90,7 +93,9 @@ class ThisCall:
 
     def go_on(self, name: str) -> None:
         """For a later batch of a sweep, whose first one took the snapshot."""
-        stored = self.records.stored_call(name)
+        if name == self._name:
+            return
+        stored, self._content = self.records.stored_call(name), []
         self.has_begun, self._name, self.call, self.code = True, name, stored.call, stored.code
 
     def _take_snapshot(self, task: TaskSpec, code: Code, loaded: list[str]) -> None:
@@ -107,9 +112,10 @@ class ThisCall:
         if self._is_to_store:
             listed = store_listed(self.records.store, Places(self.call.places), self._listed)
             self.call = replace(self.call, listed=listed)
-            content = snapshot_content(self.call, self._copies, self._settings)
-            self._name, self._is_to_store = content_name(*content), False
-            self._folder.write_payload(self._name, content)
+            self._content = snapshot_content(self.call, self._copies, self._settings)
+            self._name, self._is_to_store = content_name(*self._content), False
+        if self._name and self._content:  # each time, as another call drops it while this one waits for a queue
+            self._folder.write_payload(self._name, self._content)
         return self._name
 
     def changed_inputs(self, names: Iterable[str | None], *, between_trials: bool = False) -> dict[str, list[str]]:

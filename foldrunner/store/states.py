@@ -11,8 +11,6 @@ from foldrunner.store.folder import RunFolder
 from foldrunner.store.queue import QueueTask
 from foldrunner.store.records import FAILED, Manifest, Result, Status, TrialRef
 
-DROPPED = "it was dropped from the run"
-
 
 @dataclass(frozen=True)
 class TrialState:
@@ -68,10 +66,12 @@ def read_states(
             result = _standing_in_task(task, trial, latest)
             if live_writer and result.status == "cancelled":
                 result = replace(result, status="pending", error=None)
+        elif latest is None and manifest.is_left_for_later(trial):
+            result = Result("pending")
         else:
             result = _standing(latest, live_writer, writer.get("diagnoses", {})) if latest else unstarted
-        if trial.id in dropped and result.status in ("pending", "cancelled"):
-            result = replace(result, status="cancelled", error=DROPPED)
+        if trial.id in dropped:
+            result = as_pruned(result)
         state = TrialState(trial, trial_folder, result, latest)
         standing = None if last_attempts else trial_folder.standing_attempt(state.attempts)
         states.append(as_of(state, standing) if standing else state)
@@ -97,6 +97,11 @@ def with_standing_result(state: TrialState) -> TrialState:
             if earlier.status == "done":
                 return replace(earlier, replacement=state)
     return state
+
+
+def as_pruned(result: Result) -> Result:
+    """Of a trial that was dropped. Its attempt's file says how that ended, which mostly is `cancelled`."""
+    return result if result.status in ("done", "running") else replace(result, status="pruned", error=None)
 
 
 def _is_up_to(task: QueueTask, trial: TrialRef, latest: AttemptFolder | None) -> bool:

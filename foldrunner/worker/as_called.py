@@ -12,6 +12,7 @@ from typing import Any
 
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import DEBUGGER_VARIABLE
 from foldrunner.store.snapshot import Snapshot
 from foldrunner.worker.hooks import observing
 from foldrunner.worker.hooks.snapshot import CodeOfTheCall, Opener, opening_through, start_script_anew_if_edited
@@ -20,19 +21,26 @@ _LARGEST_RESCUE = 16 * 2**20
 _for_life = contextlib.ExitStack()
 
 
-@functools.cache
-def join_call(attempt: Path) -> CodeOfTheCall | None:
-    """`None` where there is no snapshot: for joblib's calls, and for jobs that release 0.1.0 has queued."""
-    folder = AttemptFolder(attempt)
+def _snapshot_of(folder: AttemptFolder) -> Snapshot | None:
+    """There is none for joblib's calls, nor for jobs that release 0.1.0 has queued."""
     spec = folder.spec_if_sound()
     if spec is None or spec.snapshot is None:
         return None
     try:
-        snapshot = Snapshot(RunFolder(folder.run_path).payload_file(spec.snapshot))
+        return Snapshot(RunFolder(folder.run_path).payload_file(spec.snapshot))
     except OSError:
         if spec.task.kind == "command":  # its process may be another user's, as in a container
             return None
         raise
+
+
+@functools.cache
+def join_call(attempt: Path) -> CodeOfTheCall | None:
+    """`None` without a snapshot, and in a debugger, whose user wants the code as it is now."""
+    folder = AttemptFolder(attempt)
+    snapshot = _snapshot_of(folder)
+    if snapshot is None or DEBUGGER_VARIABLE in os.environ:
+        return None
     code = CodeOfTheCall(snapshot, observing.start_recording(folder))
     code.serve_modules()
     return code
@@ -54,7 +62,7 @@ def loading_as_called(folder: AttemptFolder) -> Iterator[Snapshot | None]:
     """For the time in which the top level of the script and of the task's modules runs again."""
     code, recorder = join_call(folder.path), observing.current_recorder()
     if code is None or recorder is None:
-        yield None
+        yield _snapshot_of(folder)
         return
     rescue = _Rescue(folder)
     recorder.is_loading, recorder.on_destroying = True, rescue.before_destroying

@@ -218,7 +218,8 @@ def test_a_moved_project_keeps_its_results_although_its_cases_hold_its_path(proj
         ROOT = pathlib.Path(__file__).parent
         if __name__ == "__main__":
             cases = [{"image": path} for path in sorted(ROOT.glob("data/*"))]
-            run_folds(lambda trial: int(trial.val[0]["image"].read_text()), cases, cv=[([0], [1]), ([1], [0])], out=ROOT / "run")
+            train = lambda trial: int(trial.val[0]["image"].read_text())
+            run_folds(train, cases, cv=[([0], [1]), ([1], [0])], out=ROOT / "run")
         """,
     )
     project.python("a/study.py")

@@ -10,10 +10,13 @@ from typing import Any
 
 from foldrunner.options.units import format_metrics
 from foldrunner.results.caveats import caveats
+from foldrunner.results.interval_notes import note_on_intervals
+from foldrunner.results.report.cases import case_scores
 from foldrunner.results.report.curves import learning_curves
 from foldrunner.results.report.memory import memory_timelines
 from foldrunner.results.report.ranking import rankings
 from foldrunner.results.report.schedule import schedule
+from foldrunner.results.report.search import search_section
 from foldrunner.results.view import RunView
 from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import FAILED
@@ -41,21 +44,27 @@ def headline(view: RunView) -> dict[str, Any]:
     }
 
 
-def page_content(view: RunView) -> dict[str, Any]:
+def page_content(view: RunView, by: str | None) -> dict[str, Any]:
     manifest = view.manifest
     ranked = rankings(view)
     configs = ranked[0].order if ranked else list(view.by_config)  # best first, by the first metric
     failed = _varied_first([state for state in view.states if state.status in FAILED])
     others = [state for config in configs for state in view.by_config[config] if state.status not in FAILED]
-    ordered = [*failed, *others]
-    colours = {config: str(position) for position, config in enumerate(configs[:_COLOURS])}
+    rest = [state for state in view.states if state.trial.split.stage in ("inner", "refit")]
+    rest.sort(key=lambda state: state.trial.split.stage != "refit")
+    ordered = [*failed, *others, *(state for state in rest if state.status not in FAILED)]
+    coloured = list(dict.fromkeys(filter(None, view.selection.chosen.values()))) if view.is_nested else configs
+    colours = {config: str(position) for position, config in enumerate(coloured[:_COLOURS])}
     return headline(view) | {
         "view": view,
         "manifest": manifest,
-        "split_count": len({state.trial.split.name for state in view.states}),
+        "split_count": len({state.trial.split.name for states in view.by_config.values() for state in states}),
         "notices": view.folder.writer().get("notices", []),
         "colours": colours,
         "rankings": ranked,
+        "interval_note": note_on_intervals([row.summary for ranking in ranked for row in ranking.rows]),
+        "search": search_section(view, colours),
+        "cases": case_scores(view, configs, by),
         "curves": learning_curves(ordered, colours),
         "memory": memory_timelines(ordered),
         "schedule": schedule(view.states, colours),

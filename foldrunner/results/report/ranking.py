@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,6 @@ from foldrunner.results.view import RunView
 _MOST_METRICS = 12
 _MOST_ROWS = 1000  # over all metrics
 _LEFT, _RIGHT = 18, 362  # inside the template's 380 pixels
-_COSTS = re.compile(
-    r"\w*loss|err(or)?s?|r?mse|mae|mape|nll|ece|brier|perplexity|hd|hausdorff|ass?d|distance|seconds|time"
-)
 
 
 @dataclass(frozen=True)
@@ -37,12 +33,6 @@ class Ranking:
     axis: Axis
 
 
-def is_cost(metric: str) -> bool:
-    """A guess from the name, as a run does not record which way is better. The page says which it took."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", metric)
-    return "neg" not in words and any(_COSTS.fullmatch(word.lower()) for word in words)
-
-
 def rankings(view: RunView) -> list[Ranking]:
     by_metric = defaultdict(list)
     metrics = view.metric_names[:_MOST_METRICS]
@@ -52,7 +42,7 @@ def rankings(view: RunView) -> list[Ranking]:
 
 
 def _ranking(view: RunView, metric: str, rows: list[dict[str, Any]], most: int) -> Ranking:
-    lowest_first = is_cost(metric)
+    lowest_first = view.is_lower_better(metric)
     complete = sorted(rankable_rows(view, rows), key=lambda row: row["mean"], reverse=not lowest_first)
     ranked: list[tuple[int | None, dict[str, Any]]] = list(enumerate(complete, start=1))
     has_rank = {row["config"] for row in complete}
