@@ -70,6 +70,9 @@ class Bindings:
     def binds(self, name: object) -> bool:
         return name in self._made_from
 
+    def is_only_imported(self, name: str) -> bool:
+        return len(self._made_from[name]) == 1
+
     def depending_on(self, words: Collection[str]) -> set[str]:
         found: set[str] = set()
         fresh = set(words)

@@ -86,6 +86,8 @@ class SettingsReader:
         self._digests: dict[str, str] = {}
         self._branches: dict[int, tuple[Branch, Any]] = {}  # holds each value, so that its id is not reused
         self._of_the_process: set[str] = set()
+        self._made_by_process: dict[str, set[str]] = {}  # the same by module
+        self._packages = {""}  # the project's
         self._own_names: set[str] = set()  # these two are of the module that is being read
         self._derived_names: set[str] = set()
 
@@ -104,7 +106,9 @@ class SettingsReader:
                     f"{file} has been edited since this process imported it. Trials run it as it is now, without "
                     "what was set in it here. Reload it, or start the program again."
                 )
-        for _, bindings in found.values():
+        self._packages.update(name.partition(".")[0] for name in found)
+        for name, (_, bindings) in found.items():
+            self._made_by_process[name] = bindings.of_the_process
             for key, holders in bindings.stored.items():
                 self._stored[key] |= holders - {""}
             self._of_the_process |= bindings.of_the_process
@@ -129,9 +133,8 @@ class SettingsReader:
 
     def _read_module(self, name: str, values: dict[str, Any], bindings: Bindings) -> None:
         self._own_names = bindings.of_the_process | bindings.depending_on(self._of_the_process & values.keys())
-        packages = {"", *(module.partition(".")[0] for module in self._files)}
         self._derived_names = bindings.depending_on(
-            [one for one, package in bindings.imported_from.items() if package in packages]
+            [one for one, package in bindings.imported_from.items() if package in self._packages]
         )
         branch = self._fill(Branch(is_dict=False), sys.modules[name], values, _Place(name, bindings))
         if any(branch.parts.values()):
@@ -142,10 +145,12 @@ class SettingsReader:
         for key, value in list(values.items()):
             if not branch.is_dict and (key.startswith(("__", "_abc_")) or isinstance(value, types.ModuleType)):
                 continue
-            is_own = key in self._own_names if place.bindings.binds(key) else place.is_of_the_process
+            is_evident = key in self._touched and _names(self._stored_by_script.get(key, ()), holder, place)
+            if not (place.trail or is_evident) and self._is_of_another_module(key, place):
+                continue  # it is read there, beside the source that made it
+            is_own = self._is_own(key, holder, place)
             inner = _Place(place.module, place.bindings, (*place.trail, key), is_own and key not in self._touched)
             part: Branch | bytes | None = self._branch(value, inner)
-            is_evident = key in self._touched and _names(self._stored_by_script.get(key, ()), holder, place)
             if part is None:
                 is_evident = is_evident or (is_namespace and not is_own and self._is_not_as_written(key, value, place))
                 if is_own:  # a store of that name on some other object must not give a trial the caller's device
@@ -163,6 +168,22 @@ class SettingsReader:
         branch.has_all_keys = branch.is_dict and place.trail[0] in self._touched
         return branch
 
+    def _is_of_another_module(self, key: str, place: _Place) -> bool:
+        bindings = place.bindings
+        if "" in bindings.stored.get(key, ()) or _names(self._stored.get(key, ()), sys.modules[place.module], place):
+            return False
+        if bindings.binds(key):
+            return bindings.imported_from.get(key) in self._packages and bindings.is_only_imported(key)
+        return "*" in bindings.imported_from and key not in self._touched
+
+    def _is_own(self, key: Any, holder: Any, place: _Place) -> bool:
+        """Whether each process has to make this value for itself."""
+        if any(key in self._made_by_process.get(base.__module__, ()) for base in type(holder).__mro__):
+            return True
+        if place.bindings.binds(key):
+            return key in self._own_names
+        return place.is_of_the_process or key in self._of_the_process
+
     def _is_not_as_written(self, key: str, value: Any, place: _Place) -> bool:
         """Whether the source gives it another plain value."""
         literals = place.bindings.literals(key)
@@ -178,7 +199,8 @@ class SettingsReader:
             return True
         if callable(value):
             return self._may_set_anything and key in self._touched and getattr(value, "__name__", key) != key
-        return self._may_set_anything or not isinstance(value, (*_SCALARS, tuple))
+        is_new = not place.bindings.binds(key)
+        return is_new or self._may_set_anything or not isinstance(value, (*_SCALARS, tuple))
 
     def _branch(self, value: Any, place: _Place) -> Branch | None:
         if id(value) in self._branches:

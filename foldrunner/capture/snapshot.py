@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from foldrunner.capture import sources
-from foldrunner.capture.digest import is_secret_name
+from foldrunner.capture.digest import is_secret_name, secrets_in_environment
 from foldrunner.store.records import Code, CodePart
 from foldrunner.store.snapshot import Copy
 from foldrunner.system.project import is_installed
@@ -35,7 +35,7 @@ def copy_project(known: Iterable[str], folders: Iterable[str], arguments: Iterab
     """The `known` files, and then those in `folders`, nearest first, as far as the limits allow."""
     found = list(_files_in(folders))
     copies: dict[str, Copy] = {}
-    room = LARGEST_SNAPSHOT
+    room, secrets = LARGEST_SNAPSHOT, list(map(os.fsencode, secrets_in_environment()))
 
     def add(paths: Iterable[str]) -> None:
         nonlocal room
@@ -46,8 +46,10 @@ def copy_project(known: Iterable[str], folders: Iterable[str], arguments: Iterab
                 status = os.stat(path)
                 if status.st_size <= min(room, LARGEST_FILE):
                     with open(path, "rb") as file:
-                        copies[path] = Copy(file.read(), (status.st_mtime_ns, status.st_size))
-                    room -= status.st_size
+                        content = file.read()
+                    if not any(secret in content for secret in secrets):
+                        copies[path] = Copy(content, (status.st_mtime_ns, status.st_size))
+                        room -= status.st_size
 
     add(known)
     texts = [*(copy.content for copy in copies.values()), *map(os.fsencode, arguments)]

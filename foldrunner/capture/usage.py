@@ -85,8 +85,12 @@ class _Usage:
         self._shell_variables: set[str] = set()
         self._code_files: set[str] = set(spec.task.script)
         has_all_ended = entries["began"].keys() <= entries["ended"].keys()
-        has_other_python = any(path.endswith(".py") and path not in entries["code"] for path in entries["passed"])
-        self._saw_all = has_all_ended and not entries["unseen"] and not has_other_python
+        # A Python that the hooks have not reached, as when a script sets PYTHONPATH anew, may have run anything.
+        is_unseen = any(path.endswith(".py") and path not in entries["code"] for path in entries["passed"])
+        self._has_other_python = (
+            is_unseen or bool(entries["other python"]) or not (entries["code"] or spec.task.payload)
+        )
+        self._saw_all = has_all_ended and not entries["unseen"] and not self._has_other_python
 
     def _ran(self, *kinds: str) -> dict[str, set[str]]:
         """The top-level definitions in which something ran, by file."""
@@ -130,6 +134,11 @@ class _Usage:
         scripts = [path for path in (*entries["read"], *entries["passed"]) if path.endswith(_SCRIPTS)]
         others = [*entries["code"], *scripts]
         others += self._named_by_shell_scripts([*files.values(), *others])
+        for path in others if self._has_other_python else ():
+            if path.endswith(".py") and path not in entries["code"]:
+                finder = sources.ModuleFinder([os.path.dirname(path), self._spec.task.cwd])
+                imported = finder.project_code(sources.imports_of("file", path))
+                found = {label: str(part.path) for label, part in imported.items()} | found
         for path in sorted(set(others) - {*files.values(), *found.values(), *self._spec.task.script}):
             found[f"file {os.path.relpath(path, self.call.code.root)}"] = path
         # Libraries generate modules in temporary folders and caches.
@@ -142,13 +151,15 @@ class _Usage:
         """A shell keeps no journal, so here its text has to do. The Pythons that it starts keep their own."""
         queue = [path for path in paths if path.endswith((".sh", ".bash"))]
         for script in queue:  # grows as it goes
+            if script.endswith(".py"):
+                continue
             lines = (self.call.code.content(script) or b"").decode(errors="replace").splitlines()
             text = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
             self._shell_variables.update(_SHELL_VARIABLE.findall(text))
             for word in _SHELL_WORD.findall(text):
                 # As in "$HERE/steps/prepare.sh", of which the path from the script's folder is left.
                 path = os.path.normpath(os.path.join(os.path.dirname(script), re.sub(r"^[A-Z_]*/", "", word)))
-                if path.endswith(_SCRIPTS[1:]) and path not in queue and os.path.isfile(path):
+                if path.endswith(_SCRIPTS) and path not in queue and os.path.isfile(path):
                     queue.append(path)
         return queue
 
@@ -156,7 +167,9 @@ class _Usage:
         entries, at_call = self._entries, self.call.snapshot.stamp(path)
         seen = entries["code"].get(path) or entries["read"].get(path) or entries["passed"].get(path)
         then = tuple(seen[:2]) if seen else None
-        if then is None and not path.endswith(".py"):  # read by a program that keeps no journal
+        if then is None and (
+            self._has_other_python or not path.endswith(".py")
+        ):  # read by a program that keeps no journal
             then = stamp(path)
         if path in entries["served"] or then is None or then == at_call:
             return self.call.code.part(label, path)

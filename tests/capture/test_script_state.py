@@ -96,7 +96,7 @@ def test_changes_that_cannot_follow_are_pointed_out(project, script):
         def train(trial):
             return STATE["lr"]
         if __name__ == "__main__":
-            config.JOURNAL, STATE["lr"] = open(os.devnull), 7
+            config.JOURNAL, STATE["lr"] = open(os.devnull, "w"), 7
             logging.basicConfig()
             run_folds(train, out="run")
         """
@@ -176,3 +176,45 @@ def test_indirect_changes_count(project, script, monkeypatch):
     project.edit("study.py", "111", "222")
     project.edit("study.py", '"1"', '"2"')
     assert "Changed: function small, top-level settings, value TOKENIZER." in project.python("study.py", expected=1).err
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_a_torch_project_keeps_its_settings_and_its_ways(project, script):
+    project.write(
+        "config.py",
+        """
+        import torch
+        from omegaconf import OmegaConf
+        cfg = OmegaConf.create({"optim": {"lr": 1}})
+        model = torch.nn.Linear(2, 2)
+        def load(index):
+            return int(open(f"{index}.dat").read())
+        def spare():
+            return 1
+        """,
+    )
+    project.write("0.dat", "3")
+    script(
+        """
+        import torch, config
+        class Cases:
+            __len__, __getitem__ = lambda self: 1, lambda self, index: config.load(index)
+        def scaled(x):
+            return x * int(os.environ.get("SCALE", "2"))
+        def train(trial):
+            if trial.params["compiles"]:
+                assert torch.compile(scaled, fullgraph=True, backend="eager")(torch.ones(1)) == 2
+            assert torch.get_default_dtype() == torch.float64 and torch.backends.cudnn.benchmark
+            return config.cfg.optim.lr + sum(torch.utils.data.DataLoader(Cases(), num_workers=1))
+        if __name__ == "__main__":
+            config.cfg.optim.lr = 7
+            torch.set_default_dtype(torch.float64)
+            torch.backends.cudnn.benchmark = True
+            run_folds(train, params={"compiles": [False, True]}, start_method="forkserver", out="run")
+        """
+    )
+    assert "Warning" not in project.python("study.py").err
+    assert metrics(project) == [[10], [10]]
+    project.edit("config.py", "return 1", "return 22")
+    assert "1 done trial in" in project.python("study.py", expected=1).err  # only the one that compiled

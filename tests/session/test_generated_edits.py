@@ -28,6 +28,12 @@ ROUTES = {
         "",
         "int(subprocess.check_output(['sh', ROOT / 'g.sh']))",
     ),
+    "cut off": (
+        {"p.py": "import q\nprint(q.get())\n", "q.py": "def get():\n    return NUMBER\n"},
+        "",
+        "",
+        "int(subprocess.check_output([sys.executable, '-B', ROOT / 'p.py'], env={}))",
+    ),
     "fork": (
         {"i.py": "def get():\n    return NUMBER\n"},
         "import concurrent.futures as futures, i",

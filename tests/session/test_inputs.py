@@ -146,6 +146,7 @@ def test_a_commands_scripts_and_config_are_those_of_the_call(project):
 
 
 def test_settings_and_variables_outlast_the_caller_but_not_an_edit(project):
+    project.write("a_user.py", "from config import *\nowner = 1")
     project.write(
         "config.py",
         """
@@ -160,11 +161,11 @@ def test_settings_and_variables_outlast_the_caller_but_not_an_edit(project):
     project.write(
         "study.py",
         """
-        import os, numpy, config
+        import os, numpy, config, a_user
         from foldrunner import run_folds
         from support.inside import *
         def train(trial):
-            assert config.PID == config.cfg.owner == os.getpid() and numpy.geterr()["divide"] == "raise"
+            assert a_user.PID == config.PID == config.cfg.owner == os.getpid() and numpy.geterr()["divide"] == "raise"
             mark("checked")
             assert marked("mended")
             return dict(a=config.CFG.depth, b=config.CFG.lr, c=len(config.cfg.names), d=int(os.environ["LEVEL"]))

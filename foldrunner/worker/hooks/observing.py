@@ -10,10 +10,11 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -27,6 +28,8 @@ _ON_BEHALF = {"omegaconf", "dotenv", "pydantic", "pydantic_settings", "decouple"
 _ON_BEHALF |= {"argparse", "optparse", "click", "fire", "docopt", "absl", "jsonargparse", "tyro"}
 _GO_BETWEENS = {"os", "collections.abc", "_collections_abc", "posixpath", __name__}
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib", "/usr/share/", "/var/cache/")
+_STARTUP = os.path.join("worker", "startup")  # on PYTHONPATH, it leads a Python to these hooks
+_ISOLATING = re.compile(r"python\S* -[IES]\b")
 _WRITING = os.O_WRONLY | os.O_RDWR
 _SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -130,9 +133,14 @@ class Recorder:
             if self._may_be_input(path) and not self.has_written(path):
                 self.on_destroying(path)
 
-    def _started(self, program: Any, arguments: Any, cwd: Any = None, *_: Any) -> None:
+    def _started(self, program: Any, arguments: Any, cwd: Any = None, env: Any = None) -> None:
         """Another Python keeps the journal itself. A shell or R cannot, so the parent looks at what it was given."""
         given = arguments if isinstance(arguments, (list, tuple)) else [arguments]
+        line = " ".join(map(str, given))
+        variables = next((one for one in (env, cwd) if isinstance(one, Mapping)), os.environ)  # exec has no cwd
+        is_cut_off = _STARTUP not in str(variables.get("PYTHONPATH")) or _ISOLATING.search(line)
+        if "python" in line and is_cut_off:
+            self.note("other python", "")
         folder = os.fsdecode(cwd) if isinstance(cwd, (str, bytes, os.PathLike)) else ""
         for argument in given:
             if isinstance(argument, (str, bytes, os.PathLike)):
