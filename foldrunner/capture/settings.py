@@ -86,14 +86,14 @@ class SettingsReader:
         self._digests: dict[str, str] = {}
         self._branches: dict[int, tuple[Branch, Any]] = {}  # holds each value, so that its id is not reused
         self._of_the_process: set[str] = set()
-        self._made_by_process: dict[str, set[str]] = {}  # the same by module
+        self._found: dict[str, tuple[types.ModuleType, Bindings]] = {}
         self._packages = {""}  # the project's
         self._own_names: set[str] = set()  # these two are of the module that is being read
         self._derived_names: set[str] = set()
 
     def read_modules(self, reached: Collection[str]) -> None:
         """`reached`: those that the task is known to need, of which alone anything is said."""
-        found = {}
+        found = self._found
         for name, module in sorted(sys.modules.copy().items()):
             file = vars(module).get("__file__") if type(module) is types.ModuleType else None
             if module is sys.modules["__main__"] or not (file and file.endswith(".py") and is_project_file(file)):
@@ -107,8 +107,7 @@ class SettingsReader:
                     "what was set in it here. Reload it, or start the program again."
                 )
         self._packages.update(name.partition(".")[0] for name in found)
-        for name, (_, bindings) in found.items():
-            self._made_by_process[name] = bindings.of_the_process
+        for _, bindings in found.values():
             for key, holders in bindings.stored.items():
                 self._stored[key] |= holders - {""}
             self._of_the_process |= bindings.of_the_process
@@ -174,11 +173,17 @@ class SettingsReader:
             return False
         if bindings.binds(key):
             return bindings.imported_from.get(key) in self._packages and bindings.is_only_imported(key)
-        return "*" in bindings.imported_from and key not in self._touched
+        if "*" not in bindings.imported_from:
+            return False
+        value = vars(sys.modules[place.module])[key]
+        return any(
+            theirs.binds(key) and vars(module).get(key, theirs) is value for module, theirs in self._found.values()
+        )
 
     def _is_own(self, key: Any, holder: Any, place: _Place) -> bool:
         """Whether each process has to make this value for itself."""
-        if any(key in self._made_by_process.get(base.__module__, ()) for base in type(holder).__mro__):
+        makers = {base.__module__ for base in type(holder).__mro__} & self._found.keys()
+        if any(key in self._found[module][1].of_the_process for module in makers):
             return True
         if place.bindings.binds(key):
             return key in self._own_names

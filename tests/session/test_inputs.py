@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support.inside import mark, marked, wait_for_mark
+from support.inside import mark, marked
 
 from foldrunner import Command, FoldrunnerWarning, RunFailed, run_folds
 from foldrunner.store.folder import RunFolder
@@ -179,7 +179,7 @@ def test_settings_and_variables_outlast_the_caller_but_not_an_edit(project):
         """,
     )
     project.python("study.py", expected=1)
-    assert wait_for_mark("checked") == ""
+    assert marked("checked")
     mark("mended")
     project.edit("config.py", "depth = 1", "depth = 33")
     project.cli("resume", "run")
