@@ -12,6 +12,7 @@ from time import time as clock
 from typing import Any
 
 from foldrunner.capture import sources, syntax
+from foldrunner.capture.digest import is_secret_name
 from foldrunner.capture.inputs import Places, store_files
 from foldrunner.capture.script import OF_THE_SCRIPT
 from foldrunner.capture.snapshot import CodeAtCall, is_config
@@ -206,6 +207,8 @@ class _Usage:
                 read.append(version)
         names = {places.name(path, one) for path in written if os.path.exists(path) for one in (True, False)}
         variables = [name for name in (*entries["variable"], *self._shell_variables) if not is_of_the_place(name)]
+        if self._spec.trial.input_digest:  # a Hydra sweep reruns what has changed, and a new secret is no reason to
+            variables = [name for name in variables if not is_secret_name(name)]
         labels = [VARIABLE + name for name in variables] + ([ARGUMENTS] if entries["arguments"] else [])
         if self._spec.task.kind == "command":  # its line is part of its code
             labels = [label for label in labels if label != ARGUMENTS]
