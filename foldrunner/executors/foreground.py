@@ -17,6 +17,7 @@ from foldrunner.scheduler.recovery import Job
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE, DEBUGGER_VARIABLE, AttemptSpec, Manifest, Result
+from foldrunner.store.snapshot import Snapshot
 from foldrunner.system.foreground import run_in_foreground
 from foldrunner.system.interpreter import python_running
 from foldrunner.system.locks import FileLock
@@ -42,6 +43,8 @@ class ForegroundRunner:
 
     def attempt(self, folder: RunFolder, manifest: Manifest, job: Job) -> Result:
         attempt, spec = folder.trial(job.trial.id).attempt(job.attempt), _spec(manifest, job)
+        if self.task is None:  # a stored trial needs the settings and variables of its call
+            spec = replace(spec, snapshot=manifest.snapshot)
         attempt.create(spec)
 
         def close(result: Result) -> Result:
@@ -66,7 +69,8 @@ class ForegroundRunner:
 
     def _in_a_child(self, argv: list[str], attempt: AttemptFolder, spec: AttemptSpec) -> Result:
         is_command = spec.task.kind == "command"
-        environment = base_environment(os.environ, spec.cards, {}, is_command) | {ATTEMPT_VARIABLE: str(attempt.path)}
+        stored = Snapshot(RunFolder(attempt.run_path).payload_file(spec.snapshot)).variables if spec.snapshot else {}
+        environment = base_environment(os.environ | stored, spec.cards, {}) | {ATTEMPT_VARIABLE: str(attempt.path)}
         if self.task is None:
             environment[DEBUGGER_VARIABLE] = "1"
         try:

@@ -19,6 +19,7 @@ def _lines(items: Sequence[str]) -> str:
 
 
 def unfinished(states: Sequence[TrialState]) -> str:
+    states = [state.replacement or state for state in states]
     missing = [state for state in states if state.status not in ("done", "pruned")]
     missing.sort(key=lambda state: state.status not in FAILED)
     lines = []
@@ -78,6 +79,8 @@ def _of_the_test_score(view: RunView) -> Iterator[str]:
 def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     if of_unfinished and any(state.status not in ("done", "pruned") for state in view.requested):
         yield f"Means leave out trials. {unfinished(view.requested)}"
+    elif of_unfinished and any(state.replacement for state in view.requested):
+        yield f"Earlier results stand until their reruns are done. {unfinished(view.requested)}"
     elif of_unfinished and view.lacks_proposals:
         yield "The search has configs left to propose, so the best may be yet to come."
     yield from _of_the_test_score(view)
@@ -104,6 +107,13 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     changed = [f"{state.trial.describe()}: {state.result.overrides}" for state in done if state.result.overrides]
     if changed:
         yield f"Some trials ran out of memory and finished with other parameters:{_lines(changed)}"
+    other_inputs = [view.manifest.other_inputs.get(state.result.inputs or "", ()) for state in done]
+    if any(other_inputs):
+        labels = list(dict.fromkeys(label for one in other_inputs for label in one))
+        yield (
+            f"The inputs of {sum(map(bool, other_inputs)):,} of {len(done):,} done trials have changed since they "
+            f"ran. To train those again, pass {spell('on_change', 'rerun')}. Changed:{_lines(labels)}"
+        )
     mixed = [f"{view.labels.name(config)} ({config.id})" for config in view.configs if config.id in view.mixed]
     if mixed:
         yield printable(

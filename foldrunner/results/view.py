@@ -11,7 +11,7 @@ from foldrunner.results.labels import Labels
 from foldrunner.results.metric_names import is_cost
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import Config, Result, TrialRef, changed_parts
-from foldrunner.store.states import TrialState, read_states
+from foldrunner.store.states import TrialState, read_states, with_standing_result
 
 SELECTED = Config("selected", {})  # in a nested run, whichever config each outer split has chosen
 _NO_WINNER = "no config has the objective from every split, so none could be chosen"
@@ -28,7 +28,8 @@ class RunView:
         self.manifest = folder.manifest()
         self.selection = self.manifest.selection
         self.is_nested = bool(self.selection.inner)
-        self.states = read_states(folder, self.manifest, as_writer=as_writer) + self._without_a_config()
+        states = read_states(folder, self.manifest, as_writer=as_writer)
+        self.states = list(map(with_standing_result, states)) + self._without_a_config()
         self.requested = list(filter(self._is_requested, self.states))
         self.done: dict[str, list[TrialState]] = defaultdict(list)  # by config
         self.by_config: dict[str, list[TrialState]] = {}  # configs need not have the same splits
@@ -59,6 +60,8 @@ class RunView:
 
     @property
     def ok(self) -> bool:
+        if any(state.replacement for state in self.requested):
+            return False
         return all(state.status in ("done", "pruned") for state in self.requested) and not self.lacks_proposals
 
     @property
@@ -133,9 +136,11 @@ class RunView:
                 done[state.trial.config.id].append(state)
         for config, states in done.items():
             codes = [self.folder.code(name) for name in {state.result.code for state in states}]
-            if any(changed_parts(code, other) for code in codes for other in (current, *codes)):
+            if any(changed_parts(code, other | current) for code in codes for other in codes):
                 mixed.add(config)
             if any(state.params != states[0].params or state.input_changed for state in states):
+                mixed.add(config)
+            if any(state.result.inputs in self.manifest.other_inputs for state in states):
                 mixed.add(config)
         if self.is_nested and any(config.requested and config.id in mixed for config in self.manifest.configs):
             mixed.add(SELECTED.id)

@@ -29,10 +29,12 @@ from foldrunner.scheduler.recovery import Job
 from foldrunner.session.choosing import Choosing
 from foldrunner.session.earlier_attempts import clear_the_way
 from foldrunner.session.earlier_selection import refuse_absent_objective, with_earlier_selection
+from foldrunner.session.findings import versions_that_ran, with_findings
 from foldrunner.session.rereading import store_reread
 from foldrunner.session.resume import WorkFinder
 from foldrunner.session.same_run import refuse_other_identity
 from foldrunner.session.source import Further, Grid, Source
+from foldrunner.session.this_call import ThisCall
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.case_table import write_case_table
 from foldrunner.store.folder import RunFolder, code_name
@@ -139,6 +141,10 @@ class Session:
         self._manifest = folder.manifest() if folder.has_manifest() else None
         self._call_has_begun = continues
         self._has_stored = False
+        self._has_jobs = continues
+        self._call = ThisCall(folder, reruns_for_inputs=policy.on_change == "rerun")
+        if continues and self._manifest and self._manifest.snapshot:
+            self._call.go_on(self._manifest.snapshot)
         self._source = Source()
         self._under_way = _UnderWay(self._source)
         self._outcome = Outcome()
@@ -173,6 +179,8 @@ class Session:
         observer.planned(work.manifest, work.to_run, [state for state in work.kept if state.status != "pending"])
         if work.note:
             observer.remark(work.note)
+        if work.notice:
+            observer.notice(work.notice)
         return work
 
     def resume(self, only_folds: list[int] | None = None) -> Outcome:
@@ -190,8 +198,9 @@ class Session:
             old, configs=[config for config in old.configs if config.requested], options=asdict(self._options)
         )
         new = replace(new, only_folds=only_folds)
-        code = sources.refreshed(self.folder.code(old.code))
-        prepare_code = sources.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
+        self._call.begin_resume(old)
+        code = self._call.code.refreshed(self.folder.code(old.code))
+        prepare_code = self._call.code.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
         if old.selection.follows_results:
             self._source = Choosing(None, self.folder, self._policy, self._runner.most_at_once)
             self._under_way = _UnderWay(self._source)
@@ -203,8 +212,9 @@ class Session:
         if self._outcome.detached:
             return run
         view = RunView(self.folder, as_writer=True)
+        view = with_findings(view, self._call) if self._has_jobs else view
         publish_results(view)
-        if self._outcome.fatal or not any(state.status == "done" for state in view.requested):
+        if self._outcome.fatal or not any(state.status == "done" and not state.replacement for state in view.requested):
             headline = self._outcome.stopped if self._outcome.fatal else f"No trial is done in {self.folder.path}"
             lines = [f"{headline}. {caveats.unfinished(view.requested)}", note_on_absent_images(self._datalist)]
             raise RunFailed("\n".join(filter(None, lines)), run)
@@ -225,9 +235,9 @@ class Session:
             policy = replace(policy, on_change="rerun")
         # Before the states are read: else a trial that ends in between would seem neither done nor taken.
         live = self.folder.queue.live()
-        finder = WorkFinder(self.folder, old, new, code, prepare_code, policy)
+        finder = WorkFinder(self.folder, old, new, code, prepare_code, policy, self._call)
         if self._call_has_begun:
-            work = finder.to_extend_a_call(only)
+            work = finder.to_extend_a_call(self._has_jobs, only)
         else:
             work = finder.to_begin_a_call()
             refuse_absent_objective(work)
@@ -271,17 +281,22 @@ class Session:
             splits = {split.name: split for split in (*old.splits, *new.splits)}.values()
             new = replace(new, splits=sorted(splits, key=lambda split: (split.repeat, split.fold)))
             old = replace(old, splits=new.splits)
+        if not self._call.has_begun:
+            self._call.begin(plan)
         if old:
-            refuse_other_identity(self.folder, old, new, plan.cases)
+            refuse_other_identity(self.folder, old, new, plan.cases, self._call.move_since)
             new = with_earlier_selection(self.folder, old, new)
         if old and self._under_way.trials and (old.task.payload, old.task.argv) != (new.task.payload, new.task.argv):
             raise TaskError("A further plan has another task, which the trials that wait would then run.")
-        prepare_code = plan.prepare.code if plan.prepare else {}
-        return self._store(self._find_work(old, new, plan.task.code | prepare_code, prepare_code), plan)
+        prepare_code = self._call.code.pinned(plan.prepare.code) if plan.prepare else {}
+        code = self._call.code.pinned(plan.task.code) | prepare_code
+        return self._store(self._find_work(old, new, code, prepare_code), plan)
 
     def _admit_further(self, further: Further) -> Work:
         old = self._manifest
         assert old
+        if old.snapshot:  # another call's, if that has taken over while this one waited for a queue
+            self._call.go_on(old.snapshot)
         configs = {trial.config.id: trial.config for trial in further.trials}
         new = replace(old, configs=list(configs.values()), selection=further.selection)
         prepare_code = self.folder.code(old.prepare_code) if old.prepare_code else {}
@@ -314,7 +329,11 @@ class Session:
             if plan:
                 self._store_plan(plan, work)
             prepare_code = folder.write_code(work.prepare_code) if work.manifest.prepare else None
+            versions = versions_that_ran(self._manifest, work)
             self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
+            self._manifest = replace(self._manifest, snapshot=self._call.store(), provenance=versions)
+            for state, attempt in work.standing:
+                state.folder.let_stand(attempt, state.attempts)
             folder.write_manifest(self._manifest)
             folder.want_again(trial.id for trial in work.to_run)
             if not work.manifest.selection.prune:
@@ -325,6 +344,7 @@ class Session:
         if work.reread:  # here, since a call that leaves its trials to a queue does not conclude
             publish_results(RunView(folder, as_writer=True))
         self._call_has_begun = self._has_stored = True
+        self._has_jobs |= bool(work.jobs)
         return replace(work, manifest=self._manifest)
 
     def _store_plan(self, plan: Plan, work: Work) -> None:
