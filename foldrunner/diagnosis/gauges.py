@@ -8,14 +8,14 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
 from foldrunner.diagnosis.shape import FEWEST_READINGS, Growth, Shape
 from foldrunner.options.units import MIB
 from foldrunner.store.timeline import Bucket, Finding, MemoryKind, Series, Timeline
 
+ENOUGH_STEPS = 10
 _TEARDOWN_SECONDS = 3.0
 _NOISE = {"host": (32 * MIB, 0.05), "GPU": (16 * MIB, 0.02)}  # in bytes, and as a share of the floor
 
@@ -24,10 +24,12 @@ _NOISE = {"host": (32 * MIB, 0.05), "GPU": (16 * MIB, 0.02)}  # in bytes, and as
 class Gauge:
     label: str
     shape: Shape
-    unit: Literal["step", "report", "second"]  # "report" where the steps given do not count upwards
+    unit: str  # "step", "optimizer step", "batch" or "second"; "report" where the steps given do not count upwards
     limit: int | None
     limit_name: str
     unseen_swing: int = 0  # what a step takes and gives back between two reports
+    is_of_others: bool = False  # it adds what the process that trains does not see of itself
+    is_from_outside: bool = False  # so it knows of neither steps nor imports
 
     def length(self, growth: Growth) -> float:
         return growth.readings if self.unit == "report" else max(growth.last.first - growth.first.first, 1e-9)
@@ -56,17 +58,19 @@ class Memory:
         capacity_name = "the card's size" if on_gpu else "the machine's free memory"
         self.limit_name = "the budget" if self.budget else capacity_name
         self.outside = _buckets(timeline.by_seconds.get("gpu" if on_gpu else "ram"))
-        # At each report: what the reporting process read itself, and the latest reading of its whole tree.
-        self._inside = _buckets(timeline.by_step.get("allocated" if on_gpu else "ram"))
-        self._whole = _buckets(timeline.by_step.get("gpu" if on_gpu else "ram_tree"))
+        self._names = ("allocated", "gpu") if on_gpu else ("ram", "ram_tree")
+        self._by_step, self._own_unit = _steps_of(timeline)
+        # At each step: what the process read itself, and the latest reading of its whole tree.
+        self._inside, self._whole = (_buckets(self._by_step.get(name)) for name in self._names)
+        self._ticks, self._whole_at_ticks = (_buckets(timeline.since_step.get(name)) for name in self._names)
 
     @property
     def is_read(self) -> bool:
-        return bool(self.outside or self._inside or self._whole)
+        return bool(self.outside or self._inside or self._whole or self._ticks)
 
-    @property
-    def findings(self) -> list[Finding]:
-        return [finding for finding in self.timeline.findings if finding.memory == self.kind]
+    def findings(self, *kinds: str, when: str | None = None) -> list[Finding]:
+        of_kind = [one for one in self.timeline.findings if one.memory == self.kind and one.kind in kinds]
+        return [one for one in of_kind if when in (None, one.when)]
 
     @property
     def seconds(self) -> float:
@@ -74,32 +78,56 @@ class Memory:
 
     @cached_property
     def peak(self) -> int:
-        reserved = _buckets(self.timeline.by_step.get("reserved")) if self.kind == "GPU" else ()
-        return max((bucket.high for bucket in (*self.outside, *self._inside, *self._whole, *reserved)), default=0)
+        reserved = _buckets(self._by_step.get("reserved")) if self.kind == "GPU" else ()
+        buckets = (*self.outside, *self._inside, *self._whole, *self._ticks, *reserved)
+        return max((bucket.high for bucket in buckets), default=0)
 
     def noise(self, gauge: Gauge) -> float:
         size, share = _NOISE[self.kind]
         return max(size, share * gauge.shape.floors[gauge.shape.warm])
 
     def allocator(self, name: str) -> Shape | None:
-        buckets = _buckets(self.timeline.by_step.get(name)) if self.kind == "GPU" else ()
+        buckets = _buckets(self._by_step.get(name)) if self.kind == "GPU" else ()
         return Shape(buckets) if len(buckets) >= FEWEST_READINGS else None
 
     @cached_property
     def gauges(self) -> list[Gauge]:
         """Those with enough readings, the most telling first."""
         gauges = []
-        label = f"{self.kind} memory"
         if len(self._inside) >= FEWEST_READINGS:
             gauges.append(self._inside_gauge())
             if self._allocator_explains_the_rest():
                 return gauges
-            label += " outside torch's allocator" if self.kind == "GPU" else " of all the trial's processes"
         if len(self._whole) >= FEWEST_READINGS:
-            gauges.append(Gauge(label, Shape(self._whole), _unit(self._whole), self.limit, self.limit_name))
+            gauges.append(self._whole_gauge(self._whole, self._unit(self._whole), beside_another=bool(gauges)))
+        if not gauges and self.stretch_gauges:
+            return self.stretch_gauges
         if len(self._training) >= FEWEST_READINGS:
-            gauges.append(Gauge(label, Shape(self._training), "second", self.limit, self.limit_name))
+            gauge = self._whole_gauge(self._training, "second", beside_another=len(self._inside) >= FEWEST_READINGS)
+            gauges.append(replace(gauge, is_from_outside=True))
         return gauges
+
+    @cached_property
+    def stretch_gauges(self) -> list[Gauge]:
+        """Since the last step, or of a process that takes none."""
+        gauges = []
+        if len(ticks := _before_the_fall(self._ticks)) >= FEWEST_READINGS:
+            gauges.append(self._own_gauge(Shape(ticks), "second", 0))
+        if len(whole := _before_the_fall(self._whole_at_ticks)) >= FEWEST_READINGS:
+            gauges.append(self._whole_gauge(whole, "second", beside_another=bool(gauges)))
+        return gauges
+
+    def _whole_gauge(self, buckets: Sequence[Bucket], unit: str, *, beside_another: bool) -> Gauge:
+        label = f"{self.kind} memory"
+        if beside_another:
+            label += " outside torch's allocator" if self.kind == "GPU" else " of all the trial's processes"
+        return Gauge(label, Shape(buckets), unit, self.limit, self.limit_name, is_of_others=beside_another)
+
+    def _unit(self, buckets: Sequence[Bucket]) -> str:
+        if self._own_unit:
+            return self._own_unit
+        in_order = all(earlier.first <= earlier.last <= later.first for earlier, later in itertools.pairwise(buckets))
+        return "step" if in_order and buckets[len(buckets) * 3 // 4].first < buckets[-1].last else "report"
 
     @cached_property
     def _training(self) -> Sequence[Bucket]:
@@ -108,19 +136,21 @@ class Memory:
         if len(buckets) < FEWEST_READINGS:
             return ()
         start = bisect.bisect_left(buckets, self.timeline.first_step_seconds or 0, key=lambda bucket: bucket.first)
-        ending = bisect.bisect_left(buckets, buckets[-1].last - _TEARDOWN_SECONDS, key=lambda bucket: bucket.last)
-        last = max(range(min(ending, len(buckets) - 2), len(buckets)), key=lambda index: (buckets[index].low, index))
-        return buckets[start : last + 1]
+        return _before_the_fall(buckets[start:])
 
     def _inside_gauge(self) -> Gauge:
-        shape, unit = Shape(self._inside), _unit(self._inside)
+        shape, unit = Shape(self._inside), self._unit(self._inside)
         if self.kind == "host":
             # Loader workers and the passing needs of a step show only from outside.
-            unseen = _usual_excess(self._whole, self._inside)
-            return Gauge("host memory", shape, unit, self.limit, self.limit_name, unseen)
+            return self._own_gauge(shape, unit, _usual_excess(self._whole, self._inside))
         # A high-water mark that has stopped moving dates from start-up, and says nothing of a step today.
         peaks = self.allocator("peak_allocated")
         unseen = _usual_excess(peaks.buckets, self._inside) if peaks and peaks.record_since(0.75) else 0
+        return self._own_gauge(shape, unit, unseen)
+
+    def _own_gauge(self, shape: Shape, unit: str, unseen: int) -> Gauge:
+        if self.kind == "host":
+            return Gauge("host memory", shape, unit, self.limit, self.limit_name, unseen)
         cap = self.timeline.allocator_cap
         limit, name = (cap, "torch's share of the budget") if cap else (self.limit, self.limit_name)
         return Gauge("GPU memory allocated by torch", shape, unit, limit, name, unseen)
@@ -134,8 +164,30 @@ class Memory:
         return rise > 0 and reserved.record_since(0) >= rise / 2
 
 
-def count_reports(timeline: Timeline) -> int:
-    return max((sum(bucket.count for bucket in series.buckets) for series in timeline.by_step.values()), default=0)
+def count_steps(timeline: Timeline) -> int:
+    return _count(_steps_of(timeline)[0])
+
+
+def _steps_of(timeline: Timeline) -> tuple[dict[str, Series], str | None]:
+    """The task's reports, unless they are few. Else the steps that its process found, with their name."""
+    reports = _count(timeline.by_step)
+    if reports >= 2 * ENOUGH_STEPS or reports >= _count(timeline.by_own_step):
+        return timeline.by_step, None
+    return timeline.by_own_step, timeline.own_unit
+
+
+def _count(axis: dict[str, Series]) -> int:
+    return max((sum(bucket.count for bucket in series.buckets) for series in axis.values()), default=0)
+
+
+def _before_the_fall(buckets: Sequence[Bucket]) -> Sequence[Bucket]:
+    """As a process ends it gives everything back, which says nothing about its loop."""
+    if len(buckets) < 2:
+        return buckets
+    ending = bisect.bisect_left(buckets, buckets[-1].last - _TEARDOWN_SECONDS, key=lambda bucket: bucket.last)
+    indices = range(min(ending, len(buckets) - 2), len(buckets))
+    highest = max(buckets[index].low for index in indices)
+    return buckets[: max(index for index in indices if buckets[index].low >= 0.97 * highest) + 1]
 
 
 def _buckets(series: Series | None) -> Sequence[Bucket]:
@@ -147,8 +199,3 @@ def _usual_excess(upper: Sequence[Bucket], lower: Sequence[Bucket]) -> int:
     pairs = zip(reversed(upper), reversed(lower[len(lower) // 2 :]), strict=False)
     excess = sorted(above.high - below.low for above, below in pairs)
     return max(0, excess[len(excess) // 2]) if excess else 0
-
-
-def _unit(buckets: Sequence[Bucket]) -> Literal["step", "report"]:
-    in_order = all(earlier.first <= earlier.last <= later.first for earlier, later in itertools.pairwise(buckets))
-    return "step" if in_order and buckets[len(buckets) * 3 // 4].first < buckets[-1].last else "report"

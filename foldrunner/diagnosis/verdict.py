@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from foldrunner.diagnosis import wording
-from foldrunner.diagnosis.gauges import Gauge, Memory, count_reports
+from foldrunner.diagnosis.gauges import ENOUGH_STEPS, Gauge, Memory, count_steps
 from foldrunner.diagnosis.shape import FEWEST_READINGS, Growth
 from foldrunner.options.units import MIB
 from foldrunner.store.records import Status
@@ -22,8 +22,9 @@ Verdict = Literal["leak", "spike", "cache", "too_big", "neighbour", "steady", "u
 _ROOM_USED_TO_WARN = 0.6
 _ROOM_USED_TO_BLAME = 0.25
 _NEARLY_FULL = 0.85
-_ENOUGH_REPORTS = 10
-# From outside, imports and loading look like a leak too. Nothing shorter than this is judged.
+_ENOUGH_SECONDS = 2.0  # of a process that takes no steps
+_UNHELD_RISE = 128 * MIB  # native caches and the heap take less than this as they warm up
+# A program that is not Python does not say when it has started up, so nothing shorter than this is judged of it.
 _START_UP_SECONDS = {"host": 30.0, "GPU": 4.0}
 _SETTLED_SECONDS = 30.0
 _LONG_STEPS_SECONDS = 120.0
@@ -41,70 +42,108 @@ class Diagnosis:
 def diagnose(timeline: Timeline, status: Status) -> Diagnosis:
     """`status` is "running" for an attempt that is still going, or that ended for a restart."""
     gpu, host = Memory(timeline, "GPU"), Memory(timeline, "host")
-    reports = count_reports(timeline)
+    steps = count_steps(timeline)
     if status in ("gpu_oom", "ram_oom"):
         exhausted, other = (gpu, host) if status == "gpu_oom" else (host, gpu)
-        cause = _why_it_ran_out(exhausted, reports)
+        cause = _why_it_ran_out(exhausted, steps)
         return Diagnosis(cause.verdict, cause.explanation + wording.not_the_cause(other))
-    memories = [memory for memory in (gpu, host) if reports >= FEWEST_READINGS or _is_past_start_up(memory)]
+    memories = [memory for memory in (gpu, host) if _can_be_judged(memory, steps)]
     for memory in memories:
         if diagnosis := _leak(memory, running=status == "running"):
             return diagnosis
     if diagnosis := _cache(gpu, ran_out=False):
         return diagnosis
-    return _without_a_fault([memory for memory in memories if memory.gauges], reports, status)
+    return _without_a_fault([memory for memory in memories if memory.gauges], steps, status)
 
 
-def _why_it_ran_out(memory: Memory, reports: int) -> Diagnosis:
-    if not memory.is_read and not 0 < reports < FEWEST_READINGS:
+def _can_be_judged(memory: Memory, steps: int) -> bool:
+    return steps >= FEWEST_READINGS or bool(memory.stretch_gauges) or _is_past_start_up(memory)
+
+
+def _why_it_ran_out(memory: Memory, steps: int) -> Diagnosis:
+    if not memory.is_read and not 0 < steps < FEWEST_READINGS:
         return Diagnosis("unknown", wording.never_read(memory))
+    if memory.findings("loading", when="stretch") and steps < FEWEST_READINGS:
+        return Diagnosis("too_big", wording.too_big(memory, steps))
     gauge, growth = _growth(memory, ran_out=True)
-    # With no reports, slow imports and then one huge step draw a rising floor too, so it must explain more.
-    enough_to_blame = _ROOM_USED_TO_BLAME if reports else 2 * _ROOM_USED_TO_BLAME
-    if gauge and growth and gauge.share_of_room_used(growth) >= enough_to_blame:
-        return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
-    garbage = [finding.size for finding in memory.findings if finding.kind == "garbage"]
+    if gauge and growth:
+        # From outside, slow imports and then one huge step draw a rising floor too, so it must explain more.
+        enough_to_blame = 2 * _ROOM_USED_TO_BLAME if gauge.is_from_outside and not steps else _ROOM_USED_TO_BLAME
+        if gauge.share_of_room_used(growth) >= enough_to_blame:
+            return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
+    if memory.findings(*wording.HOLDERS, when="stretch"):
+        return Diagnosis("leak", wording.pile(memory, steps, ran_out=True))
+    garbage = [finding.size for finding in memory.findings("garbage")]
     if len(garbage) > 1 or sum(garbage) > 0.1 * memory.peak:
         return Diagnosis("leak", wording.garbage(memory))
     if taken := _taken_by_others(memory):
         return Diagnosis("neighbour", wording.neighbour(memory, taken))
     if diagnosis := _cache(memory, ran_out=True):
         return diagnosis
-    if reports < FEWEST_READINGS and not _had_settled(memory, reports):
-        return Diagnosis("too_big", wording.too_big(memory, reports))
+    if steps < FEWEST_READINGS and not _had_settled(memory, steps):
+        return Diagnosis("too_big", wording.too_big(memory, steps))
     if not memory.gauges:
         return Diagnosis("unknown", wording.never_read(memory))
     # Far from its limit, growth is still the likelier cause, unless the swings are wider than all of it.
     if gauge and growth and growth.rise > memory.peak - growth.end and growth.rise > 0.2 * growth.start:
         return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
+    for stretch in memory.stretch_gauges:
+        climb = stretch.shape.growth(memory.noise(stretch), lenient=True)
+        if climb and stretch.length(climb) >= _ENOUGH_SECONDS and stretch.share_of_room_used(climb) > 0.5:
+            return Diagnosis("unknown", wording.climb_since_the_last_step(memory, stretch, climb))
     return Diagnosis("spike", wording.spike(memory, ran_out=True))
 
 
 def _leak(memory: Memory, *, running: bool) -> Diagnosis | None:
-    kinds = [finding.kind for finding in memory.findings]
     gauge, growth = _growth(memory, ran_out=False)
-    if gauge and growth:
-        pressing = gauge.share_of_room_used(growth) >= _ROOM_USED_TO_WARN
-        if gauge.unit == "second":
-            convincing = gauge.length(growth) >= (_SETTLED_SECONDS / 2 if pressing else 2 * _SETTLED_SECONDS)
-        else:
-            convincing = pressing or growth.readings >= _ENOUGH_REPORTS
-        if "graph" in kinds or (convincing and (pressing or not running)):
-            return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=False))
+    if gauge and growth and _is_a_leak(memory, gauge, growth, running=running):
+        return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=False))
+    if memory.findings("graph", when="stretch") and not running:  # no step followed that could have used them
+        return Diagnosis("leak", wording.pile(memory, count_steps(memory.timeline), ran_out=False))
     # The collections that found the garbage also took it out of the series.
-    return Diagnosis("leak", wording.garbage(memory)) if kinds.count("garbage") > 1 else None
+    return Diagnosis("leak", wording.garbage(memory)) if len(memory.findings("garbage")) > 1 else None
+
+
+def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -> bool:
+    """Of growth that has not filled the memory, and that a cache or a warm-up might show too."""
+    pressing = gauge.share_of_room_used(growth) >= _ROOM_USED_TO_WARN
+    if memory.findings("graph", when="steps"):
+        return True
+    if gauge.is_from_outside:
+        lasted = gauge.length(growth) >= (_SETTLED_SECONDS / 2 if pressing else 2 * _SETTLED_SECONDS)
+        return lasted and (pressing or not running)
+    if gauge.unit == "second" and (running or memory.findings("loading")):  # its steps may be yet to come
+        return False
+    if pressing:
+        return True
+    if running or growth.readings < ENOUGH_STEPS or memory.findings("bounded"):
+        return False
+    is_unheld = memory.findings("native", "unheld") and not gauge.is_of_others
+    return not is_unheld or (growth.rise >= _UNHELD_RISE and growth.keeps_its_pace)
 
 
 def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[None, None]:
+    """By the most telling gauge, unless the other processes add more than that shows."""
+    found: tuple[Gauge, Growth] | None = None
     for gauge in memory.gauges:
-        if gauge.unit != "second" or _is_past_start_up(memory):
-            full = gauge.limit is not None and gauge.shape.peak + gauge.unseen_swing >= _NEARLY_FULL * gauge.limit
-            growth = gauge.shape.growth(memory.noise(gauge), lenient=ran_out or full)
-            # From outside, the climb within one large step is a rising floor as well.
-            shortest = _SETTLED_SECONDS if memory.timeline.by_step else _START_UP_SECONDS[memory.kind] / 2
-            if growth and (gauge.unit != "second" or gauge.length(growth) >= shortest):
-                return gauge, growth
-    return None, None
+        full = gauge.limit is not None and gauge.shape.peak + gauge.unseen_swing >= _NEARLY_FULL * gauge.limit
+        growth = gauge.shape.growth(memory.noise(gauge), lenient=ran_out or full)
+        if growth is None or not _outlasts_a_step(memory, gauge, growth):
+            continue
+        if found is None or (memory.kind == "host" and not gauge.is_from_outside and growth.rise > 3 * found[1].rise):
+            found = gauge, growth
+    return found or (None, None)
+
+
+def _outlasts_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> bool:
+    """By the clock, the climb within one large step is a rising floor as well."""
+    if gauge.unit != "second":
+        return True
+    if not gauge.is_from_outside:
+        is_held = bool(memory.findings(*wording.HOLDERS))
+        return is_held or (not count_steps(memory.timeline) and gauge.length(growth) >= _ENOUGH_SECONDS)
+    shortest = _SETTLED_SECONDS if count_steps(memory.timeline) else _START_UP_SECONDS[memory.kind] / 2
+    return _is_past_start_up(memory) and gauge.length(growth) >= shortest
 
 
 def _cache(memory: Memory, *, ran_out: bool) -> Diagnosis | None:
@@ -120,7 +159,7 @@ def _cache(memory: Memory, *, ran_out: bool) -> Diagnosis | None:
     if max(needed.record_since(0.1), allocated.rise_since(0)) > 0.6 * grown:
         return None
     at_its_cap = reserved.peak >= _NEARLY_FULL * (memory.timeline.allocator_cap or memory.limit or float("inf"))
-    still_growing = len(reserved.buckets) >= 2 * _ENOUGH_REPORTS and reserved.record_since(0.6) >= 0.1 * grown
+    still_growing = len(reserved.buckets) >= 2 * ENOUGH_STEPS and reserved.record_since(0.6) >= 0.1 * grown
     if ran_out or at_its_cap or still_growing:
         return Diagnosis("cache", wording.cache(reserved.peak - grown, reserved.peak, allocated.floor, needed.peak))
     return None
@@ -143,9 +182,9 @@ def _taken_by_others(memory: Memory) -> int | None:
     return taken if left_too_little and taken > 0.1 * memory.capacity else None
 
 
-def _had_settled(memory: Memory, reports: int) -> bool:
-    """Whether an attempt with hardly any reports was nonetheless well past its first steps."""
-    if not memory.gauges or memory.seconds < (_LONG_STEPS_SECONDS if reports else _SETTLED_SECONDS):
+def _had_settled(memory: Memory, steps: int) -> bool:
+    """Whether an attempt with hardly any steps was nonetheless well past its start."""
+    if not memory.gauges or memory.seconds < (_LONG_STEPS_SECONDS if steps else _SETTLED_SECONDS):
         return False
     shape = memory.gauges[-1].shape
     halfway = shape.floors[len(shape.floors) // 2]
@@ -156,9 +195,16 @@ def _is_past_start_up(memory: Memory) -> bool:
     return memory.seconds >= _START_UP_SECONDS[memory.kind]
 
 
-def _without_a_fault(memories: list[Memory], reports: int, status: Status) -> Diagnosis:
-    if not memories or (reports < _ENOUGH_REPORTS and max(memory.seconds for memory in memories) < _SETTLED_SECONDS):
-        return Diagnosis("unknown", wording.too_few(reports))
+def _has_lasted(memory: Memory) -> bool:
+    gauge = memory.gauges[0]
+    if gauge.unit == "second" and not gauge.is_from_outside:
+        return gauge.shape.buckets[-1].last - gauge.shape.buckets[gauge.shape.warm].first >= _ENOUGH_SECONDS
+    return memory.seconds >= _SETTLED_SECONDS
+
+
+def _without_a_fault(memories: list[Memory], steps: int, status: Status) -> Diagnosis:
+    if not memories or (steps < ENOUGH_STEPS and not any(map(_has_lasted, memories))):
+        return Diagnosis("unknown", wording.too_few(steps))
     for memory in memories:
         gauge, growth = _growth(memory, ran_out=False)
         if gauge and growth:

@@ -8,15 +8,31 @@ from foldrunner.diagnosis.gauges import Gauge, Memory
 from foldrunner.diagnosis.shape import Growth
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import MIB, format_duration, format_size, plural
+from foldrunner.store.timeline import Finding
 
+HOLDERS = ("holder", "bounded", "figures", "graph")
 _CURES = {
     "graph": "Keep `.item()` or `.detach()` of a tensor, not the tensor.",
     "garbage": "Call gc.collect() after dropping each one, or build each in a trial of its own.",
     "holder": "Empty or bound it, or keep numbers in place of tensors.",
+    "bounded": "Give it a lower bound.",
+    "figures": "These are pyplot's open figures: call plt.close(figure) after saving each.",
+    "native": (
+        "So it is native memory: a library's own leak or cache, or a fragmented heap. If input sizes vary, pad them to "
+        "a few; else try another version of the library, or MALLOC_MMAP_THRESHOLD_=65536."
+    ),
+    "unheld": "It may be native memory, such as a library's cache; a longer run would tell.",
 }
-_LOOK_FOR = "Look for what is kept at every step, such as a list of outputs or a loss added up without `.item()`."
-_ASK_FOR_REPORTS = "Call trial.report() at every step, and foldrunner can name what holds it."
-_LOOK_AT_WORKERS = "The reporting process alone shows no such steady growth, so look at the loader's workers first."
+_NATIVE_ON_GPU = "So torch's own code holds it, as with a graph that refers to itself or a cache of compiled kernels."
+_NO_GRAD = "If no backward pass needs these graphs, as in validation, run that part under `torch.no_grad()`."
+_IN_WORKERS = (
+    "The process that trains shows no such growth, so it is in the loader's workers or other child processes. A worker "
+    "copies each Python object of the dataset that it reads, and keeps whatever the dataset stores: hold case lists in "
+    "arrays, and store nothing in `__getitem__`."
+)
+_OUTSIDE_TORCH = "torch's tensors show no such growth, so it is in another library or another process."
+_FROM_OUTSIDE = "Seen from outside only, where data that is being loaded or cached looks the same."
+_NOT_FOUND = "What holds it was not found."
 _BUDGET = {"host": "memory", "GPU": "gpu_memory"}
 _LADDER = "on_oom=[{'amp': True}, {'batch_size': 2}]"
 
@@ -24,21 +40,30 @@ _LADDER = "on_oom=[{'amp': True}, {'batch_size': 2}]"
 def leak(memory: Memory, gauge: Gauge, growth: Growth, *, ran_out: bool) -> str:
     outcome = "until it ran out" if ran_out else _forecast(gauge, growth)
     sentences = [", ".join(filter(None, [_rise(gauge, growth), outcome])) + "."]
-    if found := _found(memory):
-        sentences.append(found)
-    elif memory.timeline.by_step:
-        is_in_workers = gauge.label.endswith("processes") and gauge.unit != "second"
-        sentences.append(_LOOK_AT_WORKERS if is_in_workers else _LOOK_FOR)
-    else:
-        sentences.append("Seen from outside only, where data that is being loaded or cached looks the same.")
-        sentences.append(_ASK_FOR_REPORTS)
+    sentences.append(_whereabouts(memory, gauge) or _NOT_FOUND)
     if ran_out:
         sentences.append("A smaller batch only delays this; checkpoints let the trial finish regardless.")
     return " ".join(sentences)
 
 
+def pile(memory: Memory, steps: int, *, ran_out: bool) -> str:
+    findings = memory.findings(*HOLDERS, when="stretch")
+    when = "after the last step" if steps else "with no optimizer step or batch in sight"
+    outcome = "until it ran out" if ran_out else f"to {format_size(memory.peak)}"
+    cure = _NO_GRAD if findings[0].kind == "graph" else _CURES[findings[0].kind]
+    return f"{memory.kind} memory piled up {when}, {outcome}. {_texts(findings)} {cure}"
+
+
+def climb_since_the_last_step(memory: Memory, gauge: Gauge, growth: Growth) -> str:
+    return (
+        f"after the last step, {_rise(gauge, growth)}, until it ran out. That may be one large step, or something that "
+        f"piles up. {_whereabouts(memory, gauge) or _NOT_FOUND}"
+    )
+
+
 def garbage(memory: Memory) -> str:
-    return f"{memory.kind} memory fills with objects that are no longer used. {_found(memory)}"
+    found = memory.findings("garbage")[-1].text
+    return f"{memory.kind} memory fills with objects that are no longer used. {found} {_CURES['garbage']}"
 
 
 def cache(start: int, reserved: int, allocated: int, needed: int) -> str:
@@ -69,10 +94,11 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
     )
 
 
-def too_big(memory: Memory, reports: int) -> str:
-    when = f"after only {plural(reports, 'report')}" if reports else "before it had settled or reported a step"
+def too_big(memory: Memory, steps: int) -> str:
+    when = f"after only {plural(steps, 'step')}" if steps else "before it had settled or taken a step"
     peak = f"; the highest reading was {format_size(memory.peak)}{_against(memory)}" if memory.is_read else ""
-    largest = "".join(f" {finding.text}" for finding in memory.findings if finding.kind == "largest")
+    found = [*memory.findings("loading", when="stretch"), *memory.findings("largest")[-1:]]
+    largest = "".join(f" {finding.text}" for finding in found)
     less = "a smaller batch or input" if memory.kind == "GPU" else "less data in memory, a smaller batch"
     budget = spell(_BUDGET[memory.kind], "", str).rstrip()  # `memory=`, as the bare word would read as prose
     return (
@@ -102,12 +128,18 @@ def steady(memories: Sequence[Memory]) -> str:
         f"{format_size(memory.peak)}"
         for memory in memories
     ]
+    for memory in memories:
+        if graphs := memory.findings("graph", when="past"):
+            return f"{'; '.join(levels)}. Between two steps it rose for a while. {_texts(graphs)} {_NO_GRAD}"
+        if held := memory.findings(*HOLDERS, when="stretch"):
+            if memory.gauges[0].unit != "second":
+                return f"{'; '.join(levels)}. It rose after the last step, as in a validation. {_texts(held)}"
     return f"{'; '.join(levels)}. Nothing needs to change."
 
 
 def still_rising(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -> str:
     evidence = ", ".join(filter(None, [_rise(gauge, growth), _forecast(gauge, growth)]))
-    held = f" {memory.findings[-1].text}" if memory.findings else ""
+    held = "".join(f" {finding.text}" for finding in _latest(memory, gauge))
     wait = "See whether it levels off." if running else "A longer run would tell."
     return f"{evidence}.{held} It is too early to tell a leak from warm-up or a cache that is filling. {wait}"
 
@@ -117,8 +149,8 @@ def uneven(gauge: Gauge) -> str:
     return f"{gauge.label} has lately risen by {rise}, but not at an even pace. A longer run would tell why."
 
 
-def too_few(reports: int) -> str:
-    return f"too few readings ({plural(reports, 'report')}). Run for longer, or call trial.report() more often."
+def too_few(steps: int) -> str:
+    return f"too few readings ({plural(steps, 'step')}). Run it for longer."
 
 
 def never_read(memory: Memory) -> str:
@@ -154,8 +186,8 @@ def _forecast(gauge: Gauge, growth: Growth) -> str | None:
     if room is None:
         return None
     further = room / growth.rise * gauge.length(growth)
-    if gauge.unit == "step":
-        when = f"at about step {max(growth.last.first + further, gauge.shape.buckets[-1].last):,.0f}"
+    if gauge.unit not in ("report", "second"):
+        when = f"at about {gauge.unit} {max(growth.last.first + further, gauge.shape.buckets[-1].last):,.0f}"
     elif gauge.unit == "report":
         when = f"in about {plural(round(further), 'more report')}"
     else:
@@ -163,10 +195,25 @@ def _forecast(gauge: Gauge, growth: Growth) -> str | None:
     return f"and at that rate reaches {gauge.limit_name} of {format_size(gauge.limit)} {when}"
 
 
-def _found(memory: Memory) -> str:
-    """The latest look is the most telling: an earlier one may have caught a cache that has filled since."""
-    findings = [finding for finding in memory.findings if finding.kind in _CURES]
+def _whereabouts(memory: Memory, gauge: Gauge) -> str | None:
+    if gauge.is_of_others and not (gauge.is_from_outside and _latest(memory, gauge)):
+        return _OUTSIDE_TORCH if memory.kind == "GPU" else _IN_WORKERS
+    findings = _latest(memory, gauge)
     if not findings:
-        return ""
-    latest = [finding for finding in findings if finding.step == findings[-1].step]
-    return " ".join([*(finding.text for finding in latest), _CURES[latest[0].kind]])
+        is_unseen = gauge.is_from_outside or (memory.kind == "GPU" and "torch" not in gauge.label)
+        return _FROM_OUTSIDE if is_unseen else None
+    is_native_on_gpu = findings[0].kind == "native" and memory.kind == "GPU"
+    return f"{_texts(findings)} {_NATIVE_ON_GPU if is_native_on_gpu else _CURES[findings[0].kind]}"
+
+
+def _latest(memory: Memory, gauge: Gauge) -> list[Finding]:
+    """What was found of the growth that this gauge shows."""
+    for when in ("stretch", "steps") if gauge.unit == "second" else ("steps", "stretch"):
+        for kinds in (HOLDERS, ("garbage",), ("native", "unheld")):
+            if findings := memory.findings(*kinds, when=when):
+                return findings if kinds == HOLDERS else findings[-1:]
+    return []
+
+
+def _texts(findings: Sequence[Finding]) -> str:
+    return " ".join(finding.text for finding in findings)

@@ -20,6 +20,7 @@ from foldrunner.system.visibility import Card
 _PERIOD_SECONDS = 0.1
 _EXIT_PATIENCE_SECONDS = 30.0
 _UNEXPLAINED = 128 * MIB
+_NOTABLE_GROWTH = MIB
 _BLIND_AFTER_SECONDS = 1.0  # the driver's lists lag behind a process that starts or ends
 
 
@@ -59,6 +60,7 @@ class Watch:
 class _Pace:
     next_exact: float = 0.0
     at_most_then: int = 0
+    has_had_company: bool = False
     next_look_for_result: float = 0.0
     finished_at: float | None = None
 
@@ -99,7 +101,7 @@ class HostWatch(Watch):
         usage, quick = attempt.usage, host_memory.quick_reading(pids)
         usage.peak_mapped_files = max(usage.peak_mapped_files, quick.mapped_files)
         held = quick.at_most
-        if len(pids) > 1:
+        if len(pids) > 1 or pace.has_had_company:  # the batches of workers that have ended may still be there
             now = time.monotonic()
             grown = held - pace.at_most_then
             may_be_over = limit is not None and (usage.ram or 0) + grown > limit
@@ -109,7 +111,11 @@ class HostWatch(Watch):
             if limit is not None and held > limit:
                 # Shares of a page add up to more than one if a process ends between two of the readings.
                 held = min(held, host_memory.exact_bytes(pids))
-            pace.next_exact = now + max(0.5, 100 * (time.monotonic() - now))
+            pace.has_had_company = len(pids) > 1 or held > quick.at_most + _NOTABLE_GROWTH
+            # Pages that workers copy as they read them show in no quick reading, so growth is followed closely.
+            is_growing = held - (usage.ram or 0) > _NOTABLE_GROWTH and held > (usage.peak_ram or 0)
+            seconds = time.monotonic() - now
+            pace.next_exact = now + (max(0.2, 10 * seconds) if is_growing else max(0.5, 100 * seconds))
         usage.ram, usage.peak_ram = held, max(held, usage.peak_ram or 0)
         attempt.recorder.add(ram=held)
         if limit is not None and held > limit:

@@ -27,7 +27,7 @@ from foldrunner.store.records import (
     decode_metrics,
     encode_metrics,
 )
-from foldrunner.store.timeline import Finding, Timeline
+from foldrunner.store.timeline import Timeline
 
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a damaged record raises
 _APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -184,12 +184,6 @@ class AttemptFolder:
         with contextlib.suppress(*DAMAGE):
             return Timeline.from_json(files.read_json_if_sound(self.path / "timeline.json"))
         return None
-
-    def write_findings(self, findings: Iterable[Finding]) -> None:
-        files.publish_json(self.path / "findings.json", {"findings": list(map(asdict, findings))}, durable=False)
-
-    def findings(self) -> list[Finding]:
-        return [Finding(**one) for one in files.read_json_if_sound(self.path / "findings.json").get("findings", [])]
 
     def write_checkpoint_state(self, state: CheckpointState) -> None:
         files.publish_json(self.path / "checkpoints.json", asdict(state), durable=False)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 MOST_BUCKETS = 256  # even, since they merge in pairs
+_AXES = ("by_seconds", "by_step", "by_own_step", "since_step")
 
 MemoryKind = Literal["host", "GPU"]
 
@@ -51,8 +52,18 @@ class Series:
 class Finding:
     """What a look inside the process found to be holding memory. `text` is a sentence for the user.
 
-    `kind` is "holder" (a variable that grows), "graph" (one whose autograd graph grows), "garbage" (what a
-    collection freed) or "largest" (the biggest variable when memory ran out).
+    `kind` is one of:
+        holder    a variable that grows
+        bounded   one that grows, and will drop old items once it is full
+        figures   pyplot's list of open figures
+        graph     a variable whose autograd graph grows
+        garbage   what a collection freed
+        unheld    no variable grew
+        native    nor did anything else that Python can see
+        loading   a dataset was being built
+        largest   the biggest variable
+    `when` is "steps" for growth from step to step, "stretch" for growth since the last step or with no steps at all,
+    and "past" for growth between two earlier steps.
     """
 
     kind: str
@@ -60,6 +71,7 @@ class Finding:
     step: float
     size: int
     memory: MemoryKind = "host"
+    when: str = "steps"
 
 
 @dataclass
@@ -76,6 +88,8 @@ class Timeline:
         gpu                   the latest outside reading at the time
         ram                   host memory of the reporting process
         ram_tree              the latest outside reading at the time
+    `by_own_step` has the same figures at the steps that the process found by itself, which `own_unit` names.
+    `since_step` has them by seconds, since the last step or the start, and not during imports.
     """
 
     by_seconds: dict[str, Series] = field(default_factory=dict)
@@ -88,6 +102,9 @@ class Timeline:
     first_step_seconds: float | None = None
     findings: list[Finding] = field(default_factory=list)
     ram_left: int | None = None  # what the machine had available once the attempt had run out of host memory
+    by_own_step: dict[str, Series] = field(default_factory=dict)
+    own_unit: str | None = None  # "optimizer step" or "batch"
+    since_step: dict[str, Series] = field(default_factory=dict)
 
     def add_outside(self, seconds: float, figures: Mapping[str, int | None]) -> None:
         _add(self.by_seconds, round(seconds, 2), figures)
@@ -95,19 +112,25 @@ class Timeline:
     def add_step(self, step: float, figures: Mapping[str, int | None]) -> None:
         _add(self.by_step, step, figures)
 
+    def add_own_step(self, step: int, figures: Mapping[str, int | None]) -> None:
+        _add(self.by_own_step, step, figures)
+
+    def add_tick(self, seconds: float, figures: Mapping[str, int | None]) -> None:
+        _add(self.since_step, seconds, figures)
+
     def copy(self) -> Timeline:
-        return replace(self, by_seconds=_copy(self.by_seconds), by_step=_copy(self.by_step))
+        return replace(self, **{axis: _copy(getattr(self, axis)) for axis in _AXES})  # type: ignore[arg-type]
 
     def to_json(self) -> dict[str, Any]:
         stored = {**vars(self), "findings": [asdict(finding) for finding in self.findings]}
-        for axis in ("by_seconds", "by_step"):
+        for axis in _AXES:
             stored[axis] = {name: list(map(Bucket.row, series.buckets)) for name, series in stored[axis].items()}
         return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Timeline:
         values = {name: stored[name] for name in vars(cls()).keys() & stored.keys()}
-        for axis in ("by_seconds", "by_step"):
+        for axis in stored.keys() & _AXES:
             values[axis] = {name: Series([Bucket(*row) for row in rows]) for name, rows in stored[axis].items()}
         values["findings"] = [Finding(**finding) for finding in stored["findings"]]
         return cls(**values)

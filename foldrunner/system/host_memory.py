@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 import re
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from foldrunner.system import cgroups
 
 _SIZES = re.compile(rb"\n(VmHWM|RssAnon|RssFile|RssShmem|Pss_Anon|Pss_Shmem):\s*(\d+) kB")
+_SHARED_TENSOR = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +/dev/shm/torch_", re.MULTILINE)
+_NOTABLE_MAPPING = 4 * 2**20
 
 
 def _proc_sizes(pid: int | str, name: str) -> dict[str, int]:
@@ -27,14 +31,59 @@ def own_resident_peak() -> list[int] | None:
     return [sizes["VmHWM"], sizes["RssFile"]] if {"VmHWM", "RssFile"} <= sizes.keys() else None
 
 
-def own_bytes() -> int | None:
-    """Cheap enough for every training step."""
+def _own_sizes() -> tuple[int, int] | None:
+    """Of the address space, and of the anonymous memory. Cheap enough for every training step."""
     try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            _, resident, shared, *_ = file.read(256).split()
+        descriptor = os.open("/proc/self/statm", os.O_RDONLY)
     except OSError:
         return None
-    return (int(resident) - int(shared)) * mmap.PAGESIZE
+    try:
+        mapped, resident, shared, *_ = os.read(descriptor, 256).split()
+    finally:
+        os.close(descriptor)
+    return int(mapped) * mmap.PAGESIZE, (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
+def own_bytes() -> int | None:
+    """Without shared memory."""
+    sizes = _own_sizes()
+    return sizes[1] if sizes else None
+
+
+def shared_tensor_bytes(pids: Collection[int | str]) -> int:
+    """Of torch's tensors in shared memory, such as a loader worker's batches. Each counts once.
+
+    The kernel charges a process only for the pages that it has touched, so a batch that is merely kept is in no figure.
+    """
+    sizes = {}
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
+            mappings = file.read()
+            if b"/dev/shm/torch_" in mappings:
+                for start, end, inode in _SHARED_TENSOR.findall(mappings):
+                    sizes[inode] = int(end, 16) - int(start, 16)
+    return sum(sizes.values())
+
+
+class OwnMemory:
+    """This process's anonymous and shared memory. The latter is slow to read, so it is read when it may have grown."""
+
+    def __init__(self) -> None:
+        self._shared = 0
+        self._most_mapped = 0
+        self._next_reading = 0.0
+
+    def read(self) -> int | None:
+        sizes = _own_sizes()
+        if sizes is None:
+            return None
+        mapped, anonymous = sizes
+        began = time.monotonic()
+        if mapped - anonymous > self._most_mapped + _NOTABLE_MAPPING or began > self._next_reading:
+            self._most_mapped = max(self._most_mapped, mapped - anonymous)
+            self._shared = max(shared_tensor_bytes(["self"]), _proc_sizes("self", "status").get("RssShmem", 0))
+            self._next_reading = began + (1.0 if self._shared else 10.0)
+        return anonymous + self._shared
 
 
 def total_bytes() -> int:
@@ -83,14 +132,15 @@ def quick_reading(pids: Collection[int]) -> QuickReading:
 
 def exact_bytes(pids: Collection[int]) -> int:
     """Counts a shared page once. The kernel walks every page for this, so it is slow on a large tree."""
-    total = 0
+    total = shared = 0
     for pid in pids:
         sizes = _proc_sizes(pid, "smaps_rollup")
         if "Pss_Anon" in sizes:
-            total += sizes["Pss_Anon"] + sizes["Pss_Shmem"]
+            total += sizes["Pss_Anon"]
+            shared += sizes["Pss_Shmem"]
         else:
             total += _from_psutil(pid, exact=True)
-    return total
+    return total + max(shared, shared_tensor_bytes(pids))
 
 
 def _from_psutil(pid: int, *, exact: bool) -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.readings import DIAGNOSE_VARIABLE
 from foldrunner.store.records import ATTEMPT_VARIABLE, AllocatorReading
 from foldrunner.worker.hooks.imports import when_imported
 from foldrunner.worker.hooks.oom_errors import on_each_instance
@@ -88,17 +89,33 @@ class AllocatorProbe:
 
 
 def allocator_figures() -> dict[str, int]:
-    """Of the current card. Empty until the user's code has started CUDA."""
-    torch = sys.modules.get("torch")
-    if not (torch and hasattr(torch, "cuda") and torch.cuda.is_initialized()):
+    """Of the card on which torch has reserved the most. Empty until the user's code has started CUDA."""
+    cuda = getattr(sys.modules.get("torch"), "__dict__", {}).get("cuda")
+    if not (cuda and hasattr(cuda, "memory_stats_as_nested_dict") and cuda.is_initialized()):
         return {}
-    figures = torch.cuda.memory_stats_as_nested_dict()  # much quicker than the flattened memory_stats()
+    figures = cuda.memory_stats_as_nested_dict(_fullest_card(cuda, int(time.monotonic())))  # quicker than flattened
     allocated, reserved = figures["allocated_bytes"]["all"], figures["reserved_bytes"]["all"]
     return {"allocated": allocated["current"], "reserved": reserved["current"], "peak_allocated": allocated["peak"]}
 
 
+@functools.lru_cache(maxsize=1)
+def _fullest_card(cuda: Any, second: int) -> int:
+    """Chosen anew every second. The current card would not do: each thread has its own."""
+
+    def reserved(card: int) -> int:
+        return int(cuda.memory_stats_as_nested_dict(card)["reserved_bytes"]["all"]["current"])
+
+    return max(range(cuda.device_count()), key=reserved, default=0)
+
+
+@functools.cache
+def watched_folder() -> AttemptFolder:
+    """That of this process's attempt, or of the `foldrunner diagnose` that it runs under."""
+    return AttemptFolder(Path(os.environ.get(ATTEMPT_VARIABLE) or os.environ[DIAGNOSE_VARIABLE]))
+
+
 @functools.cache
 def watch_allocator() -> AllocatorProbe:
-    probe = AllocatorProbe(AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE])))
+    probe = AllocatorProbe(watched_folder())
     when_imported("torch", probe.attach)
     return probe

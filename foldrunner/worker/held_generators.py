@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from foldrunner.options.checks import is_instance
 from foldrunner.worker.generators import generator_kinds
-from foldrunner.worker.leaks.census import attributes_of, variables_of
+from foldrunner.worker.leaks.names import attributes_of, variables_of
 
 _MOST_OBJECTS = 100_000
 _MOST_PARTS = 1000  # a larger container holds cases, not transforms

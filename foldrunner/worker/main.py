@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import json
 import os
@@ -24,6 +23,7 @@ from foldrunner.worker.failures import failed_by
 from foldrunner.worker.fast_exit import exit_quickly
 from foldrunner.worker.held_generators import seed_unseeded
 from foldrunner.worker.hooks.imports import watch_imports
+from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
 from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
 from foldrunner.worker.process_setup import set_up_process
@@ -102,8 +102,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
             raise
         result = failed_by(error, trial)
         if result.status in OUT_OF_MEMORY:
-            with contextlib.suppress(MemoryError):
-                trial._note_findings(trial._inspector.after_failure(error))
+            own_watcher().after_failure(error, result.status)
     if os.getpid() != pid:  # the task forked, and the child came back here too
         sys.exit(0)
     if result.status == "done" and trial._folder.has_handled_sigterm():

@@ -16,6 +16,7 @@ from foldrunner.worker.allocator import watch_allocator
 from foldrunner.worker.hooks.environ import pin_cards
 from foldrunner.worker.hooks.imports import watch_imports
 from foldrunner.worker.hooks.signals import record_signals
+from foldrunner.worker.leaks.watcher import watch_memory
 from foldrunner.worker.ranks import own_rank
 
 _SHELLS = ("sh", "bash", "dash", "zsh")
@@ -36,6 +37,7 @@ def set_up_process(*, is_first: bool, seed: int | None = None) -> None:
         _pin_cards_once(folder.path)
     if has_cards:
         watch_allocator()
+    watch_memory()
     if seed is not None:
         from foldrunner.worker.seeding import seed_everything  # late, as it imports `random`
 

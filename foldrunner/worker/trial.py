@@ -16,13 +16,10 @@ from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.files import is_disk_full
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Report
-from foldrunner.store.timeline import Finding
-from foldrunner.system.host_memory import own_bytes
 from foldrunner.worker import payload, prediction_values
-from foldrunner.worker.allocator import allocator_figures
 from foldrunner.worker.checkpoints import Checkpoints
 from foldrunner.worker.held_generators import Roots, seed_unseeded
-from foldrunner.worker.leaks.holders import Inspector
+from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, as_number
 from foldrunner.worker.ranks import own_rank
 from foldrunner.worker.subsets import take
@@ -71,9 +68,6 @@ class Trial:
         self._warnings: dict[str, str] = {}  # by topic
         self._result_writer: int | None = None  # the pid of the attempt's own process, known only there
         self._step: float | None = None
-        self._inspector = Inspector()
-        self._findings: list[Finding] = []
-        self._peaks: dict[str, int] = {}
         self._checkpoints = Checkpoints(folder, spec)
         self.id: str = spec.trial.id
         self.fold: int = spec.split.fold
@@ -150,13 +144,12 @@ class Trial:
             return
         metrics = as_metrics(values)
         self._warn(metrics.warnings())
-        report = Report(self._step, metrics.numbers, time.time(), os.getpid(), self._read_memory())
+        report = Report(self._step, metrics.numbers, time.time(), os.getpid(), own_watcher().note_step("report"))
         self._unwritten |= report.metrics
         with _despite_full_disk():
             self._folder.append_report(report)
             for name in report.metrics:
                 del self._unwritten[name]
-        self._note_findings(self._inspector.observe(report.step, report.memory))
 
     def save_checkpoint(self, state: Any) -> None:
         """Save `state` and the random generators, atomically.
@@ -167,9 +160,9 @@ class Trial:
         Example:
             >>> trial.save_checkpoint({"epoch": epoch + 1, "model": model.state_dict(), "adam": adam.state_dict()})
         """
-        self._read_memory()
-        outside = self._folder.peaks()
-        peaks = {name: max(outside.get(name, 0), self._peaks.get(name, 0)) for name in {*outside, *self._peaks}}
+        own_watcher().read()
+        outside, inside = self._folder.peaks(), own_watcher().peaks
+        peaks = {name: max(outside.get(name, 0), inside.get(name, 0)) for name in {*outside, *inside}}
         self._checkpoints.save(state, self._step, peaks, lambda text: self._warn({"generators": text}))
 
     def load_checkpoint(self) -> Any:
@@ -208,20 +201,6 @@ class Trial:
             self._warnings |= fresh
             with _despite_full_disk():
                 self._folder.leave_warnings(self._warnings.values())
-
-    def _read_memory(self) -> dict[str, int]:
-        figures = allocator_figures()
-        if (ram := own_bytes()) is not None:
-            figures["ram"] = ram
-        for name, value in figures.items():
-            self._peaks[name] = max(value, self._peaks.get(name, 0))
-        return figures
-
-    def _note_findings(self, findings: list[Finding]) -> None:
-        if findings and own_rank().is_first:
-            self._findings += findings
-            with _despite_full_disk():
-                self._folder.write_findings(self._findings)
 
 
 @contextlib.contextmanager

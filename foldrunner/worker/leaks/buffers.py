@@ -1,13 +1,18 @@
-"""The memory behind a tensor or an array. torch and NumPy are looked up, not imported: a task may use neither."""
+"""The memory behind one object. torch and NumPy are looked up, not imported: a task may use neither."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
+import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from foldrunner.store.timeline import MemoryKind
 
 HOST_DEVICES = ("cpu", "meta")
+_PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2}  # PIL stores every other mode in four
 
 
 class Buffer(NamedTuple):
@@ -25,17 +30,50 @@ def is_array(value: Any) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
+def plain_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Inside, asking a tensor for its storage reaches no `__torch_function__` of a subclass or a mode."""
+    switch = getattr(sys.modules.get("torch._C"), "DisableTorchFunction", contextlib.nullcontext)
+    return switch()
+
+
 def buffer_of(value: Any) -> Buffer | None:
     """A view counts as all that it keeps alive."""
     if is_tensor(value):
-        storage = value.untyped_storage()
-        size = 0 if storage.device.type == "meta" else storage.nbytes()
-        return Buffer(storage, storage.data_ptr(), size, "host" if storage.device.type in HOST_DEVICES else "GPU")
-    if not is_array(value):
-        return None
-    while is_array(value.base):
-        value = value.base
-    if is_tensor(value.base):
-        return buffer_of(value.base)
-    is_mapped_file = type(value.base).__name__ == "mmap"
-    return Buffer(value, id(value), 0 if is_mapped_file else value.nbytes, "host")
+        storage = sys.modules["torch"].Tensor.untyped_storage(value)
+        device = storage.device.type
+        size = 0 if device == "meta" else storage.nbytes()
+        # Not data_ptr(), which would copy a storage that is shared until it is written to.
+        return Buffer(storage, storage._cdata, size, "host" if device in HOST_DEVICES else "GPU")
+    if is_array(value):
+        return _buffer_of_array(value)
+    kind = type(value).__name__
+    if kind == "ImagingCore":  # the pixels of a PIL image
+        width, height = value.size
+        return Buffer(value, id(value), width * height * _PIXEL_BYTES.get(value.mode, 4), "host")
+    if kind == "RendererAgg" and type(value).__module__.endswith("_backend_agg"):  # those of a drawn figure
+        return Buffer(value, id(value), memoryview(value).nbytes, "host")
+    return None
+
+
+def _buffer_of_array(array: Any) -> Buffer | None:
+    while is_array(array.base):
+        array = array.base
+    if is_tensor(array.base):
+        return buffer_of(array.base)
+    is_mapped_file = type(array.base).__name__ == "mmap"
+    return Buffer(array, id(array), 0 if is_mapped_file else array.nbytes, "host")
+
+
+def own_size(value: Any) -> int:
+    """Without what it refers to, and without a buffer."""
+    return _native_sizeof(type(value))(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _native_sizeof(kind: type) -> Callable[[Any], int]:
+    """One that is written in Python may do anything, and NumPy's would count the buffer again."""
+    for base in kind.__mro__:
+        method = vars(base).get("__sizeof__")
+        if type(method) is types.MethodDescriptorType and base.__module__ != "numpy":
+            return method
+    return object.__sizeof__

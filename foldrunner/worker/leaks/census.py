@@ -1,229 +1,251 @@
-"""Measures what each variable of the task holds, without running any of its code.
+"""Measures what each name holds, without running any of the task's code.
 
-A property or an overridden `__len__` could change the training, so objects are read through their base types.
+The walk follows what the garbage collector would follow, so it needs no list of known containers. Each object and each
+storage counts once, for the shortest name that leads to it. What no name can be typed for, such as the inside of an
+`itertools.cycle`, counts for the last name on the way.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dis
-import inspect
+import gc
 import itertools
-import os
 import sys
-import sysconfig
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from foldrunner.store.timeline import MemoryKind
-from foldrunner.worker.leaks.buffers import buffer_of, is_tensor
+from foldrunner.worker.leaks import names, origins
+from foldrunner.worker.leaks.buffers import buffer_of, is_tensor, own_size
+from foldrunner.worker.leaks.names import Place, Variables
 
 # The training waits for a census, so each part of it is bounded.
-_MOST_OBJECTS = 200_000
-_MOST_PER_VARIABLE = 20_000
+_MOST_NAMED = 60_000
+_MOST_OBJECTS = 400_000
+_MOST_PER_NAME = 30_000
 _MOST_NODES = 200_000
-_MOST_DEPTH = 10
-_MOST_NAMES = 100  # a larger mapping is data, not a namespace
-_SAMPLE = 200  # items of a container, which stand for the rest
-_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_MOST_DEPTH = 16
+_RUNS, _RUN_LENGTH = 8, 128  # of a large container's items, which stand for the rest
+_LARGE = 4096  # bytes, from which it is asked where an object was made
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
-_SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
-
-
-class Place(NamedTuple):
-    function: str | None  # None for a global
-    file: str
-    path: tuple[str, ...]
-
-    def __str__(self) -> str:
-        name, file = "".join(self.path), self.file.removeprefix(os.getcwd() + os.sep)
-        return f"`{name}` in {self.function}() in {file}" if self.function else f"the global `{name}` in {file}"
-
-    def is_within(self, other: Place) -> bool:
-        in_same_scope = self.function == other.function and self.file == other.file
-        return in_same_scope and self.path[: len(other.path)] == other.path
+_NOT_DATA = (types.ModuleType, types.CodeType, type)
 
 
 @dataclass
 class Holding:
-    host: int = 0
-    gpu: int = 0
-    nodes: int = 0  # of autograd graphs
+    host: float = 0
+    gpu: float = 0
+    nodes: float = 0  # of autograd graphs
+    passes: float = 0  # how often those graphs use one weight
     items: int = 0
+    most_items: int | None = None
+    origin: tuple[int, str] = (0, "")  # the size of the largest part that is known to be new, and its line
 
     def size(self, kind: MemoryKind) -> int:
-        return self.gpu if kind == "GPU" else self.host
+        return round(self.gpu if kind == "GPU" else self.host)
 
     def add(self, part: Holding, weight: float = 1) -> None:
-        self.host += round(part.host * weight)
-        self.gpu += round(part.gpu * weight)
-        self.nodes += round(part.nodes * weight)
+        self.host += part.host * weight
+        self.gpu += part.gpu * weight
+        self.nodes += part.nodes * weight
+        self.passes += part.passes * weight
+        self.origin = max(self.origin, part.origin)
 
-    def __sub__(self, earlier: Holding) -> Holding:
-        return Holding(self.host - earlier.host, self.gpu - earlier.gpu, self.nodes - earlier.nodes)
+    def since(self, earlier: Holding) -> Holding:
+        change = Holding(items=self.items - earlier.items)
+        change.add(self)
+        change.add(earlier, -1)
+        return change
 
 
 Census = dict[Place, Holding]
 
 
-def take_census(frames: Sequence[types.FrameType]) -> Census:
-    """`frames` go from the outermost in. An object counts once, for the first variable that leads to it."""
-    walk = _Walk()
-    for place, value in variables_of(frames):
-        walk.variable(place, value)
-    return walk.census
+@dataclass
+class _Named:
+    value: Any
+    place: Place
+    whole: _Named | None  # that it is a part of
+    holding: Holding
 
 
-def variables_of(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
-    libraries = (_PACKAGE, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+class Walk:
+    """Holds on to all that it has seen, so that no id is reused. Drop it before the training goes on."""
 
-    def is_users(file: object) -> bool:
-        return isinstance(file, str) and not file.startswith(libraries) and "-packages" not in file
-
-    users_frames = [frame for frame in frames if is_users(frame.f_code.co_filename)]
-    namespaces = {id(frame.f_globals): (frame.f_code.co_filename, frame.f_globals) for frame in users_frames}
-    for module in list(sys.modules.values()):
-        names = attributes_of(module)
-        if is_users(names.get("__file__")):
-            namespaces.setdefault(id(names), (names["__file__"], names))
-    yield from _locals(users_frames)
-    for file, names in namespaces.values():
-        for name, value in list(names.items()):
-            is_imported_class = issubclass(type(value), type) and value.__module__ != names.get("__name__")
-            if not name.startswith("__") and not is_imported_class:
-                yield Place(None, file, (name,)), value
-    yield from _locals(
-        frame for frame in frames if frame not in users_frames and not frame.f_code.co_filename.startswith(_PACKAGE)
-    )
-
-
-def _locals(frames: Iterable[types.FrameType]) -> Iterator[tuple[Place, Any]]:
-    for frame in frames:
-        code = frame.f_code
-        # Before 3.13, reading f_locals refills the very dict that locals() gave the task, and leaves it filled.
-        is_snapshot = sys.version_info < (3, 13)
-        if not code.co_flags & inspect.CO_OPTIMIZED or (is_snapshot and _shares_its_locals(code)):
-            continue
-        names = frame.f_locals
-        variables = list(names.items())
-        if is_snapshot:
-            names.clear()  # or it would keep this step's batch alive
-        for name, value in variables:
-            yield Place(code.co_name, code.co_filename, (name,)), value
-
-
-def _shares_its_locals(code: types.CodeType) -> bool:
-    """Whether it uses locals(), exec() or a bare vars(). `vars(args)` and `model.exec` are harmless."""
-    if {"locals", "exec", "vars"}.isdisjoint(code.co_names):
-        return False
-    for instruction, following in itertools.pairwise(dis.get_instructions(code)):
-        if instruction.opname != "LOAD_GLOBAL":
-            continue
-        if instruction.argval in ("locals", "exec") or (instruction.argval == "vars" and "CALL" in following.opname):
-            return True
-    return False
-
-
-class _Walk:
     def __init__(self) -> None:
-        self.census: Census = {}
-        self._seen: dict[int, Any] = {}  # holds them, so that no id is reused
-        self._buffers: set[int] = set()
+        self.is_complete = True
+        self._seen: dict[int, Any] = {id(sys.modules): None}
+        for module in list(sys.modules.values()):
+            namespace = names.attributes_of(module)
+            self._seen[id(namespace)] = namespace
+        self._buffers: dict[int, Any] = {}
         self._nodes: set[Any] = set()
-        self._stop_at = 0
+        self._uses: Counter[Any] = Counter()  # of each weight's node
+        self._most_uses = 0
+        self._notes_origins = origins.are_noted()
 
-    def variable(self, place: Place, value: Any) -> None:
-        self._stop_at = min(_MOST_OBJECTS, len(self._seen) + _MOST_PER_VARIABLE)
-        if place not in self.census:
-            self._measure(value, place, 0)
+    def has_seen(self, value: Any) -> bool:
+        return id(value) in self._seen
 
-    def _measure(self, value: Any, place: Place | None, depth: int) -> Holding:
-        if id(value) in self._seen or depth > _MOST_DEPTH or len(self._seen) >= self._stop_at:
-            return Holding()
-        self._seen[id(value)] = value
-        holding = Holding()
-        if type(value) in _ATOMS:
-            holding.host = sys.getsizeof(value)
-        else:
-            with contextlib.suppress(Exception):  # such as a sparse tensor, or a dict that another thread changes
-                self._look_inside(value, holding, place, depth + 1)
-        if place:
-            self.census[place] = holding
-        return holding
-
-    def _look_inside(self, value: Any, holding: Holding, place: Place | None, depth: int) -> None:
-        cls = type(value)
-        if buffer := buffer_of(value):
-            if buffer.address not in self._buffers:
-                self._buffers.add(buffer.address)
-                holding.add(Holding(gpu=buffer.size) if buffer.memory == "GPU" else Holding(host=buffer.size))
-            if is_tensor(value):
-                holding.nodes = self._count_nodes(value.grad_fn)
-            return
-        if issubclass(cls, types.ModuleType) or cls.__module__.startswith("foldrunner."):
-            return
-        named = [(f".{name}", part) for name, part in _parts(value, is_variable=depth == 1)]
-        if issubclass(cls, dict):
-            holding.host, holding.items = dict.__sizeof__(value), dict.__len__(value)
-            if holding.items <= _MOST_NAMES and all(type(key) is str for key in dict.keys(value)):
-                named += [(f"[{key!r}]", part) for key, part in dict.items(value)]
+    def measure(self, variables: Variables) -> Census:
+        named = self._name_parts(variables)
+        for one in reversed(named):  # parts before their wholes
+            with contextlib.suppress(Exception):  # such as a dict that another thread changes
+                self._weigh_unnamed_parts(one)
+            if one.whole:
+                one.whole.holding.add(one.holding)
+        census: Census = {}
+        for one in named:
+            if one.place in census:  # of two calls of a function
+                census[one.place].add(one.holding)
             else:
-                self._sample(dict.values(value), holding, depth)
-        elif base := next((base for base in _SEQUENCES if issubclass(cls, base)), None):
-            holding.host, holding.items = base.__sizeof__(value), base.__len__(value)
-            self._sample(base.__iter__(value), holding, depth)
-        for name, part in named:
-            inner = Place(place.function, place.file, (*place.path, name)) if place else None
-            holding.add(self._measure(part, inner, depth))
+                census[one.place] = one.holding
+        return census
 
-    def _sample(self, items: Iterable[Any], holding: Holding, depth: int) -> None:
-        sample = list(itertools.islice(items, 0, None, 1 + holding.items // _SAMPLE))
-        total, measured = Holding(), 0
-        for item in sample:
-            if len(self._seen) >= self._stop_at:
+    def _name_parts(self, variables: Variables) -> list[_Named]:
+        """Breadth first, so that each object gets its shortest name."""
+        waiting: deque[tuple[Place, Any, _Named | None]] = deque((place, value, None) for place, value in variables)
+        named: list[_Named] = []
+        while waiting and len(named) < _MOST_NAMED:
+            place, value, whole = waiting.popleft()
+            is_own_class = whole is None and issubclass(type(value), type)
+            if id(value) in self._seen or not (is_own_class or _is_data(value)):
+                continue
+            self._seen[id(value)] = value
+            one = _Named(value, place, whole, Holding())
+            named.append(one)
+            with contextlib.suppress(Exception):  # such as a sparse tensor
+                self._weigh_alone(value, one.holding)
+            if type(value) in _ATOMS or len(place.path) >= _MOST_DEPTH:
+                continue
+            with contextlib.suppress(Exception):
+                one.holding.items, one.holding.most_items = names.length_of(value), names.most_items(value)
+                for step, part in names.named_parts(value):
+                    if not _is_trivial(part):
+                        waiting.append((place.then(step), part, one))
+                if type(value) is types.FunctionType and names.is_users(value.__code__.co_filename):
+                    waiting.extend((*variable, None) for variable in names.captured_by(value))
+        return named
+
+    def _weigh_unnamed_parts(self, one: _Named) -> None:
+        if type(one.value) not in _ATOMS and not issubclass(type(one.value), type):
+            stop_at = min(_MOST_OBJECTS, len(self._seen) + _MOST_PER_NAME)
+            self._weigh(self._parts(one.value, one.holding, stop_at), one.holding, stop_at)
+
+    def _weigh(self, waiting: list[Any], holding: Holding, stop_at: int) -> None:
+        while waiting:
+            if len(self._seen) >= stop_at + _MOST_PER_NAME:  # a sample has stopped well before
+                self.is_complete = False
+                return
+            value = waiting.pop()
+            if id(value) in self._seen or not _is_data(value):
+                continue
+            self._seen[id(value)] = value
+            try:
+                self._weigh_alone(value, holding)
+                if type(value) not in _ATOMS:
+                    waiting += self._parts(value, holding, stop_at)
+            except Exception:
+                continue
+
+    def _parts(self, value: Any, holding: Holding, stop_at: int) -> list[Any]:
+        """Those that are still to be weighed. Of many, a sample is weighed here instead."""
+        if type(value) is types.FunctionType:  # not its globals
+            return [value.__closure__, value.__defaults__, value.__kwdefaults__, names.attributes_of(value)]
+        base, length = names.container_type(value), names.length_of(value)
+        if base and length > _RUNS * _RUN_LENGTH:
+            self._weigh_sample(_runs_of(value, base, length), length, holding, stop_at)
+            return []
+        parts = gc.get_referents(value)
+        if len(parts) <= 2 * _RUNS:
+            return parts
+        fresh = [part for part in parts if id(part) not in self._seen]
+        if base is dict or len(fresh) <= 2 * _RUNS:  # keys and values take turns, and attributes are unlike
+            fresh = [fresh[start : start + 2] for start in range(0, len(fresh), 2)]
+        if fresh:
+            self._weigh_sample(_runs_of(fresh, list, len(fresh)), len(fresh), holding, stop_at)
+        return []
+
+    def _weigh_sample(self, runs: Sequence[Sequence[Any]], length: int, holding: Holding, stop_at: int) -> None:
+        """Neighbours share memory, as the rows of a batch do. So an item counts for what it adds to the one before."""
+        is_whole = sum(map(len, runs)) == length
+        firsts, others, weighed, leaders = Holding(), Holding(), 0, 0
+        for run in runs:
+            if weighed and len(self._seen) >= stop_at:
                 break
-            total.add(self._measure(item, None, depth))
-            measured += 1
-        holding.add(total, holding.items / max(measured, 1))
+            self._weigh([run[0]], firsts, stop_at)
+            leaders += 1
+            for item in run[1:]:
+                if weighed and len(self._seen) >= stop_at:
+                    break
+                self._weigh([item], others, stop_at)
+                weighed += 1
+        if is_whole:
+            holding.add(firsts)
+            holding.add(others, (length - leaders) / max(weighed, 1))
+        else:
+            holding.add(firsts, 1 / leaders)
+            holding.add(others, (length - 1) / max(weighed, 1))
 
-    def _count_nodes(self, root: Any) -> int:
-        before, waiting = len(self._nodes), [root]
+    def _weigh_alone(self, value: Any, holding: Holding) -> None:
+        size = own_size(value)
+        holding.host += size
+        buffer = None if type(value) in _ATOMS else buffer_of(value)
+        if buffer and buffer.address not in self._buffers:
+            self._buffers[buffer.address] = buffer.owner
+            size += buffer.size
+            if buffer.memory == "GPU":
+                holding.gpu += buffer.size
+            else:
+                holding.host += buffer.size
+        if buffer and is_tensor(value) and value.grad_fn is not None:
+            self._count_nodes(value.grad_fn, holding)
+        if self._notes_origins and size > holding.origin[0] and (buffer or size >= _LARGE or type(value) is str):
+            line = origins.line_that_made(value)
+            if line:
+                holding.origin = (size, line)
+
+    def _count_nodes(self, root: Any, holding: Holding) -> None:
+        nodes, most_uses, waiting = len(self._nodes), self._most_uses, [root]
         while waiting and len(self._nodes) < _MOST_NODES:
             node = waiting.pop()
+            if type(node).__name__ == "AccumulateGrad":
+                self._uses[node] += 1
+                self._most_uses = max(self._most_uses, self._uses[node])
             if node is not None and node not in self._nodes:
                 self._nodes.add(node)
                 waiting += [following for following, _ in node.next_functions]
-        return len(self._nodes) - before
+        holding.nodes += len(self._nodes) - nodes
+        holding.passes += self._most_uses - most_uses
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    try:
-        names = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return names if type(names) is dict else {}
+def _is_data(value: Any) -> bool:
+    kind = type(value)
+    if kind in _ATOMS:
+        return True
+    return not issubclass(kind, _NOT_DATA) and not str(kind.__module__).startswith("foldrunner.worker")
 
 
-def _parts(value: Any, *, is_variable: bool) -> Iterator[tuple[str, Any]]:
-    cls = type(value)
-    if issubclass(cls, type):
-        if is_variable:
-            yield from ((name, part) for name, part in list(vars(value).items()) if not name.startswith("__"))
-        return
-    yield from list(attributes_of(value).items())
-    if cls is types.FunctionType:
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                yield name, cell.cell_contents
-        yield "__defaults__", value.__defaults__
-    for base in cls.__mro__:
-        if "__slots__" not in vars(base):
-            continue
-        for name, slot in vars(base).items():
-            if type(slot) is types.MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
-                    yield name, slot.__get__(value)
+def _is_trivial(value: Any) -> bool:
+    """Not worth a name. Each torch module has a dozen empty tables of hooks."""
+    if value is None or type(value) in (bool, int, float):
+        return True
+    return type(value).__module__ in ("builtins", "collections") and bool(names.container_type(value)) and not value
+
+
+def _runs_of(container: Any, base: Any, length: int) -> list[Sequence[Any]]:
+    """The newest first. No other item is touched: that would copy its page, if loader workers share it."""
+    if base in (list, tuple):
+        if length <= _RUNS * _RUN_LENGTH:
+            return [base.__getitem__(container, slice(None, None, -1))]
+        starts = [(length - _RUN_LENGTH) * run // (_RUNS - 1) for run in reversed(range(_RUNS))]
+        return [base.__getitem__(container, slice(start, start + _RUN_LENGTH)) for start in starts]
+    count = _RUNS * _RUN_LENGTH // 2
+    if base is dict:
+        ends: list[Any] = [reversed(dict.items(container)), dict.items(container)]
+        return [[[*pair] for pair in itertools.islice(end, count)] for end in ends]
+    ends = [deque.__reversed__(container), deque.__iter__(container)] if base is deque else [base.__iter__(container)]
+    return [list(itertools.islice(end, count)) for end in ends]

@@ -93,7 +93,7 @@ def _buffers_in(garbage: list[Any]) -> _Buffers:
     buffers: _Buffers = {}
     for item in objects:  # grows as it goes: the collector does not list arrays, or containers of nothing else
         with contextlib.suppress(Exception):
-            if buffer := buffer_of(item):
+            if (is_tensor(item) or is_array(item)) and (buffer := buffer_of(item)):
                 buffers[buffer.address] = weakref.ref(buffer.owner), buffer.size, buffer.memory
         for part in gc.get_referents(item):
             if not gc.is_tracked(part) and id(part) not in seen and len(seen) < _MOST_OBJECTS:

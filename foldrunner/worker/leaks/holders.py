@@ -1,38 +1,41 @@
-"""Finds what holds memory, once it is seen to grow.
+"""Decides when to look for what holds memory, and keeps what the looks have found.
 
-A look walks the task's variables and holds up its training, so looks are few, and wait for a floor that keeps rising.
+A look walks the task's objects and holds up its training, so looks are few, and wait for a floor that keeps rising.
 """
 
 from __future__ import annotations
 
 import contextlib
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import FrameType
 
-from foldrunner.options.units import MIB, format_size, plural
+from foldrunner.options.units import MIB
 from foldrunner.store.timeline import Finding, MemoryKind
-from foldrunner.worker.leaks.census import Census, Holding, Place, take_census
+from foldrunner.worker.leaks.buffers import plain_tensors
 from foldrunner.worker.leaks.garbage import Garbage, collector_paused
-from foldrunner.worker.ranks import own_rank
+from foldrunner.worker.leaks.look import Holder, Look, Notes
+from foldrunner.worker.leaks.names import Place
+from foldrunner.worker.leaks.origins import Tracing
 
-MOST_LOOKS = 6
+FREE_LOOKS = 10  # after these, each further one waits until there have been half as many readings again
+_MOST_TRACINGS = 3
 _FIGURES: dict[MemoryKind, str] = {"GPU": "allocated", "host": "ram"}
 _FIRST_RISE = 32 * MIB
-_RISES_BEFORE_A_LOOK = 3
-_MOST_HOLDERS = 2
+_RISES_BEFORE_THE_FIRST_LOOK = 3
+_RISES_BETWEEN_LOOKS = 2
 
 
 class Floor:
-    """Follows the lowest reading of each stretch of reports. Stretches lengthen, so that they outlast a sawtooth."""
+    """Follows the lowest reading of each stretch of readings. Stretches lengthen, so that they outlast a sawtooth."""
 
     def __init__(self) -> None:
         self.rises = 0
         self.base: int | None = None
         self.level = 0
         self._readings = 0
-        self._stretch_ends = 2  # the first report comes before the optimizer's state and the like exist
+        self._stretch_ends = 2  # the first step comes before the optimizer's state and the like exist
         self._low = sys.maxsize
 
     def add(self, value: int) -> bool:
@@ -57,133 +60,176 @@ class Floor:
 
 
 class Inspector:
-    """The first look notes what every variable holds. Later ones compare, and collect garbage if that finds nothing."""
+    """The first look notes what every name holds, and later ones compare.
+
+    If no variable has grown, a look collects garbage, and then searches the libraries. Once a holder is known, the
+    next few objects are traced to their line.
+    """
 
     def __init__(self) -> None:
         self.looks = 0
+        self._readings = self._readings_then = 0
+        self._figures: Mapping[str, int] = {}
+        self._step = 0.0
+        self._tracing: Tracing | None = None
+        self._tracings = 0
+        self._lines: dict[Place, str] = {}
+        self._highest_looked_at = dict.fromkeys(_FIGURES, 0)
+        self.start_over()
+
+    def start_over(self) -> None:
+        """For another series of readings. It gets a look only above those that have had one."""
+        self.stop_tracing()
         self._floors = {kind: Floor() for kind in _FIGURES}
         self._rise_needed = dict.fromkeys(_FIGURES, _FIRST_RISE)
-        self._census: Census | None = None
+        self._least = {kind: level and level + _FIRST_RISE for kind, level in self._highest_looked_at.items()}
+        self._notes: Notes | None = None
         self._figures_then: Mapping[str, int] = {}
-        self._figures: Mapping[str, int] = {}
-        self._reports_since = 0
-        self._step = 0.0
-        self._collections = 0
-        self._is_settled = not own_rank().is_first  # only the first rank's findings are kept
+        self._growing: MemoryKind | None = None
+        self._holders: list[Holder] = []
+        self._others: list[Finding] = []
+        self._garbage: list[Finding] = []
 
-    def observe(self, step: float, figures: Mapping[str, int]) -> list[Finding]:
-        """Called inside every `report()`, with the `by_step` figures of a timeline that this process can read."""
-        self._step, self._figures = step, figures
-        self._reports_since += 1
-        if self._is_settled or self.looks == MOST_LOOKS:
-            return []
-        growing = []
+    @property
+    def findings(self) -> list[Finding]:
+        """The latest look's: an earlier one may have caught a cache that has filled since."""
+        findings = list(self._garbage)
+        for holder in self._holders:
+            with_line = replace(holder, line=holder.line or self._lines.get(holder.place))
+            findings.append(with_line.finding(self._step, self._most(holder.memory)))
+        return findings + self._others
+
+    def wants_a_look(self, step: float, figures: Mapping[str, int]) -> bool:
+        self._step, self._figures, self._growing = step, figures, None
+        self._readings += 1
         for kind, name in _FIGURES.items():
-            if name in figures:
-                has_risen = self._floors[kind].add(figures[name])
-                if has_risen and self._is_worth_a_look(kind):
-                    growing.append(kind)
-        if growing:
-            self.looks += 1
-            with contextlib.suppress(Exception), collector_paused() as collect:  # a look is never worth the training
-                return self._look(growing[0], _outermost_first(sys._getframe(1)), collect)
-        return []
-
-    def after_failure(self, error: BaseException) -> list[Finding]:
-        """Called when the task has raised an out-of-memory error, while its frames are still alive."""
-        findings: list[Finding] = []
-        with contextlib.suppress(Exception), collector_paused() as collect:
-            census = take_census([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
-            garbage = collect()
-            for kind in _FIGURES:
-                if garbage.freed[kind] >= _FIRST_RISE:
-                    findings.append(Finding("garbage", garbage.describe(kind), self._step, garbage.freed[kind], kind))
-                if not self._is_settled:
-                    findings += self._holders(kind, census)
-                findings += self._largest(kind, census)
-        return findings
+            has_risen = name in figures and self._floors[kind].add(figures[name])
+            if has_risen and self._growing is None and self._is_worth_a_look(kind):
+                self._growing = kind
+        return self._growing is not None or self._has_traced_enough()
 
     def _is_worth_a_look(self, kind: MemoryKind) -> bool:
-        floor = self._floors[kind]
-        base = floor.base or 0
-        return floor.rises >= _RISES_BEFORE_A_LOOK and floor.level - base >= max(self._rise_needed[kind], base // 50)
+        floor, base = self._floors[kind], self._floors[kind].base or 0
+        if floor.rises < (_RISES_BETWEEN_LOOKS if self._notes else _RISES_BEFORE_THE_FIRST_LOOK):
+            return False
+        if self.looks >= FREE_LOOKS and self._readings < 1.5 * self._readings_then:
+            return False
+        if len(self._garbage) > 1:  # it is known, and further collections would only hide it
+            return False
+        return floor.level >= self._least[kind] and floor.level - base >= max(self._rise_needed[kind], base // 50)
 
-    def _look(self, growing: MemoryKind, frames: list[FrameType], collect: Callable[[], Garbage]) -> list[Finding]:
-        census, figures = take_census(frames), self._figures
-        found = {kind: self._holders(kind, census) for kind in _FIGURES}
-        if self._census is not None and sum(finding.size for finding in found[growing]) < self._grown(growing) / 2:
-            garbage = collect()
-            figures = {**figures, **garbage.figures}
-            for kind in _FIGURES:
-                if garbage.freed[kind] >= max(self._grown(kind), _FIRST_RISE) / 2:
-                    found[kind] = [Finding("garbage", garbage.describe(kind), self._step, garbage.freed[kind], kind)]
-        findings = [finding for kind in _FIGURES for finding in found[kind]]
-        kinds = {finding.kind for finding in findings}
-        # Garbage may be left over from start-up. Only finding it a second time shows that it keeps coming.
-        if "garbage" in kinds:
-            self._collections += 1
-        self._is_settled = "graph" in kinds or self._collections > 1
-        if self._census is not None and "garbage" not in kinds:
-            self._rise_needed[growing] *= 3
-        self._census, self._figures_then, self._reports_since = census, figures, 0
+    def _has_traced_enough(self) -> bool:
+        if self._tracing is None:
+            return False
+        has_grown = any(self._grown(holder.memory) >= _FIRST_RISE / 8 for holder in self._holders)
+        return has_grown and self._readings >= self._readings_then + 2
+
+    def stop_tracing(self, *, only_if_overdue: bool = False) -> None:
+        if self._tracing and (self._tracing.is_overdue or not only_if_overdue):
+            self._tracing.stop()
+            self._tracing = None
+
+    def look(self, frames: Sequence[FrameType]) -> None:
+        """Once `wants_a_look` has said so. `frames` are the training's, from the outermost in."""
+        self.looks += 1
+        self._readings_then = self._readings
+        # A look is never worth the training.
+        with contextlib.suppress(Exception), collector_paused() as collect, plain_tensors():
+            if self._tracing:
+                self._find_lines(frames)
+            if self._growing:
+                self._compare(self._growing, frames, collect)
+        self.stop_tracing()
+        lacks_a_line = any(not holder.line and holder.place not in self._lines for holder in self._holders)
+        if self._growing and lacks_a_line and self._tracings < _MOST_TRACINGS:
+            self._tracings += 1
+            self._tracing = Tracing()
+
+    def _find_lines(self, frames: Sequence[FrameType]) -> None:
+        look = Look(frames, self._notes)
+        if any(holder.place not in look.notes.census for holder in self._holders):
+            look.include_hidden()
+        for holder in self._holders:
+            holding = look.notes.census.get(holder.place)
+            if holding and holding.origin[1]:
+                self._lines[holder.place] = holding.origin[1]
+        self.stop_tracing()
+
+    def _compare(self, growing: MemoryKind, frames: Sequence[FrameType], collect: Callable[[], Garbage]) -> None:
+        figures = self._figures
         for kind, name in _FIGURES.items():
             if name in figures:
                 self._floors[kind].begin_at(figures[name])
-        return findings
+                self._highest_looked_at[kind] = max(self._highest_looked_at[kind], figures[name])
+        look = Look(frames, self._notes)
+        self._others = self._largest(look)
+        if loading := look.dataset_being_built():
+            self._others.append(Finding("loading", loading, self._step, 0, growing))
+            self._rise_needed[growing] *= 4
+        elif self._notes is not None:
+            self._holders = self._holders_in(look)
+            if self._is_explained(growing):
+                self._rise_needed[growing] *= 2
+            else:
+                look.include_hidden()
+                self._holders = self._holders_in(look)
+                if not self._is_explained(growing):
+                    notes, has_seen_everything = look.notes, look.has_seen_everything
+                    del look  # it holds on to garbage
+                    self._notes = notes
+                    self._figures_then = figures | self._explain_the_rest(growing, collect(), has_seen_everything)
+                    return
+                self._rise_needed[growing] *= 2
+        self._notes, self._figures_then = look.notes, figures
+
+    def _explain_the_rest(self, growing: MemoryKind, garbage: Garbage, has_seen_everything: bool) -> dict[str, int]:
+        """Gives the figures after the collection."""
+        if garbage.freed[growing] >= max(self._grown(growing), _FIRST_RISE) / 2:
+            self._holders = []
+            self._garbage.append(self._as_finding(garbage, growing))
+            self._floors[growing].begin_at(garbage.figures.get(_FIGURES[growing], self._floors[growing].level))
+            return garbage.figures
+        if has_seen_everything:
+            self._rise_needed[growing] *= 2
+        if not any(holder.memory == growing for holder in self._holders):
+            kind = "native" if has_seen_everything else "unheld"
+            text = "No Python object grew with it." if has_seen_everything else "None of your variables grew with it."
+            self._others.append(Finding(kind, text, self._step, self._grown(growing), growing))
+        return garbage.figures
+
+    def after_failure(self, frames: Sequence[FrameType], figures: Mapping[str, int]) -> None:
+        """The task has raised an out-of-memory error, whose traceback keeps these frames alive."""
+        self._figures = {**self._figures, **figures}
+        with contextlib.suppress(Exception), collector_paused() as collect, plain_tensors():
+            look = Look(frames, self._notes)
+            self._holders = self._holders_in(look) or self._holders
+            self._others = [finding for finding in self._others if finding.kind != "largest"] + self._largest(look)
+            del look
+            garbage = collect()
+            for kind in _FIGURES:
+                if garbage.freed[kind] >= _FIRST_RISE:
+                    self._garbage.append(self._as_finding(garbage, kind))
+        self.stop_tracing()
+
+    def _as_finding(self, garbage: Garbage, kind: MemoryKind) -> Finding:
+        return Finding("garbage", garbage.describe(kind), self._step, garbage.freed[kind], kind)
+
+    def _holders_in(self, look: Look) -> list[Holder]:
+        holders = []
+        for kind in _FIGURES:
+            if self._notes is not None and self._grown(kind) >= _FIRST_RISE / 4:
+                holders += look.holders(kind, self._grown(kind))
+        return holders
+
+    def _largest(self, look: Look) -> list[Finding]:
+        return [finding for kind in _FIGURES for finding in look.largest(kind, self._step, self._most(kind))]
+
+    def _is_explained(self, kind: MemoryKind) -> bool:
+        return sum(holder.size for holder in self._holders if holder.memory == kind) >= self._grown(kind) / 2
 
     def _grown(self, kind: MemoryKind) -> int:
         name = _FIGURES[kind]
         return self._figures.get(name, 0) - self._figures_then.get(name, 0)
 
-    def _holders(self, kind: MemoryKind, census: Census) -> list[Finding]:
-        grown = self._grown(kind)
-        if self._census is None or grown < _FIRST_RISE / 4:
-            return []
-        changes = {place: now - self._census[place] for place, now in census.items() if place in self._census}
-        sizes = {place: change.size(kind) for place, change in changes.items()}
-        holders = list(_innermost(sizes, grown / 5))[:_MOST_HOLDERS]
-        nodes = {place: change.nodes for place, change in changes.items()}
-        findings = []
-        for place in _innermost(nodes, max(self._reports_since // 4, _RISES_BEFORE_A_LOOK)):
-            # What a graph has saved cannot be read without running hooks, so it is whatever nothing else explains.
-            size = grown - sum(sizes[other] for other in holders if other != place)
-            if nodes[place] >= self._census[place].nodes / 5 and size >= grown / 3:
-                findings.append(Finding("graph", _graph_sentence(place, census[place]), self._step, size, kind))
-                holders = [other for other in holders if other != place]
-                break
-        for place in holders:
-            text = f"It is held by {place}, which had reached {_contents(census[place], kind)}."
-            findings.append(Finding("holder", text, self._step, sizes[place], kind))
-        return findings
-
-    def _largest(self, kind: MemoryKind, census: Census) -> list[Finding]:
-        sizes = {place: holding.size(kind) for place, holding in census.items()}
-        largest = next(_innermost(sizes, _FIRST_RISE), None)
-        if largest is None:
-            return []
-        text = f"The largest variable was {largest}, with {_contents(census[largest], kind)}."
-        return [Finding("largest", text, self._step, sizes[largest], kind)]
-
-
-def _outermost_first(innermost: FrameType) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
-
-
-def _innermost(amounts: Mapping[Place, int], least: float) -> Iterator[Place]:
-    """The largest first, each as the deepest name that accounts for most of it: `self.history`, not `self`."""
-    large = {place: amount for place, amount in amounts.items() if amount >= least}
-    variables = [place for place in large if len(place.path) == 1]
-    for variable in sorted(variables, key=lambda place: -large[place]):
-        inside = [place for place in large if place.is_within(variable) and large[place] >= 0.6 * large[variable]]
-        yield max(inside, key=lambda place: len(place.path))
-
-
-def _contents(holding: Holding, kind: MemoryKind) -> str:
-    return format_size(holding.size(kind)) + (f" in {plural(holding.items, 'item')}" if holding.items else "")
-
-
-def _graph_sentence(place: Place, holding: Holding) -> str:
-    what = (
-        "tensors that are still attached to their graphs" if holding.items else "a tensor still attached to its graph"
-    )
-    return f"It is held by {place}: {what}, by then {plural(holding.nodes, 'operation')} long."
+    def _most(self, kind: MemoryKind) -> int:
+        return max(self._highest_looked_at[kind], self._figures.get(_FIGURES[kind], 0)) or sys.maxsize

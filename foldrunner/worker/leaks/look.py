@@ -1,0 +1,225 @@
+"""One look into the process, and its comparison with the one before: from the growth to a name and a sentence."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from foldrunner.options.checks import is_instance
+from foldrunner.options.units import MIB, format_size, plural
+from foldrunner.store.timeline import Finding, MemoryKind
+from foldrunner.worker.leaks import hidden, names, origins
+from foldrunner.worker.leaks.census import Census, Holding, Walk
+from foldrunner.worker.leaks.names import Place
+
+_MOST_HOLDERS = 2
+_MOST_HIDDEN = 30
+_FEWEST_PASSES = 2  # a graph that is merely deep uses each weight once
+_MOST_OF_IT = 0.6
+_LARGE = 32 * MIB
+
+
+@dataclass
+class Notes:
+    """What a look leaves for the next. It refers to none of the task's objects."""
+
+    census: Census
+    lengths: dict[int, int] = field(default_factory=dict)  # of containers that no variable leads to, by id
+    knows_libraries: bool = False
+
+
+@dataclass(frozen=True)
+class Holder:
+    place: Place
+    memory: MemoryKind
+    size: int  # of the growth
+    holding: Holding
+    is_graph: bool = False
+    others: int = 0  # places of the same name in the same variable, as when each layer has a list
+    line: str | None = None
+
+    def finding(self, step: float, most: int) -> Finding:
+        """`most` is all that the process holds, which an estimate from a sample must not pass."""
+        holding, kind = self.holding, "holder"
+        text = f"It is held by {self.place}"
+        if self.others:
+            text += f", and {self.others} more like it"
+        if self.is_graph:
+            kind = "graph"
+            what = "tensors that are still attached to their graphs"
+            if not holding.items:
+                what = "a tensor still attached to its graph"
+            text += f": {what}, by then {plural(round(holding.nodes), 'operation')} long."
+        else:
+            text += f", which had reached {_contents(holding, self.memory, most)}"
+            if holding.most_items and holding.items < holding.most_items:
+                kind = "bounded"
+                text += f" of at most {holding.most_items:,}"
+            text += "."
+        if self.line:
+            text += f" What it keeps comes from {self.line}."
+        if "".join(self.place.path).startswith("matplotlib._pylab_helpers"):
+            kind = "figures"
+        return Finding(kind, text, step, self.size, self.memory)
+
+
+class Look:
+    def __init__(self, frames: Sequence[FrameType], earlier: Notes | None) -> None:
+        """`frames` are those of the training's thread, from the outermost in."""
+        self._frames, self._earlier, self._walk = frames, earlier, Walk()
+        self._lists = hidden.all_lists()
+        lengths = {id(one): len(one) for one in self._lists}
+        self._lists = [one for one in self._lists if earlier and len(one) > earlier.lengths.get(id(one), len(one))]
+        everywhere = [*frames, *_frames_of_other_threads(frames)]
+        census = self._walk.measure(names.users_variables(everywhere))
+        census |= self._walk.measure(names.libraries_locals(everywhere))
+        self.notes = Notes(census, lengths)
+        self._changes: Census = {}
+        if earlier:
+            for place, holding in census.items():
+                self._changes[place] = holding.since(earlier.census.get(place, Holding()))
+
+    @property
+    def has_seen_everything(self) -> bool:
+        return self._walk.is_complete and self._earlier is not None and self._earlier.knows_libraries
+
+    def include_hidden(self) -> None:
+        """Adds what has grown where no variable leads."""
+        assert self._earlier is not None
+        before = self._earlier.lengths
+        # A list that is being filled may have empty slots, which only the collector's view of it skips.
+        containers = {id(one): (self._unnamed_place(), gc.get_referents(one)) for one in self._lists}
+        for place, value in hidden.libraries_containers():
+            self.notes.lengths[id(value)] = names.length_of(value)
+            containers[id(value)] = (place, value)
+        self.notes.knows_libraries = True
+        seen = {id(one) for one in self._lists if self._walk.has_seen(one)}
+        grown = []
+        for key, (place, value) in containers.items():
+            length = names.length_of(value)
+            added = length - before.get(key, 0 if self._earlier.knows_libraries else length)
+            if added > 0 and key not in seen:
+                grown.append((not place.path, -added / length, place, value))
+        for _, share, place, value in sorted(grown, key=lambda one: one[:2])[:_MOST_HIDDEN]:
+            holding = self._walk.measure([(place, value)]).get(place)
+            known = self.notes.census.get(place)
+            if holding and (known is None or _weight(holding) > _weight(known)):
+                change = Holding(items=round(-share * holding.items))
+                change.add(holding, -share)
+                self.notes.census[place], self._changes[place] = holding, change
+
+    def _unnamed_place(self) -> Place:
+        for frame in reversed(self._frames):
+            code = frame.f_code
+            if names.is_users(code.co_filename) and not code.co_name.endswith(("comp>", "genexpr>")):
+                if code.co_name != "forward":
+                    return Place(code.co_name, f"{code.co_filename}:{frame.f_lineno}", ())
+        return Place("a library", "", ())
+
+    def holders(self, kind: MemoryKind, grown: int) -> list[Holder]:
+        """Their sizes add up to `grown` at most."""
+        sizes = {place: change.size(kind) for place, change in self._changes.items()}
+        holders, left = [], grown
+        for variable, place, others in self._innermost(sizes, grown / 5)[:_MOST_HOLDERS]:
+            if self._has_piled_up(place) and left >= grown / 5:
+                holders.append(self._holder(place, kind, min(sizes[variable], left), others))
+                left -= holders[-1].size
+        nodes = {place: round(change.nodes) for place, change in self._changes.items()}
+        for _, place, others in self._innermost(nodes, 3):
+            # What a graph has saved cannot be read without running hooks, so it is whatever nothing else explains.
+            unrelated = [holder for holder in holders if holder.place != place]
+            size = grown - sum(holder.size for holder in unrelated)
+            change, now = self._changes[place], self.notes.census[place]
+            if change.passes >= _FEWEST_PASSES or change.items >= _FEWEST_PASSES:
+                if change.nodes >= now.nodes / 10 and size >= grown / 3:
+                    return [self._holder(place, kind, size, others, is_graph=True), *unrelated]
+        return holders
+
+    def _has_piled_up(self, place: Place) -> bool:
+        """Else it is what a step uses in passing, and the earlier look came at another moment."""
+        return self._changes[place].items > 1 or (self._earlier is not None and place in self._earlier.census)
+
+    def _holder(self, place: Place, kind: MemoryKind, size: int, others: int, *, is_graph: bool = False) -> Holder:
+        holding = self.notes.census[place]
+        line = holding.origin[1] or (origins.line_that_adds_to(place, self._frames) if is_graph else None)
+        return Holder(place, kind, size, holding, is_graph, others, line)
+
+    def _innermost(self, amounts: Mapping[Place, int], least: float) -> list[tuple[Place, Place, int]]:
+        """The variables with the most, each with its deepest name for that and the number of others like it."""
+        parts = defaultdict(list)
+        for place, amount in amounts.items():
+            if amount > 0:
+                parts[place._replace(path=place.path[:-1]) if len(place.path) > 1 else None].append(place)
+        found = []
+        for variable in sorted(parts[None], key=amounts.__getitem__, reverse=True):
+            if amounts[variable] >= least:
+                found.append((variable, *self._descend(variable, parts, amounts.__getitem__)))
+        return found
+
+    def _descend(
+        self, variable: Place, parts: Mapping[Any, list[Place]], amount: Callable[[Place], int]
+    ) -> tuple[Place, int]:
+        """To `self.history` from `self`, and no further than a container that gains items."""
+        place = last_with_most = variable
+        while place in parts and self._changes.get(place, Holding()).items <= 0:
+            part = max(parts[place], key=amount)
+            is_chain = len(place.path) > 1 and part.path[-1] == place.path[-1] and part.path[-1].startswith(".")
+            if is_chain or sum(map(amount, parts[place])) < _MOST_OF_IT * amount(place):
+                break
+            place = part
+            if amount(place) >= _MOST_OF_IT * amount(variable):
+                last_with_most = place
+        if place == last_with_most:
+            return place, 0
+        alike = [last_with_most]
+        for one in alike:  # grows as it goes
+            alike += parts.get(one, [])
+        alike = [one for one in alike if one.path[-1] == place.path[-1] and one != place]
+        if alike and place.path[-1].startswith(".") and self._changes.get(place, Holding()).items > 0:
+            return place, len(alike)
+        return last_with_most, 0
+
+    def largest(self, kind: MemoryKind, step: float, most: int) -> list[Finding]:
+        census = self.notes.census
+        sizes = {place: holding.size(kind) for place, holding in census.items()}
+        for variable, place, _ in self._innermost(sizes, _LARGE)[:1]:
+            if sizes[place] < _MOST_OF_IT * sizes[variable]:
+                place = variable
+            text = f"The largest variable was {place}, with {_contents(census[place], kind, most)}."
+            return [Finding("largest", text, step, sizes[place], kind)]
+        return []
+
+    def dataset_being_built(self) -> str | None:
+        """What grows meanwhile is data that is being loaded, which ends by itself."""
+        for position, frame in enumerate(self._frames):
+            if frame.f_code.co_name != "__init__":
+                continue
+            for place, value in names.locals_of([frame]):
+                if place.path == ("self",) and is_instance(value, "torch.utils.data", "Dataset") and position:
+                    caller = self._frames[position - 1]
+                    line = f"{names.short_path(caller.f_code.co_filename)}:{caller.f_lineno}"
+                    return f"It was still loading data into the {type(value).__name__} that {line} makes."
+        return None
+
+
+def _frames_of_other_threads(known: Sequence[FrameType]) -> list[FrameType]:
+    frames = []
+    for innermost in sys._current_frames().values():
+        stack = names.outermost_first(innermost)
+        if stack[0] not in known and sys._getframe() not in stack:
+            frames += stack
+    return frames
+
+
+def _weight(holding: Holding) -> float:
+    return holding.host + holding.gpu + holding.nodes * 1024
+
+
+def _contents(holding: Holding, kind: MemoryKind, most: int) -> str:
+    size = format_size(min(holding.size(kind), most))
+    return f"{size} in {plural(holding.items, 'item')}" if holding.items else size

@@ -1,0 +1,226 @@
+"""The names by which a user reaches objects: variables, and the steps from an object to its parts.
+
+A property or an overridden `__len__` could change the training, so objects are read through their base types.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+import os
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_MOST_NAMES = 200  # a larger mapping is data, not a namespace
+_MOST_INDICES = 16
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, deque, set, frozenset)
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+CACHED_FUNCTION: Any = type(functools.lru_cache(len))
+
+
+class Place(NamedTuple):
+    function: str | None  # None for a global
+    file: str  # empty for a library's global, whose path starts with its module
+    path: tuple[str, ...]  # empty for what no name leads to
+
+    def __str__(self) -> str:
+        name, file = "".join(self.path), short_path(self.file)
+        if not self.path:
+            return f"a list that has no name yet, in {self.function}() at {file}"
+        if not self.file:
+            return f"`{name}`, a global of that library"
+        return f"`{name}` in {self.function}() in {file}" if self.function else f"the global `{name}` in {file}"
+
+    def then(self, step: str) -> Place:
+        return Place(self.function, self.file, (*self.path, step))
+
+
+Variables = Iterable[tuple[Place, Any]]
+
+
+def short_path(file: str) -> str:
+    return file.removeprefix(os.getcwd() + os.sep)
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    return (_PACKAGE, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+
+
+def is_users(file: object) -> bool:
+    return isinstance(file, str) and not file.startswith(_library_folders()) and "-packages" not in file
+
+
+def outermost_first(frame: types.FrameType | None) -> list[types.FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def variables_of(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
+    """`frames` go from the outermost in. The user's own names come first."""
+    yield from users_variables(frames)
+    yield from libraries_locals(frames)
+
+
+def users_variables(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
+    users_frames = [frame for frame in frames if is_users(frame.f_code.co_filename)]
+    namespaces = {id(frame.f_globals): (frame.f_code.co_filename, frame.f_globals) for frame in users_frames}
+    for module in list(sys.modules.values()):
+        names = attributes_of(module)
+        if is_users(names.get("__file__")):
+            namespaces.setdefault(id(names), (names["__file__"], names))
+    yield from locals_of(users_frames)
+    for file, names in namespaces.values():
+        for name, value in list(names.items()):
+            is_imported_class = issubclass(type(value), type) and value.__module__ != names.get("__name__")
+            if not name.startswith("__") and not is_imported_class:
+                yield Place(None, file, (name,)), value
+
+
+def libraries_locals(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
+    for frame in frames:
+        file = frame.f_code.co_filename
+        if not is_users(file) and not file.startswith(_PACKAGE):
+            yield from locals_of([frame])
+
+
+def locals_of(frames: Iterable[types.FrameType]) -> Iterator[tuple[Place, Any]]:
+    for frame in frames:
+        code = frame.f_code
+        if not code.co_flags & inspect.CO_OPTIMIZED:
+            continue
+        # Before 3.13, reading f_locals refills the very dict that locals() or a debugger was given.
+        is_snapshot = sys.version_info < (3, 13)
+        if is_snapshot and _shares_its_locals(code):
+            continue
+        names = frame.f_locals
+        variables = list(names.items())
+        if is_snapshot and frame.f_trace is None:
+            names.clear()  # or it would keep this step's batch alive
+        for name, value in variables:
+            if name.isidentifier():  # a comprehension has one called `.0`
+                yield Place(code.co_name, code.co_filename, (name,)), value
+
+
+def _shares_its_locals(code: types.CodeType) -> bool:
+    """Whether it uses locals(), exec() or a bare vars(). `vars(args)` and `model.exec` are harmless."""
+    if {"locals", "exec", "vars"}.isdisjoint(code.co_names):
+        return False
+    for instruction, following in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.opname != "LOAD_GLOBAL":
+            continue
+        if instruction.argval in ("locals", "exec") or (instruction.argval == "vars" and "CALL" in following.opname):
+            return True
+    return False
+
+
+def captured_by(function: types.FunctionType) -> Iterator[tuple[Place, Any]]:
+    """The variables of a closure, as those of the function that made it."""
+    code = function.__code__
+    maker = function.__qualname__.rpartition(".<locals>")[0].rpartition(".")[2] or code.co_name
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield Place(maker, code.co_filename, (name,)), cell.cell_contents
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    try:
+        names = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return names if type(names) is dict else {}
+
+
+def container_type(value: Any) -> Any:
+    """The built-in container that it is one of, or `None`."""
+    kind = type(value)
+    if not issubclass(kind, _CONTAINERS):
+        return None
+    return next(base for base in _CONTAINERS if issubclass(kind, base))
+
+
+def length_of(value: Any) -> int:
+    if type(value) is CACHED_FUNCTION:
+        return int(value.cache_info().currsize)
+    base = container_type(value)
+    return int(base.__len__(value)) if base else 0
+
+
+def most_items(value: Any) -> int | None:
+    """Of a container that drops old items by itself."""
+    if type(value) is CACHED_FUNCTION:
+        return value.cache_info().maxsize  # type: ignore[no-any-return]
+    return value.maxlen if type(value) is deque else None
+
+
+def named_parts(value: Any) -> list[tuple[str, Any]]:
+    """Each with what a user would type after the object's name. The items of a large container have no names."""
+    kind = type(value)
+    if issubclass(kind, type):
+        return [(f".{name}", part) for name, part in list(vars(value).items()) if not name.startswith("__")]
+    if kind is types.MethodType:
+        return [(".__self__", value.__self__)]
+    if kind is functools.partial:
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    parts = [*_items(value), *_attributes(value), *_slots(value)]
+    if kind is types.FunctionType:
+        parts += [(".__defaults__", value.__defaults__), (".__kwdefaults__", value.__kwdefaults__)]
+    return parts
+
+
+def _items(value: Any) -> list[tuple[str, Any]]:
+    base, length = container_type(value), length_of(value)
+    if base is dict and length <= _MOST_NAMES:
+        items = list(dict.items(value))
+        typeable = (str, int) if length <= _MOST_INDICES else (str,)
+        if all(type(key) in typeable for key, _ in items):
+            return [(f"[{key!r}]", part) for key, part in items]
+    if base in (list, tuple) and length <= _MOST_INDICES:
+        return [(f"[{index}]", part) for index, part in enumerate(base.__iter__(value))]
+    return []
+
+
+def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    kind, attributes = type(value), attributes_of(value)
+    is_torch_module = "_modules" in attributes and "_parameters" in attributes
+    for name, part in list(attributes.items()):
+        if is_torch_module and name in _MODULE_TABLES and container_type(part) is dict:
+            for key, member in list(dict.items(part)):
+                yield _step_to_member(key), member
+        elif type(name) is str:
+            is_behind_a_property = name.startswith("_") and _has_property(kind, name[1:])
+            yield f".{name[1:] if is_behind_a_property else name}", part
+
+
+def _step_to_member(name: str) -> str:
+    """Of a torch module."""
+    if name.isdecimal():
+        return f"[{name}]"
+    return f".{name}" if name.isidentifier() else f".get_submodule({name!r})"
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_property(kind: type, name: str) -> bool:
+    return any(type(vars(base).get(name)) is property for base in kind.__mro__)
+
+
+def _slots(value: Any) -> Iterator[tuple[str, Any]]:
+    for base in type(value).__mro__:
+        if not vars(base).get("__slots__"):
+            continue
+        for name, slot in vars(base).items():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    yield f".{name}", slot.__get__(value)

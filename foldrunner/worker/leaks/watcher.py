@@ -1,0 +1,242 @@
+"""Reads a process's memory from inside, at its steps and between them, and has it looked into when it grows.
+
+Steps are those of an optimizer; until one has stepped, a loader's batches and calls of `report()`. Whenever none comes,
+as in a validation or a loop of plain calls, a thread reads by the clock instead. It leaves out the time of imports.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from dataclasses import replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from foldrunner.store.readings import Clock, ProcessFiles, Reading
+from foldrunner.store.records import Status
+from foldrunner.store.timeline import Finding
+from foldrunner.system.host_memory import OwnMemory
+from foldrunner.worker.allocator import allocator_figures, watched_folder
+from foldrunner.worker.hooks.imports import when_imported
+from foldrunner.worker.hooks.pause import main_thread_paused
+from foldrunner.worker.hooks.steps import on_each_batch, on_each_optimizer_step
+from foldrunner.worker.leaks.holders import Inspector
+from foldrunner.worker.leaks.names import is_users, outermost_first
+from foldrunner.worker.ranks import own_rank
+
+if TYPE_CHECKING:
+    from foldrunner.store.attempts import AttemptFolder
+
+_TICK_SECONDS = 0.05
+_SECONDS_BETWEEN_READINGS = 0.025  # of quick steps, which would else pay for one each
+_STEPS_ALWAYS_READ = 32
+
+
+class Watcher:
+    def __init__(self, folder: AttemptFolder) -> None:
+        self.peaks: dict[str, int] = {}
+        self._files = ProcessFiles(folder.path, os.getpid())
+        self._memory = OwnMemory()
+        self._at_steps, self._between_steps = Inspector(), Inspector()
+        self._past: list[Finding] = []  # of the largest pile between two steps that is over
+        self._written: list[Finding] = []
+        self._counts: Counter[Clock] = Counter()
+        self._next_reading = dict.fromkeys(("optimizer step", "batch", "report"), 0.0)
+        self._has_stepped = False  # since the last tick
+        self._has_ticked = False  # since the last step
+        self._turn = threading.Lock()
+        self._is_ticking = self._has_stopped = False
+
+    def start_ticking(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
+            atexit.register(self._at_exit)
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(self._keep_ticking, ())  # `threading.enumerate()` does not list it
+
+    def note_step(self, clock: Clock) -> dict[str, int]:
+        """Gives the figures, if they were read for this step. It is on the path of every step, so it is brief."""
+        counts = self._counts
+        counts[clock] += 1
+        is_leading = clock == "optimizer step" or not counts["optimizer step"]
+        if is_leading:
+            self._has_stepped = True
+        elif clock == "batch":
+            return {}
+        now = time.monotonic()
+        if now < self._next_reading[clock] and counts[clock] > _STEPS_ALWAYS_READ:
+            return {}
+        self._next_reading[clock] = now + _SECONDS_BETWEEN_READINGS
+        if self._has_stopped or not self._turn.acquire(blocking=False):
+            return {}
+        try:
+            return self._read_at_step(clock, is_leading)
+        except Exception:  # such as a full disk; a hook that fails switches itself off
+            self._stop()
+            return {}
+        finally:
+            self._turn.release()
+
+    def read(self) -> dict[str, int]:
+        figures = allocator_figures()
+        if (ram := self._memory.read()) is not None:
+            figures["ram"] = ram
+        for name, value in figures.items():
+            if value > self.peaks.get(name, 0):
+                self.peaks[name] = value
+        return figures
+
+    def _read_at_step(self, clock: Clock, is_leading: bool) -> dict[str, int]:
+        figures, count = self.read(), self._counts[clock]
+        if not is_leading or not _is_heard():
+            return figures
+        self.start_ticking()
+        self._files.append(Reading(clock, count, time.time(), figures))
+        if clock == "optimizer step" and count == 1:
+            self._at_steps.stop_tracing()
+            self._at_steps = Inspector()
+            self._write_findings()
+        if self._has_ticked:
+            self._end_stretch()
+        if self._at_steps.wants_a_look(count, figures):
+            self._at_steps.look(outermost_first(sys._getframe()))
+            self._write_findings()
+        return figures
+
+    def _end_stretch(self) -> None:
+        self._has_ticked = False
+        piles = [finding for finding in self._between_steps.findings if finding.kind == "graph"]
+        if piles and sum(self._counts.values()) > 2:
+            self._past = [replace(piles[0], when="past")]
+        self._between_steps.start_over()
+        self._write_findings()
+
+    def _keep_ticking(self) -> None:
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the task's threads
+        while not self._has_stopped:
+            time.sleep(_TICK_SECONDS)
+            with self._turn:
+                try:
+                    self._tick()
+                except Exception:
+                    self._stop()
+
+    def _tick(self) -> None:
+        self._at_steps.stop_tracing(only_if_overdue=True)
+        self._between_steps.stop_tracing(only_if_overdue=True)
+        if self._has_stepped or self._has_stopped:
+            self._has_stepped = False
+            return
+        if _is_importing(_main_frame()) or not _is_heard():
+            return
+        figures = self.read()
+        self._has_ticked = True
+        self._files.append(Reading("tick", 0, time.time(), figures))
+        if self._between_steps.wants_a_look(0, figures):
+            with main_thread_paused():
+                self._between_steps.look(outermost_first(_main_frame()))
+                self._write_findings()
+
+    def after_failure(self, error: BaseException, status: Status) -> None:
+        """Called when the task has raised an out-of-memory error, while its frames are still alive."""
+        with self._turn, contextlib.suppress(Exception):
+            if _is_heard():
+                figures = self.read()
+                self._files.append(Reading("tick", 0, time.time(), figures))
+                has_piled_up = any(finding.kind != "largest" for finding in self._between_steps.findings)
+                inspector = self._between_steps if has_piled_up else self._at_steps
+                inspector.after_failure([frame for frame, _ in traceback.walk_tb(error.__traceback__)], figures)
+                self._files.write_looks(self._findings(), status)
+            self._stop()
+
+    def _at_exit(self) -> None:
+        if self is not _watcher:  # it is the parent's, in a fork
+            return
+        error = getattr(sys, "last_value", None)  # what has ended a script
+        if error is not None:
+            from foldrunner.worker.failures import memory_failure
+
+            if status := memory_failure("".join(traceback.format_exception_only(error))):
+                self.after_failure(error, status)
+        with self._turn:  # so that no look is under way as the interpreter is taken apart
+            self._stop()
+
+    def _stop(self) -> None:
+        self._has_stopped = True
+        self._at_steps.stop_tracing()
+        self._between_steps.stop_tracing()
+
+    def _findings(self) -> list[Finding]:
+        between = [replace(finding, when="stretch") for finding in self._between_steps.findings]
+        return [*self._at_steps.findings, *between, *self._past]
+
+    def _write_findings(self) -> None:
+        findings = self._findings()
+        if findings != self._written:
+            self._files.write_looks(findings)
+            self._written = findings
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    """A library, that is. A module of the user's may well train as it is imported."""
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_heard() -> bool:
+    """Not a later rank, nor a loader's worker whose dataset has a loader of its own."""
+    worker = sys.modules.get("torch.utils.data._utils.worker")
+    return getattr(worker, "_worker_info", None) is None and own_rank().is_first
+
+
+_watcher: Watcher | None = None
+
+
+def own_watcher() -> Watcher:
+    global _watcher
+    if _watcher is None:
+        _watcher = Watcher(watched_folder())
+    return _watcher
+
+
+def _forget_in_fork() -> None:
+    """A fork gets a watcher of its own if it comes to take steps."""
+    global _watcher
+    if _watcher is not None:
+        _watcher._stop()
+    _watcher = None
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_in_fork)
+
+
+def _hook_into(torch: Any) -> None:
+    on_each_optimizer_step(torch, lambda: own_watcher().note_step("optimizer step"))
+    on_each_batch(torch, lambda: own_watcher().note_step("batch"))
+
+
+@functools.cache
+def watch_memory() -> None:
+    watcher = own_watcher()
+    when_imported("torch", _hook_into)
+    # The helpers that multiprocessing starts are many, and are watched only once they take steps.
+    if not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
+        watcher.start_ticking()
