@@ -164,6 +164,22 @@ def splits(
     show_splits(data, Splitting(**given), export, export_format, as_json)
 
 
+@app.command(no_args_is_help=True, context_settings={"allow_interspersed_args": False})
+def diagnose(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="As you run it.", show_default=False)],
+    memory: Annotated[str | None, typer.Option(help="Stop it at this much host memory, as in 32GiB.")] = None,
+    gpu_memory: Annotated[str | None, typer.Option(help="Hold it to this much of each GPU, as in 6GiB.")] = None,
+) -> None:
+    """Run an unmodified command once, and say why its memory grows. Ctrl-C ends it early.
+
+    \b
+    foldrunner diagnose -- python train.py
+    """
+    from foldrunner.cli.diagnose import run_and_diagnose
+
+    run_and_diagnose(command, memory, gpu_memory)
+
+
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Show the cards, and what can be enforced on this machine."""

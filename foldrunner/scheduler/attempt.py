@@ -46,6 +46,14 @@ class Attempt:
     began: float = field(default_factory=time.monotonic)
 
     @property
+    def name(self) -> str:
+        return self.job.trial.id
+
+    @property
+    def is_prepare(self) -> bool:
+        return self.job.trial.is_prepare
+
+    @property
     def seconds(self) -> float:
         return time.monotonic() - self.began
 

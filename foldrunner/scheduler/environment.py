@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from foldrunner.store.readings import DIAGNOSE_VARIABLE
 from foldrunner.store.records import ATTEMPT_VARIABLE, PARENT_CARDS_VARIABLE
 from foldrunner.system.host import usable_cores
 
@@ -40,6 +41,12 @@ def attempt_variables(attempt: Path, port: int) -> dict[str, str]:
     return {ATTEMPT_VARIABLE: str(attempt), "MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}  # PET: torchrun
 
 
+def with_startup_hooks(environment: Mapping[str, str]) -> dict[str, str]:
+    """So that every Python process under it runs our `sitecustomize`."""
+    path = os.pathsep.join(filter(None, [_STARTUP_FOLDER, environment.get("PYTHONPATH")]))
+    return {**environment, "PYTHONPATH": path}
+
+
 def base_environment(
     inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str], is_command: bool
 ) -> dict[str, str]:
@@ -53,7 +60,8 @@ def base_environment(
     if "CUDA_VISIBLE_DEVICES" in inherited:
         environment[PARENT_CARDS_VARIABLE] = inherited["CUDA_VISIBLE_DEVICES"]
     if cards or is_command:
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited.get("PYTHONPATH")]))
+        environment = with_startup_hooks(environment)
+    environment.pop(DIAGNOSE_VARIABLE, None)  # a trial's readings go to its own folder
     if len(cards) > 1:
         environment["MASTER_ADDR"] = "127.0.0.1"
         environment.pop("SLURM_JOB_ID", None)  # with it, Ignite looks for the rank variables that were dropped

@@ -29,14 +29,20 @@ Notify = Callable[[str, str], None]  # a topic, of which each is told once, and 
 
 
 @dataclass
-class Grant:
-    """Cards that are leased to one attempt."""
+class CardUse:
+    """The cards that one process tree may use."""
 
     cards: list[Card]
     budget: int | None
-    held: HeldLease
     before: dict[str, CardReading]
-    pids: set[int] = field(default_factory=set)  # that the driver has listed as this attempt's
+    pids: set[int] = field(default_factory=set)  # that the driver has listed as this tree's
+
+
+@dataclass(kw_only=True)
+class Grant(CardUse):
+    """Cards that are leased to one attempt."""
+
+    held: HeldLease
     release_by: float = 0.0
 
 
@@ -89,7 +95,7 @@ class GpuPool:
                     f"Other programs hold {format_size(state.foreign)} of {self.label(state.card)}. Trials start "
                     f"there anyway; set {spell('gpu_memory')} to wait for room instead.",
                 )
-        return Grant(cards, budget, held, readings)
+        return Grant(cards, budget, readings, held=held)
 
     def _state(self, card: Card, first: CardReading, second: CardReading, leases: list[Lease]) -> CardState:
         # Free memory was read between two process lists. Taking the smaller usage errs towards less room.

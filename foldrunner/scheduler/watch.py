@@ -7,14 +7,19 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from foldrunner.errors import GpuError
 from foldrunner.options.units import MIB, format_duration, format_size
-from foldrunner.scheduler.attempt import Attempt, Usage
-from foldrunner.scheduler.gpu_pool import Grant, Notify
+from foldrunner.scheduler.attempt import Usage
+from foldrunner.scheduler.gpu_pool import CardUse, Notify
+from foldrunner.scheduler.recorder import Recorder
+from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.records import Status
 from foldrunner.system import host_memory
+from foldrunner.system.foreground import ForegroundTree
 from foldrunner.system.nvml import CardReading, Driver
-from foldrunner.system.processes import ProcessTable, process_name
+from foldrunner.system.processes import ProcessTable, ProcessTree, process_name
 from foldrunner.system.visibility import Card
 
 _PERIOD_SECONDS = 0.1
@@ -24,10 +29,30 @@ _NOTABLE_GROWTH = MIB
 _BLIND_AFTER_SECONDS = 1.0  # the driver's lists lag behind a process that starts or ends
 
 
+class Watched(Protocol):
+    """An attempt, or the command of `foldrunner diagnose`."""
+
+    folder: AttemptFolder
+    recorder: Recorder
+    usage: Usage
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def is_prepare(self) -> bool: ...
+    @property
+    def tree(self) -> ProcessTree | ForegroundTree: ...
+    @property
+    def grant(self) -> CardUse | None: ...
+    @property
+    def seconds(self) -> float: ...
+    def stop(self, status: Status, reason: str) -> None: ...
+
+
 class Watch:
     """Calls `look` with each running attempt's pids, ten times a second."""
 
-    def __init__(self, attempts: Callable[[], Sequence[Attempt]], notify: Notify) -> None:
+    def __init__(self, attempts: Callable[[], Sequence[Watched]], notify: Notify) -> None:
         self.notify = notify
         self.error: BaseException | None = None
         self._attempts = attempts
@@ -52,7 +77,7 @@ class Watch:
         except BaseException as error:  # the loop raises it: a run must not go on unwatched
             self.error = error
 
-    def look(self, trees: Sequence[tuple[Attempt, set[int]]]) -> None:
+    def look(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
         raise NotImplementedError
 
 
@@ -67,14 +92,14 @@ class _Pace:
 
 class HostWatch(Watch):
     def __init__(
-        self, attempts: Callable[[], Sequence[Attempt]], notify: Notify, limit: int | None, timeout: float | None
+        self, attempts: Callable[[], Sequence[Watched]], notify: Notify, limit: int | None, timeout: float | None
     ) -> None:
         super().__init__(attempts, notify)
         self._limit = limit
         self._timeout = timeout
         self._paces: dict[int, _Pace] = {}
 
-    def look(self, trees: Sequence[tuple[Attempt, set[int]]]) -> None:
+    def look(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
         self._paces = {attempt.tree.root: self._paces.get(attempt.tree.root, _Pace()) for attempt, _ in trees}
         for attempt, pids in trees:
             attempt.tree.remember(pids)
@@ -82,8 +107,8 @@ class HostWatch(Watch):
             if pids:
                 self._check_memory(attempt, pids, self._paces[attempt.tree.root])
 
-    def _check_time(self, attempt: Attempt, pace: _Pace) -> None:
-        if self._timeout is not None and not attempt.job.trial.is_prepare and attempt.seconds > self._timeout:
+    def _check_time(self, attempt: Watched, pace: _Pace) -> None:
+        if self._timeout is not None and not attempt.is_prepare and attempt.seconds > self._timeout:
             attempt.stop("timeout", f"it ran past its timeout of {format_duration(self._timeout)}")
         if pace.finished_at is None and attempt.seconds >= pace.next_look_for_result:
             pace.next_look_for_result = attempt.seconds + 1
@@ -91,13 +116,13 @@ class HostWatch(Watch):
         if pace.finished_at is not None and attempt.seconds - pace.finished_at > _EXIT_PATIENCE_SECONDS:
             self.notify(
                 "slow exit",
-                f"The process of {attempt.job.trial.id} was ended {_EXIT_PATIENCE_SECONDS:.0f} s after its task "
+                f"The process of {attempt.name} was ended {_EXIT_PATIENCE_SECONDS:.0f} s after its task "
                 "returned: a thread or child process kept it alive. Its result stands.",
             )
             attempt.tree.stop()
 
-    def _check_memory(self, attempt: Attempt, pids: set[int], pace: _Pace) -> None:
-        limit = None if attempt.job.trial.is_prepare else self._limit  # prepare holds all the data at once
+    def _check_memory(self, attempt: Watched, pids: set[int], pace: _Pace) -> None:
+        limit = None if attempt.is_prepare else self._limit  # prepare holds all the data at once
         usage, quick = attempt.usage, host_memory.quick_reading(pids)
         usage.peak_mapped_files = max(usage.peak_mapped_files, quick.mapped_files)
         held = quick.at_most
@@ -125,13 +150,13 @@ class HostWatch(Watch):
 
 
 class GpuWatch(Watch):
-    def __init__(self, attempts: Callable[[], Sequence[Attempt]], notify: Notify, driver: Driver) -> None:
+    def __init__(self, attempts: Callable[[], Sequence[Watched]], notify: Notify, driver: Driver) -> None:
         super().__init__(attempts, notify)
         self._driver = driver
         self._next_stray_check = 0.0
         self._blind_since: dict[int, float] = {}
 
-    def look(self, trees: Sequence[tuple[Attempt, set[int]]]) -> None:
+    def look(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
         readings: dict[str, CardReading | None] = {}
         for card in {card for attempt, _ in trees if attempt.grant for card in attempt.grant.cards}:
             try:
@@ -148,17 +173,17 @@ class GpuWatch(Watch):
                 with contextlib.suppress(GpuError):
                     self._check_strays(trees, card, readings.get(card.uuid) or self._driver.read(card))
 
-    def _check_strays(self, trees: Sequence[tuple[Attempt, set[int]]], card: Card, reading: CardReading) -> None:
+    def _check_strays(self, trees: Sequence[tuple[Watched, set[int]]], card: Card, reading: CardReading) -> None:
         """A shell script can choose its own card, out of reach of `pin_cards`."""
         for attempt, pids in trees:
             used = sum(reading.usage[pid] or 0 for pid in pids & reading.usage.keys())
             if used and attempt.grant and card not in attempt.grant.cards:
                 advice = "a card that is not leased to it. Remove CUDA_VISIBLE_DEVICES from the command"
-                self.notify("stray", f"{attempt.job.trial.id} uses {advice}.")
+                self.notify("stray", f"{attempt.name} uses {advice}.")
                 if used > (attempt.grant.budget or used) and not pids & reading.mps_clients:
                     attempt.stop("gpu_oom", f"it holds {format_size(used)}, over its budget, on {advice}")
 
-    def _check(self, attempt: Attempt, grant: Grant, pids: set[int], readings: dict[str, CardReading | None]) -> None:
+    def _check(self, attempt: Watched, grant: CardUse, pids: set[int], readings: dict[str, CardReading | None]) -> None:
         mine = {card.uuid: readings[card.uuid] for card in grant.cards}
         listed = {uuid: {pid: one.usage[pid] for pid in pids & one.usage.keys()} for uuid, one in mine.items() if one}
         figures = [figure for usage in listed.values() for figure in usage.values()]
@@ -181,7 +206,7 @@ class GpuWatch(Watch):
         if any(one and pids & one.mps_clients for one in mine.values()):
             self.notify(
                 "mps",
-                f"{attempt.job.trial.id} is over its GPU budget, but is not stopped: killing an MPS client can harm "
+                f"{attempt.name} is over its GPU budget, but is not stopped: killing an MPS client can harm "
                 "the others. Only torch's allocator cap holds it.",
             )
         else:
@@ -190,7 +215,7 @@ class GpuWatch(Watch):
                 f"its GPU memory peaked at {format_size(usage.gpu)}, over its budget of {format_size(grant.budget)}",
             )
 
-    def _consider_blindness(self, attempt: Attempt, in_use: bool, readings: dict[str, CardReading | None]) -> None:
+    def _consider_blindness(self, attempt: Watched, in_use: bool, readings: dict[str, CardReading | None]) -> None:
         if not in_use or None in readings.values():
             self._blind_since.pop(attempt.tree.root, None)
         elif attempt.seconds - self._blind_since.setdefault(attempt.tree.root, attempt.seconds) > _BLIND_AFTER_SECONDS:
@@ -202,7 +227,7 @@ class GpuWatch(Watch):
 
 
 def _held_by_others(
-    grant: Grant, readings: dict[str, CardReading | None], listed: dict[str, dict[int, int | None]], usage: Usage
+    grant: CardUse, readings: dict[str, CardReading | None], listed: dict[str, dict[int, int | None]], usage: Usage
 ) -> int | None:
     """On the attempt's fullest card, if its own share of that card is known."""
     own = usage.gpu_by_own_account or {uuid: sum(filter(None, one.values())) for uuid, one in listed.items()}
@@ -215,7 +240,7 @@ def _held_by_others(
     return max(0, card.capacity - reading.free - usage.gpu)
 
 
-def _unexplained(grant: Grant, readings: dict[str, CardReading | None]) -> bool:
+def _unexplained(grant: CardUse, readings: dict[str, CardReading | None]) -> bool:
     """Whether memory that belongs to no process of this machine's pid space has grown since the lease began."""
 
     def nameless(card: Card, reading: CardReading) -> int:

@@ -19,6 +19,7 @@ from foldrunner.store.records import Status
 from foldrunner.store.timeline import Finding
 
 DIAGNOSE_VARIABLE = "FOLDRUNNER_DIAGNOSE"  # the folder of a command that is watched, and is no trial
+CAP_VARIABLE = "FOLDRUNNER_ALLOCATOR_CAP"  # set for such a command where there are cards: bytes, or 0 for no cap
 
 Clock = Literal["optimizer step", "batch", "report", "tick"]
 

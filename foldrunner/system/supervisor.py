@@ -34,7 +34,7 @@ def die_with_parent() -> None:
         _LIBC.prctl(_PR_SET_PDEATHSIG, 9, 0, 0, 0)
 
 
-def _adopt_orphans() -> None:
+def adopt_orphans() -> None:
     if _LIBC:
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -153,7 +153,7 @@ def main() -> None:
     if not line.endswith(b"\n"):
         return
     order = json.loads(line)
-    _adopt_orphans()
+    adopt_orphans()
     _hold_sigterm(True)
     try:
         child = subprocess.Popen(
@@ -172,7 +172,7 @@ def main() -> None:
 
 def supervise_a_fork(order: dict[str, Any], fork: Callable[[], int]) -> None:
     """This process becomes the supervisor. Returns only in its child, which is set up as a spawned one is."""
-    _adopt_orphans()
+    adopt_orphans()
     _hold_sigterm(True)
     if pid := fork():
         _Supervisor(order, open(0, "rb"), pid, None).run()  # noqa: SIM115

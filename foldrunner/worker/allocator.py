@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.readings import DIAGNOSE_VARIABLE
+from foldrunner.store.readings import CAP_VARIABLE, DIAGNOSE_VARIABLE
 from foldrunner.store.records import ATTEMPT_VARIABLE, AllocatorReading
 from foldrunner.worker.hooks.imports import when_imported
 from foldrunner.worker.hooks.oom_errors import on_each_instance
@@ -43,20 +43,24 @@ class AllocatorProbe:
 
     def _start(self) -> None:
         try:
-            spec = self._folder.spec()
-            self._cards = min(len(spec.cards), self._cuda.device_count())
-            if spec.allocator_cap is not None:
-                self._cap(spec.allocator_cap)
+            if self._folder.exists:
+                spec = self._folder.spec()
+                self._cards = min(len(spec.cards), self._cuda.device_count())
+                self._cap(spec.allocator_cap, list(range(self._cards)))
+            else:  # under `foldrunner diagnose` all cards are visible, and most of them are not this command's
+                self._cards = self._cuda.device_count()
+                self._cap(int(os.environ.get(CAP_VARIABLE, 0)), [self._cuda.current_device()])
         except Exception as error:  # NVML still enforces the budget, so let the training go on
             print(f"foldrunner: torch's allocator could not be capped: {error}", file=sys.stderr)
         self._pid = os.getpid()
         threading.Thread(target=self._keep_reading, name="foldrunner-allocator", daemon=True).start()
         atexit.register(self.stop)
 
-    def _cap(self, cap: int) -> None:
-        cards = list(range(self._cards))
+    def _cap(self, cap: int | None, cards: list[int]) -> None:
+        if not cap:
+            return
         rank = os.environ.get("LOCAL_RANK", "")
-        if rank.isdigit() and int(rank) in cards:
+        if rank.isdigit() and int(rank) < self._cards:
             cards = [int(rank)]  # touching another rank's card can put a context on it
         for card in cards:
             with self._cuda.device(card):

@@ -8,13 +8,26 @@ import os
 from pathlib import Path
 
 from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.readings import CAP_VARIABLE
 from foldrunner.store.records import ATTEMPT_VARIABLE
 from foldrunner.system import SUPERVISOR_VARIABLE
+from foldrunner.worker.allocator import watch_allocator
 from foldrunner.worker.hooks.imports import watch_imports
+from foldrunner.worker.leaks.watcher import watch_memory
 from foldrunner.worker.process_setup import set_up_process
 
 
 def install_hooks() -> None:
+    if ATTEMPT_VARIABLE in os.environ:
+        _join_the_attempt()
+        return
+    # Under `foldrunner diagnose` it is only watched.
+    if CAP_VARIABLE in os.environ:
+        watch_allocator()
+    watch_memory()
+
+
+def _join_the_attempt() -> None:
     folder, imported = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE])), watch_imports()
 
     @atexit.register

@@ -144,7 +144,8 @@ class Trial:
             return
         metrics = as_metrics(values)
         self._warn(metrics.warnings())
-        report = Report(self._step, metrics.numbers, time.time(), os.getpid(), own_watcher().note_step("report"))
+        memory = own_watcher(self._folder).note_step("report")
+        report = Report(self._step, metrics.numbers, time.time(), os.getpid(), memory)
         self._unwritten |= report.metrics
         with _despite_full_disk():
             self._folder.append_report(report)
@@ -160,7 +161,7 @@ class Trial:
         Example:
             >>> trial.save_checkpoint({"epoch": epoch + 1, "model": model.state_dict(), "adam": adam.state_dict()})
         """
-        own_watcher().read()
+        own_watcher(self._folder).read()
         outside, inside = self._folder.peaks(), own_watcher().peaks
         peaks = {name: max(outside.get(name, 0), inside.get(name, 0)) for name in {*outside, *inside}}
         self._checkpoints.save(state, self._step, peaks, lambda text: self._warn({"generators": text}))

@@ -209,10 +209,11 @@ def _is_heard() -> bool:
 _watcher: Watcher | None = None
 
 
-def own_watcher() -> Watcher:
+def own_watcher(folder: AttemptFolder | None = None) -> Watcher:
+    """A `Trial` gives its `folder`, as it may have been sent to a process whose environment names none."""
     global _watcher
     if _watcher is None:
-        _watcher = Watcher(watched_folder())
+        _watcher = Watcher(folder or watched_folder())
     return _watcher
 
 

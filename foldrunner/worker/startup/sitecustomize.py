@@ -10,7 +10,7 @@ import sys
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
-    if sys.version_info >= (3, 10) and "FOLDRUNNER_ATTEMPT" in os.environ:
+    if sys.version_info >= (3, 10) and ("FOLDRUNNER_ATTEMPT" in os.environ or "FOLDRUNNER_DIAGNOSE" in os.environ):
         sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(here))))
         try:
             __import__("foldrunner")
