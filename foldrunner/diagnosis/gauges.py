@@ -102,10 +102,16 @@ class Memory:
             gauges.append(self._whole_gauge(self._whole, self._unit(self._whole), beside_another=bool(gauges)))
         if not gauges and self.stretch_gauges:
             return self.stretch_gauges
-        if len(self._training) >= FEWEST_READINGS:
+        if len(self._training) >= FEWEST_READINGS and not (gauges and self._is_read_inside_to_the_end):
             gauge = self._whole_gauge(self._training, "second", beside_another=len(self._inside) >= FEWEST_READINGS)
             gauges.append(replace(gauge, is_from_outside=True))
         return gauges
+
+    @property
+    def _is_read_inside_to_the_end(self) -> bool:
+        """Then the clock adds nothing to the steps but the sawtooth of what happens between them."""
+        last_read = self.timeline.last_read_inside
+        return last_read is not None and last_read >= 0.9 * self.outside[-1].last - _TEARDOWN_SECONDS
 
     @cached_property
     def stretch_gauges(self) -> list[Gauge]:
@@ -120,7 +126,7 @@ class Memory:
     def _whole_gauge(self, buckets: Sequence[Bucket], unit: str, *, beside_another: bool) -> Gauge:
         label = f"{self.kind} memory"
         if beside_another:
-            label += " outside torch's allocator" if self.kind == "GPU" else " of all the trial's processes"
+            label += " outside torch's allocator" if self.kind == "GPU" else " of all its processes"
         return Gauge(label, Shape(buckets), unit, self.limit, self.limit_name, is_of_others=beside_another)
 
     def _unit(self, buckets: Sequence[Bucket]) -> str:

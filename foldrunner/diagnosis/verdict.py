@@ -118,8 +118,10 @@ def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -
         return True
     if running or growth.readings < ENOUGH_STEPS or memory.findings("bounded"):
         return False
-    is_unheld = memory.findings("native", "unheld") and not gauge.is_of_others
-    return not is_unheld or (growth.rise >= _UNHELD_RISE and growth.keeps_its_pace)
+    was_searched = memory.kind == "host" and memory.timeline.last_read_inside is not None
+    if was_searched and not memory.findings(*wording.HOLDERS, "garbage"):
+        return growth.rise >= _UNHELD_RISE and (growth.keeps_its_pace or gauge.is_of_others)
+    return True
 
 
 def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[None, None]:

@@ -10,13 +10,19 @@ from foldrunner.options.spelling import spell
 from foldrunner.options.units import MIB, format_duration, format_size, plural
 from foldrunner.store.timeline import Finding
 
-HOLDERS = ("holder", "bounded", "figures", "graph")
+HOLDERS = ("holder", "bounded", "figures", "cycle", "views", "stray", "graph")
 _CURES = {
     "graph": "Keep `.item()` or `.detach()` of a tensor, not the tensor.",
     "garbage": "Call gc.collect() after dropping each one, or build each in a trial of its own.",
     "holder": "Empty or bound it, or keep numbers in place of tensors.",
     "bounded": "Give it a lower bound.",
     "figures": "These are pyplot's open figures: call plt.close(figure) after saving each.",
+    "cycle": "itertools.cycle keeps all that it has given out: loop over the loader again instead.",
+    "views": "Each is a small view that keeps a whole tensor alive: keep a `.clone()` of it.",
+    "stray": (
+        "torch itself holds them, as when an autograd Function sets its output on `ctx` in place of "
+        "save_for_backward(); or they are in reference cycles while the garbage collector is off."
+    ),
     "native": (
         "So it is native memory: a library's own leak or cache, or a fragmented heap. If input sizes vary, pad them to "
         "a few; else try another version of the library, or MALLOC_MMAP_THRESHOLD_=65536."
@@ -34,14 +40,13 @@ _OUTSIDE_TORCH = "torch's tensors show no such growth, so it is in another libra
 _FROM_OUTSIDE = "Seen from outside only, where data that is being loaded or cached looks the same."
 _NOT_FOUND = "What holds it was not found."
 _BUDGET = {"host": "memory", "GPU": "gpu_memory"}
-_LADDER = "on_oom=[{'amp': True}, {'batch_size': 2}]"
 
 
 def leak(memory: Memory, gauge: Gauge, growth: Growth, *, ran_out: bool) -> str:
     outcome = "until it ran out" if ran_out else _forecast(gauge, growth)
     sentences = [", ".join(filter(None, [_rise(gauge, growth), outcome])) + "."]
     sentences.append(_whereabouts(memory, gauge) or _NOT_FOUND)
-    if ran_out:
+    if ran_out and memory.timeline.is_of_a_trial:
         sentences.append("A smaller batch only delays this; checkpoints let the trial finish regardless.")
     return " ".join(sentences)
 
@@ -90,7 +95,7 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
     fewer_workers = "fewer loader workers, " if memory.kind == "host" else ""
     return (
         f"{evidence}. Nothing piles up: a single step needed too much. Bound the largest input, or try "
-        f"{fewer_workers}mixed precision or a smaller batch, as with {_LADDER}."
+        f"{fewer_workers}mixed precision or a smaller batch{_ladder(memory)}."
     )
 
 
@@ -103,7 +108,7 @@ def too_big(memory: Memory, steps: int) -> str:
     budget = spell(_BUDGET[memory.kind], "", str).rstrip()  # `memory=`, as the bare word would read as prose
     return (
         f"{memory.kind} memory ran out {when}{peak}.{largest} It does not fit as it is: allow more with "
-        f"{budget}, or try {less} or mixed precision, as with {_LADDER}."
+        f"{budget}, or try {less} or mixed precision{_ladder(memory)}."
     )
 
 
@@ -165,6 +170,10 @@ def not_the_cause(other: Memory) -> str:
     if not (other.is_read and other.limit and other.timeline.gpu_capacity):
         return ""
     return f" It was not {other.kind} memory, which peaked at {format_size(other.peak)} of {format_size(other.limit)}."
+
+
+def _ladder(memory: Memory) -> str:
+    return ", as with on_oom=[{'amp': True}, {'batch_size': 2}]" if memory.timeline.is_of_a_trial else ""
 
 
 def _against(memory: Memory) -> str:

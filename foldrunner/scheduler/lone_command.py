@@ -115,6 +115,7 @@ def _start(
         gpu_capacity=min(filter(None, (card.capacity for card in driver.cards)), default=None),
         ram_budget=memory,
         ram_capacity=available_bytes(),
+        is_of_a_trial=False,
     )
     environment = with_startup_hooks(os.environ)
     environment.pop(ATTEMPT_VARIABLE, None)

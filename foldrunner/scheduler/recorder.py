@@ -125,6 +125,7 @@ class Recorder:
                 by_own_step=own.by_own_step,
                 own_unit=own.own_unit,
                 since_step=own.since_step,
+                last_read_inside=process.last_read,
                 first_step_seconds=own.first_step_seconds or timeline.first_step_seconds,
                 findings=process.files.findings(),
             )

@@ -56,6 +56,9 @@ class Finding:
         holder    a variable that grows
         bounded   one that grows, and will drop old items once it is full
         figures   pyplot's list of open figures
+        cycle     an `itertools.cycle`
+        views     a variable whose tensors are small views of large ones
+        stray     tensors that no variable leads to
         graph     a variable whose autograd graph grows
         garbage   what a collection freed
         unheld    no variable grew
@@ -105,6 +108,8 @@ class Timeline:
     by_own_step: dict[str, Series] = field(default_factory=dict)
     own_unit: str | None = None  # "optimizer step" or "batch"
     since_step: dict[str, Series] = field(default_factory=dict)
+    last_read_inside: float | None = None  # in seconds
+    is_of_a_trial: bool = True  # and not of `foldrunner diagnose`
 
     def add_outside(self, seconds: float, figures: Mapping[str, int | None]) -> None:
         _add(self.by_seconds, round(seconds, 2), figures)

@@ -19,7 +19,7 @@ from typing import Any
 
 from foldrunner.store.timeline import MemoryKind
 from foldrunner.worker.leaks import names, origins
-from foldrunner.worker.leaks.buffers import buffer_of, is_tensor, own_size
+from foldrunner.worker.leaks.buffers import buffer_of, is_array, is_tensor, own_size
 from foldrunner.worker.leaks.names import Place, Variables
 
 # The training waits for a census, so each part of it is bounded.
@@ -40,7 +40,10 @@ class Holding:
     gpu: float = 0
     nodes: float = 0  # of autograd graphs
     passes: float = 0  # how often those graphs use one weight
+    viewed: float = 0  # the bytes that its tensors show, of the storages that they keep alive
+    stored: float = 0
     items: int = 0
+    is_a_cycle: bool = False  # an `itertools.cycle`
     most_items: int | None = None
     origin: tuple[int, str] = (0, "")  # the size of the largest part that is known to be new, and its line
 
@@ -52,6 +55,8 @@ class Holding:
         self.gpu += part.gpu * weight
         self.nodes += part.nodes * weight
         self.passes += part.passes * weight
+        self.viewed += part.viewed * weight
+        self.stored += part.stored * weight
         self.origin = max(self.origin, part.origin)
 
     def since(self, earlier: Holding) -> Holding:
@@ -77,6 +82,7 @@ class Walk:
 
     def __init__(self) -> None:
         self.is_complete = True
+        self.places: dict[int, Place] = {}  # of all that has a name, by id
         self._seen: dict[int, Any] = {id(sys.modules): None}
         for module in list(sys.modules.values()):
             namespace = names.attributes_of(module)
@@ -115,7 +121,8 @@ class Walk:
             if id(value) in self._seen or not (is_own_class or _is_data(value)):
                 continue
             self._seen[id(value)] = value
-            one = _Named(value, place, whole, Holding())
+            self.places[id(value)] = place
+            one = _Named(value, place, whole, Holding(is_a_cycle=type(value) is itertools.cycle))
             named.append(one)
             with contextlib.suppress(Exception):  # such as a sparse tensor
                 self._weigh_alone(value, one.holding)
@@ -197,10 +204,13 @@ class Walk:
         if buffer and buffer.address not in self._buffers:
             self._buffers[buffer.address] = buffer.owner
             size += buffer.size
+            holding.stored += buffer.size
             if buffer.memory == "GPU":
                 holding.gpu += buffer.size
             else:
                 holding.host += buffer.size
+        if buffer:
+            holding.viewed += value.nbytes if is_tensor(value) or is_array(value) else buffer.size
         if buffer and is_tensor(value) and value.grad_fn is not None:
             self._count_nodes(value.grad_fn, holding)
         if self._notes_origins and size > holding.origin[0] and (buffer or size >= _LARGE or type(value) is str):

@@ -6,9 +6,6 @@ There are too many to weigh them all. So one look notes their lengths, and the n
 from __future__ import annotations
 
 import contextlib
-import gc
-import itertools
-import operator
 import sys
 import types
 from collections import deque
@@ -17,6 +14,7 @@ from typing import Any
 
 from foldrunner.worker.leaks import names
 from foldrunner.worker.leaks.names import Place
+from foldrunner.worker.leaks.strays import instances_of
 
 _MOST_OBJECTS = 150_000
 _MOST_DEPTH = 6
@@ -28,11 +26,7 @@ _HOLD_NOTHING = frozenset({type(None), bool, int, float, str, bytes, tuple, froz
 
 def all_lists() -> list[list[Any]]:
     """Also that of a comprehension which has not finished, and which no frame shows."""
-    # One call that runs no bytecode, so that no other thread runs while all objects are held: a tuple that is being
-    # filled cannot grow while anything else refers to it.
-    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    lists = list(itertools.compress(objects, map(operator.is_, map(type, again), itertools.repeat(list))))
-    return [one for one in lists if len(one) >= _FEWEST_ITEMS]
+    return [one for one in instances_of(list) if type(one) is list and len(one) >= _FEWEST_ITEMS]
 
 
 def libraries_containers() -> Iterator[tuple[Place, Any]]:

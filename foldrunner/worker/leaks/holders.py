@@ -14,13 +14,16 @@ from types import FrameType
 from foldrunner.options.units import MIB
 from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.worker.leaks.buffers import plain_tensors
+from foldrunner.worker.leaks.census import Holding
 from foldrunner.worker.leaks.garbage import Garbage, collector_paused
-from foldrunner.worker.leaks.look import Holder, Look, Notes
+from foldrunner.worker.leaks.look import NO_PLACE, Holder, Look, Notes
 from foldrunner.worker.leaks.names import Place
 from foldrunner.worker.leaks.origins import Tracing
+from foldrunner.worker.leaks.strays import LivingTensors, place_of
 
 FREE_LOOKS = 10  # after these, each further one waits until there have been half as many readings again
 _MOST_TRACINGS = 3
+_MOST_SECONDS_TRACED = 3.0
 _FIGURES: dict[MemoryKind, str] = {"GPU": "allocated", "host": "ram"}
 _FIRST_RISE = 32 * MIB
 _RISES_BEFORE_THE_FIRST_LOOK = 3
@@ -125,7 +128,9 @@ class Inspector:
         return has_grown and self._readings >= self._readings_then + 2
 
     def stop_tracing(self, *, only_if_overdue: bool = False) -> None:
-        if self._tracing and (self._tracing.is_overdue or not only_if_overdue):
+        has_slow_steps = self._readings < self._readings_then + 3
+        most_seconds = _MOST_SECONDS_TRACED * (10 if has_slow_steps else 1)
+        if self._tracing and (self._tracing.seconds > most_seconds or not only_if_overdue):
             self._tracing.stop()
             self._tracing = None
 
@@ -153,6 +158,8 @@ class Inspector:
             holding = look.notes.census.get(holder.place)
             if holding and holding.origin[1]:
                 self._lines[holder.place] = holding.origin[1]
+            elif holding is None and (line := LivingTensors(holder.memory).line_of_most()):
+                self._lines[holder.place] = line
         self.stop_tracing()
 
     def _compare(self, growing: MemoryKind, frames: Sequence[FrameType], collect: Callable[[], Garbage]) -> None:
@@ -176,26 +183,42 @@ class Inspector:
                 if not self._is_explained(growing):
                     notes, has_seen_everything = look.notes, look.has_seen_everything
                     del look  # it holds on to garbage
-                    self._notes = notes
-                    self._figures_then = figures | self._explain_the_rest(growing, collect(), has_seen_everything)
+                    garbage = collect()
+                    if not self._is_garbage(growing, garbage):
+                        self._explain_the_rest(growing, notes, has_seen_everything)
+                    self._notes, self._figures_then = notes, {**figures, **garbage.figures}
                     return
                 self._rise_needed[growing] *= 2
         self._notes, self._figures_then = look.notes, figures
 
-    def _explain_the_rest(self, growing: MemoryKind, garbage: Garbage, has_seen_everything: bool) -> dict[str, int]:
-        """Gives the figures after the collection."""
-        if garbage.freed[growing] >= max(self._grown(growing), _FIRST_RISE) / 2:
-            self._holders = []
-            self._garbage.append(self._as_finding(garbage, growing))
-            self._floors[growing].begin_at(garbage.figures.get(_FIGURES[growing], self._floors[growing].level))
-            return garbage.figures
-        if has_seen_everything:
+    def _is_garbage(self, growing: MemoryKind, garbage: Garbage) -> bool:
+        if garbage.freed[growing] < max(self._grown(growing), _FIRST_RISE) / 2:
+            return False
+        self._holders = []
+        self._garbage.append(self._as_finding(garbage, growing))
+        self._floors[growing].begin_at(garbage.figures.get(_FIGURES[growing], self._floors[growing].level))
+        return True
+
+    def _explain_the_rest(self, growing: MemoryKind, notes: Notes, has_seen_everything: bool) -> None:
+        """By the tensors that are alive, wherever they are. Failing that, Python holds none of it."""
+        tensors, grown = LivingTensors(growing), self._grown(growing)
+        earlier = self._notes.stock if self._notes else None
+        notes.stock = tensors.stock
+        if any(holder.memory == growing for holder in self._holders):  # the rest is the heap's waste around it
             self._rise_needed[growing] *= 2
-        if not any(holder.memory == growing for holder in self._holders):
-            kind = "native" if has_seen_everything else "unheld"
-            text = "No Python object grew with it." if has_seen_everything else "None of your variables grew with it."
-            self._others.append(Finding(kind, text, self._step, self._grown(growing), growing))
-        return garbage.figures
+            return
+        if earlier is not None:
+            self._rise_needed[growing] *= 2
+            added = sum(tensors.stock.values()) - sum(earlier.values())
+            if added >= grown / 2:
+                place = place_of(tensors.typical_new_one(earlier), {}) or NO_PLACE
+                holding = Holding(host=added, gpu=added)
+                self._holders.append(Holder(place, growing, min(added, grown), holding))
+                return
+        if has_seen_everything and earlier is not None:
+            self._others.append(Finding("native", "No Python object grew with it.", self._step, grown, growing))
+        else:
+            self._others.append(Finding("unheld", "None of your variables grew with it.", self._step, grown, growing))
 
     def after_failure(self, frames: Sequence[FrameType], figures: Mapping[str, int]) -> None:
         """The task has raised an out-of-memory error, whose traceback keeps these frames alive."""

@@ -13,7 +13,7 @@ from typing import Any
 from foldrunner.options.checks import is_instance
 from foldrunner.options.units import MIB, format_size, plural
 from foldrunner.store.timeline import Finding, MemoryKind
-from foldrunner.worker.leaks import hidden, names, origins
+from foldrunner.worker.leaks import hidden, names, origins, strays
 from foldrunner.worker.leaks.census import Census, Holding, Walk
 from foldrunner.worker.leaks.names import Place
 
@@ -22,6 +22,8 @@ _MOST_HIDDEN = 30
 _FEWEST_PASSES = 2  # a graph that is merely deep uses each weight once
 _MOST_OF_IT = 0.6
 _LARGE = 32 * MIB
+_WORTH_A_NAME = 4 * MIB
+NO_PLACE = Place(None, "", ())
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Notes:
     census: Census
     lengths: dict[int, int] = field(default_factory=dict)  # of containers that no variable leads to, by id
     knows_libraries: bool = False
+    stock: strays.Stock | None = None  # taken only when nothing else has explained the growth
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,9 @@ class Holder:
         text = f"It is held by {self.place}"
         if self.others:
             text += f", and {self.others} more like it"
-        if self.is_graph:
+        if self.place == NO_PLACE:
+            kind, text = "stray", f"It is in {self.place}, by then {_contents(holding, self.memory, most)}."
+        elif self.is_graph:
             kind = "graph"
             what = "tensors that are still attached to their graphs"
             if not holding.items:
@@ -57,12 +62,16 @@ class Holder:
             text += f": {what}, by then {plural(round(holding.nodes), 'operation')} long."
         else:
             text += f", which had reached {_contents(holding, self.memory, most)}"
+            if holding.is_a_cycle:
+                kind = "cycle"
+            if holding.viewed < holding.stored / 4:
+                kind = "views"
             if holding.most_items and holding.items < holding.most_items:
                 kind = "bounded"
                 text += f" of at most {holding.most_items:,}"
             text += "."
         if self.line:
-            text += f" What it keeps comes from {self.line}."
+            text += f" What is kept is made at {self.line}."
         if "".join(self.place.path).startswith("matplotlib._pylab_helpers"):
             kind = "figures"
         return Finding(kind, text, step, self.size, self.memory)
@@ -93,7 +102,8 @@ class Look:
         assert self._earlier is not None
         before = self._earlier.lengths
         # A list that is being filled may have empty slots, which only the collector's view of it skips.
-        containers = {id(one): (self._unnamed_place(), gc.get_referents(one)) for one in self._lists}
+        unnamed = self._unnamed_place()
+        containers = {id(one): (unnamed, gc.get_referents(one)) for one in self._lists}
         for place, value in hidden.libraries_containers():
             self.notes.lengths[id(value)] = names.length_of(value)
             containers[id(value)] = (place, value)
@@ -104,14 +114,25 @@ class Look:
             length = names.length_of(value)
             added = length - before.get(key, 0 if self._earlier.knows_libraries else length)
             if added > 0 and key not in seen:
-                grown.append((not place.path, -added / length, place, value))
-        for _, share, place, value in sorted(grown, key=lambda one: one[:2])[:_MOST_HIDDEN]:
+                grown.append((not place.path, -added / length, place, value, key))
+        heaviest = None  # of the lists without a name
+        for _, share, place, value, key in sorted(grown, key=lambda one: one[:2])[:_MOST_HIDDEN]:
             holding = self._walk.measure([(place, value)]).get(place)
             known = self.notes.census.get(place)
             if holding and (known is None or _weight(holding) > _weight(known)):
                 change = Holding(items=round(-share * holding.items))
                 change.add(holding, -share)
                 self.notes.census[place], self._changes[place] = holding, change
+                if place == unnamed and _weight(holding) >= _WORTH_A_NAME:
+                    heaviest = key
+        if heaviest:
+            self._name(unnamed, next(one for one in self._lists if id(one) == heaviest))
+
+    def _name(self, unnamed: Place, value: Any) -> None:
+        if place := strays.place_of(value, self._walk.places):
+            holding, change = self.notes.census.pop(unnamed), self._changes.pop(unnamed)
+            place = place._replace(path=("".join(place.path),))  # it stands alone, as a variable does
+            self.notes.census[place], self._changes[place] = holding, change
 
     def _unnamed_place(self) -> Place:
         for frame in reversed(self._frames):

@@ -24,6 +24,7 @@ _MOST_NAMES = 200  # a larger mapping is data, not a namespace
 _MOST_INDICES = 16
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, deque, set, frozenset)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_OF_EVERY_CLASS = ("__module__", "__dict__", "__weakref__", "__doc__", "__annotations__")
 CACHED_FUNCTION: Any = type(functools.lru_cache(len))
 
 
@@ -34,6 +35,8 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         name, file = "".join(self.path), short_path(self.file)
+        if not self.path and not self.function:
+            return "tensors that no variable leads to"
         if not self.path:
             return f"a list that has no name yet, in {self.function}() at {file}"
         if not self.file:
@@ -169,7 +172,7 @@ def named_parts(value: Any) -> list[tuple[str, Any]]:
     """Each with what a user would type after the object's name. The items of a large container have no names."""
     kind = type(value)
     if issubclass(kind, type):
-        return [(f".{name}", part) for name, part in list(vars(value).items()) if not name.startswith("__")]
+        return [(f".{name}", part) for name, part in list(vars(value).items()) if name not in _OF_EVERY_CLASS]
     if kind is types.MethodType:
         return [(".__self__", value.__self__)]
     if kind is functools.partial:

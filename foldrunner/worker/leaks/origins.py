@@ -6,7 +6,9 @@ slows Python code down, so it runs only for a moment, once a holder is known.
 
 from __future__ import annotations
 
+import ctypes
 import dis
+import sys
 import time
 import tracemalloc
 from collections.abc import Sequence
@@ -16,7 +18,7 @@ from typing import Any
 from foldrunner.worker.leaks.names import Place, is_users, short_path
 
 _MOST_FRAMES = 48  # enough to get from inside a library back to the user's line
-_MOST_SECONDS = 3.0
+_HAS_MANAGED_DICT = 1 << 4
 
 
 def are_noted() -> bool:
@@ -24,24 +26,34 @@ def are_noted() -> bool:
 
 
 def line_that_made(value: Any) -> str | None:
-    for frame in reversed(tracemalloc.get_object_traceback(value) or ()):
-        if is_users(frame.filename) and not frame.filename.startswith("<"):
-            return f"{short_path(frame.filename)}:{frame.lineno}"
+    for file, line in _frames_that_made(value):
+        if is_users(file) and not file.startswith("<"):
+            return f"{short_path(file)}:{line}"
     return None
+
+
+def _frames_that_made(value: Any) -> Sequence[tuple[str, int]]:
+    """From the innermost out."""
+    if sys.version_info[:2] == (3, 11) and type(value).__flags__ & _HAS_MANAGED_DICT:
+        # Such an object, a tensor among them, begins four words before its id. Python 3.11 looks for it at two.
+        look_up = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
+        traceback_at = look_up(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))
+        return traceback_at(0, id(value) - 4 * ctypes.sizeof(ctypes.c_void_p)) or ()
+    return [(frame.filename, frame.lineno) for frame in reversed(tracemalloc.get_object_traceback(value) or ())]
 
 
 class Tracing:
     """From now until `stop`. If the task traces by itself, that is used, and left as it is."""
 
     def __init__(self) -> None:
-        self._ends = time.monotonic() + _MOST_SECONDS
+        self._began = time.monotonic()
         self._is_ours = not tracemalloc.is_tracing()
         if self._is_ours:
             tracemalloc.start(_MOST_FRAMES)
 
     @property
-    def is_overdue(self) -> bool:
-        return time.monotonic() > self._ends
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
 
     def stop(self) -> None:
         if self._is_ours:
