@@ -62,18 +62,28 @@ class Checkpoints:
     def load(self, data: Roots) -> Any:
         self._update(resumable=True)
         self._random.find_generators(data)
-        try:
-            with open(self._path, "rb") as file:
-                is_torch = file.read(2) == _ZIP_MAGIC
-                file.seek(0)
-                saved = self._load_torch(file) if is_torch else pickle.load(file)
-        except FileNotFoundError:
+        saved = self._read()
+        if saved is None:
             return None
         self._update(loaded=True)
         self._loaded = self._loaded or (saved["step"], _fingerprint(saved["state"]))
         self._saves = saved.get("save", 0)
         self._random.restore(self._generators_of_own_rank() or saved)
         return saved["state"]
+
+    def peek(self) -> Any:
+        """What `load` would give. No generator is restored."""
+        saved = self._read()
+        return None if saved is None else saved["state"]
+
+    def _read(self) -> Any:
+        try:
+            with open(self._path, "rb") as file:
+                is_torch = file.read(2) == _ZIP_MAGIC
+                file.seek(0)
+                return self._load_torch(file) if is_torch else pickle.load(file)
+        except FileNotFoundError:
+            return None
 
     def _generators_of_own_rank(self) -> dict[str, Any] | None:
         """`None` for the first rank, and for one that does not call `save_checkpoint()`."""

@@ -39,7 +39,7 @@ def libraries_containers() -> Iterator[tuple[Place, Any]]:
         seen.add(id(value))
         with contextlib.suppress(Exception):
             if names.length_of(value) >= _FEWEST_ITEMS:
-                yield Place(None, "", path), value
+                yield Place(None, "", ("".join(path),)), value  # it stands alone, as a variable does
             if len(path) < _MOST_DEPTH:
                 for step, part in names.named_parts(value):
                     if type(part) not in _HOLD_NOTHING and not issubclass(type(part), type):
