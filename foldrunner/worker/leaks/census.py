@@ -26,6 +26,7 @@ from foldrunner.worker.leaks.names import Place, Variables
 _MOST_NAMED = 60_000
 _MOST_OBJECTS = 400_000
 _MOST_PER_NAME = 30_000
+_MOST_FOR_A_LINE = 8_000
 _MOST_NODES = 200_000
 _MOST_DEPTH = 16
 _RUNS, _RUN_LENGTH = 8, 128  # of a large container's items, which stand for the rest
@@ -43,7 +44,7 @@ class Holding:
     viewed: float = 0  # the bytes that its tensors show, of the storages that they keep alive
     stored: float = 0
     items: int = 0
-    is_a_cycle: bool = False  # an `itertools.cycle`
+    identity: tuple[type, int] = (object, 0)  # the type and id of what has this name
     most_items: int | None = None
     origin: tuple[int, str] = (0, "")  # the size of the largest part that is known to be new, and its line
 
@@ -91,10 +92,16 @@ class Walk:
         self._nodes: set[Any] = set()
         self._uses: Counter[Any] = Counter()  # of each weight's node
         self._most_uses = 0
-        self._notes_origins = origins.are_noted()
+        self._notes_origins = False
 
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
+
+    def line_that_fills(self, value: Any) -> str | None:
+        """Where the largest of its newest parts was made. It is brief, as our own code is slow while it is traced."""
+        holding, self._notes_origins = Holding(), True
+        self._weigh([value], holding, len(self._seen) + _MOST_FOR_A_LINE)
+        return holding.origin[1] or None
 
     def measure(self, variables: Variables) -> Census:
         named = self._name_parts(variables)
@@ -122,7 +129,7 @@ class Walk:
                 continue
             self._seen[id(value)] = value
             self.places[id(value)] = place
-            one = _Named(value, place, whole, Holding(is_a_cycle=type(value) is itertools.cycle))
+            one = _Named(value, place, whole, Holding(identity=(type(value), id(value))))
             named.append(one)
             with contextlib.suppress(Exception):  # such as a sparse tensor
                 self._weigh_alone(value, one.holding)
@@ -163,7 +170,7 @@ class Walk:
         if type(value) is types.FunctionType:  # not its globals
             return [value.__closure__, value.__defaults__, value.__kwdefaults__, names.attributes_of(value)]
         base, length = names.container_type(value), names.length_of(value)
-        if base and length > _RUNS * _RUN_LENGTH:
+        if length > (2 * _RUNS if type(value) is list else _RUNS * _RUN_LENGTH) and base:
             self._weigh_sample(_runs_of(value, base, length), length, holding, stop_at)
             return []
         parts = gc.get_referents(value)
@@ -211,7 +218,7 @@ class Walk:
                 holding.host += buffer.size
         if buffer:
             holding.viewed += value.nbytes if is_tensor(value) or is_array(value) else buffer.size
-        if buffer and is_tensor(value) and value.grad_fn is not None:
+        if buffer and is_tensor(value) and not self._notes_origins and value.grad_fn is not None:
             self._count_nodes(value.grad_fn, holding)
         if self._notes_origins and size > holding.origin[0] and (buffer or size >= _LARGE or type(value) is str):
             line = origins.line_that_made(value)

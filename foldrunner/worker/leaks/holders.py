@@ -16,14 +16,15 @@ from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.worker.leaks.buffers import plain_tensors
 from foldrunner.worker.leaks.census import Holding
 from foldrunner.worker.leaks.garbage import Garbage, collector_paused
-from foldrunner.worker.leaks.look import NO_PLACE, Holder, Look, Notes
+from foldrunner.worker.leaks.look import NO_PLACE, Holder, Look, Notes, traced_line
 from foldrunner.worker.leaks.names import Place
 from foldrunner.worker.leaks.origins import Tracing
 from foldrunner.worker.leaks.strays import LivingTensors, place_of
 
 FREE_LOOKS = 10  # after these, each further one waits until there have been half as many readings again
-_MOST_TRACINGS = 3
-_MOST_SECONDS_TRACED = 3.0
+# Each tracing's depth in frames, and its most seconds. Depth gets from inside a library back to the user's line, and is
+# what costs time. So the shallow one comes first, and may wait for slow steps.
+_TRACINGS = ((4, 10.0), (16, 2.0), (48, 2.0))
 _FIGURES: dict[MemoryKind, str] = {"GPU": "allocated", "host": "ram"}
 _FIRST_RISE = 32 * MIB
 _RISES_BEFORE_THE_FIRST_LOOK = 3
@@ -73,6 +74,7 @@ class Inspector:
         self.looks = 0
         self._readings = self._readings_then = 0
         self._figures: Mapping[str, int] = {}
+        self._figures_at_last_look: Mapping[str, int] = {}
         self._step = 0.0
         self._tracing: Tracing | None = None
         self._tracings = 0
@@ -124,20 +126,19 @@ class Inspector:
     def _has_traced_enough(self) -> bool:
         if self._tracing is None:
             return False
-        has_grown = any(self._grown(holder.memory) >= _FIRST_RISE / 8 for holder in self._holders)
-        return has_grown and self._readings >= self._readings_then + 2
+        figures = [_FIGURES[holder.memory] for holder in self._holders]
+        rises = [self._figures.get(name, 0) - self._figures_at_last_look.get(name, 0) for name in figures]
+        return max(rises, default=0) >= _FIRST_RISE / 8 and self._readings >= self._readings_then + 2
 
     def stop_tracing(self, *, only_if_overdue: bool = False) -> None:
-        has_slow_steps = self._readings < self._readings_then + 3
-        most_seconds = _MOST_SECONDS_TRACED * (10 if has_slow_steps else 1)
-        if self._tracing and (self._tracing.seconds > most_seconds or not only_if_overdue):
+        if self._tracing and (self._tracing.is_overdue or not only_if_overdue):
             self._tracing.stop()
             self._tracing = None
 
     def look(self, frames: Sequence[FrameType]) -> None:
         """Once `wants_a_look` has said so. `frames` are the training's, from the outermost in."""
         self.looks += 1
-        self._readings_then = self._readings
+        self._readings_then, self._figures_at_last_look = self._readings, self._figures
         # A look is never worth the training.
         with contextlib.suppress(Exception), collector_paused() as collect, plain_tensors():
             if self._tracing:
@@ -146,19 +147,13 @@ class Inspector:
                 self._compare(self._growing, frames, collect)
         self.stop_tracing()
         lacks_a_line = any(not holder.line and holder.place not in self._lines for holder in self._holders)
-        if self._growing and lacks_a_line and self._tracings < _MOST_TRACINGS:
+        if lacks_a_line and self._tracings < len(_TRACINGS):
+            self._tracing = Tracing(*_TRACINGS[self._tracings])
             self._tracings += 1
-            self._tracing = Tracing()
 
     def _find_lines(self, frames: Sequence[FrameType]) -> None:
-        look = Look(frames, self._notes)
-        if any(holder.place not in look.notes.census for holder in self._holders):
-            look.include_hidden()
         for holder in self._holders:
-            holding = look.notes.census.get(holder.place)
-            if holding and holding.origin[1]:
-                self._lines[holder.place] = holding.origin[1]
-            elif holding is None and (line := LivingTensors(holder.memory).line_of_most()):
+            if line := traced_line(holder, frames):
                 self._lines[holder.place] = line
         self.stop_tracing()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -62,7 +63,7 @@ class Holder:
             text += f": {what}, by then {plural(round(holding.nodes), 'operation')} long."
         else:
             text += f", which had reached {_contents(holding, self.memory, most)}"
-            if holding.is_a_cycle:
+            if holding.identity[0] is itertools.cycle:
                 kind = "cycle"
             if holding.viewed < holding.stored / 4:
                 kind = "views"
@@ -122,6 +123,7 @@ class Look:
             if holding and (known is None or _weight(holding) > _weight(known)):
                 change = Holding(items=round(-share * holding.items))
                 change.add(holding, -share)
+                holding.identity = (type(value), key)
                 self.notes.census[place], self._changes[place] = holding, change
                 if place == unnamed and _weight(holding) >= _WORTH_A_NAME:
                     heaviest = key
@@ -167,7 +169,7 @@ class Look:
 
     def _holder(self, place: Place, kind: MemoryKind, size: int, others: int, *, is_graph: bool = False) -> Holder:
         holding = self.notes.census[place]
-        line = holding.origin[1] or (origins.line_that_adds_to(place, self._frames) if is_graph else None)
+        line = origins.line_that_adds_to(place, self._frames) if is_graph else None
         return Holder(place, kind, size, holding, is_graph, others, line)
 
     def _innermost(self, amounts: Mapping[Place, int], least: float) -> list[tuple[Place, Place, int]]:
@@ -226,6 +228,27 @@ class Look:
                     line = f"{names.short_path(caller.f_code.co_filename)}:{caller.f_lineno}"
                     return f"It was still loading data into the {type(value).__name__} that {line} makes."
         return None
+
+
+def traced_line(holder: Holder, frames: Sequence[FrameType]) -> str | None:
+    """Where it gets what it has kept since the tracing began."""
+    for value in _find_again(holder, frames):
+        if line := Walk().line_that_fills(value):
+            return line
+    return strays.LivingTensors(holder.memory).line_of_most() if holder.holding.identity[0] is object else None
+
+
+def _find_again(holder: Holder, frames: Sequence[FrameType]) -> list[Any]:
+    """By its name, which may stand for another object by now; else by its id. No look keeps a reference."""
+    place, (kind, identity) = holder.place, holder.holding.identity
+    variable = place._replace(path=place.path[:1])
+    everywhere = [*frames, *_frames_of_other_threads(frames)]
+    values = [value for named, value in names.variables_of(everywhere) if named == variable]
+    for step in place.path[1:]:
+        values = [part for value in values for name, part in names.named_parts(value) if name == step]
+    if values or kind is object:
+        return values
+    return [value for value in strays.instances_of(kind) if id(value) == identity]
 
 
 def _frames_of_other_threads(known: Sequence[FrameType]) -> list[FrameType]:

@@ -17,12 +17,7 @@ from typing import Any
 
 from foldrunner.worker.leaks.names import Place, is_users, short_path
 
-_MOST_FRAMES = 48  # enough to get from inside a library back to the user's line
 _HAS_MANAGED_DICT = 1 << 4
-
-
-def are_noted() -> bool:
-    return tracemalloc.is_tracing()
 
 
 def line_that_made(value: Any) -> str | None:
@@ -45,15 +40,15 @@ def _frames_that_made(value: Any) -> Sequence[tuple[str, int]]:
 class Tracing:
     """From now until `stop`. If the task traces by itself, that is used, and left as it is."""
 
-    def __init__(self) -> None:
-        self._began = time.monotonic()
+    def __init__(self, depth: int, most_seconds: float) -> None:
+        self._ends = time.monotonic() + most_seconds
         self._is_ours = not tracemalloc.is_tracing()
         if self._is_ours:
-            tracemalloc.start(_MOST_FRAMES)
+            tracemalloc.start(depth)
 
     @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._began
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self._ends
 
     def stop(self) -> None:
         if self._is_ours:

@@ -1,7 +1,7 @@
 """Reads a process's memory from inside, at its steps and between them, and has it looked into when it grows.
 
 Steps are those of an optimizer; until one has stepped, a loader's batches and calls of `report()`. Whenever none comes,
-as in a validation or a loop of plain calls, a thread reads by the clock instead. It leaves out the time of imports.
+as in a validation or a loop of plain calls, a thread reads by the clock instead. It leaves out imports and compiling.
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _TICK_SECONDS = 0.05
 _SECONDS_BETWEEN_READINGS = 0.025  # of quick steps, which would else pay for one each
 _STEPS_ALWAYS_READ = 32
+_COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
 
 
 class Watcher:
@@ -137,7 +138,7 @@ class Watcher:
         if self._has_stepped or self._has_stopped:
             self._has_stepped = False
             return
-        if _is_importing(_main_frame()) or not _is_heard():
+        if _is_starting_up(_main_frame()) or not _is_heard():
             return
         figures = self.read()
         self._has_ticked = True
@@ -191,10 +192,10 @@ def _main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def _is_importing(frame: FrameType | None) -> bool:
-    """A library, that is. A module of the user's may well train as it is imported."""
+def _is_starting_up(frame: FrameType | None) -> bool:
+    """Importing a library, or compiling. A module of the user's may well train as it is imported."""
     while frame is not None and not is_users(frame.f_code.co_filename):
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
+        if frame.f_code.co_filename.startswith("<frozen importlib") or frame.f_code.co_filename.endswith(_COMPILERS):
             return True
         frame = frame.f_back
     return False
