@@ -1,9 +1,14 @@
 """The Inspector, fed made-up figures. Arrays are left untouched, so that they take no real memory."""
 
+import functools
 import gc
+import itertools
+import json
 import random
+import re
 import subprocess
 import sys
+import traceback
 import weakref
 from collections import deque
 
@@ -12,9 +17,15 @@ import pytest
 from support.inside import MIB
 
 from foldrunner.worker.leaks import holders
-from foldrunner.worker.leaks.holders import MOST_LOOKS, Inspector
+from foldrunner.worker.leaks.holders import Inspector
+from foldrunner.worker.leaks.names import outermost_first
 
 HISTORY = []
+
+
+@pytest.fixture(autouse=True)
+def _no_real_figures(monkeypatch):
+    monkeypatch.setattr("foldrunner.worker.leaks.garbage.own_bytes", lambda: None)
 
 
 def block():
@@ -22,11 +33,13 @@ def block():
 
 
 def watch(take_step, steps=40, size=lambda step: 4 * step):
-    inspector, findings = Inspector(), []
+    inspector = Inspector()
     for step in range(steps):
         take_step(step)
-        findings += inspector.observe(step, {"ram": int((500 + size(step)) * MIB)})
-    return inspector, findings
+        if inspector.wants_a_look(step, {"ram": int((500 + size(step)) * MIB)}):
+            inspector.look(outermost_first(sys._getframe(1)))
+    inspector.stop_tracing()
+    return inspector, [finding for finding in inspector.findings if finding.kind != "largest"]
 
 
 class Meter:
@@ -70,8 +83,7 @@ def test_a_global():
     assert f"the global `HISTORY` in {__file__}" in findings[0].text
 
 
-def test_cycles_are_found_twice_and_then_left_alone(monkeypatch):
-    monkeypatch.setattr("foldrunner.worker.leaks.garbage.own_bytes", lambda: None)
+def test_cycles_are_found_twice_and_then_left_alone():
     old = []
 
     def rebuild(step):
@@ -112,10 +124,12 @@ def test_a_healthy_trial_is_not_looked_into(size):
     assert watch(lambda step: None, 5000, size)[0].looks == 0
 
 
-def test_looks_are_bounded_and_never_raise(monkeypatch):
-    monkeypatch.setattr(holders, "take_census", lambda frames: 1 / 0)
+def test_looks_grow_rare_and_never_raise(monkeypatch):
+    monkeypatch.setattr(holders, "Look", lambda frames, notes: 1 / 0)
     inspector, findings = watch(lambda step: None, 5000)
-    assert (inspector.looks, findings, inspector.after_failure(MemoryError())) == (MOST_LOOKS, [], [])
+    inspector.after_failure([], {})
+    assert holders.FREE_LOOKS <= inspector.looks < 2.5 * holders.FREE_LOOKS
+    assert findings == inspector.findings == []
 
 
 def test_a_look_runs_none_of_the_tasks_code_and_keeps_nothing_alive():
@@ -128,20 +142,21 @@ def test_a_look_runs_none_of_the_tasks_code_and_keeps_nothing_alive():
         def __iter__(self):
             calls.append("iter")
 
-    lazy, batch, inspector = Lazy([1]), block(), Inspector()
+    lazy, batch = Lazy([1]), block()
     dropped, state = weakref.ref(batch), random.getstate()
-    for step in range(15):
-        inspector.observe(step, {"ram": 4 * step * MIB})
-    del batch
-    assert (inspector.looks, calls, dropped(), random.getstate(), type(lazy)) == (1, [], None, state, Lazy)
+    gc.disable()  # so that a cycle of ours would show
+    try:
+        inspector, _ = watch(lambda step: None, 40)
+        del batch
+        assert (inspector.looks > 2, calls, dropped(), random.getstate(), type(lazy)) == (True, [], None, state, Lazy)
+    finally:
+        gc.enable()
 
 
 def test_a_dict_from_locals_is_left_as_it_was():
-    inspector = Inspector()
     config = locals()
     before = set(config)
-    for step in range(15):
-        inspector.observe(step, {"ram": 4 * step * MIB})
+    inspector, _ = watch(lambda step: None, 15)
     assert (inspector.looks, set(config)) == (1, before)
 
 
@@ -152,12 +167,94 @@ def test_the_largest_variable_is_named_after_a_failure():
 
     with pytest.raises(MemoryError) as caught:
         load()
-    (largest,) = [finding for finding in Inspector().after_failure(caught.value) if finding.kind == "largest"]
+    inspector = Inspector()
+    inspector.after_failure([frame for frame, _ in traceback.walk_tb(caught.tb)], {})
+    (largest,) = [finding for finding in inspector.findings if finding.kind == "largest"]
     assert "`volumes` in load()" in largest.text
     assert "80 MiB in 20 items" in largest.text
 
 
+def keeper_in_a_closure():
+    seen = []
+    return lambda step: seen.append(block())
+
+
+def keeper_by_lru_cache():
+    return functools.cache(lambda step: block())
+
+
+def keeper_by_cycle():
+    batches = itertools.cycle(block() for _ in itertools.count())
+    return lambda step: next(batches)
+
+
+def keeper_of_exceptions():
+    errors = []
+
+    def fail(batch):
+        raise ValueError
+
+    def keep(step):
+        try:
+            fail(block())
+        except ValueError as error:
+            errors.append(error)
+
+    return keep
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "kind"),
+    [
+        (keeper_in_a_closure, "`seen` in keeper_in_a_closure()", "holder"),
+        (keeper_by_lru_cache, "`keep` in test_holders_that", "holder"),
+        (keeper_by_cycle, "`batches` in keeper_by_cycle()", "cycle"),
+        (keeper_of_exceptions, "`errors` in keeper_of_exceptions()", "holder"),
+    ],
+)
+def test_holders_that_are_no_plain_variable_are_named_with_the_line(make, name, kind):
+    keep = make()
+    _, (finding,) = watch(keep)
+    assert (finding.kind, name in finding.text) == (kind, True), finding.text
+    assert f"made at {__file__}:{block.__code__.co_firstlineno + 1}." in finding.text
+
+
+def test_a_storage_counts_once_and_no_holder_gets_more_than_the_growth():
+    rows = []
+    _, (finding,) = watch(lambda step: rows.extend(block().reshape(64, -1)))
+    size, items = re.search(r"reached (\d+) MiB in ([\d,]+) items", finding.text).groups()
+    assert int(size) == pytest.approx(4 * int(items.replace(",", "")) / 64, rel=0.1)
+    _, (finding,) = watch(lambda step: rows.extend([block()] * 3 + [block() for _ in range(9)]), 30)
+    assert finding.size <= 4 * 30 * MIB
+
+
+def test_small_views_of_large_arrays_get_their_own_cure():
+    tokens = []
+    _, (finding,) = watch(lambda step: tokens.append(block()[:8]))
+    assert finding.kind == "views"
+
+
+def test_a_global_of_a_library(monkeypatch):
+    monkeypatch.setattr(json, "registry", {"open": []}, raising=False)
+    _, findings = watch(lambda step: json.registry["open"].append(block()))
+    assert "`json.registry['open']`, a global of that library" in findings[0].text
+
+
+@pytest.mark.torch
+def test_tensors_beyond_every_walk_are_traced_back_to_a_name(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(json, "remember", (lambda store: lambda: store)({}), raising=False)  # not searched forwards
+    _, findings = watch(lambda step: json.remember().update({step: torch.empty(MIB)}), 60)
+    assert "`json.remember`, a global of that library" in findings[0].text
+
+
+def test_growth_that_python_does_not_hold_is_called_native():
+    _, findings = watch(lambda step: None, 80)
+    assert [finding.kind for finding in findings] == ["native"]
+
+
 def test_neither_side_imports_torch_or_numpy():
-    code = "import sys, foldrunner.worker.leaks.holders, foldrunner.diagnosis.verdict as v; print(*sys.modules)"
+    code = "import sys, foldrunner.worker.leaks.watcher, foldrunner.diagnosis.verdict as v; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy"} & set(loaded)

@@ -1,0 +1,68 @@
+"""What watching costs a healthy loop with steps of about 5 ms, with `report()` at every step and without.
+
+Short blocks of steps take turns in one trial, with the hooks and with torch's own functions put back, so that both see
+the same load. The figure is the median ratio of their CPU times, plus the share of the watcher's thread.
+"""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import tempfile
+import time
+
+from foldrunner import Trial, run_folds
+
+_STEP_SECONDS = 0.005
+_STEPS_PER_BLOCK = 10
+_ROUNDS = 150
+
+
+def time_watching(trial: Trial) -> dict[str, float]:
+    import torch
+    from torch.optim import optimizer
+
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
+    adam = torch.optim.Adam(model.parameters())
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    tables = (optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks)
+    hooks, watched_next, steps = [dict(table) for table in tables], iterator.__next__, itertools.count()
+
+    def block(way: str) -> float:
+        iterator.__next__ = watched_next.__wrapped__ if way == "alone" else watched_next
+        for table, ours in zip(tables, hooks, strict=True):
+            table.clear()
+            if way != "alone":
+                table.update(ours)
+        began = time.thread_time()
+        for features in itertools.islice(batches, _STEPS_PER_BLOCK):
+            loss = model(features).square().mean()
+            adam.zero_grad()
+            loss.backward()
+            adam.step()
+            if way == "with report":
+                trial.report(next(steps), loss=loss)
+        return time.thread_time() - began
+
+    rows = 512
+    for _ in range(8):  # also the warm-up
+        batches = iter(torch.utils.data.DataLoader([torch.rand(rows, 256)] * 100_000, batch_size=None))
+        rows = round(rows * _STEP_SECONDS * _STEPS_PER_BLOCK / block("without report"))
+
+    times: dict[str, list[float]] = {"alone": [], "without report": [], "with report": []}
+    own, whole = time.thread_time(), time.process_time()
+    for ways in itertools.islice(itertools.cycle(itertools.permutations(times)), _ROUNDS):
+        for way in ways:
+            times[way].append(block(way))
+    of_the_thread = (time.process_time() - whole) / (time.thread_time() - own) - 1
+    figures = {"ms a step": statistics.median(times["alone"]) / _STEPS_PER_BLOCK * 1e3}
+    for way in ("without report", "with report"):
+        ratios = [watched / alone for watched, alone in zip(times[way], times["alone"], strict=True)]
+        figures[f"% {way}"] = 100 * (statistics.median(ratios) - 1 + of_the_thread)
+    return figures | {"% of which the thread": 100 * of_the_thread}
+
+
+def show_overhead() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        run = run_folds(time_watching, gpus=0, cpus=1, progress=False, out=f"{folder}/run")
+        print(run.trials().filter(regex="metrics").round(2).to_string(index=False))
