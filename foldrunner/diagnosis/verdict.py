@@ -23,6 +23,7 @@ _ROOM_USED_TO_WARN = 0.6
 _ROOM_USED_TO_BLAME = 0.25
 _NEARLY_FULL = 0.85
 _ENOUGH_SECONDS = 2.0  # of a process that takes no steps
+_LONGEST_ALLOCATION_SECONDS = 8.0
 _UNHELD_RISE = 128 * MIB  # native caches and the heap take less than this as they warm up
 # A program that is not Python does not say when it has started up, so nothing shorter than this is judged of it.
 _START_UP_SECONDS = {"host": 30.0, "GPU": 4.0}
@@ -63,7 +64,7 @@ def _can_be_judged(memory: Memory, steps: int) -> bool:
 def _why_it_ran_out(memory: Memory, steps: int) -> Diagnosis:
     if not memory.is_read and not 0 < steps < FEWEST_READINGS:
         return Diagnosis("unknown", wording.never_read(memory))
-    if memory.findings("loading", when="stretch") and steps < FEWEST_READINGS:
+    if memory.findings("loading", "pass", when="stretch") and steps < FEWEST_READINGS:
         return Diagnosis("too_big", wording.too_big(memory, steps))
     gauge, growth = _growth(memory, ran_out=True)
     if gauge and growth:
@@ -81,17 +82,24 @@ def _why_it_ran_out(memory: Memory, steps: int) -> Diagnosis:
     if diagnosis := _cache(memory, ran_out=True):
         return diagnosis
     if steps < FEWEST_READINGS and not _had_settled(memory, steps):
-        return Diagnosis("too_big", wording.too_big(memory, steps))
+        return _unexplained_climb(memory) or Diagnosis("too_big", wording.too_big(memory, steps))
     if not memory.gauges:
         return Diagnosis("unknown", wording.never_read(memory))
     # Far from its limit, growth is still the likelier cause, unless the swings are wider than all of it.
     if gauge and growth and growth.rise > memory.peak - growth.end and growth.rise > 0.2 * growth.start:
         return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
+    return _unexplained_climb(memory) or Diagnosis("spike", wording.spike(memory, ran_out=True))
+
+
+def _unexplained_climb(memory: Memory) -> Diagnosis | None:
+    """One that took too long to be called a single allocation, and that no look has accounted for."""
+    if memory.findings("pass", when="stretch"):
+        return None
     for stretch in memory.stretch_gauges:
         climb = stretch.shape.growth(memory.noise(stretch), lenient=True)
         if climb and stretch.length(climb) >= _ENOUGH_SECONDS and stretch.share_of_room_used(climb) > 0.5:
-            return Diagnosis("unknown", wording.climb_since_the_last_step(memory, stretch, climb))
-    return Diagnosis("spike", wording.spike(memory, ran_out=True))
+            return Diagnosis("unknown", wording.climb_without_a_step(memory, stretch, climb))
+    return None
 
 
 def _leak(memory: Memory, *, running: bool) -> Diagnosis | None:
@@ -143,7 +151,7 @@ def _outlasts_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> bool:
         return True
     if not gauge.is_from_outside:
         is_held = bool(memory.findings(*wording.HOLDERS))
-        return is_held or (not count_steps(memory.timeline) and gauge.length(growth) >= _ENOUGH_SECONDS)
+        return is_held or (not count_steps(memory.timeline) and gauge.length(growth) >= _LONGEST_ALLOCATION_SECONDS)
     shortest = _SETTLED_SECONDS if count_steps(memory.timeline) else _START_UP_SECONDS[memory.kind] / 2
     return _is_past_start_up(memory) and gauge.length(growth) >= shortest
 

@@ -59,10 +59,10 @@ def pile(memory: Memory, steps: int, *, ran_out: bool) -> str:
     return f"{memory.kind} memory piled up {when}, {outcome}. {_texts(findings)} {cure}"
 
 
-def climb_since_the_last_step(memory: Memory, gauge: Gauge, growth: Growth) -> str:
+def climb_without_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> str:
     return (
-        f"after the last step, {_rise(gauge, growth)}, until it ran out. That may be one large step, or something that "
-        f"piles up. {_whereabouts(memory, gauge) or _NOT_FOUND}"
+        f"{_rise(gauge, growth)}, until it ran out, and no step ended meanwhile. That may be one large step, or "
+        f"something that piles up. {_whereabouts(memory, gauge) or _NOT_FOUND}"
     )
 
 
@@ -102,7 +102,7 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
 def too_big(memory: Memory, steps: int) -> str:
     when = f"after only {plural(steps, 'step')}" if steps else "before it had settled or taken a step"
     peak = f"; the highest reading was {format_size(memory.peak)}{_against(memory)}" if memory.is_read else ""
-    found = [*memory.findings("loading", when="stretch"), *memory.findings("largest")[-1:]]
+    found = [*memory.findings("loading", "pass", when="stretch"), *memory.findings("largest")[-1:]]
     largest = "".join(f" {finding.text}" for finding in found)
     less = "a smaller batch or input" if memory.kind == "GPU" else "less data in memory, a smaller batch"
     budget = spell(_BUDGET[memory.kind], "", str).rstrip()  # `memory=`, as the bare word would read as prose

@@ -84,6 +84,7 @@ class Watch:
 @dataclass
 class _Pace:
     next_exact: float = 0.0
+    next_exact_if_growing: float = 0.0
     at_most_then: int = 0
     has_had_company: bool = False
     next_look_for_result: float = 0.0
@@ -130,8 +131,10 @@ class HostWatch(Watch):
             now = time.monotonic()
             grown = held - pace.at_most_then
             may_be_over = limit is not None and (usage.ram or 0) + grown > limit
-            if now < pace.next_exact and not may_be_over:
+            due = pace.next_exact_if_growing if grown > 16 * _NOTABLE_GROWTH else pace.next_exact
+            if now < due and not may_be_over:
                 return
+            began = time.thread_time()  # not the clock: on a busy machine, the readings would all but cease
             pace.at_most_then, held = held, host_memory.exact_bytes(pids)
             if limit is not None and held > limit:
                 # Shares of a page add up to more than one if a process ends between two of the readings.
@@ -139,8 +142,9 @@ class HostWatch(Watch):
             pace.has_had_company = len(pids) > 1 or held > quick.at_most + _NOTABLE_GROWTH
             # Pages that workers copy as they read them show in no quick reading, so growth is followed closely.
             is_growing = held - (usage.ram or 0) > _NOTABLE_GROWTH and held > (usage.peak_ram or 0)
-            seconds = time.monotonic() - now
-            pace.next_exact = now + (max(0.2, 10 * seconds) if is_growing else max(0.5, 100 * seconds))
+            seconds = time.thread_time() - began
+            pace.next_exact_if_growing = now + max(0.2, 10 * seconds)
+            pace.next_exact = pace.next_exact_if_growing if is_growing else now + max(0.5, 100 * seconds)
         usage.ram, usage.peak_ram = held, max(held, usage.peak_ram or 0)
         attempt.recorder.add(ram=held)
         if limit is not None and held > limit:

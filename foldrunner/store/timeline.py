@@ -64,6 +64,7 @@ class Finding:
         unheld    no variable grew
         native    nor did anything else that Python can see
         loading   a dataset was being built
+        pass      one forward pass was under way
         largest   the biggest variable
     `when` is "steps" for growth from step to step, "stretch" for growth since the last step or with no steps at all,
     and "past" for growth between two earlier steps.

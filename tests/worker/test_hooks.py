@@ -11,6 +11,8 @@ import random
 import signal
 import subprocess
 import sys
+import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -23,6 +25,8 @@ from foldrunner.worker.hooks.chdir import retracing_steps_to
 from foldrunner.worker.hooks.environ import pin_cards
 from foldrunner.worker.hooks.first_imports import noting_first_imports
 from foldrunner.worker.hooks.oom_errors import on_each_instance
+from foldrunner.worker.hooks.pause import main_thread_paused
+from foldrunner.worker.hooks.steps import on_each_batch
 
 CARDS = "CUDA_VISIBLE_DEVICES"
 SEEDS = pytest.mark.parametrize("seed", range(3))
@@ -305,3 +309,45 @@ def test_the_trials_seed_is_queued_ahead_of_a_cuda_state_that_the_task_restores(
         return queued_by.index("manual_seed_all") < queued_by.index("set_rng_state")
 
     assert run_folds(train).trials()["metrics.score"].tolist() == [1]
+
+
+def use_loader(torch, seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    seen = []
+    for _ in range(20):
+        cases = [*range(draw.randrange(6)), *[None] * draw.randrange(2)]  # None cannot be collated
+        batches = iter(torch.utils.data.DataLoader(cases or [0], batch_size=draw.randint(1, 3), shuffle=True))
+        seen += [repr(outcome(next, batches)) for _ in range(draw.randrange(8))]
+    return seen, torch.rand(1).item()
+
+
+@SEEDS
+@pytest.mark.torch
+def test_a_loader_whose_batches_are_counted(seed, monkeypatch):
+    import torch
+
+    plain, noted = use_loader(torch, seed), []
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    monkeypatch.setattr(iterator, "__next__", iterator.__next__)  # to be put back
+    on_each_batch(torch, lambda: noted.append(1))
+    assert use_loader(torch, seed) == plain
+    assert len(noted) == sum(one.startswith("tensor") for one in plain[0])
+
+
+def test_the_main_thread_stands_still_while_it_is_paused():
+    counts, turns, is_over = [], 0, threading.Event()
+
+    def look():
+        with main_thread_paused():
+            for _ in range(3):
+                time.sleep(0.02)  # in which it would run
+                counts.append(turns)
+        is_over.set()
+
+    thread = threading.Thread(target=look)
+    thread.start()
+    while not is_over.is_set():
+        turns += 1
+    thread.join()
+    assert counts[1] == counts[2]

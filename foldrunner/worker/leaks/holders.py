@@ -70,8 +70,9 @@ class Inspector:
     next few objects are traced to their line.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_between_steps: bool = False) -> None:
         self.looks = 0
+        self._is_between_steps = is_between_steps
         self._readings = self._readings_then = 0
         self._figures: Mapping[str, int] = {}
         self._figures_at_last_look: Mapping[str, int] = {}
@@ -172,6 +173,10 @@ class Inspector:
             self._holders = self._holders_in(look)
             if self._is_explained(growing):
                 self._rise_needed[growing] *= 2
+            elif self._is_between_steps and look.has_a_deeper_graph:
+                text = "It went to what one forward pass saves for its backward pass."
+                self._holders = []
+                self._others.append(Finding("pass", text, self._step, self._grown(growing), growing))
             else:
                 look.include_hidden()
                 self._holders = self._holders_in(look)

@@ -165,7 +165,16 @@ class Look:
 
     def _has_piled_up(self, place: Place) -> bool:
         """Else it is what a step uses in passing, and the earlier look came at another moment."""
-        return self._changes[place].items > 1 or (self._earlier is not None and place in self._earlier.census)
+        if self._changes[place].items > 1:
+            return True
+        is_a_librarys_local = place.function and len(place.path) == 1 and not names.is_users(place.file)
+        return self._earlier is not None and place in self._earlier.census and not is_a_librarys_local
+
+    @property
+    def has_a_deeper_graph(self) -> bool:
+        """As in the middle of a forward pass. Its nodes move from name to name, so all names count together."""
+        assert self._earlier is not None
+        return _nodes_in(self.notes.census) >= _nodes_in(self._earlier.census) + 2
 
     def _holder(self, place: Place, kind: MemoryKind, size: int, others: int, *, is_graph: bool = False) -> Holder:
         holding = self.notes.census[place]
@@ -258,6 +267,10 @@ def _frames_of_other_threads(known: Sequence[FrameType]) -> list[FrameType]:
         if stack[0] not in known and sys._getframe() not in stack:
             frames += stack
     return frames
+
+
+def _nodes_in(census: Census) -> float:
+    return sum(holding.nodes for place, holding in census.items() if len(place.path) == 1)
 
 
 def _weight(holding: Holding) -> float:

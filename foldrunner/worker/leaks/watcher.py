@@ -47,7 +47,7 @@ class Watcher:
         self.peaks: dict[str, int] = {}
         self._files = ProcessFiles(folder.path, os.getpid())
         self._memory = OwnMemory()
-        self._at_steps, self._between_steps = Inspector(), Inspector()
+        self._at_steps, self._between_steps = Inspector(), Inspector(is_between_steps=True)
         self._past: list[Finding] = []  # of the largest pile between two steps that is over
         self._written: list[Finding] = []
         self._counts: Counter[Clock] = Counter()
