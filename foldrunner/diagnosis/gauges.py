@@ -24,7 +24,7 @@ _NOISE = {"host": (32 * MIB, 0.05), "GPU": (16 * MIB, 0.02)}  # in bytes, and as
 class Gauge:
     label: str
     shape: Shape
-    unit: str  # "step", "optimizer step", "batch" or "second"; "report" where the steps given do not count upwards
+    unit: str  # "step", a timeline's `own_unit` or "second"; "report" where the steps given do not count upwards
     limit: int | None
     limit_name: str
     unseen_swing: int = 0  # what a step takes and gives back between two reports

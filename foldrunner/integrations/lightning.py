@@ -38,8 +38,9 @@ class TrialCallback(_callback_base()):  # type: ignore[misc]
         checkpoint_every: Epochs between two checkpoints, or `None` for reports alone.
 
     Example:
+        >>> from foldrunner.integrations.lightning import TrialCallback
         >>> callback = TrialCallback(trial)
-        >>> Trainer(max_epochs=10, callbacks=[callback]).fit(module, loader, ckpt_path=callback.checkpoint)
+        >>> pl.Trainer(max_epochs=10, callbacks=[callback]).fit(module, batches, ckpt_path=callback.checkpoint)
     """
 
     @public
@@ -59,11 +60,7 @@ class TrialCallback(_callback_base()):  # type: ignore[misc]
         return str(path) if path else None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Lightning calls this and the other hooks. It moves this callback first, to save before an epoch has begun.
-
-        Example:
-            >>> Trainer(callbacks=[EarlyStopping("val_loss"), TrialCallback(trial)])
-        """
+        # First, to save before any other callback has begun the next epoch.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

@@ -36,8 +36,10 @@ class TrialCallback(TrainerCallback):
         checkpoint_steps: Also save within an epoch, every so many steps.
 
     Example:
+        >>> from foldrunner.integrations.transformers import TrialCallback
         >>> callback = TrialCallback(trial)
-        >>> Trainer(model, arguments, callbacks=[callback]).train(resume_from_checkpoint=callback.checkpoint)
+        >>> trainer = transformers.Trainer(bert, arguments, train_dataset=texts, callbacks=[callback])
+        >>> trainer.train(resume_from_checkpoint=callback.checkpoint)
     """
 
     @public

@@ -49,7 +49,7 @@ class _Process:
         timeline.since_step = {}
         if reading.clock == "report":  # the reports have these figures too, with the task's own step
             return
-        if reading.clock != timeline.own_unit:  # the first optimizer step, after batches
+        if reading.clock != timeline.own_unit:  # a better clock has begun, as an optimizer after batches
             timeline.own_unit, timeline.by_own_step, self.steps = reading.clock, {}, 0
             timeline.first_step_seconds = seconds
         # Quick steps are not all read. A reading stands for those since the last, so that each step weighs the same.

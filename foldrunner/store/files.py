@@ -72,8 +72,11 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode  # made once, as each report needs it
+
+
 def to_json(value: Any) -> bytes:
-    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+    return _encode(value).encode() + b"\n"
 
 
 def publish_json(path: Path, value: Any, *, durable: bool = True) -> None:

@@ -21,9 +21,9 @@ from foldrunner.store.timeline import Finding
 DIAGNOSE_VARIABLE = "FOLDRUNNER_DIAGNOSE"  # the folder of a command that is watched, and is no trial
 CAP_VARIABLE = "FOLDRUNNER_ALLOCATOR_CAP"  # set for such a command where there are cards: bytes, or 0 for no cap
 
-Clock = Literal["optimizer step", "batch", "report", "tick"]
+Clock = Literal["optimizer step", "backward pass", "batch", "report", "tick"]
 
-_CLOCKS: tuple[Clock, ...] = ("optimizer step", "batch", "report", "tick")
+_CLOCKS: tuple[Clock, ...] = ("optimizer step", "backward pass", "batch", "report", "tick")
 _FIGURES = ("ram", "allocated", "reserved", "peak_allocated")
 _RECORD = struct.Struct("<qqqd4q")  # its number from 1, the clock, the count, the time, and the figures or -1
 _SLOTS = 2048

@@ -107,7 +107,7 @@ class Timeline:
     findings: list[Finding] = field(default_factory=list)
     ram_left: int | None = None  # what the machine had available once the attempt had run out of host memory
     by_own_step: dict[str, Series] = field(default_factory=dict)
-    own_unit: str | None = None  # "optimizer step" or "batch"
+    own_unit: str | None = None  # "optimizer step", "backward pass" or "batch"
     since_step: dict[str, Series] = field(default_factory=dict)
     last_read_inside: float | None = None  # in seconds
     is_of_a_trial: bool = True  # and not of `foldrunner diagnose`

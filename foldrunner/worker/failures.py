@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from foldrunner.errors import FoldrunnerError, suggest
 from foldrunner.store.records import Result, Status
-from foldrunner.worker.hooks import chdir, environ, first_imports, imports
+from foldrunner.worker.hooks import chdir, environ, first_imports, imports, steps
 from foldrunner.worker.metrics import MetricError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _MACHINERY = (
     *(os.path.join(_PACKAGE, "options", "public_api.py"), "<frozen importlib.", importlib.__file__),
 )
 _HOOKS = tuple(
-    str(hook.__file__) for hook in (chdir, environ, first_imports, imports)
+    str(hook.__file__) for hook in (chdir, environ, first_imports, imports, steps)
 )  # they raise nothing of their own
 _GPU = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"

@@ -41,6 +41,16 @@ NAMES = {
     "loss_function": "loss_function = torch.nn.MSELoss()",
     "loader": "loader = DataLoader([{'image': torch.ones(1, 2, 2, 2), 'label': torch.ones(2, 2, 2, 2)}])",
     "evaluator": "import monai\nevaluator = monai.engines.SupervisedEvaluator('cpu', loader, model)",
+    "pl": "import pytorch_lightning as pl",
+    "transformers": "import transformers",
+    "module": "from pytorch_lightning.demos.boring_classes import BoringModel\nmodule = BoringModel()",
+    "batches": "batches = torch.utils.data.DataLoader(torch.rand(4, 32))",
+    "bert": (
+        "sizes = dict(hidden_size=4, num_hidden_layers=1, num_attention_heads=1, vocab_size=4)\n"
+        "bert = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))"
+    ),
+    "texts": "texts = [{'input_ids': [1, 2], 'labels': 0}]",
+    "arguments": "arguments = transformers.TrainingArguments('output', save_strategy='no')",
     "ignite_engine": "import ignite\nignite_engine = ignite.engine.Engine(lambda engine, batch: 0)",
 }
 

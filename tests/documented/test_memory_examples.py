@@ -101,3 +101,37 @@ def test_multi_scale(example):
     assert re.match(rf"spike: {example.kind} memory .*flat floor", first.diagnosis)
     assert ("It was not host memory" in first.diagnosis) == (example.kind == "GPU")
     assert row["diagnosis"].startswith("spike:")
+
+
+# An example's loop, with nothing to report to and no checkpoint.
+_PLAIN = """
+    import sys, types
+    sys.path.insert(0, {folder!r})
+    from {name} import train
+
+    def nothing(*arguments, **named):
+        pass
+
+    calls = dict.fromkeys(["report", "save_checkpoint", "load_checkpoint"], nothing)
+    train(types.SimpleNamespace(params={params!r}, device="cpu", **calls))
+    """
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "expected"),
+    [
+        ("rebuilt_trainer", {}, "leak: .*garbage collection frees it"),
+        ("attached_loss", {"kept_in": "total"}, r"leak: .*`total_error`.*still attached.*attached_loss\.py:28"),
+        ("attached_loss", {"kept_in": "list"}, "leak: .*`errors`.*still attached"),
+        ("slow_climb", {"keep_masks": True}, "leak: .*`kept`"),
+        ("leak_or_too_big", {"batch_size": 8}, r"leak: .*`evaluator\.predictions`"),
+        ("leak_or_too_big", {"batch_size": 8192}, "too_big: "),
+        ("multi_scale", {"batch_size": 12, "amp": False}, "spike: "),
+    ],
+)
+def test_as_a_plain_script(project, monkeypatch, name, params, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    script = project.write("plain.py", _PLAIN.format(folder=str(EXAMPLES), name=name, params=params))
+    limit = [] if name == "rebuilt_trainer" else ["--memory", "800MiB"]
+    done = project.cli("diagnose", *limit, "--", sys.executable, script, expected=None)
+    assert re.match(expected, done.err.splitlines()[-1])

@@ -4,7 +4,8 @@ import pytest
 
 from foldrunner.store.folder import RunFolder
 
-pytestmark = pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")
+# Each restart imports a trainer anew, which takes seconds.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")]
 
 # `trial.params["trouble"]` is nothing, a restart after every save, or a leak.
 COMMON = """
@@ -110,7 +111,7 @@ def curves(project, row):
     "options",
     [
         {"max_epochs": 4},
-        pytest.param({"max_steps": 11, "accumulate_grad_batches": 2, "val_check_interval": 0.5}, marks=pytest.mark.slow),
+        {"max_steps": 11, "accumulate_grad_batches": 2, "val_check_interval": 0.5},
     ],
 )
 def test_lightning_restarted_after_every_epoch(project, options):
@@ -123,11 +124,10 @@ def test_lightning_restarted_after_every_epoch(project, options):
     ("settings", "attempts"),
     [
         ("NOISE, STEPS, OPTIONS = 0.1, None, dict(num_train_epochs=3, save_strategy='no')", 3),
-        pytest.param(
+        (
             "NOISE, STEPS = 0, 4\n"
             "OPTIONS = dict(num_train_epochs=2, save_strategy='best', metric_for_best_model='loss')",
             4,
-            marks=pytest.mark.slow,
         ),
     ],
     ids=["between epochs", "within epochs"],
@@ -138,7 +138,6 @@ def test_transformers_restarted_after_every_save(project, settings, attempts):
     assert "metrics.eval_loss" in row
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [
@@ -155,7 +154,6 @@ def test_a_leaking_model_finishes_under_a_budget(project, script):
     assert ".net.kept`" in row["diagnosis"]
 
 
-@pytest.mark.slow
 def test_a_checkpoint_that_is_never_used_is_warned_of_and_restarts_nothing(project):
     script = LIGHTNING.replace(", ckpt_path=callback.checkpoint", "")
     done = project.study(f"{COMMON}OPTIONS = dict(max_epochs=2)\n{script}", "params={'trouble': 'restarts'}")

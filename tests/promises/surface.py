@@ -18,6 +18,7 @@ import foldrunner.errors
 from foldrunner.cli.app import app
 
 MODULES = ("foldrunner", "foldrunner.splitters", "foldrunner.integrations.monai", "foldrunner.integrations.joblib")
+MODULES += ("foldrunner.integrations.lightning", "foldrunner.integrations.transformers")
 
 
 def public(names):
@@ -32,7 +33,8 @@ def callables():
             yield f"{module.__name__}.{name}", value
             ours = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("foldrunner")]
             for method in public({method for base in ours for method in vars(base)}):
-                if inspect.isfunction(getattr(value, method)):
+                is_a_trainers_hook = name == "TrialCallback" and method.startswith(("on_", "setup"))
+                if inspect.isfunction(getattr(value, method)) and not is_a_trainers_hook:
                     yield f"{module.__name__}.{name}.{method}", getattr(value, method)
 
 
@@ -77,6 +79,7 @@ def joblib_options():
     from joblib.parallel import BACKENDS
 
     importlib.import_module("foldrunner.integrations.joblib")
+MODULES += ("foldrunner.integrations.lightning", "foldrunner.integrations.transformers")
     for name, parameter in inspect.signature(foldrunner.run_folds).parameters.items():
         try:
             BACKENDS["foldrunner"](**{name: parameter.default})

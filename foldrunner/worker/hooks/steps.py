@@ -1,10 +1,13 @@
-"""Tells of each optimizer step and each batch of a `DataLoader`, so that a loop need not report its steps."""
+"""Tells of each optimizer step, backward pass and `DataLoader` batch, so that a loop need not report its steps."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+
+from foldrunner.worker.hooks.imports import when_imported
 
 
 def on_each_optimizer_step(torch: Any, note: Callable[[], object]) -> None:
@@ -27,6 +30,23 @@ def on_each_optimizer_step(torch: Any, note: Callable[[], object]) -> None:
 
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)
+
+
+def on_each_backward_pass(torch: Any, note: Callable[[], object]) -> None:
+    """For loops that update their weights by hand. It ends as torch loads its compiler, which any optimizer has it do."""
+    plain_run = getattr(torch.autograd, "_engine_run_backward", None)
+    if plain_run is None or "torch._dynamo" in sys.modules:
+        return
+
+    @functools.wraps(plain_run)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        result = plain_run(*arguments, **keywords)
+        if keywords.get("accumulate_grad"):  # not `torch.autograd.grad`
+            note()
+        return result
+
+    torch.autograd._engine_run_backward = run
+    when_imported("torch._dynamo", lambda _: setattr(torch.autograd, "_engine_run_backward", plain_run))
 
 
 def on_each_batch(torch: Any, note: Callable[[], object]) -> None:

@@ -1,7 +1,8 @@
 """Reads a process's memory from inside, at its steps and between them, and has it looked into when it grows.
 
-Steps are those of an optimizer; until one has stepped, a loader's batches and calls of `report()`. Whenever none comes,
-as in a validation or a loop of plain calls, a thread reads by the clock instead. It leaves out imports and compiling.
+Steps are those of an optimizer; failing that, backward passes; failing those, a loader's batches and calls of
+`report()`. Whenever none comes, as in a validation or a loop of plain calls, a thread reads by the clock instead. It
+leaves out imports and compiling.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from foldrunner.system.host_memory import OwnMemory
 from foldrunner.worker.allocator import allocator_figures, watched_folder
 from foldrunner.worker.hooks.imports import when_imported
 from foldrunner.worker.hooks.pause import main_thread_paused
-from foldrunner.worker.hooks.steps import on_each_batch, on_each_optimizer_step
+from foldrunner.worker.hooks.steps import on_each_backward_pass, on_each_batch, on_each_optimizer_step
 from foldrunner.worker.leaks.holders import Inspector
 from foldrunner.worker.leaks.names import is_users, outermost_first
 from foldrunner.worker.ranks import own_rank
@@ -36,6 +37,7 @@ from foldrunner.worker.ranks import own_rank
 if TYPE_CHECKING:
     from foldrunner.store.attempts import AttemptFolder
 
+_RANKS: dict[Clock, int] = {"optimizer step": 2, "backward pass": 1, "batch": 0, "report": 0}
 _TICK_SECONDS = 0.05
 _SECONDS_BETWEEN_READINGS = 0.025  # of quick steps, which would else pay for one each
 _STEPS_ALWAYS_READ = 32
@@ -51,7 +53,8 @@ class Watcher:
         self._past: list[Finding] = []  # of the largest pile between two steps that is over
         self._written: list[Finding] = []
         self._counts: Counter[Clock] = Counter()
-        self._next_reading = dict.fromkeys(("optimizer step", "batch", "report"), 0.0)
+        self._next_reading = dict.fromkeys(_RANKS, 0.0)
+        self._best_rank = 0
         self._has_stepped = False  # since the last tick
         self._has_ticked = False  # since the last step
         self._turn = threading.Lock()
@@ -68,10 +71,10 @@ class Watcher:
         """Gives the figures, if they were read for this step. It is on the path of every step, so it is brief."""
         counts = self._counts
         counts[clock] += 1
-        is_leading = clock == "optimizer step" or not counts["optimizer step"]
+        is_leading = _RANKS[clock] >= self._best_rank
         if is_leading:
             self._has_stepped = True
-        elif clock == "batch":
+        elif clock != "report":
             return {}
         now = time.monotonic()
         if now < self._next_reading[clock] and counts[clock] > _STEPS_ALWAYS_READ:
@@ -102,7 +105,8 @@ class Watcher:
             return figures
         self.start_ticking()
         self._files.append(Reading(clock, count, time.time(), figures))
-        if clock == "optimizer step" and count == 1:
+        if _RANKS[clock] > self._best_rank:
+            self._best_rank = _RANKS[clock]
             self._at_steps.stop_tracing()
             self._at_steps = Inspector()
             self._write_findings()
@@ -232,6 +236,7 @@ if sys.platform != "win32":
 
 def _hook_into(torch: Any) -> None:
     on_each_optimizer_step(torch, lambda: own_watcher().note_step("optimizer step"))
+    on_each_backward_pass(torch, lambda: own_watcher().note_step("backward pass"))
     on_each_batch(torch, lambda: own_watcher().note_step("batch"))
 
 
