@@ -23,7 +23,7 @@ class Experiment:
         self.optimizer.zero_grad()
         torch.nn.functional.mse_loss(scores, target).backward()
         self.optimizer.step()
-        self.metrics["auc"](scores.detach().flatten(), target.flatten())  # made here
+        self.metrics["auc"](scores.detach().flatten(1), target.flatten(1))  # made here
 
 
 experiment = Experiment()

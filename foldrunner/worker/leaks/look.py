@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -261,10 +262,11 @@ def _find_again(holder: Holder, frames: Sequence[FrameType]) -> list[Any]:
 
 
 def _frames_of_other_threads(known: Sequence[FrameType]) -> list[FrameType]:
-    frames = []
-    for innermost in sys._current_frames().values():
+    frames, by_thread = [], sys._current_frames()
+    del by_thread[threading.get_ident()]  # a frame that refers to itself would keep all that a look has seen alive
+    for innermost in by_thread.values():
         stack = names.outermost_first(innermost)
-        if stack[0] not in known and sys._getframe() not in stack:
+        if stack[0] not in known:
             frames += stack
     return frames
 
