@@ -136,9 +136,9 @@ def steady(memories: Sequence[Memory]) -> str:
     for memory in memories:
         if graphs := memory.findings("graph", when="past"):
             return f"{'; '.join(levels)}. Between two steps it rose for a while. {_texts(graphs)} {_NO_GRAD}"
-        if held := memory.findings(*HOLDERS, when="stretch"):
-            if memory.gauges[0].unit != "second":
-                return f"{'; '.join(levels)}. It rose after the last step, as in a validation. {_texts(held)}"
+        held = memory.findings(*HOLDERS, when="stretch")
+        if held and memory.gauges[0].unit != "second":
+            return f"{'; '.join(levels)}. It rose after the last step, as in a validation. {_texts(held)}"
     return f"{'; '.join(levels)}. Nothing needs to change."
 
 

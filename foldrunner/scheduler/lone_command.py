@@ -68,7 +68,8 @@ class _Command:
             return "done"
         if kills_by_the_system() > self.kills_before and returncode in (-9, 128 + 9):
             return "ram_oom"
-        return self.recorder.error_that_ended_it() or "error"
+        allocator = self.folder.allocator_reading()  # for a script that catches the error and exits, as Hydra does
+        return self.recorder.error_that_ended_it() or ("gpu_oom" if allocator and allocator.ooms else "error")
 
 
 def watch_command(

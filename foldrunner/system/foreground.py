@@ -1,4 +1,4 @@
-"""Runs a command as the shell would have: with the terminal, its input and its Ctrl-C, and as a child of this process."""
+"""Runs a command as a shell would have: as a child, with the terminal, its input and its Ctrl-C."""
 
 from __future__ import annotations
 

@@ -79,7 +79,6 @@ def joblib_options():
     from joblib.parallel import BACKENDS
 
     importlib.import_module("foldrunner.integrations.joblib")
-MODULES += ("foldrunner.integrations.lightning", "foldrunner.integrations.transformers")
     for name, parameter in inspect.signature(foldrunner.run_folds).parameters.items():
         try:
             BACKENDS["foldrunner"](**{name: parameter.default})

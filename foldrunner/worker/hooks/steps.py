@@ -33,7 +33,7 @@ def on_each_optimizer_step(torch: Any, note: Callable[[], object]) -> None:
 
 
 def on_each_backward_pass(torch: Any, note: Callable[[], object]) -> None:
-    """For loops that update their weights by hand. It ends as torch loads its compiler, which any optimizer has it do."""
+    """For loops that update weights by hand. It ends once torch loads its compiler, as it does for any optimizer."""
     plain_run = getattr(torch.autograd, "_engine_run_backward", None)
     if plain_run is None or "torch._dynamo" in sys.modules:
         return

@@ -140,9 +140,8 @@ class Look:
     def _unnamed_place(self) -> Place:
         for frame in reversed(self._frames):
             code = frame.f_code
-            if names.is_users(code.co_filename) and not code.co_name.endswith(("comp>", "genexpr>")):
-                if code.co_name != "forward":
-                    return Place(code.co_name, f"{code.co_filename}:{frame.f_lineno}", ())
+            if names.is_users(code.co_filename) and not code.co_name.endswith(("comp>", "genexpr>", "forward")):
+                return Place(code.co_name, f"{code.co_filename}:{frame.f_lineno}", ())
         return Place("a library", "", ())
 
     def holders(self, kind: MemoryKind, grown: int) -> list[Holder]:
@@ -159,9 +158,9 @@ class Look:
             unrelated = [holder for holder in holders if holder.place != place]
             size = grown - sum(holder.size for holder in unrelated)
             change, now = self._changes[place], self.notes.census[place]
-            if change.passes >= _FEWEST_PASSES or change.items >= _FEWEST_PASSES:
-                if change.nodes >= now.nodes / 10 and size >= grown / 3:
-                    return [self._holder(place, kind, size, others, is_graph=True), *unrelated]
+            is_of_several_passes = max(change.passes, change.items) >= _FEWEST_PASSES
+            if is_of_several_passes and change.nodes >= now.nodes / 10 and size >= grown / 3:
+                return [self._holder(place, kind, size, others, is_graph=True), *unrelated]
         return holders
 
     def _has_piled_up(self, place: Place) -> bool:

@@ -84,12 +84,14 @@ def users_variables(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, 
         names = attributes_of(module)
         if is_users(names.get("__file__")):
             namespaces.setdefault(id(names), (names["__file__"], names))
-    yield from locals_of(users_frames)
+    in_functions = list(locals_of(users_frames))
+    yield from (variable for variable in in_functions if variable[0].path != ("self",))
     for file, names in namespaces.values():
         for name, value in list(names.items()):
             is_imported_class = issubclass(type(value), type) and value.__module__ != names.get("__name__")
             if not name.startswith("__") and not is_imported_class:
                 yield Place(None, file, (name,)), value
+    yield from (variable for variable in in_functions if variable[0].path == ("self",))  # any other name says more
 
 
 def libraries_locals(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
