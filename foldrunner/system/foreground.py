@@ -52,6 +52,7 @@ class ForegroundTree:
 
     def wait(self, seconds: float) -> Exit | None:
         """`None` while it runs. What it leaves behind is ended only if it was stopped."""
+        self._reap_orphans()
         try:
             returncode = self._child.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -59,8 +60,19 @@ class ForegroundTree:
         self.exit = Exit(returncode)
         if self._is_stopped:
             end_processes(lambda: psutil.Process().children(recursive=True))
+            self._reap_orphans()
             remove_shared_tensors(self._started)
         return self.exit
+
+    def _reap_orphans(self) -> None:
+        """This process adopts them, so that their memory still counts."""
+        if sys.platform != "linux":
+            return
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if ended.si_pid == self._child.pid:
+                    return
+                os.waitpid(ended.si_pid, 0)
 
     @contextlib.contextmanager
     def taking_our_signals(self) -> Iterator[None]:

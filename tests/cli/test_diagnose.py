@@ -50,7 +50,7 @@ def test_the_status_is_a_shells(project, script, status):
 
 def test_mistakes(project):
     assert "Did you mean: python train.py" in project.cli("diagnose", "--", "train.py", expected=127).err
-    assert "--memory 6 needs a unit" in project.cli("diagnose", "--memory", "6", "--", "true", expected=2).err
+    assert "--memory '6' needs a unit" in project.cli("diagnose", "--memory", "6", "--", "true", expected=2).err
     assert "--gpu-memory is not enforced" in project.cli("diagnose", "--gpu-memory", "6GiB", "--", "true").err
 
 

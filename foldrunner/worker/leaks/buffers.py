@@ -66,7 +66,8 @@ def _buffer_of_array(array: Any) -> Buffer | None:
 
 def own_size(value: Any) -> int:
     """Without what it refers to, and without a buffer."""
-    return _native_sizeof(type(value))(value)
+    kind: type = type(value)
+    return _native_sizeof(kind)(value)
 
 
 @functools.lru_cache(maxsize=1024)

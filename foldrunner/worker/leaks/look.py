@@ -87,7 +87,8 @@ class Look:
         lengths = {id(one): len(one) for one in self._lists}
         self._lists = [one for one in self._lists if earlier and len(one) > earlier.lengths.get(id(one), len(one))]
         everywhere = [*frames, *_frames_of_other_threads(frames)]
-        census = self._walk.measure(names.users_variables(everywhere))
+        # The first name for an object stands, and any other says more than `self`.
+        census = self._walk.measure(sorted(names.users_variables(everywhere), key=lambda one: one[0].path == ("self",)))
         census |= self._walk.measure(names.libraries_locals(everywhere))
         self.notes = Notes(census, lengths)
         self._changes: Census = {}

@@ -72,7 +72,7 @@ def outermost_first(frame: types.FrameType | None) -> list[types.FrameType]:
 
 
 def variables_of(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
-    """`frames` go from the outermost in. The user's own names come first."""
+    """`frames` go from the outermost in. The user's own names come first. Checkpoints rely on this order."""
     yield from users_variables(frames)
     yield from libraries_locals(frames)
 
@@ -84,14 +84,12 @@ def users_variables(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, 
         names = attributes_of(module)
         if is_users(names.get("__file__")):
             namespaces.setdefault(id(names), (names["__file__"], names))
-    in_functions = list(locals_of(users_frames))
-    yield from (variable for variable in in_functions if variable[0].path != ("self",))
+    yield from locals_of(users_frames)
     for file, names in namespaces.values():
         for name, value in list(names.items()):
             is_imported_class = issubclass(type(value), type) and value.__module__ != names.get("__name__")
             if not name.startswith("__") and not is_imported_class:
                 yield Place(None, file, (name,)), value
-    yield from (variable for variable in in_functions if variable[0].path == ("self",))  # any other name says more
 
 
 def libraries_locals(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
@@ -198,7 +196,8 @@ def _items(value: Any) -> list[tuple[str, Any]]:
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    kind, attributes = type(value), attributes_of(value)
+    kind: type = type(value)
+    attributes = attributes_of(value)
     is_torch_module = "_modules" in attributes and "_parameters" in attributes
     for name, part in list(attributes.items()):
         if is_torch_module and name in _MODULE_TABLES and container_type(part) is dict:
