@@ -10,7 +10,7 @@ import functools
 import gc
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from foldrunner.store.timeline import MemoryKind
@@ -30,9 +30,9 @@ def instances_of(base: type) -> list[Any]:
     # This is one call that runs no bytecode, so that no other thread runs while every object is held: a tuple that is
     # being filled cannot grow while anything else refers to it.
     everything: list[Any] = []
-    fill = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
+    fill: Iterator[Any] = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
     matches = map(functools.partial(type.__subclasscheck__, base), map(type, everything))
-    empty = filter(None, itertools.starmap(everything.clear, [()]))
+    empty: Iterator[Any] = filter(None, itertools.starmap(everything.clear, [()]))
     return list(itertools.chain(fill, itertools.compress(everything, matches), empty))
 
 

@@ -168,7 +168,7 @@ class Watcher:
         if self is not _watcher:  # it is the parent's, in a fork
             return
         error = getattr(sys, "last_value", None)  # what has ended a script
-        if error is not None:
+        if isinstance(error, Exception):  # after a KeyboardInterrupt, an import would change the exit status
             from foldrunner.worker.failures import memory_failure
 
             if status := memory_failure("".join(traceback.format_exception_only(error))):
