@@ -108,8 +108,17 @@ def _leak(memory: Memory, *, running: bool) -> Diagnosis | None:
         return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=False))
     if memory.findings("graph", when="stretch") and not running:  # no step followed that could have used them
         return Diagnosis("leak", wording.pile(memory, count_steps(memory.timeline), ran_out=False))
-    # The collections that found the garbage also took it out of the series.
-    return Diagnosis("leak", wording.garbage(memory)) if len(memory.findings("garbage")) > 1 else None
+    return Diagnosis("leak", wording.garbage(memory)) if _fills_with_garbage(memory) else None
+
+
+def _fills_with_garbage(memory: Memory) -> bool:
+    """Python clears a little in its own time, as after each closed figure."""
+    freed = [finding.size for finding in memory.findings("garbage")]
+    if len(freed) < 2:
+        return False
+    if memory.kind == "GPU" or sum(freed) >= _UNHELD_RISE:  # the looks have taken that out of the series
+        return True
+    return any(gauge.shape.peak - gauge.shape.floors[gauge.shape.warm] >= _UNHELD_RISE for gauge in memory.gauges[:1])
 
 
 def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -> bool:
@@ -127,7 +136,7 @@ def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -
     if running or growth.readings < ENOUGH_STEPS or memory.findings("bounded"):
         return False
     was_searched = memory.kind == "host" and memory.timeline.last_read_inside is not None
-    if was_searched and not memory.findings(*wording.HOLDERS, "garbage"):
+    if was_searched and not memory.findings(*wording.HOLDERS):
         return growth.rise >= _UNHELD_RISE and (growth.keeps_its_pace or gauge.is_of_others)
     return True
 

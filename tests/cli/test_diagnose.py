@@ -27,7 +27,7 @@ LEAK = """
 
     collect()
     """
-HELD = r"leak: host memory .*`frames` in collect\(\) in \S*train.py.* made at \S*train.py:7\."
+HELD = r"leak: host memory .*`frames` in collect\(\) in \S*train.py.* at \S*train.py:7\."
 
 
 def last_line(process):
@@ -165,8 +165,8 @@ def test_results_draws_and_compiled_graphs_are_those_of_the_script_alone(project
     assert re.match("leak: .*`kept`", last_line(watched))
 
 
-def test_the_stand_in_card_is_read_and_its_budget_enforced(project, gpus):
-    gpus.add(), gpus.add()
+def test_the_stand_in_card_is_read_and_its_budget_enforced(project, gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{gpus.add()},{gpus.add()}")
     project.write(
         "train.py",
         """

@@ -64,6 +64,21 @@ def test_one_collection_of_garbage_is_no_leak_but_two_are():
         assert diagnose(timeline, "running").verdict == verdict
 
 
+def test_a_little_garbage_that_python_clears_by_itself_is_no_leak():
+    timeline = reported([300 + 3 * (n % 20) for n in range(200)])
+    timeline.findings = [Finding("garbage", "A garbage collection frees it.", 9, 20 * MIB)] * 2
+    assert diagnose(timeline, "done").verdict == "steady"
+
+
+def test_the_climb_of_one_forward_pass_is_too_big_and_an_unexplained_one_unknown():
+    timeline = Timeline(ram_budget=900 * MIB, last_read_inside=4)
+    for tick in range(80):
+        timeline.add_tick(tick / 20, {"ram": (200 + 9 * tick) * MIB})
+    assert diagnose(timeline, "ram_oom").verdict == "unknown"
+    timeline.findings = [Finding("pass", "It went to one forward pass.", 0, 64 * MIB, when="stretch")]
+    assert diagnose(timeline, "ram_oom").verdict == "too_big"
+
+
 @pytest.mark.parametrize("status", ["running", "done", "error"])
 def test_slow_imports_are_no_leak(status):
     assert diagnose(watched([2 * tick for tick in range(140)], ram_budget=400 * MIB), status).verdict == "unknown"

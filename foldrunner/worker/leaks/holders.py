@@ -101,7 +101,7 @@ class Inspector:
         """The latest look's: an earlier one may have caught a cache that has filled since."""
         findings = list(self._garbage)
         for holder in self._holders:
-            with_line = replace(holder, line=holder.line or self._lines.get(holder.place))
+            with_line = replace(holder, made_at=self._lines.get(holder.place))
             findings.append(with_line.finding(self._step, self._most(holder.memory)))
         return findings + self._others
 
@@ -147,7 +147,7 @@ class Inspector:
             if self._growing:
                 self._compare(self._growing, frames, collect)
         self.stop_tracing()
-        lacks_a_line = any(not holder.line and holder.place not in self._lines for holder in self._holders)
+        lacks_a_line = any(holder.place not in self._lines for holder in self._holders)
         if lacks_a_line and self._tracings < len(_TRACINGS):
             self._tracing = Tracing(*_TRACINGS[self._tracings])
             self._tracings += 1

@@ -46,7 +46,8 @@ class Holder:
     holding: Holding
     is_graph: bool = False
     others: int = 0  # places of the same name in the same variable, as when each layer has a list
-    line: str | None = None
+    added_to_at: str | None = None
+    made_at: str | None = None
 
     def finding(self, step: float, most: int) -> Finding:
         """`most` is all that the process holds, which an estimate from a sample must not pass."""
@@ -72,8 +73,10 @@ class Holder:
                 kind = "bounded"
                 text += f" of at most {holding.most_items:,}"
             text += "."
-        if self.line:
-            text += f" What is kept is made at {self.line}."
+        if self.made_at:
+            text += f" What is kept is made at {self.made_at}."
+        elif self.added_to_at:
+            text += f" It is added to at {self.added_to_at}."
         if "".join(self.place.path).startswith("matplotlib._pylab_helpers"):
             kind = "figures"
         return Finding(kind, text, step, self.size, self.memory)
@@ -179,7 +182,7 @@ class Look:
 
     def _holder(self, place: Place, kind: MemoryKind, size: int, others: int, *, is_graph: bool = False) -> Holder:
         holding = self.notes.census[place]
-        line = origins.line_that_adds_to(place, self._frames) if is_graph else None
+        line = origins.line_that_adds_to(place, self._frames)
         return Holder(place, kind, size, holding, is_graph, others, line)
 
     def _innermost(self, amounts: Mapping[Place, int], least: float) -> list[tuple[Place, Place, int]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import dis
+import itertools
 import sys
 import time
 import tracemalloc
@@ -56,20 +57,25 @@ class Tracing:
 
 
 def line_that_adds_to(place: Place, frames: Sequence[FrameType]) -> str | None:
-    """Of a running total, if one line alone adds to it: `total += loss` makes no new object that could be traced."""
-    name, lines = place.path[-1].lstrip(".") if place.path else None, []
+    """If one line alone does, in the function that has the variable.
+
+    For when tracing finds nothing: `total += loss` makes no new object, and a list may grow only once an epoch.
+    """
+    name, lines = place.path[-1].lstrip(".") if place.path else None, set()
     for frame in frames:
         code = frame.f_code
         if code.co_filename != place.file or code.co_name != (place.function or code.co_name):
             continue
         starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
         is_in_place = False
-        for instruction in dis.get_instructions(code):
+        for earlier, instruction in itertools.pairwise(dis.get_instructions(code)):
             line = starts.get(instruction.offset) or line
             if instruction.opname.startswith("STORE_"):
                 if is_in_place and instruction.argval == name:
-                    lines.append(line)
+                    lines.add(line)
                 is_in_place = False
             elif instruction.opname == "INPLACE_ADD" or instruction.argrepr == "+=":
                 is_in_place = True
-    return f"{short_path(place.file)}:{lines[0]}" if len(set(lines)) == 1 else None
+            elif instruction.argval in ("append", "extend") and earlier.argval == name:
+                lines.add(line)
+    return f"{short_path(place.file)}:{lines.pop()}" if len(lines) == 1 else None
