@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
 from foldrunner.executors.slurm.settings import Slurm
+from foldrunner.options.checks import flag
 from foldrunner.options.declaring import take
 from foldrunner.options.public_api import public
 from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.plan.build import make_plan
+from foldrunner.options.scope import Scope
+from foldrunner.options.selecting import Selecting, refuse_what_hinders_choosing
 from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
+from foldrunner.selection.planning import plan_selection
+from foldrunner.selection.search import Search
+from foldrunner.session.debugging import debug_first_trial
 from foldrunner.session.session import open_session, refuse_recursion
-from foldrunner.session.source import Grid
 from foldrunner.worker.trial import Trial
 
 
@@ -30,8 +35,14 @@ def run_folds(
     allow_leakage: bool = False,
     repeats: int = 1,
     seed: int = 0,
-    params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Search | None = None,
     prepare: Callable[[Any], Any] | str | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    prune: bool | Literal["folds", "steps"] = False,
+    inner_cv: Any = None,
+    refit: bool = False,
+    test: Any = None,
     gpus: int | None = None,
     gpu_memory: int | str | None = None,
     memory: int | str | None = None,
@@ -48,6 +59,9 @@ def run_folds(
     start_method: Literal["spawn", "forkserver"] = "spawn",
     executor: Slurm | None = None,
     progress: bool = True,
+    track: str | Sequence[str] = (),
+    only_folds: int | Iterable[int] | None = None,
+    debug: bool = False,
 ) -> Run:
     """Run every config on every split, each in a fresh process. The same call again resumes.
 
@@ -62,9 +76,15 @@ def run_folds(
         allow_leakage: Run although a case or group is on both sides of a split.
         repeats: How often to draw the folds.
         seed: Decides the folds and each `trial.seed`.
-        params: A mapping whose lists form a grid, or a list of mappings.
+        params: A mapping whose lists form a grid, a list of mappings, or a `Search`.
         prepare: Called once with the data, in its own process. Trials get its value as `trial.shared`. It sees
             validation cases too, so fitting anything there leaks.
+        maximize: The objective, the metric that chooses among configs, if higher is better.
+        minimize: The objective, if lower is better.
+        prune: Drop configs that are behind: by their finished `"folds"`, by the `"steps"` that trials report, or both.
+        inner_cv: Nested cross-validation: a number of folds or a splitter, for each split's training cases.
+        refit: At the end, train the best config once on all of the data.
+        test: Cases for the refit alone to be scored on, given like `data`. `True` takes those marked as test there.
         gpus: GPUs per trial. Default: 1, or 0 without a card.
         gpu_memory: Budget per trial and GPU: `"6GiB"`, `"50%"`, bytes or `"auto"`. Default: a card to itself.
         memory: Limit on the host memory of a trial's process tree.
@@ -75,12 +95,16 @@ def run_folds(
         restarts: Go on from the last checkpoint in a fresh process when memory runs short.
         fail_fast: Stop at the first failed trial.
         out: The run folder. Default: a new one under `runs/`.
-        rerun: On resume: `"failed"`, `"none"`, `"all"` or trial ids.
+        rerun: On resume: `"failed"`, `"none"`, `"all"`, or a list of trial ids, config ids or splits such as `"r0f1"`.
         on_change: On resume, for done trials of other code: `"refuse"`, `"rerun"` or `"keep"`.
         n_jobs: Most trials at once. Default: as many as fit on the GPUs; 1 without a GPU.
         start_method: `"forkserver"` forks each attempt from a process that has done the imports, which is quicker.
         executor: `Slurm(...)` runs the trials on a cluster. Default: this machine.
         progress: Show progress on stderr. Failures are shown either way.
+        track: Any of `"tensorboard"`, `"mlflow"` and `"wandb"`, which then follow the trials.
+        only_folds: Run these folds of every repeat, counted from 0, and leave the others pending for a later call.
+        debug: Run `prepare` and the first trial in this process, with no limits, so that breakpoints work and an
+            exception reaches the caller. The run that is returned is in a scratch folder; `out` is not touched.
 
     Raises:
         RunFailed: No trial is done, or `fail_fast` fired.
@@ -93,7 +117,11 @@ def run_folds(
     given = dict(locals())
     refuse_recursion()
     options, policy = take(Options, given), take(Policy, given)
-    plan = make_plan(task, data, take(Splitting, given), params=params, prepare=prepare)
+    plan = plan_selection(task, data, take(Splitting, given), take(Selecting, given), params, prepare)
+    plan = replace(plan, only_folds=take(Scope, given).among(split.fold for split in plan.splits))
+    if flag(debug, "debug"):
+        return debug_first_trial(plan, task, prepare, options)
+    refuse_what_hinders_choosing(plan.selection.is_tpe, bool(plan.selection.prune), executor, plan.only_folds)
     with open_session(out, options, policy, executor=executor) as session:
-        session.run(Grid(plan))
+        session.run(session.source_for(plan))
         return session.conclude()

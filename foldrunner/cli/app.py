@@ -14,10 +14,12 @@ import typer
 from foldrunner import __version__
 from foldrunner.cli.arguments import require_task
 from foldrunner.cli.flags import as_flag, with_flags
-from foldrunner.errors import FoldrunnerError, FoldrunnerWarning
+from foldrunner.errors import ArgumentError, FoldrunnerError, FoldrunnerWarning
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.options.declaring import declared_in
 from foldrunner.options.run_options import Options, Policy, Splitting
+from foldrunner.options.scope import Scope
+from foldrunner.options.selecting import Selecting
 from foldrunner.options.spelling import spelled_by
 
 app = typer.Typer(
@@ -59,7 +61,7 @@ def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -
 
 
 @app.command(no_args_is_help=True)
-@with_flags(Splitting, Options, Policy, Slurm)
+@with_flags(Splitting, Selecting, Options, Policy, Scope, Slurm)
 def run(
     task: Annotated[
         list[str], typer.Argument(metavar="TASK", help="MODULE:FUNCTION, or -- and a command.", show_default=False)
@@ -71,7 +73,11 @@ def run(
     prepare: Annotated[
         str | None, typer.Option(metavar="TEXT", help="MODULE:FUNCTION to run once, for trial.shared.")
     ] = None,
+    search: Annotated[int | None, typer.Option(metavar="N", help="Draw N configs in place of the grid.")] = None,
+    sampler: Annotated[str | None, typer.Option(metavar="TEXT", help="Of --search: random or tpe.")] = None,
+    test_marked: Annotated[bool, typer.Option("--test-marked", help="Test on the cases that --data marks.")] = False,
     out: Out = None,
+    debug: Annotated[bool, typer.Option("--debug", help="Run the first trial alone, in the foreground.")] = False,
     slurm: OnSlurm = None,
     given: Given,
     as_json: Json = False,
@@ -83,14 +89,22 @@ def run(
         -- python train.py --fold {fold} --lr {lr}
 
     In a command, {NAME} stands for a parameter, or for fold, repeat, seed, dir, train or val (files of cases).
+
+    With --search, --param also takes ranges: dropout=0..0.5, depth=3..5 (integers), lr=log:1e-5..1e-2.
     """
+    from foldrunner.cli.parameters import read_params
     from foldrunner.cli.running import start
 
-    start(task, param or [], metric or [], slurm, as_json, given | {"data": data, "prepare": prepare, "out": out})
+    if test_marked and "test" in given:
+        raise ArgumentError("Pass --test or --test-marked, not both.")
+    if test_marked:
+        given["test"] = True
+    given |= {"params": read_params(param or [], search, sampler), "debug": debug}
+    start(task, metric or [], slurm, as_json, given | {"data": data, "prepare": prepare, "out": out})
 
 
 @app.command()
-@with_flags(Options, Policy, Slurm)
+@with_flags(Options, Policy, Scope, Slurm)
 def resume(folder: Folder, *, slurm: OnSlurm = None, given: Given, as_json: Json = False) -> None:
     """Go on with a run, or attach to its SLURM jobs. Options that are left out stay as they were."""
     from foldrunner.cli.running import go_on
@@ -125,17 +139,61 @@ def logs(
 
 
 @app.command()
+def debug(
+    folder: Folder,
+    trial: Annotated[str | None, typer.Argument(help="A trial id, or a part of one. Default: one that failed.")] = None,
+) -> None:
+    """Repeat a trial in the foreground and a scratch folder, and open pdb where it fails."""
+    from foldrunner.cli.debug import debug_trial
+
+    debug_trial(folder, trial)
+
+
+@app.command()
 def report(
     folder: Folder,
     table: Annotated[str | None, typer.Option(help="Print the summary instead, as csv, markdown or latex.")] = None,
+    layout: Annotated[str, typer.Option(help="wide: a row per config and a column per metric.")] = "long",
     compare: Annotated[str | None, typer.Option(help="Print the comparison of configs on this metric.")] = None,
+    pooled: Annotated[str | None, typer.Option(help="Print the mean of these scores per case.")] = None,
+    by: Annotated[str | None, typer.Option(help="The column to break scores per case down by.")] = None,
+    track: Annotated[list[str] | None, typer.Option(help="Send the run to tensorboard or mlflow instead.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write to this file. Default: report.html in the folder.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write the HTML report, or export a table."""
-    from foldrunner.cli.report import make_report
+    """Write the HTML report, export a table, or send the run to a tracker."""
+    from foldrunner.cli.report import make_report, track_run
 
-    make_report(folder, table, compare, out, as_json)
+    if track:
+        track_run(folder, track, any((table, layout != "long", compare, pooled, by, out, as_json)))
+    else:
+        make_report(folder, table, compare, out, as_json, layout, pooled, by)
+
+
+@app.command(no_args_is_help=True)
+def compare(
+    runs: Annotated[list[str], typer.Argument(help="Run folders, each also as NAME=FOLDER.", show_default=False)],
+    metric: Annotated[str, typer.Option(help="The metric to compare on.", show_default=False)],
+    table: Annotated[str | None, typer.Option(help="Print it as csv, markdown or latex.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write to this file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Test the configs of several runs against each other, on the splits that they share."""
+    from foldrunner.cli.report import compare_folders
+
+    compare_folders(runs, metric, table, out, as_json)
+
+
+@app.command()
+def clean(
+    folder: Folder,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete them.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what the checkpoints of done trials and superseded attempts take."""
+    from foldrunner.cli.clean import clean_run
+
+    clean_run(folder, yes, as_json)
 
 
 @app.command()

@@ -8,31 +8,76 @@ from typing import Any
 
 from foldrunner.errors import ArgumentError, suggest
 from foldrunner.results.labels import Labels
+from foldrunner.results.metric_names import is_cost
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Config, changed_parts
+from foldrunner.store.records import Config, Result, TrialRef, changed_parts
 from foldrunner.store.states import TrialState, read_states
+
+SELECTED = Config("selected", {})  # in a nested run, whichever config each outer split has chosen
+_NO_WINNER = "no config has the objective from every split, so none could be chosen"
 
 
 class RunView:
+    """`states` has all trials, and a stand-in for each outer or refit trial that has no config.
+
+    `by_config`, `done` and `configs` are what the cross-validated tables hold: in a nested run, `SELECTED` alone.
+    """
+
     def __init__(self, folder: RunFolder, *, as_writer: bool = False) -> None:
         self.folder = folder
         self.manifest = folder.manifest()
-        self.states = read_states(folder, self.manifest, as_writer=as_writer)
-        self.requested = [state for state in self.states if state.trial.config.requested]
+        self.selection = self.manifest.selection
+        self.is_nested = bool(self.selection.inner)
+        self.states = read_states(folder, self.manifest, as_writer=as_writer) + self._without_a_config()
+        self.requested = list(filter(self._is_requested, self.states))
         self.done: dict[str, list[TrialState]] = defaultdict(list)  # by config
         self.by_config: dict[str, list[TrialState]] = {}  # configs need not have the same splits
-        for state in self.states:
-            self.by_config.setdefault(state.trial.config.id, []).append(state)
+        tabled = [state for state in self.states if state.trial.split.stage in ("cv", "outer")]
+        if self.is_nested:
+            tabled.sort(key=lambda state: (state.trial.split.repeat, state.trial.split.fold))
+        for state in tabled:
+            config = SELECTED if self.is_nested else state.trial.config
+            self.by_config.setdefault(config.id, []).append(state)
             if state.status == "done":
-                self.done[state.trial.config.id].append(state)
-        self.configs = [states[0].trial.config for states in self.by_config.values()]
+                self.done[config.id].append(state)
+        self.configs = [SELECTED] if self.is_nested else [states[0].trial.config for states in self.by_config.values()]
+        self.pruned = {state.trial.config.id for state in tabled if state.status == "pruned"}
+
+    def _without_a_config(self) -> list[TrialState]:
+        states = []
+        for split in self.manifest.splits_of_winners():
+            race, trial = self.selection.race_for(split), TrialRef(SELECTED, split)
+            if self.selection.chosen.get(race) is None:
+                result = Result("error", error=_NO_WINNER) if race in self.selection.chosen else Result("pending")
+                states.append(TrialState(trial, self.folder.trial(trial.id), result))
+        return states
+
+    def _is_requested(self, state: TrialState) -> bool:
+        if self.manifest.only_folds is not None and state.trial.split.stage == "refit" and state.status == "pending":
+            return False
+        return state.trial.config.requested and not self.manifest.is_left_for_later(state.trial)
 
     @property
     def ok(self) -> bool:
-        return all(state.status == "done" for state in self.requested)
+        return all(state.status in ("done", "pruned") for state in self.requested) and not self.lacks_proposals
+
+    @property
+    def lacks_proposals(self) -> bool:
+        """A search that was stopped between two configs has no trial left to show for it."""
+        return self.selection.is_tpe and not self.selection.is_search_over
+
+    @property
+    def refit(self) -> TrialState | None:
+        return next((state for state in self.states if state.trial.split.stage == "refit"), None)
+
+    def is_lower_better(self, metric: str) -> bool:
+        """Known for the objective, and for any other metric a guess from its name."""
+        return self.selection.mode == "min" if metric == self.selection.objective else is_cost(metric)
 
     def params(self, config: Config) -> dict[str, Any]:
         """Those that all its done trials really used, or else those asked for."""
+        if config is SELECTED:
+            return {}
         used = [state.params for state in self.done.get(config.id, ())]
         return used[0] if used and all(params == used[0] for params in used) else config.params
 
@@ -51,12 +96,13 @@ class RunView:
 
     @functools.cached_property
     def labels(self) -> Labels:
-        return Labels(self.configs, [state.trial.split for state in self.states])
+        return Labels(self.manifest.configs, [state.trial.split for state in self.states])
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
         """What to call each config in a table for people."""
-        names = {config.id: self.labels.config(config) or config.id for config in self.configs}
+        names = {config.id: self.labels.name(config) for config in self.manifest.configs}
+        names[SELECTED.id] = SELECTED.id
         uses = Counter(names.values())  # 1 and "1" read alike
         for config in names:
             if uses[names[config]] > 1:
@@ -71,17 +117,26 @@ class RunView:
 
     @functools.cached_property
     def metric_names(self) -> list[str]:
-        return list(dict.fromkeys(name for state in self.states for name in state.result.metrics))
+        """Of the cross-validated tables, with the objective first."""
+        states = [state for of_config in self.by_config.values() for state in of_config]
+        names = dict.fromkeys(name for state in states for name in state.result.metrics)
+        return sorted(names, key=lambda name: name != self.selection.objective)
 
     @functools.cached_property
     def mixed(self) -> set[str]:
         """Configs with a done trial of other code than the run's, or whose trials differ in code or parameters."""
         current = self.folder.code(self.manifest.code)
         mixed = set()
-        for config, states in self.done.items():
+        done: dict[str, list[TrialState]] = defaultdict(list)
+        for state in self.states:
+            if state.status == "done" and state.trial.split.stage != "refit":
+                done[state.trial.config.id].append(state)
+        for config, states in done.items():
             codes = [self.folder.code(name) for name in {state.result.code for state in states}]
             if any(changed_parts(code, other) for code in codes for other in (current, *codes)):
                 mixed.add(config)
             if any(state.params != states[0].params or state.input_changed for state in states):
                 mixed.add(config)
+        if self.is_nested and any(config.requested and config.id in mixed for config in self.manifest.configs):
+            mixed.add(SELECTED.id)
         return mixed

@@ -12,12 +12,14 @@ from foldrunner.capture import sources
 from foldrunner.options.run_options import Options
 from foldrunner.plan.command import substitute
 from foldrunner.scheduler.attempt import Attempt
+from foldrunner.scheduler.command_curves import CommandCurves
 from foldrunner.scheduler.environment import attempt_variables, base_environment
 from foldrunner.scheduler.gpu_pool import Grant
 from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.process_pool import ProcessPool, Setting
 from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
+from foldrunner.scheduler.wandb_variables import wandb_variables
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import AttemptSpec, CodePart, Manifest, TaskSpec, changed_parts
 from foldrunner.store.timeline import Timeline
@@ -67,7 +69,7 @@ class Launcher:
             split=job.trial.split,
             number=job.attempt,
             task=self.task(job),
-            data_payload=self.manifest.data.payload if self.manifest.data else None,
+            data_payload=self.manifest.data_payload_for(job.trial),
             code=self._code(job),
             writer=self.writer,
             started=time.time(),
@@ -82,11 +84,14 @@ class Launcher:
         folder = trial.attempt(job.attempt)
         folder.create(spec)
         own, lock = attempt_variables(folder.path, port), self.lock.descriptor
+        own |= wandb_variables(self.options.track, job.trial, folder)
         if spec.task.kind == "command":
-            tree = self.processes.start_command(self._argv(job), setting.cwd, dict(setting.env) | own, folder, lock)
+            argv = command_line(self.folder, self.manifest, job)
+            tree = self.processes.start_command(argv, setting.cwd, dict(setting.env) | own, folder, lock)
         else:
             tree = self.processes.start(setting, own, folder, lock)
-        return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant)
+        curves = CommandCurves(folder, spec.task.patterns) if spec.task.patterns else None
+        return Attempt(job, spec, folder, tree, port, setting, Recorder(folder, timeline, spec.started), grant, curves)
 
     def _code(self, job: Job) -> str:
         code = sources.refreshed(
@@ -101,19 +106,19 @@ class Launcher:
             }
         return self.folder.write_code(code)
 
-    def _argv(self, job: Job) -> list[str]:
-        task, split, data = self.task(job), job.trial.split, self.manifest.data
-        work = self.folder.trial(job.trial.id).work
-        values = {
-            **job.params,
-            "fold": split.fold,
-            "repeat": split.repeat,
-            "seed": split.seed,
-            "dir": work,
-        }
-        if data and data.case_format:
-            values |= {side: self.folder.cases_file(split, side, data.case_format) for side in ("train", "val")}
-        return substitute(task.argv, values)
+
+def command_line(folder: RunFolder, manifest: Manifest, job: Job) -> list[str]:
+    split, data = job.trial.split, manifest.data
+    values = {
+        **job.params,
+        "fold": split.fold,
+        "repeat": split.repeat,
+        "seed": split.seed,
+        "dir": folder.trial(job.trial.id).work,
+    }
+    if data and data.case_format:
+        values |= {side: folder.cases_file(split, side, data.case_format) for side in ("train", "val")}
+    return substitute(manifest.task.argv, values)
 
 
 def _restart_limits(timeline: Timeline, grant: Grant | None) -> dict[str, int]:

@@ -26,7 +26,7 @@ from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.readings import CAP_VARIABLE, DIAGNOSE_VARIABLE
 from foldrunner.store.records import ATTEMPT_VARIABLE, Status
 from foldrunner.store.timeline import Timeline
-from foldrunner.system.foreground import ForegroundTree
+from foldrunner.system.foreground_tree import ForegroundTree
 from foldrunner.system.host_memory import available_bytes, kills_by_the_system
 from foldrunner.system.nvml import Driver, open_driver
 

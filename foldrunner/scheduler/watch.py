@@ -17,7 +17,7 @@ from foldrunner.scheduler.recorder import Recorder
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import Status
 from foldrunner.system import host_memory
-from foldrunner.system.foreground import ForegroundTree
+from foldrunner.system.foreground_tree import ForegroundTree
 from foldrunner.system.nvml import CardReading, Driver
 from foldrunner.system.processes import ProcessTable, ProcessTree, process_name
 from foldrunner.system.visibility import Card

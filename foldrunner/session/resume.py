@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from foldrunner.capture import sources
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.executors.base import Work
-from foldrunner.options.run_options import Policy
+from foldrunner.options.run_options import Policy, names_of_trial
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
 from foldrunner.plan.command import PATTERNS_LABEL
 from foldrunner.scheduler.recovery import Job
 from foldrunner.session.rereading import refuse_vain_correction, reread
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED, PREPARE, Code, Config, Manifest, changed_parts
+from foldrunner.store.records import FAILED, PREPARE, Code, Config, Manifest, TrialRef, changed_parts
 from foldrunner.store.states import TrialState, read_states
 
 Changes = dict[str | None, list[str]]  # by the name of the code that an attempt ran: the parts that differ now
@@ -40,7 +40,7 @@ class WorkFinder:
         self._folder, self._old, self._new = folder, old, new
         self._code, self._prepare_code, self._policy = code, prepare_code, policy
         self._old_configs = old.configs if old else []
-        self._asked = {trial.id for trial in new.trials()}
+        self._asked = {trial.id for trial in new.trials() if not new.is_left_for_later(trial)}
 
     def to_begin_a_call(self) -> Work:
         """Examines the whole folder, whose other configs stay in the tables if they have results."""
@@ -53,8 +53,10 @@ class WorkFinder:
         configs = [config for config in manifest.configs if config.requested or config.id in with_results]
         return self._work(replace(manifest, configs=configs), states, [], renews_prepare=self._policy.rerun == "all")
 
-    def to_extend_a_call(self) -> Work:
-        """Examines the new trials alone, as the call has dealt with the others."""
+    def to_extend_a_call(self, only: Sequence[TrialRef] | None = None) -> Work:
+        """Examines the new trials alone, or `only` these of them, as the call has dealt with the others."""
+        if only is not None:
+            self._asked.intersection_update(trial.id for trial in only)
         manifest = replace(self._new, configs=_merged(self._old_configs, self._new.configs))
         asked = [trial for trial in manifest.trials() if trial.id in self._asked]
         states = read_states(self._folder, manifest, as_writer=True, only=asked)
@@ -79,7 +81,10 @@ class WorkFinder:
         known = set(self._asked)
         if self._old:  # a sweep may ask for the folder's other trials in a later batch
             known.update(trial.id for trial in self._old.trials() if trial.input_digest)
+        known = {name for trial_id in known for name in names_of_trial(trial_id)}
         unknown = min(self._policy.rerun - known, default=None)
+        if any(unknown in names_of_trial(trial.id) for trial in self._new.trials()):
+            raise ArgumentError(f"{spell('rerun')} names {unknown!r}, which {spell('only_folds')} leaves out.")
         if unknown is not None:
             raise ArgumentError(
                 f"{spell('rerun')} names {unknown!r}, which is no trial of this run. {suggest(unknown, known)}"
@@ -125,6 +130,9 @@ class WorkFinder:
 
     def _prepare_job(self, manifest: Manifest, is_forced: bool) -> Job | None:
         (state,) = read_states(self._folder, manifest, as_writer=True, only=[PREPARE])
+        spec = state.latest.spec_if_sound() if state.latest else None
+        if spec and any(one and one.selection.data_with_test for one in (self._old, manifest)):
+            is_forced = is_forced or spec.data_payload != manifest.data_payload_for(PREPARE)  # other test cases
         if state.status == "done" and state.folder.shared_file.exists() and not is_forced:
             ran = state.result.code
             if not changed_parts(self._folder.code(ran), _with_imported(self._folder, self._prepare_code, [ran])):

@@ -14,6 +14,7 @@ from foldrunner.system import SUPERVISOR_VARIABLE
 from foldrunner.worker.allocator import watch_allocator
 from foldrunner.worker.hooks.imports import watch_imports
 from foldrunner.worker.leaks.watcher import watch_memory
+from foldrunner.worker.post_mortem import catch_failure_if_debugged
 from foldrunner.worker.process_setup import set_up_process
 
 
@@ -37,4 +38,5 @@ def _join_the_attempt() -> None:
             with contextlib.suppress(OSError):
                 folder.write_imported(imported)
 
+    catch_failure_if_debugged()
     set_up_process(is_first=os.environ.get(SUPERVISOR_VARIABLE) == str(os.getppid()))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from foldrunner.store.attempts import IGNORED_SPLIT
 from foldrunner.store.records import ATTEMPT_VARIABLE, OUT_OF_MEMORY, Result
 from foldrunner.system.host_memory import own_resident_peak
 from foldrunner.system.interpreter import python_running
@@ -94,7 +95,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
         set_up_process(is_first=True, seed=trial.seed)
         tasks = [load_task(trial, start["libraries"], start_over)]
         first_line = time.time()
-        result = Result("done", _run(tasks.pop(), trial))  # popped, so that its objects are finalized before the exit
+        result = Result("done", run_task(tasks.pop(), trial))  # popped, so its objects are finalized before the exit
     except Restart:
         result = Result("cancelled")
     except BaseException as error:
@@ -126,9 +127,12 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
     exit_quickly(status, imported)
 
 
-def _run(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
+def run_task(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
     if not trial._spec.trial.is_prepare:
-        return _final_metrics(task(trial), trial)
+        returned = task(trial)
+        if trial._folder.ignored_its_split(trial._spec):
+            raise MetricError(f"The task's result does not count, as {IGNORED_SPLIT}.")
+        return _final_metrics(returned, trial)
     from foldrunner.worker.preparing import run_prepare
 
     run_prepare(task, trial.data, trial._folder.trial.shared_file)
@@ -140,7 +144,7 @@ def _final_metrics(returned: Any, trial: Trial) -> dict[str, float]:
     numbers = metrics.numbers
     if returned is None or (metrics.left_out and not numbers):
         numbers = as_metrics(trial._last_reported()).numbers
-    if metrics.left_out and not numbers:
+    if metrics.left_out and not numbers and trial._spec.split.needs_metrics:
         what = next(iter(metrics.left_out.values()))
         raise MetricError(f"The task returned {what}. Return a number, a mapping of names to numbers, or None.")
     trial._warn(metrics.warnings())

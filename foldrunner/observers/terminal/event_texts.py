@@ -9,7 +9,7 @@ from foldrunner.observers.terminal.stream import Stream
 from foldrunner.options.units import format_duration, format_metrics, plural
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.log_tail import last_lines
-from foldrunner.store.records import OUT_OF_MEMORY, Result, TrialRef
+from foldrunner.store.records import OUT_OF_MEMORY, Manifest, Result, TrialRef
 
 _TAIL_LINES = 15
 
@@ -18,6 +18,19 @@ def grid_text(trials: Collection[TrialRef]) -> str:
     configs, splits = len({trial.config.id for trial in trials}), len({trial.split.name for trial in trials})
     grid = f"{plural(configs, 'config')} x {plural(splits, 'split')} = " if configs * splits == len(trials) else ""
     return grid + plural(len(trials), "trial")
+
+
+def later_text(manifest: Manifest) -> str | None:
+    """The trials that results have yet to decide."""
+    selection, later = manifest.selection, []
+    if selection.search and not selection.is_search_over:
+        later.append(f"further configs, up to {selection.search.n:,}")
+    undecided = [split for split in manifest.splits_of_winners() if selection.race_for(split) not in selection.chosen]
+    if outer := sum(split.stage == "outer" for split in undecided):
+        later.append(plural(outer, "outer trial"))
+    if selection.refit in undecided:
+        later.append("the refit")
+    return f"To follow: {'; '.join(later)}." if later else None
 
 
 def tally_text(counts: Counter[str], total: int) -> str:
