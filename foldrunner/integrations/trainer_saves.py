@@ -18,7 +18,6 @@ from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.ranks import own_rank
 from foldrunner.worker.trial import Trial
 
-_FOLDER = "trainer.foldrunner"
 _KEY = "trainer's save"
 _CLAIMED: weakref.WeakSet[Trial] = weakref.WeakSet()
 
@@ -77,7 +76,7 @@ class TrainerSaves:
         """`write` gets a folder, and gives the path to resume from. It may not return: see `Trial.save_checkpoint`."""
         if self._step is None or step == self._step:
             return
-        self._step, folder = step, self._trial.dir / _FOLDER / str(step)
+        self._step, folder = step, self._trial._folder.trial.trainer_saves / str(step)
         folder.mkdir(parents=True, exist_ok=True)
         path = str(write(folder).relative_to(self._trial.dir))  # a run folder may move
         try:

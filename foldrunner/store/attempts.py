@@ -374,6 +374,11 @@ class TrialFolder:
     def checkpoint(self) -> Path:
         return self.work / "checkpoint.foldrunner"
 
+    @property
+    def trainer_saves(self) -> Path:
+        """Of a `TrialCallback`, in the trainer's own format. The checkpoint names the one that counts."""
+        return self.work / "trainer.foldrunner"
+
     def rank_generators_file(self, rank: int, save: int) -> Path:
         """Two take turns, since a kill may come between a rank's save and the first rank's."""
         return self.work / f".generators-{rank}-{save % 2}.foldrunner"

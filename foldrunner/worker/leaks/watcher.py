@@ -10,7 +10,6 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
-import functools
 import os
 import signal
 import sys
@@ -206,12 +205,13 @@ def _is_starting_up(frame: FrameType | None) -> bool:
 
 
 def _is_heard() -> bool:
-    """Not a later rank, nor a loader's worker whose dataset has a loader of its own."""
+    """Not a later rank, a loader's worker whose dataset has a loader of its own, or the caller of `debug=True`."""
     worker = sys.modules.get("torch.utils.data._utils.worker")
-    return getattr(worker, "_worker_info", None) is None and own_rank().is_first
+    return _is_watched and getattr(worker, "_worker_info", None) is None and own_rank().is_first
 
 
 _watcher: Watcher | None = None
+_is_watched = False
 
 
 def own_watcher(folder: AttemptFolder | None = None) -> Watcher:
@@ -240,8 +240,11 @@ def _hook_into(torch: Any) -> None:
     on_each_batch(torch, lambda: own_watcher().note_step("batch"))
 
 
-@functools.cache
 def watch_memory() -> None:
+    global _is_watched
+    if _is_watched:
+        return
+    _is_watched = True
     watcher = own_watcher()
     when_imported("torch", _hook_into)
     # The helpers that multiprocessing starts are many, and are watched only once they take steps.
