@@ -15,7 +15,7 @@ from foldrunner import Trial, run_folds
 
 _STEP_SECONDS = 0.005
 _STEPS_PER_BLOCK = 10
-_ROUNDS = 150
+_ROUNDS = 120
 
 
 def time_watching(trial: Trial) -> dict[str, float]:

@@ -23,7 +23,7 @@ _ROOM_USED_TO_WARN = 0.6
 _ROOM_USED_TO_BLAME = 0.25
 _NEARLY_FULL = 0.85
 _ENOUGH_SECONDS = 2.0  # of a process that takes no steps
-_LONGEST_ALLOCATION_SECONDS = 8.0
+_ONE_CLIMB_SECONDS = {"host": 8.0, "GPU": 2.0}  # that a single large allocation or pass may take
 _UNHELD_RISE = 128 * MIB  # native caches and the heap take less than this as they warm up
 # A program that is not Python does not say when it has started up, so nothing shorter than this is judged of it.
 _START_UP_SECONDS = {"host": 30.0, "GPU": 4.0}
@@ -160,7 +160,8 @@ def _outlasts_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> bool:
         return True
     if not gauge.is_from_outside:
         is_held = bool(memory.findings(*wording.HOLDERS))
-        return is_held or (not count_steps(memory.timeline) and gauge.length(growth) >= _LONGEST_ALLOCATION_SECONDS)
+        is_long = gauge.length(growth) >= _ONE_CLIMB_SECONDS[memory.kind]
+        return is_held or (not count_steps(memory.timeline) and is_long)
     shortest = _SETTLED_SECONDS if count_steps(memory.timeline) else _START_UP_SECONDS[memory.kind] / 2
     return _is_past_start_up(memory) and gauge.length(growth) >= shortest
 

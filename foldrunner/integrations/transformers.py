@@ -25,7 +25,7 @@ __all__ = ["TrialCallback"]
 _OF_THE_PROCESS = ("_runtime", "_per_second", "_preparation_time", "total_flos", "train_loss")
 
 
-class TrialCallback(TrainerCallback):
+class TrialCallback(TrainerCallback):  # type: ignore[misc]
     """Reports all that the trainer logs, saves a checkpoint between epochs, and resumes from it.
 
     Its checkpoints go to `trial.dir`, whatever `save_strategy` is, and leave the trainer's own alone.

@@ -68,7 +68,7 @@ def _refuse_if(is_working: bool, folder: RunFolder) -> None:
 def _checkpoint_files(trial: TrialFolder, directory: Path) -> Iterator[Path]:
     yield directory / trial.checkpoint.name
     yield directory / f".{trial.checkpoint.name}.draft"  # of a save that was killed
-    yield from (path for path in (directory / trial.trainer_saves.name).rglob("*") if path.is_file())
+    yield from (directory / trial.trainer_saves.name).rglob("*")
     yield from directory.glob(".generators-*.foldrunner")
 
 
