@@ -102,7 +102,8 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
 def too_big(memory: Memory, steps: int) -> str:
     when = f"after only {plural(steps, 'step')}" if steps else "before it had settled or taken a step"
     peak = f"; the highest reading was {format_size(memory.peak)}{_against(memory)}" if memory.is_read else ""
-    found = [*memory.findings("loading", "pass", when="stretch"), *memory.findings("largest")[-1:]]
+    found = memory.findings("pass", when="stretch")  # no variable holds most of that
+    found = found or [*memory.findings("loading", when="stretch"), *memory.findings("largest")[-1:]]
     largest = "".join(f" {finding.text}" for finding in found)
     less = "a smaller batch or input" if memory.kind == "GPU" else "less data in memory, a smaller batch"
     budget = spell(_BUDGET[memory.kind], "", str).rstrip()  # `memory=`, as the bare word would read as prose

@@ -141,7 +141,7 @@ class Watcher:
         if self._has_stepped or self._has_stopped:
             self._has_stepped = False
             return
-        if _is_starting_up(_main_frame()) or not _is_heard():
+        if _is_starting_up(_main_frame()) or _has_failed(_main_frame()) or not _is_heard():
             return
         figures = self.read()
         self._has_ticked = True
@@ -202,6 +202,11 @@ def _is_starting_up(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _has_failed(frame: FrameType | None) -> bool:
+    """The script's variables have then lost their names: only the traceback leads to them."""
+    return hasattr(sys, "last_value") and not any(is_users(one.f_code.co_filename) for one in outermost_first(frame))
 
 
 def _is_heard() -> bool:
