@@ -1,0 +1,88 @@
+"""Writes the reports of very quick steps in batches: one by one, they would take several percent of a 5 ms step.
+
+A process that is killed loses its last moment's reports. So this is only for the attempt's own process, whose other ends
+are known, and only once a loop has shown by many reports that a single one says little.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from foldrunner.store.records import Report
+from foldrunner.worker.leaks.watcher import own_watcher
+
+_FIRST_WRITTEN_AT_ONCE = 200
+_QUICK_SECONDS = 0.05  # between two reports
+_MOST_SECONDS_HELD = 0.5
+_SCALARS = ("float", "int", "float32", "float64", "Tensor")
+
+
+class QuickReports:
+    def __init__(self) -> None:
+        self._write: Callable[[Sequence[Report]], None] | None = None
+        self._pid = 0
+        self._types: dict[str, type] = {}  # of the metrics that have come as plain numbers
+        self._held: list[tuple[int, dict[str, float], float, int, dict[str, int]]] = []
+        self._written_at_once = 0
+        self._last = self._holds_until = 0.0
+        self._writing = threading.RLock()
+
+    @contextlib.contextmanager
+    def written_by(self, write: Callable[[Sequence[Report]], None]) -> Iterator[None]:
+        self._write, self._pid = write, os.getpid()
+        own_watcher().on_each_tick = self._flush_if_due
+        try:
+            yield
+        finally:
+            self.flush()
+            self._pid = 0
+
+    def take(self, step: Any, values: Mapping[str, Any]) -> bool:
+        """Whether it holds this report now. Every line here costs a cold cache, so it calls next to nothing."""
+        now, types, pid = time.time(), self._types, os.getpid()
+        is_quick, self._last = now - self._last < _QUICK_SECONDS, now
+        if not is_quick or now > self._holds_until or type(step) is not int or pid != self._pid:
+            return False
+        numbers = {}
+        try:
+            for name, value in values.items():
+                kind = type(value)
+                if types.get(name) is not kind:
+                    return False
+                numbers[name] = float(value if kind is float or kind is int else value.item())
+        except Exception:  # such as a tensor of several numbers
+            return False
+        self._held.append((step, numbers, now, pid, own_watcher().note_step("report")))
+        return True
+
+    def learn(self, values: Mapping[str, Any], numbers: Mapping[str, float]) -> None:
+        """From a report that is written at once, after those that were held."""
+        self.flush()
+        self._written_at_once += 1
+        if self._written_at_once >= _FIRST_WRITTEN_AT_ONCE:
+            self._holds_until = time.time() + _MOST_SECONDS_HELD
+            for name, value in values.items():
+                if name in numbers and type(value).__name__ in _SCALARS:
+                    self._types[name] = type(value)
+
+    def _flush_if_due(self) -> None:
+        if time.time() - self._last > _QUICK_SECONDS:  # else the loop's own thread soon will
+            self.flush()
+
+    def flush(self) -> None:
+        if os.getpid() != self._pid:  # a fork has a copy of what its parent holds
+            return
+        with self._writing:
+            count = len(self._held)
+            if count and self._write:
+                reports = [Report(*fields) for fields in self._held[:count]]
+                del self._held[:count]
+                self._write(reports)
+
+
+quick_reports = QuickReports()
