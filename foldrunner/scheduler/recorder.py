@@ -24,7 +24,7 @@ from foldrunner.system.host_memory import available_bytes
 _AS_STEP_SERIES = {"gpu": "gpu", "ram": "ram_tree"}
 _RECENT_READINGS = 600  # about a minute's, from which each step takes the last one before it
 _SAVE_SECONDS = 30.0
-_MOST_REPEATS = 50
+_MOST_REPEATS = 200
 _MOST_PROCESSES = 64  # a shell script may start thousands, one after another
 
 _Recent = Mapping[str, list[tuple[float, int]]]

@@ -125,8 +125,8 @@ class AttemptFolder:
     def task_result(self) -> Result | None:
         return _read_result(self.task_result_file)
 
-    def append_report(self, report: Report) -> None:
-        os.write(self._reports_descriptor, _line_of(report))  # one write, so that ranks do not interleave
+    def append_report(self, *reports: Report) -> None:
+        os.write(self._reports_descriptor, b"".join(map(_line_of, reports)))  # one write, so ranks do not interleave
 
     def append_matches(self, matches: Iterable[Report]) -> None:
         with open(self._matches, "ab") as file:

@@ -28,6 +28,7 @@ from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
 from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
 from foldrunner.worker.process_setup import set_up_process
+from foldrunner.worker.quick_reports import quick_reports
 from foldrunner.worker.trial import Trial, current_trial
 
 
@@ -95,7 +96,8 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
         set_up_process(is_first=True, seed=trial.seed)
         tasks = [load_task(trial, start["libraries"], start_over)]
         first_line = time.time()
-        result = Result("done", run_task(tasks.pop(), trial))  # popped, so its objects are finalized before the exit
+        with quick_reports.written_by(trial._write):
+            result = Result("done", run_task(tasks.pop(), trial))  # popped, so its objects are finalized first
     except Restart:
         result = Result("cancelled")
     except BaseException as error:

@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -21,6 +21,7 @@ from foldrunner.worker.checkpoints import Checkpoints
 from foldrunner.worker.held_generators import Roots, seed_unseeded
 from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, as_number
+from foldrunner.worker.quick_reports import quick_reports
 from foldrunner.worker.ranks import own_rank
 from foldrunner.worker.subsets import take
 
@@ -143,6 +144,9 @@ class Trial:
         self._report(step, metrics)
 
     def _report(self, step: float, values: dict[str, Any]) -> None:
+        if quick_reports.take(step, values):
+            self._step = step
+            return
         position = as_number(step)
         if position is None or not math.isfinite(position):
             raise MetricError(f"report() takes the step first, as in report(epoch, loss=0.3), not {step!r}.")
@@ -156,12 +160,16 @@ class Trial:
         metrics = as_metrics(values)
         self._warn(metrics.warnings())
         memory = own_watcher(self._folder).note_step("report")
-        report = Report(self._step, metrics.numbers, time.time(), os.getpid(), memory)
-        self._unwritten |= report.metrics
+        quick_reports.learn(values, metrics.numbers)
+        self._write([Report(self._step, metrics.numbers, time.time(), os.getpid(), memory)])
+
+    def _write(self, reports: Sequence[Report]) -> None:
+        latest = {name: number for report in reports for name, number in report.metrics.items()}
+        self._unwritten |= latest
         with _despite_full_disk():
-            self._folder.append_report(report)
-            for name in report.metrics:
-                del self._unwritten[name]
+            self._folder.append_report(*reports)
+            for name in latest:
+                self._unwritten.pop(name, None)
 
     def save_checkpoint(self, state: Any) -> None:
         """Save `state` and the random generators, atomically.
@@ -172,6 +180,7 @@ class Trial:
         Example:
             >>> trial.save_checkpoint({"epoch": epoch + 1, "model": model.state_dict(), "adam": adam.state_dict()})
         """
+        quick_reports.flush()
         own_watcher(self._folder).read()
         outside, inside = self._folder.peaks(), own_watcher().peaks
         peaks = {name: max(outside.get(name, 0), inside.get(name, 0)) for name in {*outside, *inside}}
@@ -204,6 +213,7 @@ class Trial:
 
     def _last_reported(self) -> dict[str, float]:
         """From the files, since another process or an earlier attempt may have done the reporting."""
+        quick_reports.flush()
         return self._folder.last_values() | self._unwritten
 
     def _warn(self, by_topic: dict[str, str]) -> None:

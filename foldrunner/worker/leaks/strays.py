@@ -33,7 +33,9 @@ def instances_of(base: type) -> list[Any]:
     fill: Iterator[Any] = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
     matches = map(functools.partial(type.__subclasscheck__, base), map(type, everything))
     empty: Iterator[Any] = filter(None, itertools.starmap(everything.clear, [()]))
-    return list(itertools.chain(fill, itertools.compress(everything, matches), empty))
+    found = list(itertools.chain(fill, itertools.compress(everything, matches), empty))
+    found[:] = [one for one in found if one is not found]  # as a cycle it would keep them all alive
+    return found
 
 
 class LivingTensors:

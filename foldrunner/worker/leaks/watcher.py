@@ -17,10 +17,12 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from foldrunner.options.units import MIB
 from foldrunner.store.readings import Clock, ProcessFiles, Reading
 from foldrunner.store.records import Status
 from foldrunner.store.timeline import Finding
@@ -38,7 +40,9 @@ if TYPE_CHECKING:
 
 _RANKS: dict[Clock, int] = {"optimizer step": 2, "backward pass": 1, "batch": 0, "report": 0}
 _TICK_SECONDS = 0.05
-_SECONDS_BETWEEN_READINGS = 0.025  # of quick steps, which would else pay for one each
+_TICK_SECONDS_AMID_STEPS = 0.25  # each takes the interpreter's lock from the training
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.4  # in seconds, between two readings at steps
+_NOTABLE_MOVE = 2 * MIB
 _STEPS_ALWAYS_READ = 32
 _COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
 
@@ -46,6 +50,7 @@ _COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_induct
 class Watcher:
     def __init__(self, folder: AttemptFolder) -> None:
         self.peaks: dict[str, int] = {}
+        self.on_each_tick: Callable[[], object] = lambda: None
         self._files = ProcessFiles(folder.path, os.getpid())
         self._memory = OwnMemory()
         self._at_steps, self._between_steps = Inspector(), Inspector(is_between_steps=True)
@@ -54,6 +59,8 @@ class Watcher:
         self._counts: Counter[Clock] = Counter()
         self._next_reading = dict.fromkeys(_RANKS, 0.0)
         self._best_rank = 0
+        self._pause = _SHORTEST_PAUSE
+        self._last_figures: dict[str, int] = {}
         self._has_stepped = False  # since the last tick
         self._has_ticked = False  # since the last step
         self._turn = threading.Lock()
@@ -76,9 +83,9 @@ class Watcher:
         elif clock != "report":
             return {}
         now = time.monotonic()
-        if now < self._next_reading[clock] and counts[clock] > _STEPS_ALWAYS_READ:
+        if now < self._next_reading[clock] and counts[clock] > _STEPS_ALWAYS_READ and not self._has_ticked:
             return {}
-        self._next_reading[clock] = now + _SECONDS_BETWEEN_READINGS
+        self._next_reading[clock] = now + self._pause
         if self._has_stopped or not self._turn.acquire(blocking=False):
             return {}
         try:
@@ -100,6 +107,7 @@ class Watcher:
 
     def _read_at_step(self, clock: Clock, is_leading: bool) -> dict[str, int]:
         figures, count = self.read(), self._counts[clock]
+        self._set_pace(figures)
         if not is_leading or not _is_heard():
             return figures
         self.start_ticking()
@@ -116,6 +124,14 @@ class Watcher:
             self._write_findings()
         return figures
 
+    def _set_pace(self, figures: dict[str, int]) -> None:
+        """Quick steps cannot pay for a reading each. While nothing moves, ever fewer of them are read."""
+        moves = [abs(value - self._last_figures.get(name, 0)) for name, value in figures.items()]
+        if max(moves, default=0) >= _NOTABLE_MOVE:
+            self._pause, self._last_figures = _SHORTEST_PAUSE, figures
+        else:
+            self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
+
     def _end_stretch(self) -> None:
         self._has_ticked = False
         piles = [finding for finding in self._between_steps.findings if finding.kind == "graph"]
@@ -127,8 +143,12 @@ class Watcher:
     def _keep_ticking(self) -> None:
         if sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the task's threads
-        while not self._has_stopped:
-            time.sleep(_TICK_SECONDS)
+        is_amid_steps = False
+        while True:
+            time.sleep(_TICK_SECONDS_AMID_STEPS if is_amid_steps or self._has_stopped else _TICK_SECONDS)
+            with contextlib.suppress(OSError):
+                self.on_each_tick()
+            is_amid_steps = self._has_stepped and self._pause >= _LONGEST_PAUSE
             with self._turn:
                 try:
                     self._tick()
