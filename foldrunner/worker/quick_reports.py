@@ -1,7 +1,7 @@
 """Writes the reports of very quick steps in batches: one by one, they would take several percent of a 5 ms step.
 
-A process that is killed loses its last moment's reports. So this is only for the attempt's own process, whose other ends
-are known, and only once a loop has shown by many reports that a single one says little.
+The watcher's thread writes them. A process that is killed loses its last moment's reports. So this is only for the
+attempt's own process, whose other ends are known, and only once there are so many that a single one says little.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ from foldrunner.store.records import Report
 from foldrunner.worker.leaks.watcher import own_watcher
 
 _FIRST_WRITTEN_AT_ONCE = 200
-_QUICK_SECONDS = 0.05  # between two reports
-_MOST_SECONDS_HELD = 0.5
+_QUICK_SECONDS = 1.0  # between two reports
+_SECONDS_HELD = 0.5
+_MOST_HELD = 10_000  # should the watcher's thread not get its turn
 _SCALARS = ("float", "int", "float32", "float64", "Tensor")
 
 
@@ -29,7 +30,7 @@ class QuickReports:
         self._types: dict[str, type] = {}  # of the metrics that have come as plain numbers
         self._held: list[tuple[int, dict[str, float], float, int, dict[str, int]]] = []
         self._written_at_once = 0
-        self._last = self._holds_until = 0.0
+        self._last = 0.0
         self._writing = threading.RLock()
 
     @contextlib.contextmanager
@@ -46,7 +47,7 @@ class QuickReports:
         """Whether it holds this report now. Every line here costs a cold cache, so it calls next to nothing."""
         now, types, pid = time.time(), self._types, os.getpid()
         is_quick, self._last = now - self._last < _QUICK_SECONDS, now
-        if not is_quick or now > self._holds_until or type(step) is not int or pid != self._pid:
+        if not (is_quick and types and type(step) is int and pid == self._pid and len(self._held) < _MOST_HELD):
             return False
         numbers = {}
         try:
@@ -65,14 +66,14 @@ class QuickReports:
         self.flush()
         self._written_at_once += 1
         if self._written_at_once >= _FIRST_WRITTEN_AT_ONCE:
-            self._holds_until = time.time() + _MOST_SECONDS_HELD
             for name, value in values.items():
                 if name in numbers and type(value).__name__ in _SCALARS:
                     self._types[name] = type(value)
 
     def _flush_if_due(self) -> None:
-        if time.time() - self._last > _QUICK_SECONDS:  # else the loop's own thread soon will
-            self.flush()
+        with self._writing:
+            if self._held and time.time() - self._held[0][2] >= _SECONDS_HELD:
+                self.flush()
 
     def flush(self) -> None:
         if os.getpid() != self._pid:  # a fork has a copy of what its parent holds
