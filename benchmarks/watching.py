@@ -2,6 +2,7 @@
 
 Short blocks of steps take turns in one trial, with the hooks and with torch's own functions put back, so that both see
 the same load. The figure is the median ratio of their CPU times, plus the share of the watcher's thread.
+A busy machine moves that by a point or two, so the time inside our own calls is also added up directly.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ import itertools
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 
 from foldrunner import Trial, run_folds
+from foldrunner.worker.leaks.watcher import own_watcher
 
 _STEP_SECONDS = 0.005
 _STEPS_PER_BLOCK = 10
-_ROUNDS = 120
+_ROUNDS = 100
 
 
 def time_watching(trial: Trial) -> dict[str, float]:
@@ -28,11 +31,18 @@ def time_watching(trial: Trial) -> dict[str, float]:
     tables = (optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks)
     hooks, watched_next, steps = [dict(table) for table in tables], iterator.__next__, itertools.count()
 
+    inside = dict.fromkeys(["hooks", "report", "clock"], 0.0)
+
+    def timed(part: str, call: Callable[..., object], *arguments: object, **named: object) -> None:
+        began = time.thread_time()
+        call(*arguments, **named)
+        inside[part] += time.thread_time() - began
+
     def block(way: str) -> float:
-        iterator.__next__ = watched_next.__wrapped__ if way == "alone" else watched_next
+        iterator.__next__ = watched_next if way.startswith("with") else watched_next.__wrapped__
         for table, ours in zip(tables, hooks, strict=True):
             table.clear()
-            if way != "alone":
+            if way.startswith("with"):
                 table.update(ours)
         began = time.thread_time()
         for features in itertools.islice(batches, _STEPS_PER_BLOCK):
@@ -42,7 +52,17 @@ def time_watching(trial: Trial) -> dict[str, float]:
             adam.step()
             if way == "with report":
                 trial.report(next(steps), loss=loss)
+            elif way == "timed":
+                timed("hooks", call_hooks)
+                timed("report", trial.report, next(steps), loss=loss)
+                timed("clock", lambda: None)
         return time.thread_time() - began
+
+    def call_hooks() -> None:
+        own_watcher().note_step("batch")
+        for ours in hooks:
+            for hook in ours.values():
+                hook(adam, (), {})
 
     rows = 512
     for _ in range(8):  # also the warm-up
@@ -59,10 +79,14 @@ def time_watching(trial: Trial) -> dict[str, float]:
     for way in ("without report", "with report"):
         ratios = [watched / alone for watched, alone in zip(times[way], times["alone"], strict=True)]
         figures[f"% {way}"] = 100 * (statistics.median(ratios) - 1 + of_the_thread)
+    whole = sum(block("timed") for _ in range(_ROUNDS)) - sum(inside.values())
+    of_hooks, of_report = ((inside[part] - inside["clock"]) / whole for part in ("hooks", "report"))
+    figures["% inside, without report"] = 100 * (of_hooks + of_the_thread)
+    figures["% inside, with report"] = 100 * (of_hooks + of_report + of_the_thread)
     return figures | {"% of which the thread": 100 * of_the_thread}
 
 
 def show_overhead() -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = run_folds(time_watching, gpus=0, cpus=1, progress=False, out=f"{folder}/run")
-        print(run.trials().filter(regex="metrics").round(2).to_string(index=False))
+        print(run.trials().filter(regex="metrics").iloc[0].round(2).to_string())
