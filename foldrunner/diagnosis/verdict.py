@@ -106,7 +106,8 @@ def _leak(memory: Memory, *, running: bool) -> Diagnosis | None:
     gauge, growth = _growth(memory, ran_out=False)
     if gauge and growth and _is_a_leak(memory, gauge, growth, running=running):
         return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=False))
-    if memory.findings("graph", when="stretch") and not running:  # no step followed that could have used them
+    has_piled_up = any(_height(gauge) >= _UNHELD_RISE for gauge in memory.stretch_gauges)
+    if has_piled_up and memory.findings("graph", when="stretch") and not running:  # no step followed to use them
         return Diagnosis("leak", wording.pile(memory, count_steps(memory.timeline), ran_out=False))
     return Diagnosis("leak", wording.garbage(memory)) if _fills_with_garbage(memory) else None
 
@@ -118,7 +119,11 @@ def _fills_with_garbage(memory: Memory) -> bool:
         return False
     if memory.kind == "GPU" or sum(freed) >= _UNHELD_RISE:  # the looks have taken that out of the series
         return True
-    return any(gauge.shape.peak - gauge.shape.floors[gauge.shape.warm] >= _UNHELD_RISE for gauge in memory.gauges[:1])
+    return any(_height(gauge) >= _UNHELD_RISE for gauge in memory.gauges[:1])
+
+
+def _height(gauge: Gauge) -> int:
+    return gauge.shape.peak - gauge.shape.floors[gauge.shape.warm]
 
 
 def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -> bool:

@@ -249,6 +249,15 @@ def test_tensors_beyond_every_walk_are_traced_back_to_a_name(monkeypatch):
     assert "`json.remember`, a global of that library" in findings[0].text
 
 
+@pytest.mark.torch
+def test_graphs_of_tensors_without_memory_are_not_blamed():
+    import torch
+
+    weights, traced = torch.ones(1, device="meta", requires_grad=True), []
+    _, findings = watch(lambda step: traced.append(weights * 2), 25)
+    assert [finding.kind for finding in findings] == ["unheld"]
+
+
 def test_growth_that_python_does_not_hold_is_called_native():
     _, findings = watch(lambda step: None, 80)
     assert [finding.kind for finding in findings] == ["native"]

@@ -218,7 +218,8 @@ class Walk:
                 holding.host += buffer.size
         if buffer:
             holding.viewed += value.nbytes if is_tensor(value) or is_array(value) else buffer.size
-        if buffer and is_tensor(value) and not self._notes_origins and value.grad_fn is not None:
+        is_real = buffer and buffer.size and is_tensor(value)  # the compiler's have graphs too, but no memory
+        if is_real and not self._notes_origins and value.grad_fn is not None:
             self._count_nodes(value.grad_fn, holding)
         if self._notes_origins and size > holding.origin[0] and (buffer or size >= _LARGE or type(value) is str):
             line = origins.line_that_made(value)
