@@ -258,6 +258,18 @@ def test_graphs_of_tensors_without_memory_are_not_blamed():
     assert [finding.kind for finding in findings] == ["unheld"]
 
 
+@pytest.mark.torch
+def test_the_growing_tensor_of_one_large_step_is_no_holder():
+    import torch
+
+    inspector = Inspector(is_between_steps=True)
+    for tick in range(45):
+        activations = torch.empty(tick * MIB)
+        if inspector.wants_a_look(0, {"ram": 500 * MIB + activations.nbytes}):
+            inspector.look([sys._getframe()])
+    assert [finding.kind for finding in inspector.findings if finding.kind != "largest"] == ["unheld"]
+
+
 def test_growth_that_python_does_not_hold_is_called_native():
     _, findings = watch(lambda step: None, 80)
     assert [finding.kind for finding in findings] == ["native"]

@@ -29,6 +29,7 @@ _FIGURES: dict[MemoryKind, str] = {"GPU": "allocated", "host": "ram"}
 _FIRST_RISE = 32 * MIB
 _RISES_BEFORE_THE_FIRST_LOOK = 3
 _RISES_BETWEEN_LOOKS = 2
+_FEWEST_STRAYS = 8  # fewer may be what one large step has in hand
 
 
 class Floor:
@@ -210,7 +211,9 @@ class Inspector:
         if earlier is not None:
             self._rise_needed[growing] *= 2
             added = sum(tensors.stock.values()) - sum(earlier.values())
-            if added >= grown / 2:
+            if added >= grown / 2 and len(tensors.stock) - len(earlier) < _FEWEST_STRAYS:
+                has_seen_everything = False
+            elif added >= grown / 2:
                 place = place_of(tensors.typical_new_one(earlier), {}) or NO_PLACE
                 holding = Holding(host=added, gpu=added)
                 self._holders.append(Holder(place, growing, min(added, grown), holding))
@@ -242,6 +245,8 @@ class Inspector:
         for kind in _FIGURES:
             if self._notes is not None and self._grown(kind) >= _FIRST_RISE / 4:
                 holders += look.holders(kind, self._grown(kind))
+        if self._is_between_steps:  # in the middle of a step, `x` is one layer's output and then a larger one's
+            return [holder for holder in holders if not holder.is_one_local_tensor]
         return holders
 
     def _largest(self, look: Look) -> list[Finding]:

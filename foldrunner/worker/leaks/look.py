@@ -49,6 +49,12 @@ class Holder:
     added_to_at: str | None = None
     made_at: str | None = None
 
+    @property
+    def is_one_local_tensor(self) -> bool:
+        is_local = bool(self.place.function) and len(self.place.path) == 1
+        is_tensor = issubclass(self.holding.identity[0], getattr(sys.modules.get("torch"), "Tensor", ()))
+        return is_local and is_tensor and not self.is_graph
+
     def finding(self, step: float, most: int) -> Finding:
         """`most` is all that the process holds, which an estimate from a sample must not pass."""
         holding, kind = self.holding, "holder"
