@@ -245,8 +245,8 @@ class Inspector:
         for kind in _FIGURES:
             if self._notes is not None and self._grown(kind) >= _FIRST_RISE / 4:
                 holders += look.holders(kind, self._grown(kind))
-        if self._is_between_steps:  # in the middle of a step, `x` is one layer's output and then a larger one's
-            return [holder for holder in holders if not holder.is_one_local_tensor]
+        if self._is_between_steps:
+            return [holder for holder in holders if not holder.may_be_of_one_pass]
         return holders
 
     def _largest(self, look: Look) -> list[Finding]:

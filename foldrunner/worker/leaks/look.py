@@ -22,6 +22,7 @@ from foldrunner.worker.leaks.names import Place
 _MOST_HOLDERS = 2
 _MOST_HIDDEN = 30
 _FEWEST_PASSES = 2  # a graph that is merely deep uses each weight once
+_FEWEST_OF_A_PILE = 8
 _MOST_OF_IT = 0.6
 _LARGE = 32 * MIB
 _WORTH_A_NAME = 4 * MIB
@@ -50,8 +51,11 @@ class Holder:
     made_at: str | None = None
 
     @property
-    def is_one_local_tensor(self) -> bool:
-        is_local = bool(self.place.function) and len(self.place.path) == 1
+    def may_be_of_one_pass(self) -> bool:
+        """`x` is one layer's output and then a larger one's, and a list of skip connections gains a few items."""
+        if 0 < self.holding.items < _FEWEST_OF_A_PILE and self.holding.nodes and self.holding.passes < _FEWEST_PASSES:
+            return True
+        is_local = bool(self.place.function) and not any(step.startswith(".") for step in self.place.path)
         is_tensor = issubclass(self.holding.identity[0], getattr(sys.modules.get("torch"), "Tensor", ()))
         return is_local and is_tensor and not self.is_graph
 
