@@ -27,7 +27,7 @@ from foldrunner.store.records import (
     decode_metrics,
     encode_metrics,
 )
-from foldrunner.store.timeline import Finding, Timeline
+from foldrunner.store.timeline import Timeline
 
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a damaged record raises
 _APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -125,8 +125,8 @@ class AttemptFolder:
     def task_result(self) -> Result | None:
         return _read_result(self.task_result_file)
 
-    def append_report(self, report: Report) -> None:
-        os.write(self._reports_descriptor, _line_of(report))  # one write, so that ranks do not interleave
+    def append_report(self, *reports: Report) -> None:
+        os.write(self._reports_descriptor, b"".join(map(_line_of, reports)))  # one write, so ranks do not interleave
 
     def append_matches(self, matches: Iterable[Report]) -> None:
         with open(self._matches, "ab") as file:
@@ -216,12 +216,6 @@ class AttemptFolder:
         with contextlib.suppress(*DAMAGE):
             return Timeline.from_json(files.read_json_if_sound(self.path / "timeline.json"))
         return None
-
-    def write_findings(self, findings: Iterable[Finding]) -> None:
-        files.publish_json(self.path / "findings.json", {"findings": list(map(asdict, findings))}, durable=False)
-
-    def findings(self) -> list[Finding]:
-        return [Finding(**one) for one in files.read_json_if_sound(self.path / "findings.json").get("findings", [])]
 
     def write_checkpoint_state(self, state: CheckpointState) -> None:
         files.publish_json(self.path / "checkpoints.json", asdict(state), durable=False)
@@ -383,6 +377,11 @@ class TrialFolder:
     @property
     def checkpoint(self) -> Path:
         return self.work / "checkpoint.foldrunner"
+
+    @property
+    def trainer_saves(self) -> Path:
+        """Of a `TrialCallback`, in the trainer's own format. The checkpoint names the one that counts."""
+        return self.work / "trainer.foldrunner"
 
     def rank_generators_file(self, rank: int, save: int) -> Path:
         """Two take turns, since a kill may come between a rank's save and the first rank's."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.store.attempts import AttemptFolder
+from foldrunner.store.readings import CAP_VARIABLE, DIAGNOSE_VARIABLE
 from foldrunner.store.records import ATTEMPT_VARIABLE, AllocatorReading
 from foldrunner.worker.hooks.imports import when_imported
 from foldrunner.worker.hooks.oom_errors import on_each_instance
@@ -42,20 +43,24 @@ class AllocatorProbe:
 
     def _start(self) -> None:
         try:
-            spec = self._folder.spec()
-            self._cards = min(len(spec.cards), self._cuda.device_count())
-            if spec.allocator_cap is not None:
-                self._cap(spec.allocator_cap)
+            if self._folder.exists:
+                spec = self._folder.spec()
+                self._cards = min(len(spec.cards), self._cuda.device_count())
+                self._cap(spec.allocator_cap, list(range(self._cards)))
+            else:  # under `foldrunner diagnose` all cards are visible, and most of them are not this command's
+                self._cards = self._cuda.device_count()
+                self._cap(int(os.environ.get(CAP_VARIABLE, 0)), [self._cuda.current_device()])
         except Exception as error:  # NVML still enforces the budget, so let the training go on
             print(f"foldrunner: torch's allocator could not be capped: {error}", file=sys.stderr)
         self._pid = os.getpid()
         threading.Thread(target=self._keep_reading, name="foldrunner-allocator", daemon=True).start()
         atexit.register(self.stop)
 
-    def _cap(self, cap: int) -> None:
-        cards = list(range(self._cards))
+    def _cap(self, cap: int | None, cards: list[int]) -> None:
+        if not cap:
+            return
         rank = os.environ.get("LOCAL_RANK", "")
-        if rank.isdigit() and int(rank) in cards:
+        if rank.isdigit() and int(rank) < self._cards:
             cards = [int(rank)]  # touching another rank's card can put a context on it
         for card in cards:
             with self._cuda.device(card):
@@ -88,17 +93,33 @@ class AllocatorProbe:
 
 
 def allocator_figures() -> dict[str, int]:
-    """Of the current card. Empty until the user's code has started CUDA."""
-    torch = sys.modules.get("torch")
-    if not (torch and hasattr(torch, "cuda") and torch.cuda.is_initialized()):
+    """Of the card on which torch has reserved the most. Empty until the user's code has started CUDA."""
+    cuda = getattr(sys.modules.get("torch"), "__dict__", {}).get("cuda")
+    if not (cuda and hasattr(cuda, "memory_stats_as_nested_dict") and cuda.is_initialized()):
         return {}
-    figures = torch.cuda.memory_stats_as_nested_dict()  # much quicker than the flattened memory_stats()
+    figures = cuda.memory_stats_as_nested_dict(_fullest_card(cuda, int(time.monotonic())))  # quicker than flattened
     allocated, reserved = figures["allocated_bytes"]["all"], figures["reserved_bytes"]["all"]
     return {"allocated": allocated["current"], "reserved": reserved["current"], "peak_allocated": allocated["peak"]}
 
 
+@functools.lru_cache(maxsize=1)
+def _fullest_card(cuda: Any, second: int) -> int:
+    """Chosen anew every second. The current card would not do: each thread has its own."""
+
+    def reserved(card: int) -> int:
+        return int(cuda.memory_stats_as_nested_dict(card)["reserved_bytes"]["all"]["current"])
+
+    return max(range(cuda.device_count()), key=reserved, default=0)
+
+
+@functools.cache
+def watched_folder() -> AttemptFolder:
+    """That of this process's attempt, or of the `foldrunner diagnose` that it runs under."""
+    return AttemptFolder(Path(os.environ.get(ATTEMPT_VARIABLE) or os.environ[DIAGNOSE_VARIABLE]))
+
+
 @functools.cache
 def watch_allocator() -> AllocatorProbe:
-    probe = AllocatorProbe(AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE])))
+    probe = AllocatorProbe(watched_folder())
     when_imported("torch", probe.attach)
     return probe

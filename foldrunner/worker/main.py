@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import json
 import os
@@ -26,9 +25,11 @@ from foldrunner.worker.failures import failed_by
 from foldrunner.worker.fast_exit import exit_quickly
 from foldrunner.worker.held_generators import seed_unseeded
 from foldrunner.worker.hooks.imports import watch_imports
+from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
 from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
 from foldrunner.worker.process_setup import set_up_process
+from foldrunner.worker.quick_reports import quick_reports
 from foldrunner.worker.trial import Trial, current_trial
 
 
@@ -98,7 +99,8 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
         set_up_process(is_first=True, seed=trial.seed)
         tasks = [load_task(trial, start["libraries"], start_over)]
         first_line = time.time()
-        result = Result("done", run_task(tasks.pop(), trial))  # popped, so its objects are finalized before the exit
+        with quick_reports.written_by(trial._write):
+            result = Result("done", run_task(tasks.pop(), trial))  # popped, so its objects are finalized first
     except Restart:
         result = Result("cancelled")
     except BaseException as error:
@@ -106,8 +108,7 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
             raise
         result = failed_by(error, trial)
         if result.status in OUT_OF_MEMORY:
-            with contextlib.suppress(MemoryError):
-                trial._note_findings(trial._inspector.after_failure(error))
+            own_watcher().after_failure(error, result.status)
     if os.getpid() != pid:  # the task forked, and the child came back here too
         sys.exit(0)
     if result.status == "done" and trial._folder.has_handled_sigterm():

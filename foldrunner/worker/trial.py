@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,14 +16,12 @@ from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.files import is_disk_full
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Report
-from foldrunner.store.timeline import Finding
-from foldrunner.system.host_memory import own_bytes
 from foldrunner.worker import payload, prediction_values
-from foldrunner.worker.allocator import allocator_figures
 from foldrunner.worker.checkpoints import Checkpoints
 from foldrunner.worker.held_generators import Roots, seed_unseeded
-from foldrunner.worker.leaks.holders import Inspector
+from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, as_number
+from foldrunner.worker.quick_reports import quick_reports
 from foldrunner.worker.ranks import own_rank
 from foldrunner.worker.subsets import take
 
@@ -74,9 +72,6 @@ class Trial:
         self._result_writer: int | None = None  # the pid of the attempt's own process, known only there
         self._step: float | None = None
         self._has_read_split = False
-        self._inspector = Inspector()
-        self._findings: list[Finding] = []
-        self._peaks: dict[str, int] = {}
         self._checkpoints = Checkpoints(folder, spec)
         self.id: str = spec.trial.id
         self.fold: int = spec.split.fold
@@ -149,6 +144,9 @@ class Trial:
         self._report(step, metrics)
 
     def _report(self, step: float, values: dict[str, Any]) -> None:
+        if quick_reports.take(step, values):
+            self._step = step
+            return
         position = as_number(step)
         if position is None or not math.isfinite(position):
             raise MetricError(f"report() takes the step first, as in report(epoch, loss=0.3), not {step!r}.")
@@ -161,13 +159,17 @@ class Trial:
             return
         metrics = as_metrics(values)
         self._warn(metrics.warnings())
-        report = Report(self._step, metrics.numbers, time.time(), os.getpid(), self._read_memory())
-        self._unwritten |= report.metrics
+        memory = own_watcher(self._folder).note_step("report")
+        quick_reports.learn(values, metrics.numbers)
+        self._write([Report(self._step, metrics.numbers, time.time(), os.getpid(), memory)])
+
+    def _write(self, reports: Sequence[Report]) -> None:
+        latest = {name: number for report in reports for name, number in report.metrics.items()}
+        self._unwritten |= latest
         with _despite_full_disk():
-            self._folder.append_report(report)
-            for name in report.metrics:
-                del self._unwritten[name]
-        self._note_findings(self._inspector.observe(report.step, report.memory))
+            self._folder.append_report(*reports)
+            for name in latest:
+                self._unwritten.pop(name, None)
 
     def save_checkpoint(self, state: Any) -> None:
         """Save `state` and the random generators, atomically.
@@ -178,9 +180,10 @@ class Trial:
         Example:
             >>> trial.save_checkpoint({"epoch": epoch + 1, "model": model.state_dict(), "adam": adam.state_dict()})
         """
-        self._read_memory()
-        outside = self._folder.peaks()
-        peaks = {name: max(outside.get(name, 0), self._peaks.get(name, 0)) for name in {*outside, *self._peaks}}
+        quick_reports.flush()
+        own_watcher(self._folder).read()
+        outside, inside = self._folder.peaks(), own_watcher().peaks
+        peaks = {name: max(outside.get(name, 0), inside.get(name, 0)) for name in {*outside, *inside}}
         self._checkpoints.save(state, self._step, peaks, lambda text: self._warn({"generators": text}))
 
     def load_checkpoint(self) -> Any:
@@ -210,6 +213,7 @@ class Trial:
 
     def _last_reported(self) -> dict[str, float]:
         """From the files, since another process or an earlier attempt may have done the reporting."""
+        quick_reports.flush()
         return self._folder.last_values() | self._unwritten
 
     def _warn(self, by_topic: dict[str, str]) -> None:
@@ -219,20 +223,6 @@ class Trial:
             self._warnings |= fresh
             with _despite_full_disk():
                 self._folder.leave_warnings(self._warnings.values())
-
-    def _read_memory(self) -> dict[str, int]:
-        figures = allocator_figures()
-        if (ram := own_bytes()) is not None:
-            figures["ram"] = ram
-        for name, value in figures.items():
-            self._peaks[name] = max(value, self._peaks.get(name, 0))
-        return figures
-
-    def _note_findings(self, findings: list[Finding]) -> None:
-        if findings and own_rank().is_first:
-            self._findings += findings
-            with _despite_full_disk():
-                self._folder.write_findings(self._findings)
 
 
 @contextlib.contextmanager
