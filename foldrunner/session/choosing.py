@@ -115,11 +115,13 @@ class Choosing(Source):
     def _has_curve(self, trial: TrialRef) -> bool:
         return "steps" in self._manifest.selection.prune and self._contest.is_open(trial)
 
-    def _tell(self, trial: TrialRef, result: Result, *, is_weighed: bool = False) -> None:
+    def _tell(
+        self, trial: TrialRef, result: Result, attempt: AttemptFolder | None = None, is_weighed: bool = False
+    ) -> None:
         """A trial that was too quick to be watched is judged now, so that no decision depends on timing."""
         reader, curve = self._readers.pop(trial.id, None), None
         if result.status == "done" and self._has_curve(trial):
-            attempt = self._folder.trial(trial.id).attempts()[-1]
+            attempt = attempt or self._folder.trial(trial.id).attempts()[-1]
             if reader is None or reader.attempt.number != attempt.number:
                 reader = _CurveReader(attempt, self._manifest)
             curve = reader.curve()
@@ -171,7 +173,7 @@ class Choosing(Source):
         for state in results:
             record = records.get(state.trial.split.race)
             is_weighed = record is None or _start(state.latest) <= record.weighed_until
-            self._tell(state.trial, state.result, is_weighed=is_weighed)
+            self._tell(state.trial, state.result, state.latest, is_weighed)
         for name in self._contest.races:
             self._contest.review(name)
         self._store_prunings()
