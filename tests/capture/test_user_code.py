@@ -276,10 +276,14 @@ def test_generators_start_seeded_even_when_imported_late():
 def test_secrets_of_the_environment_are_not_written(project, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "s3cret-value-1")
     monkeypatch.setenv("HARMLESS_NAME", "s3cret-value-2")
-    key, environment = os.environ["WANDB_API_KEY"], os.environ
-    run = run_folds(lambda trial: len(key) + len(environment["HARMLESS_NAME"]), out="run")
-    assert run.trials()["metrics.score"].tolist() == [28]
-    assert [path for path in run.dir.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()] == []
+    body = """
+        key, environment = os.environ["WANDB_API_KEY"], os.environ
+        train = lambda trial: len(key) + len(environment["HARMLESS_NAME"])
+    """
+    project.study(body)
+    assert project.column("metrics.score") == [28]
+    files = [path for path in (project.path / "run").rglob("*") if path.is_file()]
+    assert [path for path in files if b"s3cret" in path.read_bytes()] == []
 
 
 def test_spawned_children_draw_their_own_numbers_and_the_same_in_every_run(project):

@@ -373,7 +373,7 @@ def test_run_on_a_list_resumes_after_a_move(write, tmp_path):
 
 def test_list_with_folds_needs_no_heavy_import(write):
     code = (
-        "import sys; from foldrunner.api import make_plan, Command, Splitting;"
+        "import sys; from foldrunner.api import Command, Splitting; from foldrunner.plan.build import make_plan;"
         "make_plan(Command(['true']), sys.argv[1], Splitting());"
         "print(sys.modules.keys() & {'pandas', 'sklearn', 'openpyxl', 'torch', 'monai'})"
     )

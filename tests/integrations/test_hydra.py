@@ -17,7 +17,10 @@ from support import cluster as clusters
 from support.inside import GIB, mark, marks, wait_for, wait_for_mark
 
 from foldrunner import load_run, run_folds
+from foldrunner.options.declaring import declared_in
 from foldrunner.options.run_options import Options
+from foldrunner.options.scope import Scope
+from foldrunner.options.selecting import Selecting
 
 cluster = clusters.cluster
 
@@ -92,9 +95,10 @@ def test_the_settings_are_those_of_run_folds():
         node = compose(overrides=["hydra/launcher=foldrunner"], return_hydra_config=True).hydra.launcher
     settings = {name: value for name, value in OmegaConf.to_container(node).items() if name[0] != "_"}
     arguments = {name: one.default for name, one in signature(run_folds).parameters.items()}
-    for hydras_own in ("task", "params", "prepare", "out", "executor"):
+    for hydras_own in ("task", "params", "prepare", "out", "executor", "debug", *declared_in(Selecting, Scope)):
         arguments.pop(hydras_own, None)
-    assert settings == arguments | {"on_oom": [], "on_change": "rerun", "fold_key": "fold", "metric": None}
+    differing = {"on_oom": [], "track": [], "on_change": "rerun", "fold_key": "fold", "metric": None}
+    assert settings == arguments | differing
     assert {option.name for option in fields(Options)} <= settings.keys()
 
 

@@ -80,7 +80,7 @@ def test_a_curve_goes_on_after_a_restart_and_begins_anew_after_a_rerun():
     assert [y == curve[0][1] for _, y in curve] == [True, True, False, False, False]
 
     second.trial.set_aside(second.trial.work, second)
-    stored.attempt(0, 0, "error")
+    stored.attempt(0, 0)
     assert "<svg" not in sections(stored.run).curves
 
 
