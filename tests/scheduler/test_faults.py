@@ -191,7 +191,7 @@ def test_a_full_disk_loses_no_result_and_the_run_resumes(project):
         out="disk/run",
     )
     study = f"{sys.executable} study.py"
-    steps = f"mount -t tmpfs -o size=1m x disk && {study} && cp -r disk/run full && rm disk/filler && {study}"
+    steps = f"mount -t tmpfs -o size=8m x disk && {study} && cp -r disk/run full && rm disk/filler && {study}"
     process = project.start(*mount, f"{steps} && cp -r disk/run resumed").finish()
     assert "the disk is full" in process.err
     assert "Traceback" not in process.err
