@@ -58,7 +58,7 @@ def load_task(
 
 
 def main() -> None:
-    faulthandler.enable()  # a segfault then leaves its Python stack in the log
+    faulthandler.enable(all_threads=False)  # a segfault then leaves its stack in the log, without our own threads
     start, environment = json.loads(sys.argv[1]), dict(os.environ)
     is_early = ATTEMPT_VARIABLE not in environment
     adopt(start)
@@ -83,7 +83,7 @@ def _has_order() -> bool:
 
 
 def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str | None = None) -> NoReturn:
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     trial, pid, first_line = current_trial(), os.getpid(), None
     trial._result_writer = pid
 

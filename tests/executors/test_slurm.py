@@ -181,7 +181,7 @@ def test_submitting_from_inside_an_allocation(cluster, project):
     assert not seen.keys() & {*inherited, "RANK", "WORLD_SIZE", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"}
 
 
-def test_source_edited_while_jobs_wait_is_marked(cluster, project):
+def test_source_edited_while_jobs_wait_does_not_reach_them(cluster, project):
     project.write("model.py", "def train(trial):\n    return 1\n")
     call = ("run", "model:train", "--cv", "2", "--gpus", "0", "--slurm", "--sbatch", "hold", "--detach", "--out", "run")
     project.cli(*call)
@@ -191,9 +191,7 @@ def test_source_edited_while_jobs_wait_is_marked(cluster, project):
     project.edit("model.py", "return 1", "return 22")
     assert "on SLURM with other code" in project.cli(*call, "--on-change", "rerun", expected=2).err
     cluster.call("scontrol", "release", second)
-    with pytest.warns(FoldrunnerWarning, match="mixed"):
-        assert load_run("run").wait().summary()[["mean", "mixed"]].values.tolist() == [[11.5, True]]
-    assert "Edited since the run began: module model" in project.cli("status", "run").out
+    assert load_run("run").wait().summary()[["mean", "mixed"]].values.tolist() == [[1, False]]
 
 
 def test_waiting_jobs_keep_the_task_that_they_were_given(cluster):

@@ -33,6 +33,7 @@ def block():
 
 
 def watch(take_step, steps=40, size=lambda step: 4 * step):
+    gc.collect()  # what earlier tests have left
     inspector = Inspector()
     for step in range(steps):
         take_step(step)
