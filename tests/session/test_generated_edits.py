@@ -111,9 +111,11 @@ class Study:
         self.write()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 def test_an_edit_is_told_of_exactly_if_it_changes_the_result(project, seed):
-    routes = random.Random(seed // 4).sample(sorted(ROUTES), len(ROUTES))[seed % 4 :: 4]  # four seeds cover them all
+    drawn = random.Random(0).sample(sorted(ROUTES), len(ROUTES))[seed::4]  # four seeds cover them all
+    # A Python that is cut off may have run any function, so beside it no edit of one is harmless.
+    routes = ["cut off"] if seed == 4 else [route for route in drawn if route != "cut off"]
     draw, study = random.Random(seed), Study(project, routes)
     is_told, shown = study.call()
     assert not is_told, shown
