@@ -26,6 +26,7 @@ HISTORY = []
 @pytest.fixture(autouse=True)
 def _no_real_figures(monkeypatch):
     monkeypatch.setattr("foldrunner.worker.leaks.garbage.own_bytes", lambda: None)
+    gc.collect()  # what earlier tests have left
 
 
 def block():
@@ -33,7 +34,6 @@ def block():
 
 
 def watch(take_step, steps=40, size=lambda step: 4 * step):
-    gc.collect()  # what earlier tests have left
     inspector = Inspector()
     for step in range(steps):
         take_step(step)
