@@ -186,8 +186,9 @@ def test_an_outline_keeps_the_ends_and_every_spike():
 def test_a_million_reports_fit_in_the_parent_and_in_the_report(project):
     line = {"step": 0, "metrics": {"loss": 0.5, "dice": 0.5}, "time": 0, "pid": 1, "memory": {"ram": 1}}
     body = f"""
-        import atexit, resource
-        atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        import atexit
+        # Not ru_maxrss, which starts at the size of the process that started this one.
+        atexit.register(lambda: print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]))
         def train(trial):
             with open(trial.dir.parent / "attempt-1" / "reports.jsonl", "w") as file:
                 for step in range(1_000_000):

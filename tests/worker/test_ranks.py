@@ -164,7 +164,9 @@ def test_each_rank_goes_on_with_its_own_random_numbers(project):
             os.environ.update(RANK=str(rank), WORLD_SIZE="2")
             trial = current_trial()
             random.seed(rank)
-            if trial.load_checkpoint() is None:
+            is_first_try = trial.load_checkpoint() is None
+            meet(f"loaded-{trial.attempt}", rank, 2)  # else one rank may load what the other has just saved
+            if is_first_try:
                 random.random()
                 trial.save_checkpoint(1)
             mark(f"draw-{trial.attempt}-{rank}", random.random())
