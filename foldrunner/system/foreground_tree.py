@@ -100,6 +100,8 @@ class ForegroundTree:
 
 def _terminals_group() -> int | None:
     """The process group that Ctrl-C reaches, or `None` without a terminal."""
+    if sys.platform == "win32":
+        return None
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno())

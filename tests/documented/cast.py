@@ -22,6 +22,8 @@ NAMES = {
     "joblib": "import joblib, foldrunner.integrations.joblib",
     "torch": "import torch",
     "loguniform": "from scipy.stats import loguniform",
+    "Observer": "from foldrunner.scheduler.events import Observer",
+    "Source": "from foldrunner.session.source import Source",
     "Race": "from foldrunner.selection.race import Race",
     "Scoreboard": "from foldrunner.selection.scoreboard import Scoreboard",
     "SVC": "from sklearn.svm import SVC",

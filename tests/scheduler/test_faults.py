@@ -126,8 +126,8 @@ def test_nor_are_they_when_the_sigterm_came_from_elsewhere():
 def test_gigabytes_of_log_output(project):
     process = project.start_study(
         """
-        import resource, atexit
-        atexit.register(lambda: print("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        import atexit
+        atexit.register(lambda: print("peak", open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]))
         def train(trial):
             for _ in range(2048):
                 os.write(1, b"x" * 2**20)
