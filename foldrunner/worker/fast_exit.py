@@ -14,12 +14,14 @@ import os
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Iterable
 from typing import NoReturn
 
 
 def exit_quickly(status: int, user_modules: Iterable[str]) -> NoReturn:
     threading._shutdown()  # type: ignore[attr-defined]  # waits for threads that are not daemons
+    _leave_operators_registered()
     atexit._run_exitfuncs()
     for name in ("__main__", *user_modules):
         _release_values(sys.modules.get(name))
@@ -33,6 +35,14 @@ def exit_quickly(status: int, user_modules: Iterable[str]) -> NoReturn:
                 getattr(file, method)()
     ctypes.CDLL(None).fflush(None)
     os._exit(status)
+
+
+def _leave_operators_registered() -> None:
+    """torch takes its operators out of its dispatcher one by one at exit, which nothing outside the process sees."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        call = finalizer.peek()
+        if call and getattr(call[1], "__module__", None) == "torch.library":
+            finalizer.atexit = False
 
 
 def _release_values(module: types.ModuleType | None) -> None:

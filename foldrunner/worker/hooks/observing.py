@@ -197,11 +197,11 @@ class Recorder:
 
     def note_libraries(self) -> None:
         found: dict[str, list[str]] = {}
-        for name, module in list(sys.modules.items()):
+        for name in list(sys.modules):  # not their values, whose pages a fork would have to copy
             if "." not in name and name not in sys.stdlib_module_names:
                 # Not by getattr, which a lazy module takes as its cue to load.
                 with contextlib.suppress(AttributeError, KeyError, TypeError):
-                    file = object.__getattribute__(module, "__dict__")["__file__"]
+                    file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
                     found.setdefault(file.rpartition(os.sep + name)[0], []).append(name)
         self.note("python", sys.version.split()[0], found)
 
