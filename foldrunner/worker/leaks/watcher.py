@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
@@ -41,8 +41,10 @@ if TYPE_CHECKING:
 _RANKS: dict[Clock, int] = {"optimizer step": 2, "backward pass": 1, "batch": 0, "report": 0}
 _TICK_SECONDS = 0.05
 _TICK_SECONDS_AMID_STEPS = 0.25  # each takes the interpreter's lock from the training
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.4  # in seconds, between two readings at steps
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5  # in seconds, between two readings at steps
+_SECONDS_HEARD = 5.0
 _NOTABLE_MOVE = 2 * MIB
+_READINGS_REMEMBERED = 8
 _STEPS_ALWAYS_READ = 32
 _COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
 
@@ -56,11 +58,12 @@ class Watcher:
         self._at_steps, self._between_steps = Inspector(), Inspector(is_between_steps=True)
         self._past: list[Finding] = []  # of the largest pile between two steps that is over
         self._written: list[Finding] = []
-        self._counts: Counter[Clock] = Counter()
+        self._counts = dict.fromkeys(_RANKS, 0)
         self._next_reading = dict.fromkeys(_RANKS, 0.0)
         self._best_rank = 0
+        self._heard_until = 0.0
         self._pause = _SHORTEST_PAUSE
-        self._last_figures: dict[str, int] = {}
+        self._recent: deque[dict[str, int]] = deque(maxlen=_READINGS_REMEMBERED)
         self._has_stepped = False  # since the last tick
         self._has_ticked = False  # since the last step
         self._turn = threading.Lock()
@@ -108,7 +111,7 @@ class Watcher:
     def _read_at_step(self, clock: Clock, is_leading: bool) -> dict[str, int]:
         figures, count = self.read(), self._counts[clock]
         self._set_pace(figures)
-        if not is_leading or not _is_heard():
+        if not is_leading or not self._is_still_heard():
             return figures
         self.start_ticking()
         self._files.append(Reading(clock, count, time.time(), figures))
@@ -124,13 +127,24 @@ class Watcher:
             self._write_findings()
         return figures
 
+    def _is_still_heard(self) -> bool:
+        """Finding the rank takes longer than all the rest of a reading, and it hardly ever changes."""
+        now = time.monotonic()
+        if now > self._heard_until:
+            if not _is_heard():
+                return False
+            self._heard_until = now + _SECONDS_HEARD
+        return True
+
     def _set_pace(self, figures: dict[str, int]) -> None:
-        """Quick steps cannot pay for a reading each. While nothing moves, ever fewer of them are read."""
-        moves = [abs(value - self._last_figures.get(name, 0)) for name, value in figures.items()]
-        if max(moves, default=0) >= _NOTABLE_MOVE:
-            self._pause, self._last_figures = _SHORTEST_PAUSE, figures
-        else:
-            self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
+        """Quick steps cannot pay for a reading each. While memory keeps to its recent range, ever fewer are read."""
+        has_moved = False
+        for name, value in figures.items():
+            recent = [earlier.get(name, 0) for earlier in self._recent] or [0]
+            if not min(recent) - _NOTABLE_MOVE < value < max(recent) + _NOTABLE_MOVE:
+                has_moved = True
+        self._recent.append(figures)
+        self._pause = _SHORTEST_PAUSE if has_moved else min(1.5 * self._pause, _LONGEST_PAUSE)
 
     def _end_stretch(self) -> None:
         self._has_ticked = False
