@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+import torch
+from torch import nn
 
 from foldrunner import Search, Trial, run_folds
 
@@ -17,9 +19,6 @@ CONFIGS, FOLDS, EPOCHS = 20, 5, 20
 
 
 def accuracies(digits: np.ndarray, train: list[int], val: list[int], params: dict, seed: int) -> Iterator[float]:
-    import torch
-    from torch import nn
-
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     images = torch.tensor(digits[:, :-1] / 16, dtype=torch.float32).reshape(-1, 1, 8, 8)
