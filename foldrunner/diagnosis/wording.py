@@ -10,7 +10,7 @@ from foldrunner.options.spelling import spell
 from foldrunner.options.units import MIB, format_duration, format_size, plural
 from foldrunner.store.timeline import Finding
 
-HOLDERS = ("holder", "bounded", "figures", "cycle", "views", "stray", "graph")
+HOLDERS = ("holder", "bounded", "figures", "cycle", "views", "stray", "registered", "graph")
 _CURES = {
     "graph": "Keep `.item()` or `.detach()` of a tensor, not the tensor.",
     "garbage": "Call gc.collect() after dropping each one, or build each in a trial of its own.",
@@ -22,6 +22,9 @@ _CURES = {
     "stray": (
         "torch itself holds them, as when an autograd Function sets its output on `ctx` in place of "
         "save_for_backward(); or they are in reference cycles while the garbage collector is off."
+    ),
+    "registered": (
+        "Native code keeps them alive, as atexit.register does with a bound method. Unregister each when it is done."
     ),
     "native": (
         "So it is native memory: a library's own leak or cache, or a fragmented heap. If input sizes vary, pad them to "

@@ -59,6 +59,7 @@ class Finding:
         cycle     an `itertools.cycle`
         views     a variable whose tensors are small views of large ones
         stray     tensors that no variable leads to
+        registered  objects of the user's classes that no variable leads to
         graph     a variable whose autograd graph grows
         garbage   what a collection freed
         unheld    no variable grew

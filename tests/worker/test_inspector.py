@@ -1,5 +1,6 @@
 """The Inspector, fed made-up figures. Arrays are left untouched, so that they take no real memory."""
 
+import atexit
 import functools
 import gc
 import itertools
@@ -269,6 +270,46 @@ def test_the_growing_tensor_of_one_large_step_is_no_holder():
         if inspector.wants_a_look(0, {"ram": 500 * MIB + activations.nbytes}):
             inspector.look([sys._getframe()])
     assert [finding.kind for finding in inspector.findings if finding.kind != "largest"] == ["unheld"]
+
+
+class Reader:
+    def __init__(self, settings):
+        self.settings, self.pages = settings, block()
+
+    def close(self):
+        self.pages = None
+
+
+def test_objects_that_only_native_code_holds_are_not_called_native():
+    settings, readers = [block() for _ in range(50)], weakref.WeakSet()
+
+    def open_reader(step):
+        readers.add(reader := Reader(settings))
+        atexit.register(reader.close)
+
+    try:
+        _, (finding,) = watch(open_reader, steps=80)
+    finally:
+        for reader in readers:
+            atexit.unregister(reader.close)
+    assert finding.kind == "registered" and "`Reader` objects" in finding.text
+    assert f"made at {__file__}:{block.__code__.co_firstlineno + 1}." in finding.text
+
+
+def test_light_objects_that_pile_up_beside_native_growth_are_not_blamed():
+    meters = []
+    _, findings = watch(lambda step: meters.append(Meter()), steps=80)
+    assert [finding.kind for finding in findings] == ["native"]
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_gradients_that_keep_their_graphs():
+    import torch
+
+    probe = torch.nn.Linear(4, 4)
+    _, (finding,) = watch(lambda step: probe(torch.ones(4)).tanh().sum().backward(create_graph=True))
+    assert finding.kind == "graph" and re.search(r"`probe\.(weight|bias)\.grad`", finding.text)
 
 
 def test_growth_that_python_does_not_hold_is_called_native():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,6 +35,14 @@ def plain_tensors() -> contextlib.AbstractContextManager[Any]:
     """Inside, asking a tensor for its storage reaches no `__torch_function__` of a subclass or a mode."""
     switch = getattr(sys.modules.get("torch._C"), "DisableTorchFunction", contextlib.nullcontext)
     return switch()
+
+
+def gradient_with_a_graph(value: Any) -> Any:
+    """As `backward(create_graph=True)` leaves it. Only the main thread asks, lest a backward pass be replacing it."""
+    if not (is_tensor(value) and value.is_leaf and threading.get_ident() == threading.main_thread().ident):
+        return None
+    gradient = value.grad
+    return gradient if gradient is not None and gradient.grad_fn is not None else None
 
 
 def buffer_of(value: Any) -> Buffer | None:

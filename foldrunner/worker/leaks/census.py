@@ -19,7 +19,7 @@ from typing import Any
 
 from foldrunner.store.timeline import MemoryKind
 from foldrunner.worker.leaks import names, origins
-from foldrunner.worker.leaks.buffers import buffer_of, is_array, is_tensor, own_size
+from foldrunner.worker.leaks.buffers import buffer_of, gradient_with_a_graph, is_array, is_tensor, own_size
 from foldrunner.worker.leaks.names import Place, Variables
 
 # The training waits for a census, so each part of it is bounded.
@@ -140,6 +140,8 @@ class Walk:
                 for step, part in names.named_parts(value):
                     if not _is_trivial(part):
                         waiting.append((place.then(step), part, one))
+                if (gradient := gradient_with_a_graph(value)) is not None:
+                    waiting.append((place.then(".grad"), gradient, one))
                 if type(value) is types.FunctionType and names.is_users(value.__code__.co_filename):
                     waiting.extend((*variable, None) for variable in names.captured_by(value))
         return named

@@ -16,10 +16,10 @@ from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.worker.leaks.buffers import plain_tensors
 from foldrunner.worker.leaks.census import Holding
 from foldrunner.worker.leaks.garbage import Garbage, collector_paused
-from foldrunner.worker.leaks.look import NO_PLACE, Holder, Look, Notes, traced_line
+from foldrunner.worker.leaks.look import NO_PLACE, Holder, Look, Notes, pile_of_objects, traced_line
 from foldrunner.worker.leaks.names import Place
 from foldrunner.worker.leaks.origins import Tracing
-from foldrunner.worker.leaks.strays import LivingTensors, place_of
+from foldrunner.worker.leaks.strays import LivingTensors, place_of, users_objects
 
 FREE_LOOKS = 10  # after these, each further one waits until there have been half as many readings again
 # Each tracing's depth in frames, and its most seconds. Depth gets from inside a library back to the user's line, and is
@@ -201,14 +201,15 @@ class Inspector:
         return True
 
     def _explain_the_rest(self, growing: MemoryKind, notes: Notes, has_seen_everything: bool) -> None:
-        """By the tensors that are alive, wherever they are. Failing that, Python holds none of it."""
+        """By the living tensors and objects of the user's, wherever they are. Else Python holds none of it."""
         tensors, grown = LivingTensors(growing), self._grown(growing)
         earlier = self._notes.stock if self._notes else None
-        notes.stock = tensors.stock
+        notes.stock, objects = tensors.stock, users_objects()
+        notes.counts = {name: len(instances) for name, instances in objects.items()}
         if any(holder.memory == growing for holder in self._holders):  # the rest is the heap's waste around it
             self._rise_needed[growing] *= 2
             return
-        if earlier is not None:
+        if self._notes and earlier is not None:
             self._rise_needed[growing] *= 2
             added = sum(tensors.stock.values()) - sum(earlier.values())
             if added >= grown / 2 and len(tensors.stock) - len(earlier) < _FEWEST_STRAYS:
@@ -218,6 +219,11 @@ class Inspector:
                 holding = Holding(host=added, gpu=added)
                 self._holders.append(Holder(place, growing, min(added, grown), holding))
                 return
+            for name, instances in objects.items():
+                added = len(instances) - self._notes.counts.get(name, 0)
+                if added >= _FEWEST_STRAYS and (pile := pile_of_objects(instances, added, growing, grown)):
+                    self._holders.append(pile)
+                    return
         if has_seen_everything and earlier is not None:
             self._others.append(Finding("native", "No Python object grew with it.", self._step, grown, growing))
         else:

@@ -37,6 +37,7 @@ class Notes:
     lengths: dict[int, int] = field(default_factory=dict)  # of containers that no variable leads to, by id
     knows_libraries: bool = False
     stock: strays.Stock | None = None  # taken only when nothing else has explained the growth
+    counts: dict[str, int] = field(default_factory=dict)  # of the instances of the user's classes, likewise
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,10 @@ class Holder:
         text = f"It is held by {self.place}"
         if self.others:
             text += f", and {self.others} more like it"
-        if self.place == NO_PLACE:
+        if self.place == NO_PLACE and holding.identity[0] is not object:
+            objects = f"`{holding.identity[0].__name__}` objects that no variable leads to"
+            kind, text = "registered", f"It is in {objects}, by then {_contents(holding, self.memory, most)}."
+        elif self.place == NO_PLACE:
             kind, text = "stray", f"It is in {self.place}, by then {_contents(holding, self.memory, most)}."
         elif self.is_graph:
             kind = "graph"
@@ -253,6 +257,18 @@ class Look:
         return None
 
 
+def pile_of_objects(objects: Sequence[Any], added: int, kind: MemoryKind, grown: int) -> Holder | None:
+    """If the `added` ones among these instances of one class account for the growth."""
+    walk, half = Walk(), len(objects) // 2
+    walk.measure([(NO_PLACE, objects[:half])])  # so that what they all share does not count
+    each = walk.measure([(NO_PLACE, objects[half:])])[NO_PLACE].size(kind) / (len(objects) - half)
+    if each * added < grown / 2:
+        return None
+    size = each * len(objects)
+    holding = Holding(host=size, gpu=size, items=len(objects), identity=(type(objects[0]), 0))
+    return Holder(NO_PLACE, kind, min(round(each * added), grown), holding)
+
+
 def traced_line(holder: Holder, frames: Sequence[FrameType]) -> str | None:
     """Where it gets what it has kept since the tracing began."""
     for value in _find_again(holder, frames):
@@ -271,6 +287,8 @@ def _find_again(holder: Holder, frames: Sequence[FrameType]) -> list[Any]:
         values = [part for value in values for name, part in names.named_parts(value) if name == step]
     if values or kind is object:
         return values
+    if place == NO_PLACE:
+        return [strays.instances_of(kind)]
     return [value for value in strays.instances_of(kind) if id(value) == identity]
 
 

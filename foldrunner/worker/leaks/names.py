@@ -51,7 +51,7 @@ Variables = Iterable[tuple[Place, Any]]
 
 
 def short_path(file: str) -> str:
-    return file.removeprefix(os.getcwd() + os.sep)
+    return file.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
 
 
 @functools.cache
@@ -96,7 +96,10 @@ def libraries_locals(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place,
     for frame in frames:
         file = frame.f_code.co_filename
         if not is_users(file) and not file.startswith(_PACKAGE):
-            yield from locals_of([frame])
+            for place, value in locals_of([frame]):
+                if place.path == ("self",):  # the function's name alone may be a decorator's
+                    place = place._replace(function=f"{type(value).__name__}.{place.function}")
+                yield place, value
 
 
 def locals_of(frames: Iterable[types.FrameType]) -> Iterator[tuple[Place, Any]]:

@@ -10,7 +10,7 @@ import functools
 import gc
 import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from foldrunner.store.timeline import MemoryKind
@@ -27,14 +27,28 @@ Stock = dict[int, int]  # the size of each storage that a Python tensor uses, by
 
 def instances_of(base: type) -> list[Any]:
     """All that the collector knows."""
+    return _objects_where(lambda kinds: map(functools.partial(type.__subclasscheck__, base), kinds))
+
+
+def _objects_where(test: Callable[[Iterator[type]], Iterator[bool]]) -> list[Any]:
+    """`test` turns their types into answers, lazily and by native code alone."""
     # This is one call that runs no bytecode, so that no other thread runs while every object is held: a tuple that is
     # being filled cannot grow while anything else refers to it.
     everything: list[Any] = []
     fill: Iterator[Any] = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
-    matches = map(functools.partial(type.__subclasscheck__, base), map(type, everything))
+    matches = test(map(type, everything))
     empty: Iterator[Any] = filter(None, itertools.starmap(everything.clear, [()]))
     found = list(itertools.chain(fill, itertools.compress(everything, matches), empty))
     found[:] = [one for one in found if one is not found]  # as a cycle it would keep them all alive
+    return found
+
+
+def users_objects() -> dict[str, list[Any]]:
+    """The living instances of the classes that the user's modules define, by class name."""
+    classes = {id(value) for _, value in names.users_variables([]) if issubclass(type(value), type)}
+    found: dict[str, list[Any]] = {}
+    for value in _objects_where(lambda kinds: map(classes.__contains__, map(id, kinds))):
+        found.setdefault(type(value).__name__, []).append(value)
     return found
 
 
