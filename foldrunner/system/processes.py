@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -182,7 +183,10 @@ def start_tree(
 
 
 def own_start_time() -> float:
-    return float(psutil.Process().create_time())
+    started = float(psutil.Process().create_time())
+    if sys.platform == "linux":  # where that counts from a boot time which is cut to whole seconds
+        started += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return started
 
 
 def variables_at_start() -> dict[str, str] | None:
