@@ -217,11 +217,12 @@ class _Usage:
         versions: dict[str, str] = {}
         for python, (libraries,) in entries["python"].items():
             versions |= {"python": python} | installed_versions(libraries)
+        has_test_cases = self._spec.trial.is_prepare or self._spec.split.stage == "refit"
         return Inputs(
             values={label: [call.values.get(label, "")] for label in sorted(labels)},
             read=store_files(store, places, read),
             written=store_files(store, places, [FileVersion(name, 0, -1, "") for name in sorted(names)]),
-            listed=call.listed,
+            listed=joined(call.listed, call.listed_for_test) if has_test_cases else call.listed,
             places=call.places,
             versions=versions,
             modules=sorted(entries["module"]),

@@ -29,6 +29,8 @@ def run_and_diagnose(argv: list[str], memory: str | None, gpu_memory: str | None
         raise typer.Exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE) from None
     if outcome.why_stopped:
         _tell(f"the command was stopped: {outcome.why_stopped}.")
+    elif outcome.returncode > 0 and outcome.diagnosis.verdict == "unknown":
+        _tell(f"the command failed with status {outcome.returncode}, before its memory could be judged.")
     print(f"\n{printable(str(outcome.diagnosis))}", file=sys.stderr)
     raise typer.Exit(outcome.returncode if outcome.returncode >= 0 else _BY_SIGNAL - outcome.returncode)
 

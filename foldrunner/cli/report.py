@@ -68,6 +68,8 @@ def make_report(
         _put_out(scores, readable_pooled(view, scores, pooled), document, file_format, out)
     else:
         in_full, readable = tables_to_export(view, compare, layout)
+        if compare is not None and not in_full.rows and view.pruned:
+            warn("There is no pair to compare, as pruned configs are left out.")
         document = {"summary": in_full.rows} if compare is None else {"metric": compare, "comparison": in_full.rows}
         _put_out(in_full, readable, document, file_format, out)
 

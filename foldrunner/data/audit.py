@@ -66,9 +66,9 @@ def audit_splits(
     warnings += overlap.test_cases()
     warnings += overlap.crossing_subjects()
     if groups:
-        warnings += _two_spellings("groups", groups)
+        warnings += two_spellings("groups", groups)
     if classes:
-        warnings += _two_spellings("classes", classes)
+        warnings += two_spellings("classes", classes)
     audit = {"warnings": _bounded(warnings), "leaks": _bounded(leaks), "balance": _balance(division, groups, classes)}
     return audit, not (leaks or shared_files)
 
@@ -140,7 +140,7 @@ def _missing_classes(division: Division, classes: Labels) -> Iterator[str]:
             yield f"{finding} Use fewer folds, or merge rare classes."
 
 
-def _two_spellings(noun: str, labels: Labels) -> Iterator[str]:
+def two_spellings(noun: str, labels: Labels) -> Iterator[str]:
     spellings: dict[str, str] = {}
     for value in labels.values:
         if isinstance(value, str):

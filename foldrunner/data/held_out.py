@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.data.audit import two_spellings
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.cases import Cases
 from foldrunner.data.datalists.paths import resolved_rows
@@ -176,7 +177,9 @@ def audit_test(
     labels = None if groups is None else Labels(group_labels(groups).tolist())
     overlap = Overlap(joined, replace(division, sides=[(train, train[:0])], repeats=1), labels, None, None, test)
     leaks = list(overlap.test_cases()) or list(_same_cases(joined, train, test))
-    return leaks, [] if leaks else list(overlap.crossing_subjects())
+    if leaks:
+        return leaks, []
+    return [], [*overlap.crossing_subjects(), *(two_spellings("groups", labels) if labels else ())]
 
 
 def _same_cases(joined: Cases, train: Indices, test: Indices) -> Iterator[str]:

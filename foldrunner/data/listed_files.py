@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from foldrunner.data.cases import Cases
+from foldrunner.data.splits import Indices
 from foldrunner.options.checks import is_instance
 
 _MOST_MISSES = 2_000  # texts that name no file, before the first that does: the data is then of another kind
 
 
-def listed_files(cases: Cases) -> Iterator[tuple[str, int, int]]:
-    """The path, time and size of each. A folder, as of a DICOM series, stands for the files in it."""
+def listed_files(cases: Cases, only: Indices | None = None) -> Iterator[tuple[str, int, int]]:
+    """The path, time and size of each, or `only` of those cases. A folder, as of a DICOM series, gives its files."""
     misses, has_found = 0, False
     seen = set()
-    for text in _texts(_rows(cases), levels=4):
+    for text in _texts(_rows(cases, only), levels=4):
         if text in seen or not ("." in text or "/" in text) or text.strip("./") == "":
             continue
         seen.add(text)
@@ -45,15 +46,16 @@ def _files_in(folder: str) -> Iterator[tuple[str, int, int]]:
                 yield entry.path, entry.stat().st_mtime_ns, entry.stat().st_size
 
 
-def _rows(cases: Cases) -> Any:
+def _rows(cases: Cases, only: Indices | None) -> Any:
     data = cases.data
     if is_instance(data, "pandas", "DataFrame"):
+        data = data if only is None else data.iloc[only]
         columns = [column.tolist() for _, column in data.select_dtypes(exclude=["number", "bool"]).items()]
         return [data.index.tolist(), *columns]
     rows = data if cases.datalist else cases.rows
     if isinstance(rows, np.ndarray):
-        return rows.tolist() if rows.dtype.kind in "OU" else None
-    return rows
+        rows = rows.tolist() if rows.dtype.kind in "OU" else None
+    return rows if only is None or rows is None else [rows[index] for index in only.tolist()]
 
 
 def _texts(value: Any, levels: int) -> Iterator[str]:

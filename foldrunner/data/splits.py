@@ -42,6 +42,7 @@ class Split:
     stage: Stage = "cv"
     inner_fold: int | None = None
     test_digest: str = ""  # of a refit's test cases, which its indices do not tell apart
+    test_case_digests: tuple[str, ...] = ()  # of each, to tell which refits were scored on the same ones
 
     def info(self, run_seed: int) -> SplitInfo:
         place = f"{run_seed}/{self.repeat}/{self.fold}"

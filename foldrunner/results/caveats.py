@@ -70,10 +70,14 @@ def _of_the_test_score(view: RunView) -> Iterator[str]:
                 "where trial.stage is 'refit'."
             )
             break
-    results = [attempt.result() for trial in view.folder.trials_on(refit.trial.split) for attempt in trial.attempts()]
+    refits = view.folder.refits_sharing_test_cases(refit.trial.split)
+    results = [attempt.result() for trial in refits for attempt in trial.attempts()]
     count = sum(result is not None and result.status == "done" for result in results)
     if count > 1:
-        yield f"{count} refits were scored on these test cases. If a score led to the next, this one is optimistic."
+        yield (
+            f"{count} refits were scored on these test cases, or on some of them. If a score led to the next, this "
+            "one is optimistic."
+        )
 
 
 def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
@@ -110,9 +114,12 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     other_inputs = [view.manifest.other_inputs.get(state.result.inputs or "", ()) for state in done]
     if any(other_inputs):
         labels = list(dict.fromkeys(label for one in other_inputs for label in one))
+        advice = f"pass {spell('on_change', 'rerun')}"
+        if any(one and not state.trial.config.requested for state, one in zip(done, other_inputs, strict=True)):
+            advice += " in a call that includes their configs"
         yield (
             f"The inputs of {sum(map(bool, other_inputs)):,} of {len(done):,} done trials have changed since they "
-            f"ran. To train those again, pass {spell('on_change', 'rerun')}. Changed:{_lines(labels)}"
+            f"ran. To train those again, {advice}. Changed:{_lines(labels)}"
         )
     mixed = [f"{view.labels.name(config)} ({config.id})" for config in view.configs if config.id in view.mixed]
     if mixed:

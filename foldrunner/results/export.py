@@ -47,6 +47,11 @@ def _interval(row: Mapping[str, Any]) -> Figures:
     return Figures("[{}, {}]", (row["ci_low"], row["ci_high"]))
 
 
+def _share_done(row: Mapping[str, Any]) -> str | Figures:
+    share = Figures("{}/{}", (row["done"], row["planned"]))
+    return f"{share}, pruned" if row["pruned"] else share
+
+
 def readable_summary(view: RunView, summary: Table) -> Readable:
     rows: list[list[str | Figures]] = [
         [
@@ -55,7 +60,7 @@ def readable_summary(view: RunView, summary: Table) -> Readable:
             _figure(row["mean"]),
             _figure(row["std"]),
             _interval(row),
-            Figures("{}/{}, pruned" if row["pruned"] else "{}/{}", (row["done"], row["planned"])),
+            _share_done(row),
         ]
         for row in summary.rows
     ]
@@ -78,7 +83,9 @@ def _readable_wide(view: RunView, summary: Table) -> Readable:
     lowest = []
     for metric in view.metric_names:
         rows = [row for row in summary.rows if row["metric"] == metric]
-        means = {row["config"]: row["mean"] for row in rankable_rows(view, rows)}
+        competing = set(view.competing(metric))
+        rankable = rankable_rows(view, [row for row in rows if row["config"] in competing])
+        means = {row["config"]: row["mean"] for row in rankable}
         pick = min if view.is_lower_better(metric) else max
         best = pick(means.values(), default=None) if len(rows) > 1 else None
         if best is not None and pick is min:
@@ -132,5 +139,6 @@ def readable_pooled(view: RunView, pooled: Table, metric: str) -> Readable:
     rows: list[list[str | Figures]] = []
     for row in pooled.rows:
         levels = ["missing" if row[name] is None else str(row[name]) for name in by]
-        rows.append([view.names[row["config"]], *levels, _figure(row["value"]), _interval(row), _figure(row["n"])])
+        name = view.names[row["config"]] + (" (pruned)" if row["config"] in view.pruned else "")
+        rows.append([name, *levels, _figure(row["value"]), _interval(row), _figure(row["n"])])
     return Readable(["config", *by, metric, "95% interval", "cases"], rows, text_columns=1 + len(by))

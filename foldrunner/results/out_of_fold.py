@@ -80,6 +80,8 @@ def predictions_table(view: RunView) -> tuple[dict[str, Any], list[str]]:
                 gaps += [f"{view.names[config]}, repeat {repeat.number}: {gap}" for gap in _gaps(repeat, count)]
     if not columns["index"]:
         raise FoldrunnerError(NONE_SAVED)
+    if view.pruned:
+        columns["pruned"] = [config in view.pruned for config in columns["config"]]
     mappings = [value if isinstance(value, dict) else {} for value in columns["prediction"]]
     for key in dict.fromkeys(key for mapping in mappings for key in mapping):
         columns[f"prediction.{key}"] = [mapping.get(key) for mapping in mappings]

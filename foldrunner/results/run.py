@@ -159,7 +159,7 @@ class Run:
         view = self._warn_of_caveats()
         refuse_nested(view, "score_of_best()")
         better = direction(view, metric, mode)
-        pool = Pool(view, metric, target)
+        pool = Pool(view, metric, target, view.competing(metric))
         best = score_of_best(view, pool, better)
         if view.pruned or view.selection.has_steered:
             warn("Some optimism remains, as the same splits decided which configs were pruned or proposed.")

@@ -77,6 +77,10 @@ class RunView:
         """Known for the objective, and for any other metric a guess from its name."""
         return self.selection.mode == "min" if metric == self.selection.objective else is_cost(metric)
 
+    def competing(self, metric: object) -> list[str]:
+        """The configs that can be best. For the objective, those of the latest call, as in a race."""
+        return [config.id for config in self.configs if config.requested or metric != self.selection.objective]
+
     def params(self, config: Config) -> dict[str, Any]:
         """Those that all its done trials really used, or else those asked for."""
         if config is SELECTED:

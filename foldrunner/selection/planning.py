@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from foldrunner.data import held_out
-from foldrunner.data.cases import Cases
+from foldrunner.data.cases import CASE_DIGEST_LENGTH, Cases
 from foldrunner.data.nesting import inner_doubts, inner_leaks, inner_splits
 from foldrunner.data.splits import Indices, Split, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
@@ -100,10 +100,11 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
     marked = held_out.marked_as_test(cases, splitting.cv)
     in_splits = np.concatenate([side for sides in divided.division.sides for side in sides])
     train = np.setdiff1d(np.arange(cases.count), np.setdiff1d(marked, in_splits))
-    val, joined, with_test, digest = marked if test is True else marked[:0], cases, None, ""
+    val, joined, with_test = marked if test is True else marked[:0], cases, None
+    digest = each = ""
     apart = _cases_apart(cases, test, has_marked=bool(marked.size))
     if apart:
-        joined, digest = held_out.followed_by(cases, apart), apart.digests()[0]
+        joined, (digest, each) = held_out.followed_by(cases, apart), apart.digests()
         val = np.concatenate([val, np.arange(cases.count, joined.count)])
         if isinstance(task, Command) and plan.data.case_format:
             joined.file_content(val.tolist())  # raises now if a case does not fit the format
@@ -112,10 +113,14 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
         with_test = WithTest(joined, payload)
     if val.size:
         plan = _audited_against_test(plan, joined, train, val, _groups_with_test(divided, apart, splitting.groups))
-    refit = Split(0, plan.splits[-1].fold + 1, train, val, "refit", test_digest=digest)
+    refit = Split(0, plan.splits[-1].fold + 1, train, val, "refit", None, digest, _in_pieces(each))
     payload_name = content_name(*with_test.payload) if with_test else None
     selection = replace(plan.selection, refit=refit.info(plan.seed), data_with_test=payload_name)
     return replace(plan, selection=selection, further_splits=[refit], with_test=with_test)
+
+
+def _in_pieces(digests: str) -> tuple[str, ...]:
+    return tuple(digests[start : start + CASE_DIGEST_LENGTH] for start in range(0, len(digests), CASE_DIGEST_LENGTH))
 
 
 def _cases_apart(cases: Cases, test: Any, has_marked: bool) -> Cases | None:

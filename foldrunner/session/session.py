@@ -368,6 +368,8 @@ class Session:
             assert split.train is not None and split.val is not None
             info, sides = split.info(plan.seed), {"train": split.train.tolist(), "val": split.val.tolist()}
             folder.write_indices(info, **sides)
+            if split.test_case_digests:
+                folder.write_test_cases(info, split.test_case_digests)
             if plan.data.case_format:
                 for side, indices in sides.items():
                     cases = plan.cases

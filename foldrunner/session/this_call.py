@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from foldrunner.capture.digest import Digester
 from foldrunner.capture.inputs import Places, changed_inputs, store_listed
 from foldrunner.capture.settings import is_superseded, without_edited
@@ -28,7 +30,10 @@ from foldrunner.plan.build import Plan
 from foldrunner.store.folder import RunFolder, content_name
 from foldrunner.store.records import Code, Manifest, TaskSpec
 from foldrunner.store.snapshot import Call, Copy, snapshot_content
+from foldrunner.store.usage import FileSet
 from foldrunner.system.project import is_installed, project_root, stamp
+
+_Stamps = Iterable[tuple[str, int, int]]  # each file's path, time and size
 
 
 class ThisCall:
@@ -43,7 +48,8 @@ class ThisCall:
         self._folder = folder
         self._copies: dict[str, Copy] = {}
         self._settings: dict[str, bytes] = {}
-        self._listed: Iterable[tuple[str, int, int]] = ()
+        self._listed: _Stamps = ()
+        self._listed_for_test: _Stamps = ()
         self._name: str | None = None
         self._content: list[bytes] = []
         self._is_to_store = False
@@ -63,8 +69,7 @@ class ThisCall:
                 values |= planned.settings.digests
                 words |= planned.settings.words
         self.call = Call(places, values, *variables_set_by_the_program(), words=sorted(words))
-        cases = plan.with_test.cases if plan.with_test else plan.cases
-        self._listed = listed_files(cases) if cases else ()
+        self._listed, self._listed_for_test = _files_of_data_and_test(plan)
         loaded = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)]
         known = [file for file in loaded if isinstance(file, str) and file.endswith(".py") and not is_installed(file)]
         self._take_snapshot(task, plan.task.code | (plan.prepare.code if plan.prepare else {}), known)
@@ -82,14 +87,19 @@ class ThisCall:
             self.call = replace(before.call, values=values)
             if unset := [name for name in self.call.secrets if name not in os.environ]:
                 warn(f"The program had set {listing(unset)}. Secrets are not stored: set those that trials need.")
-            paths = [Places(self.call.places).path(one.name) for one in self.records.store.versions(self.call.listed)]
-            self._listed = ((path, *now) for path in paths if (now := stamp(path)))
+            self._listed = self._stamped_anew(self.call.listed)
+            self._listed_for_test = self._stamped_anew(self.call.listed_for_test)
         self._take_snapshot(old.task, self._folder.code(old.code), [])
         for role in ("task", "prepare"):
             if before and (settings := before.snapshot.content(role)):
                 self._settings[role], edited = without_edited(settings, before.code.content, self.code.content)
                 values = {name: one for name, one in self.call.values.items() if not is_superseded(name, one, edited)}
                 self.call = replace(self.call, values=values)
+
+    def _stamped_anew(self, files: FileSet) -> _Stamps:
+        places = Places(self.call.places)
+        paths = [places.path(one.name) for one in self.records.store.versions(files)]
+        return ((path, *now) for path in paths if (now := stamp(path)))
 
     def go_on(self, name: str) -> None:
         """For a later batch of a sweep, whose first one took the snapshot."""
@@ -110,8 +120,12 @@ class ThisCall:
     def store(self) -> str | None:
         """The name of its snapshot."""
         if self._is_to_store:
-            listed = store_listed(self.records.store, Places(self.call.places), self._listed)
-            self.call = replace(self.call, listed=listed)
+            store, places = self.records.store, Places(self.call.places)
+            self.call = replace(
+                self.call,
+                listed=store_listed(store, places, self._listed),
+                listed_for_test=store_listed(store, places, self._listed_for_test),
+            )
             self._content = snapshot_content(self.call, self._copies, self._settings)
             self._name, self._is_to_store = content_name(*self._content), False
         if self._name and self._content:  # each time, as another call drops it while this one waits for a queue
@@ -136,6 +150,17 @@ class ThisCall:
 
 def root_of(task: TaskSpec) -> str:
     return project_root(next(map(os.path.dirname, task.script), task.cwd))
+
+
+def _files_of_data_and_test(plan: Plan) -> tuple[_Stamps, _Stamps]:
+    """Apart, so that a corrected test label does not outdate the trials that chose the config."""
+    cases = plan.with_test.cases if plan.with_test else plan.cases
+    if cases is None:
+        return (), ()
+    test = next((split.val for split in plan.further_splits if split.stage == "refit"), None)
+    if test is None or not test.size:
+        return listed_files(cases), ()
+    return listed_files(cases, np.setdiff1d(np.arange(cases.count), test)), listed_files(cases, test)
 
 
 def _index_digest(cases: Cases | None) -> dict[str, str]:

@@ -88,9 +88,12 @@ class RunFolder:
     def trial(self, trial_id: str) -> TrialFolder:
         return TrialFolder(self.path / "trials" / trial_id)
 
-    def trials_on(self, split: SplitInfo) -> list[TrialFolder]:
-        """Of any config, also one that has left the tables."""
-        return [TrialFolder(path) for path in (self.path / "trials").glob(f"*-{split.name}")]
+    def refits_sharing_test_cases(self, split: SplitInfo) -> list[TrialFolder]:
+        """With this split. Of any config, also one that has left the tables."""
+        paths = (self.path / "splits").glob("refit*-digests.json")
+        digests = {path.name.partition("-")[0]: set(files.read_json_if_sound(path).get("test", ())) for path in paths}
+        names = {split.name, *(name for name, theirs in digests.items() if theirs & digests.get(split.name, set()))}
+        return [TrialFolder(path) for name in names for path in (self.path / "trials").glob(f"*-{name}")]
 
     # Writers: the one process that holds the lock, or the tasks of a queue
 
@@ -253,6 +256,9 @@ class RunFolder:
 
     def write_indices(self, split: SplitInfo, train: Sequence[int], val: Sequence[int]) -> None:
         self._add(self._split_file(split), files.to_json({"train": train, "val": val}))
+
+    def write_test_cases(self, split: SplitInfo, digests: Sequence[str]) -> None:
+        self._add(self.path / "splits" / f"{split.name}-digests.json", files.to_json({"test": digests}))
 
     def indices(self, split: SplitInfo) -> dict[str, list[int]]:
         stored: dict[str, list[int]] = files.read_json(self._split_file(split))

@@ -30,6 +30,7 @@ class Call:
     secrets: list[str] = field(default_factory=list)  # the names of those
     listed: dict[str, str] = field(default_factory=dict)  # the files that the data names, as `InputStore` gives them
     words: list[str] = field(default_factory=list)  # the names in code that is sent by value
+    listed_for_test: dict[str, str] = field(default_factory=dict)  # as `listed`, which leaves the test cases out
 
 
 def snapshot_content(call: Call, copies: dict[str, Copy], settings: dict[str, bytes]) -> list[bytes]:

@@ -39,7 +39,8 @@ def test_the_command_keeps_its_output_arguments_environment_and_status(project, 
     code = "import os, sys; print(sys.argv[1:], os.environ['CUDA_VISIBLE_DEVICES']); sys.exit('failed')"
     done = project.cli("diagnose", "--", sys.executable, "-c", code, "--memory", "{fold}", expected=1)
     assert done.out == "['--memory', '{fold}'] -1\n"
-    assert done.err.startswith("failed\n\nunknown: too few readings")
+    assert done.err.startswith("failed\nfoldrunner: the command failed with status 1")
+    assert last_line(done).startswith("unknown: too few readings")
     assert list(project.path.iterdir()) == []
 
 

@@ -152,3 +152,27 @@ def test_the_history_is_joined_across_restarts_and_begins_anew_with_the_training
         [0, 3, "dice", 0.5],
         [1, 0, "loss", 1],
     ]
+
+
+def predict_x(trial):
+    trial.save_predictions([{"dice": trial.params["x"]} for _ in trial.val])
+    return {"dice": trial.params["x"] + trial.fold * trial.params["x"] % 0.01}
+
+
+def test_a_config_that_the_latest_call_left_out_is_best_nowhere():
+    call = {"cv": 2, "maximize": "dice", "start_method": "forkserver", "progress": False, "out": "run"}
+    run_folds(predict_x, list(range(12)), params={"x": [1, 2, 3]}, **call)
+    run = run_folds(predict_x, list(range(12)), params={"x": [1, 2]}, **call)
+    assert run.best().params == run.score_of_best("dice").params == {"x": 2}
+    (bold,) = (line for line in run.export("markdown", layout="wide").splitlines() if "**" in line)
+    assert "x=2" in bold
+
+
+def test_pruned_configs_are_marked_in_the_tables_of_cases(project):
+    call = {"cv": 4, "maximize": "dice", "start_method": "forkserver", "progress": False, "out": "run"}
+    run = run_folds(predict_x, list(range(12)), params={"x": [0.111, 0.222, 0.333, 0.444, 9]}, prune="folds", **call)
+    predictions = run.predictions()
+    assert predictions.query("not pruned")["prediction.dice"].tolist() == [9] * 12 and predictions["pruned"].any()
+    assert ", pruned \\\\" in run.export("latex")
+    assert project.cli("report", "run", "--pooled", "dice", "--table", "markdown").out.count("(pruned)") == 4
+    assert "no pair to compare" in project.cli("report", "run", "--compare", "dice").err

@@ -230,7 +230,7 @@ class _Task:
             "timeout",
             f"its SLURM job {self._own.id} reached its time limit or was preempted after "
             f"{plural(self._record.max_requeues, 'requeue')}. "
-            f"Resume, with more {spell('time')} or a higher {spell('max_requeues')}",
+            f"Resume, with more {spell('time')}. A higher {spell('max_requeues')} helps only if it saves checkpoints",
         )
 
     def _requeue(self) -> Ending | None:
