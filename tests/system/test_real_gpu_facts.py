@@ -1,4 +1,4 @@
-"""`pytest -m gpu`: measures and prints the facts that our constants rest on. docs/resources.md has the figures."""
+"""`pytest -m gpu`: measures and prints the facts that our constants rest on."""
 
 import os
 import sys
