@@ -16,13 +16,11 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from foldrunner.options.units import MIB
 from foldrunner.store.readings import Clock, ProcessFiles, Reading
 from foldrunner.store.records import Status
 from foldrunner.store.timeline import Finding
@@ -33,6 +31,7 @@ from foldrunner.worker.hooks.pause import main_thread_paused
 from foldrunner.worker.hooks.steps import on_each_backward_pass, on_each_batch, on_each_optimizer_step
 from foldrunner.worker.leaks.holders import Inspector
 from foldrunner.worker.leaks.names import is_users, outermost_first
+from foldrunner.worker.leaks.pace import Pace
 from foldrunner.worker.ranks import own_rank
 
 if TYPE_CHECKING:
@@ -41,10 +40,7 @@ if TYPE_CHECKING:
 _RANKS: dict[Clock, int] = {"optimizer step": 2, "backward pass": 1, "batch": 0, "report": 0}
 _TICK_SECONDS = 0.05
 _TICK_SECONDS_AMID_STEPS = 0.25  # each takes the interpreter's lock from the training
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5  # in seconds, between two readings at steps
 _SECONDS_HEARD = 5.0
-_NOTABLE_MOVE = 2 * MIB
-_READINGS_REMEMBERED = 8
 _STEPS_ALWAYS_READ = 32
 _COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
 
@@ -62,8 +58,7 @@ class Watcher:
         self._next_reading = dict.fromkeys(_RANKS, 0.0)
         self._best_rank = 0
         self._heard_until = 0.0
-        self._pause = _SHORTEST_PAUSE
-        self._recent: deque[dict[str, int]] = deque(maxlen=_READINGS_REMEMBERED)
+        self._pace = Pace()
         self._has_stepped = False  # since the last tick
         self._has_ticked = False  # since the last step
         self._turn = threading.Lock()
@@ -88,7 +83,7 @@ class Watcher:
         now = time.monotonic()
         if now < self._next_reading[clock] and counts[clock] > _STEPS_ALWAYS_READ and not self._has_ticked:
             return {}
-        self._next_reading[clock] = now + self._pause
+        self._next_reading[clock] = now + self._pace.pause
         if self._has_stopped or not self._turn.acquire(blocking=False):
             return {}
         try:
@@ -110,7 +105,7 @@ class Watcher:
 
     def _read_at_step(self, clock: Clock, is_leading: bool) -> dict[str, int]:
         figures, count = self.read(), self._counts[clock]
-        self._set_pace(figures)
+        self._pace.follow(figures)
         if not is_leading or not self._is_still_heard():
             return figures
         self.start_ticking()
@@ -136,16 +131,6 @@ class Watcher:
             self._heard_until = now + _SECONDS_HEARD
         return True
 
-    def _set_pace(self, figures: dict[str, int]) -> None:
-        """Quick steps cannot pay for a reading each. While memory keeps to its recent range, ever fewer are read."""
-        has_moved = False
-        for name, value in figures.items():
-            recent = [earlier.get(name, 0) for earlier in self._recent] or [0]
-            if not min(recent) - _NOTABLE_MOVE < value < max(recent) + _NOTABLE_MOVE:
-                has_moved = True
-        self._recent.append(figures)
-        self._pause = _SHORTEST_PAUSE if has_moved else min(1.5 * self._pause, _LONGEST_PAUSE)
-
     def _end_stretch(self) -> None:
         self._has_ticked = False
         piles = [finding for finding in self._between_steps.findings if finding.kind == "graph"]
@@ -162,7 +147,7 @@ class Watcher:
             time.sleep(_TICK_SECONDS_AMID_STEPS if is_amid_steps or self._has_stopped else _TICK_SECONDS)
             with contextlib.suppress(OSError):
                 self.on_each_tick()
-            is_amid_steps = self._has_stepped and self._pause >= _LONGEST_PAUSE
+            is_amid_steps = self._has_stepped and self._pace.is_slowest
             with self._turn:
                 try:
                     self._tick()

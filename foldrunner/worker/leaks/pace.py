@@ -1,0 +1,33 @@
+"""Quick steps cannot pay for a reading each. While memory keeps to its recent range, ever fewer of them are read."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+
+from foldrunner.options.units import MIB
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
+_NOTABLE_MOVE = 2 * MIB
+_MOVES_REMEMBERED = 8
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.pause = _SHORTEST_PAUSE  # in seconds, until the next reading
+        self._moves: deque[Mapping[str, int]] = deque(maxlen=_MOVES_REMEMBERED)
+
+    @property
+    def is_slowest(self) -> bool:
+        return self.pause >= _LONGEST_PAUSE
+
+    def follow(self, figures: Mapping[str, int]) -> None:
+        if any(self._has_left_its_range(name, value) for name, value in figures.items()):
+            self._moves.append(figures)  # these alone, or a slow rise would carry the range along
+            self.pause = _SHORTEST_PAUSE
+        else:
+            self.pause = min(1.5 * self.pause, _LONGEST_PAUSE)
+
+    def _has_left_its_range(self, name: str, value: int) -> bool:
+        recent = [figures.get(name, 0) for figures in self._moves] or [0]
+        return not min(recent) - _NOTABLE_MOVE < value < max(recent) + _NOTABLE_MOVE
