@@ -138,6 +138,8 @@ def test_generators_of_the_parent_follow_the_trials_seed_unless_the_user_seeded_
     from monai.data import Dataset
     from monai.transforms import Compose, RandShiftIntensity
 
+    pytest.importorskip("numpy", "2")  # before, a generator forgets in a pickle whether it was seeded
+
     def draws():
         own, unseeded = np.random.default_rng(5), np.random.default_rng()
 
