@@ -1,0 +1,1 @@
+"""For `tests/test_combinations.py`."""
