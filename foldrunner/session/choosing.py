@@ -13,42 +13,17 @@ from foldrunner.executors.base import Work
 from foldrunner.options.run_options import Policy
 from foldrunner.options.spelling import spell
 from foldrunner.plan.build import Plan
-from foldrunner.results.history import inherited_reports
 from foldrunner.selection.contest import Contest
 from foldrunner.selection.curves import Curve
+from foldrunner.session.curve_reader import CurveReader
 from foldrunner.session.source import Further, Source
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.prunings import Pruning, RaceRecord, read_prunings, write_prunings
-from foldrunner.store.records import Manifest, Report, Result, TrialRef, changed_parts
+from foldrunner.store.records import Result, TrialRef, changed_parts
 from foldrunner.store.states import TrialState, read_states
 
 _TRIALS_BEFORE_A_WARNING = 3
-
-
-class _CurveReader:
-    """Follows the objective in one attempt's reports, or in a command's output."""
-
-    def __init__(self, attempt: AttemptFolder, manifest: Manifest) -> None:
-        self.attempt = attempt
-        self._selection = manifest.selection
-        self._read = attempt.reports_from
-        if manifest.selection.objective in manifest.task.patterns:
-            self._read = attempt.matches_from
-        self._curve, self._offset = Curve(), 0
-        for report in inherited_reports(attempt):
-            self._add(report)
-
-    def curve(self) -> Curve:
-        for report, offset in self._read(self._offset):
-            self._add(report)
-            self._offset = offset
-        return self._curve
-
-    def _add(self, report: Report) -> None:
-        value = report.metrics.get(self._selection.objective or "")
-        if value is not None:
-            self._curve.add(report.step, self._selection.sign * value)
 
 
 class Choosing(Source):
@@ -58,7 +33,7 @@ class Choosing(Source):
         self._plan, self._folder, self._policy, self._slots = plan, folder, policy, slots
         self._has_begun = False
         self._running: dict[str, TrialRef] = {}
-        self._readers: dict[str, _CurveReader] = {}  # by trial
+        self._readers: dict[str, CurveReader] = {}  # by trial
         self._replacements: set[str] = set()  # of done results, which would else stand though they are outdated
         self._weighed_until: dict[str, float] = {}  # by race
         self._of_other_configs: dict[str, dict[str, Pruning]] = {}  # by race; they stand for a call that asks again
@@ -96,7 +71,7 @@ class Choosing(Source):
             return
         self._running[trial.id] = trial
         if self._has_curve(trial):
-            self._readers[trial.id] = _CurveReader(attempt, self._manifest)
+            self._readers[trial.id] = CurveReader(attempt, self._manifest)
 
     def ended(self, trial: TrialRef, result: Result) -> None:
         self._running.pop(trial.id, None)
@@ -108,7 +83,8 @@ class Choosing(Source):
 
     def to_drop(self) -> Collection[str]:
         for trial_id, reader in self._readers.items():
-            self._contest.watch(self._running[trial_id], reader.curve())
+            if curve := reader.curve():
+                self._contest.watch(self._running[trial_id], curve)
         self._store_prunings()
         return set(self._contest.unwanted()) - self._replacements
 
@@ -123,10 +99,11 @@ class Choosing(Source):
         if result.status == "done" and self._has_curve(trial):
             attempt = attempt or self._folder.trial(trial.id).attempts()[-1]
             if reader is None or reader.attempt.number != attempt.number:
-                reader = _CurveReader(attempt, self._manifest)
+                reader = CurveReader(attempt, self._manifest)
             curve = reader.curve()
-            self._warn_without_curves(curve)
-            if not is_weighed:
+            if curve:
+                self._warn_without_curves(curve)
+            if curve and not is_weighed:
                 self._contest.watch(trial, curve)
             self._weighed_until[trial.split.race] = max(self._weighed_until[trial.split.race], _start(attempt))
         self._contest.tell(trial, result, curve)

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 from scipy import stats
-from support.choosing_trials import score
+from support.choosing_trials import longer_at_batch_1, score
 from support.inside import mark, marked, marks, wait_for
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, Search, load_run, run_folds
@@ -103,6 +103,33 @@ def test_an_unmodified_command_is_stopped_by_its_output_with_all_its_processes(p
     assert run.trials()["status"].tolist() == ["done"] * 4 + ["pruned"] and run.ok
     assert not any(psutil.pid_exists(int(pid)) for pid in (project.path / "pids").read_text().split())
     assert run.history().groupby("params.x").size().to_dict() == {0.2: 11, 0.8: 20, 0.81: 20, 0.82: 20, 0.83: 20}
+
+
+RESUMING = """
+    import math, pathlib, sys, time
+    end, saved = float(sys.argv[1]), pathlib.Path(sys.argv[2], "epoch")
+    for epoch in range(int(saved.read_text()) if saved.exists() else 0, 20):
+        print(f"Dice: {end * (1 - math.exp(-(epoch + 1) / 3)):.4f}")
+        if end == 0.84 and epoch == 16:
+            saved.write_text("17")
+            sys.exit(1)
+    time.sleep(5 * (end < 0.5))
+"""
+
+
+def test_the_last_steps_of_a_command_that_went_on_are_not_taken_for_a_whole_training(project):
+    project.write("train.py", RESUMING)
+    command = Command(["python", "train.py", "{x}", "{dir}"], metrics={"dice": r"Dice: ([0-9.]+)"})
+    for ends in ([0.84], [0.84, 0.8, 0.81, 0.82, 0.2]):
+        run = run_folds(command, params={"x": ends}, maximize="dice", prune="steps", retries=1, **QUICK)
+    assert pruned_in(run) == [0.2]
+
+
+def test_a_training_that_on_oom_has_made_longer_is_not_judged_by_the_length_of_the_others():
+    params, ladder = {"x": [0.8, 0.805, 0.81, 0.815, 0.83, 0.82]}, [{"batch": 1}]
+    with pytest.warns(FoldrunnerWarning, match="mixed|other parameters"):
+        run = run_folds(longer_at_batch_1, cv=2, params=params, maximize="dice", prune="steps", on_oom=ladder, **QUICK)
+        assert run.best().params == {"x": 0.82}
 
 
 def test_a_pruned_trial_that_ignores_sigterm_gives_its_card_to_the_next(project, gpus):

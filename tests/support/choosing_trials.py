@@ -1,7 +1,9 @@
 """Tasks for the tests of choosing, apart from them since those import much."""
 
 import json
+import math
 import random
+import time
 
 from support.inside import marked
 
@@ -23,3 +25,13 @@ def recorded(trial):
         raise ValueError("broken")
     trial.save_predictions([{"dice": trial.params["x"]} for _ in trial.val])
     return {"dice": trial.params["x"], "loss": trial.params["x"]}
+
+
+def longer_at_batch_1(trial):
+    is_large = (trial.params["x"], trial.fold) == (0.82, 1)
+    if is_large and "batch" not in trial.params:
+        raise MemoryError
+    end, steps = trial.params["x"] + is_large / 20, 80 // trial.params.get("batch", 4)
+    for step in range(steps):
+        trial.report(step, dice=end * (1 - math.exp(-4 * (step + 1) / steps)))
+        time.sleep(0.01 * is_large)  # so that it is still running when it is judged
