@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.executors.base import Work
 from foldrunner.options.run_options import Policy, names_of_trial
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
-from foldrunner.scheduler.recovery import Job
+from foldrunner.scheduler.recovery import Job, next_overrides
 from foldrunner.session.rereading import refuse_vain_correction, reread
 from foldrunner.session.this_call import ThisCall
 from foldrunner.store.folder import RunFolder
@@ -158,7 +159,8 @@ class WorkFinder:
             changed = self._what_changed(state)
             is_outdated = state.status == "done" and bool(changed)
             if is_asked and (_is_wanted(state, self._policy) or (is_outdated and self._policy.on_change == "rerun")):
-                job = _next_job(state, bool(set(changed) - {PATTERNS_LABEL}), self._policy)
+                ladder = self._new.options.get("on_oom", ())
+                job = _next_job(state, bool(set(changed) - {PATTERNS_LABEL}), self._policy, ladder)
                 if state is not last:
                     restores = None if job.start_empty else state.attempts
                     job = replace(job, attempt=last.attempts + 1, start_empty=True, restores=restores)
@@ -277,7 +279,7 @@ def _merged(earlier: Sequence[Config], asked: Sequence[Config]) -> list[Config]:
     return list(configs.values())
 
 
-def _next_job(state: TrialState, changed: bool, policy: Policy) -> Job:
+def _next_job(state: TrialState, changed: bool, policy: Policy, ladder: Sequence[dict[str, Any]]) -> Job:
     """Builds on the files of an earlier attempt only where they fit the code and parameters to come."""
     result, job = state.result, Job(state.trial, state.attempts + 1)
     back_to_first_rung = bool(result.overrides) and state.status in FAILED
@@ -290,4 +292,7 @@ def _next_job(state: TrialState, changed: bool, policy: Policy) -> Job:
         or (changed and policy.on_change != "keep")
     ):
         return replace(job, start_empty=True)
-    return replace(job, overrides=result.overrides, diagnosis=result.diagnosis)
+    job = replace(job, overrides=result.overrides, diagnosis=result.diagnosis)
+    if result.sequel == "on_oom" and (overrides := next_overrides(job, ladder)):  # stopped between two rungs
+        return replace(job, start_empty=True, overrides=overrides)
+    return job

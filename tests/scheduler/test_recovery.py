@@ -173,6 +173,26 @@ def test_a_resumed_trial_stays_on_the_step_that_its_checkpoint_is_from(project):
     assert project.trials()[["params.batch", "metrics.score"]].values.tolist() == [[2, 3]]
 
 
+def test_a_run_that_is_killed_between_two_rungs_goes_on_with_the_next(project):
+    body = """
+        def train(trial):
+            batch = trial.params["batch"]
+            mark(f"began-{batch}-{trial.attempt}")
+            if batch == 8:
+                raise MemoryError
+            if batch == 4 and trial.attempt == 1:  # it has the slot for which the other waits
+                hang()
+            return batch
+    """
+    arguments = "params={'batch': [8, 4]}, on_oom=[{'batch': 2}], n_jobs=1"
+    process = project.start_study(body, arguments)
+    wait_for_mark("began-4-1")
+    process.kill()
+    load_run("run").wait()
+    project.study(body, arguments)
+    assert project.trials()[["metrics.score", "attempts"]].values.tolist() == [[2, 2], [4, 2]]
+
+
 def test_a_bad_ladder():
     with pytest.raises(FoldrunnerError, match="a list of parameter changes"):
         run_folds(lambda trial: hang(), on_oom={"amp": True})
