@@ -36,6 +36,12 @@ def test_ok_speaks_of_the_folds_that_were_asked_for(project):
     assert project.column("status") == ["error", "done", "done"]
 
 
+def test_only_the_outer_trials_of_these_folds_are_said_to_follow(capfd):
+    nested = {"cv": 3, "inner_cv": 2, "maximize": "score", "refit": True, "start_method": "forkserver"}
+    assert run_folds(lambda trial: len(trial.val), list(range(9)), **nested, only_folds=1).ok
+    assert "To follow: 1 outer trial." in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

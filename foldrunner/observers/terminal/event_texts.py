@@ -26,6 +26,8 @@ def later_text(manifest: Manifest) -> str | None:
     if selection.search and not selection.is_search_over:
         later.append(f"further configs, up to {selection.search.n:,}")
     undecided = [split for split in manifest.splits_of_winners() if selection.race_for(split) not in selection.chosen]
+    if manifest.only_folds is not None:  # the refit's fold is never among them
+        undecided = [split for split in undecided if split.fold in manifest.only_folds]
     if outer := sum(split.stage == "outer" for split in undecided):
         later.append(plural(outer, "outer trial"))
     if selection.refit in undecided:
