@@ -174,6 +174,8 @@ def with_sequel(one):
         changed = replace(one, configs=min(one.configs + 2, len(GRID)))
     if one.sequel == "refit":
         changed = replace(one, refit=True)
+    if one.sequel == "no pruning":
+        changed = replace(one, prune=False)
     return one if refusals(changed) else changed
 
 

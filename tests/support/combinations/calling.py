@@ -10,6 +10,7 @@ from support.combinations.drawing import FIRST_BATCH, GRID, LADDER, Combination
 
 CASES, TEST_CASES = list(range(24)), list(range(24, 28))  # two to a patient
 _TRAINING = "support.combinations.training"
+_SPACE = [number / 20 for number in range(20)]
 _PATTERNS = {"dice": r"dice (\S+)", "loss": r"loss (\S+)"}
 _APP = """
     import hydra
@@ -25,17 +26,33 @@ _APP = """
 """
 
 
+class InTurn:
+    """A splitter that deals out the groups."""
+
+    def __init__(self, folds):
+        self.folds = folds
+
+    def split(self, cases, classes=None, groups=None):
+        names = list(dict.fromkeys(groups))
+        folds = [names.index(group) % self.folds for group in groups]
+        for fold in range(self.folds):
+            val = [index for index, own in enumerate(folds) if own == fold]
+            yield [index for index in range(len(folds)) if index not in val], val
+
+
 def write_files(project, one):
     def table(numbers):
-        rows = [f"{number},p{number // 2},{'test' if number in TEST_CASES else 'train'}\n" for number in numbers]
-        return "number,patient,split\n" + "".join(rows)
-
-    def without_marks(text):
-        return "".join(line.rpartition(",")[0] + "\n" for line in text.splitlines())
+        lines = ["number,patient,split"]
+        for number in numbers:
+            split = "train" if one.draws else number // 2 % one.folds
+            lines.append(f"{number},p{number // 2},{'test' if number in TEST_CASES else split}")
+        if one.draws and one.test != "marked":
+            lines = [line.rpartition(",")[0] for line in lines]
+        return "\n".join(lines)
 
     # Marked cases come first, so that a position in the data is not a case's number.
-    project.write("cases.csv", table(TEST_CASES + CASES) if one.test == "marked" else without_marks(table(CASES)))
-    project.write("test.csv", without_marks(table(TEST_CASES)))
+    project.write("cases.csv", table(TEST_CASES + CASES if one.test == "marked" else CASES))
+    project.write("test.csv", table(TEST_CASES))
     project.write("setting.json", json.dumps({"seed": one.seed, "faults": one.faults, "checkpoints": one.checkpoints}))
     if one.front == "hydra":
         project.write("app.py", _APP)
@@ -49,6 +66,7 @@ def _options(one):
     options |= {"cv": one.folds, "gpus": 0, "start_method": "forkserver", "restarts": one.restarts}
     if one.has_data:
         options |= {"data": "cases.csv", "groups": "patient", "repeats": one.repeats}
+        options["cv"] = one.folds if one.draws else "split"
     if one.test:
         options["test"] = True if one.test == "marked" else "test.csv"
     if one.on_oom:
@@ -67,15 +85,22 @@ def _command(one):
     return [sys.executable, "-m", _TRAINING, "{x}", "{batch}", "{fold}", *sides]
 
 
+def _uniform():
+    from scipy.stats import uniform
+
+    return uniform(0, 1)
+
+
 def call_in_python(one):
     params = {"x": GRID[: one.configs], "batch": FIRST_BATCH}
     if one.sampler:
-        from scipy.stats import uniform
-
-        params = Search(params | {"x": uniform(0, 1)}, one.configs, sampler=one.sampler)
+        params = Search(params | {"x": _uniform() if one.draws else _SPACE}, one.configs, sampler=one.sampler)
     task = Command(_command(one), metrics=_PATTERNS) if one.is_command else f"{_TRAINING}:function"
     executor = Slurm(**_slurm_options(one), wait=one.slurm == "wait") if one.slurm else None
-    return run_folds(task, params=params, executor=executor, out="run", **_options(one))
+    options = _options(one)
+    if one.inner_cv and not one.draws:
+        options["inner_cv"] = InTurn(one.inner_cv)
+    return run_folds(task, params=params, executor=executor, out="run", **options)
 
 
 def _flags(name, value):
@@ -98,7 +123,8 @@ def _with_commas(values):
 def _on_the_command_line(one):
     words = ["run", "--out", "run", "--param", f"batch={FIRST_BATCH}"]
     if one.sampler:
-        words += ["--param", "x=0..1.0", "--search", str(one.configs), "--sampler", one.sampler]
+        space = "0..1.0" if one.draws else _with_commas(_SPACE)
+        words += ["--param", f"x={space}", "--search", str(one.configs), "--sampler", one.sampler]
     else:
         words += ["--param", f"x={_with_commas(GRID[: one.configs])}"]
     for name, value in (_options(one) | _slurm_options(one)).items():

@@ -15,6 +15,7 @@ class Combination:
     is_command: bool
     slurm: str | None  # "wait" or "detach"
     has_data: bool
+    draws: bool  # its folds and configs, with scikit-learn and SciPy, which take each call seconds to import
     folds: int
     repeats: int
     configs: int
@@ -59,7 +60,7 @@ def draw(seed, on_slurm=False):
 
     front = chance.choice(["python"] * 4 + ["cli"] * 3 + ["hydra"])
     new = 0.1 if front == "hydra" else 1  # it refuses them all
-    has_data = whether(0.9)
+    has_data, draws = whether(0.9), whether(0.15)
     mode = sometimes(0.92 * new, *["max"] * 15, *["min"] * 14, "both")
     inner_cv = sometimes(0.4 * new, 2, 2, 3)
     folds = 2 if inner_cv else chance.choice([3, 4])
@@ -77,9 +78,10 @@ def draw(seed, on_slurm=False):
         is_command=front != "hydra" and whether(0.3),
         slurm=chance.choice(["wait"] if front == "hydra" else ["wait", "detach"]) if on_slurm else None,
         has_data=has_data,
+        draws=draws,
         folds=folds,
-        repeats=2 if has_data and not inner_cv and folds == 3 and whether(0.2) else 1,
-        configs=chance.choice([1, 2, 3, 3, 4, 4, 5]),
+        repeats=2 if has_data and draws and folds < 4 and whether(0.5) else 1,
+        configs=chance.choice([1, 2, 3, 4, 5, 5]),
         sampler=None if front == "hydra" else sometimes(0.5, "random", "tpe"),
         maximize="dice" if mode in ("max", "both") else None,
         minimize="loss" if mode in ("min", "both") else None,
@@ -101,7 +103,7 @@ def draw(seed, on_slurm=False):
             (chance.choice(["began", "midway", "ended"]), chance.randint(1, 7)) for _ in range(chance.randint(1, 2))
         ],
         resumes=whether(0.5),
-        sequel=sometimes(0.6, "nothing", "mended", "more configs", "refit"),
+        sequel=sometimes(0.6, "nothing", "mended", "more configs", "refit", "no pruning"),
     )
 
 
