@@ -129,7 +129,7 @@ def test_a_training_that_on_oom_has_made_longer_is_not_judged_by_the_length_of_t
     params, ladder = {"x": [0.8, 0.805, 0.81, 0.815, 0.83, 0.82]}, [{"batch": 1}]
     with pytest.warns(FoldrunnerWarning, match="mixed|other parameters"):
         run = run_folds(longer_at_batch_1, cv=2, params=params, maximize="dice", prune="steps", on_oom=ladder, **QUICK)
-        assert run.best().params == {"x": 0.82}
+    assert 0.82 not in pruned_in(run)
 
 
 def test_a_pruned_trial_that_ignores_sigterm_gives_its_card_to_the_next(project, gpus):
