@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("support.combinations.checking")
 from support import cluster as clusters  # noqa: E402
 from support.combinations.calling import call_in_python, to_call, to_resume, write_files  # noqa: E402
 from support.combinations.checking import Checks, close, truth_of  # noqa: E402
-from support.combinations.drawing import FIRST_BATCH, GRID, draw, refusals  # noqa: E402
+from support.combinations.drawing import FIRST_BATCH, draw, refusals, sequel_of  # noqa: E402
 from support.combinations.training import MIDWAY, read_journal, true_metrics  # noqa: E402
 from support.inside import mark, marked, marks, wait_for  # noqa: E402
 
@@ -60,6 +60,13 @@ class Story:
         self.project = project
         self.attempts_when_done = {}
 
+    def tell(self, one, kills):
+        argv = to_call(one)
+        for moment, count in kills:
+            self.kill(one, argv, moment, count)
+            argv = to_resume(one) if one.resumes else argv
+        self.finish(one, argv)
+
     def look(self):
         """Waits until nothing runs. No trial that was done has had another attempt since."""
         rows = load_run("run").wait().trials().to_dict("records")
@@ -79,6 +86,10 @@ class Story:
         assert process.wait() in (-9, 0, 1) and Path("run/foldrunner.json").exists(), process.err
         if not one.slurm:  # there, jobs go on, and the next call attaches to them
             self.look()
+            run = load_run("run")
+            if run.ok:  # however it ended, it must then be whole
+                Checks(one, run).all()
+            assert run.write_report("killed.html").exists()
         Path(f"hold-{number}.mark").unlink(missing_ok=True)
 
     def finish(self, one, argv):
@@ -164,21 +175,6 @@ def debug(project, one, scratch):
     assert not Path("run").exists() and "Warning" not in process.err
 
 
-def with_sequel(one):
-    """What a later call asks for."""
-    one = replace(one, only_folds=None)
-    if one.sequel == "mended":
-        mark("mended")
-    changed = one
-    if one.sequel == "more configs":
-        changed = replace(one, configs=min(one.configs + 2, len(GRID)))
-    if one.sequel == "refit":
-        changed = replace(one, refit=True)
-    if one.sequel == "no pruning":
-        changed = replace(one, prune=False)
-    return one if refusals(changed) else changed
-
-
 def play(project, one):
     print(one)
     write_files(project, one)
@@ -190,14 +186,12 @@ def play(project, one):
     if one.debug:
         debug(project, one, Path(os.environ["TMPDIR"]))
         return
-    story, argv = Story(project), to_call(one)
-    for moment, count in one.kills:
-        story.kill(one, argv, moment, count)
-        argv = to_resume(one) if one.resumes else argv
-    story.finish(one, argv)
+    story = Story(project)
+    story.tell(one, one.kills)
+    if one.sequel == "mended":
+        mark("mended")
     if one.sequel or one.only_folds:
-        later = with_sequel(one)
-        story.finish(later, to_call(later))
+        story.tell(sequel_of(one), [("ended", 1)] if one.kills_sequel else [])
 
 
 @pytest.mark.parametrize("seed", QUICK_SEEDS + [pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS])

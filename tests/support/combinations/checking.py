@@ -48,9 +48,13 @@ class Checks:
         self.given = {entry["trial"]: entry for entry in self.journal}
         self.done = [row for row in self.rows if row["status"] == "done"]
         self.splits = [(repeat, fold) for repeat in range(one.repeats) for fold in range(one.folds)]
+        self.earlier = set()  # configs that only an earlier call asked for
+        if one.sequel == "fewer configs" and one.sampler != "tpe":
+            configs = dict.fromkeys(row["config"] for row in self.rows if row["stage"] in ("cv", "inner"))
+            self.earlier = set(list(configs)[one.configs :])
         self.races = defaultdict(lambda: defaultdict(list))  # by outer split, or `None`, and then by config
         for row in self.rows:
-            if row["stage"] in ("cv", "inner"):
+            if row["stage"] in ("cv", "inner") and row["config"] not in self.earlier:
                 race = (row["repeat"], row["fold"]) if row["stage"] == "inner" else None
                 self.races[race][row["config"]].append(row)
 
@@ -87,7 +91,8 @@ class Checks:
         if not self.one.objective:
             return complete[0] if complete else None
         with_numbers = [rows for rows in complete if not math.isnan(self.mean_of(rows, "dice"))]
-        return max(with_numbers, key=lambda rows: self.mean_of(rows, "dice"), default=None)
+        best = max if self.one.maximize else min
+        return best(with_numbers, key=lambda rows: self.mean_of(rows, self.one.objective), default=None)
 
     def trials_are_those_asked_for(self):
         one = self.one
@@ -102,7 +107,8 @@ class Checks:
         assert stages.count("refit") == one.refits
 
     def statuses(self):
-        for row in self.rows:
+        rows = [row for row in self.rows if row["config"] not in self.earlier]
+        for row in rows:
             if self.is_left_for_later(row):
                 allowed = ["pending"]
             elif row["config"] == "selected":  # none could be chosen
@@ -113,7 +119,7 @@ class Checks:
                 allowed.append("pruned")
             assert row["status"] in allowed, row
             assert not (self.is_left_for_later(row) and row["trial"] in self.given)
-        asked = [row for row in self.rows if not self.is_left_for_later(row)]
+        asked = [row for row in rows if not self.is_left_for_later(row)]
         assert self.run.ok == all(row["status"] in ("done", "pruned") for row in asked)
 
     def cases(self):
@@ -171,11 +177,11 @@ class Checks:
     def summary(self):
         tabled = {"selected": [row for row in self.rows if row["stage"] == "outer"]}
         tabled = tabled if self.one.inner_cv else self.races[None]
-        if not any(row["status"] == "done" for rows in tabled.values() for row in rows):
+        if not any(row["stage"] in ("cv", "outer") for row in self.done):
             assert self.run.summary().empty
             return
         summary = self.run.summary().query("metric == 'dice'").set_index("config")
-        assert sorted(summary.index) == sorted(tabled)
+        assert set(summary.index) == set(tabled) | (set() if self.one.inner_cv else self.earlier)
         for config, rows in tabled.items():
             done, shown = [row for row in rows if row["status"] == "done"], summary.loc[config]
             assert (shown["done"], shown["planned"]) == (len(done), len(self.splits))

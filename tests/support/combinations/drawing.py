@@ -1,11 +1,12 @@
 """Draws a combination of options from a seed, and says from the docs alone whether it has to be refused."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 GRID = [0.1, 0.7, 0.3, 0.5, 0.95]  # 0.7 and 0.5 tie for the best
 LADDER = [{"batch": 4}, {"batch": 2}]
 FIRST_BATCH = 8
+_SEQUELS = ["nothing", "mended", "more configs", "fewer configs", "refit", "no pruning", "pruning", "other objective"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Combination:
     kills: list[tuple[str, int]]  # the moment, and how many trials start in that call until then
     resumes: bool  # with `foldrunner resume`, and else by the same call
     sequel: str | None  # what a further call changes
+    kills_sequel: bool
 
     @property
     def objective(self):
@@ -103,8 +105,26 @@ def draw(seed, on_slurm=False):
             (chance.choice(["began", "midway", "ended"]), chance.randint(1, 7)) for _ in range(chance.randint(1, 2))
         ],
         resumes=whether(0.5),
-        sequel=sometimes(0.6, "nothing", "mended", "more configs", "refit", "no pruning"),
+        sequel=sometimes(0.75, *_SEQUELS),
+        kills_sequel=whether(0.5),
     )
+
+
+def sequel_of(one):
+    """What a later call on the same folder asks for. It runs all folds."""
+    one = changed = replace(one, only_folds=None)
+    is_tpe = one.sampler == "tpe"
+    if one.sequel == "more configs":
+        changed = replace(one, configs=min(one.configs + 2, len(GRID)))
+    elif one.sequel == "fewer configs" and not is_tpe:
+        changed = replace(one, configs=max(one.configs - 2, 1))
+    elif one.sequel == "refit":
+        changed = replace(one, refit=True)
+    elif one.sequel in ("no pruning", "pruning"):
+        changed = replace(one, prune=one.sequel == "pruning")
+    elif one.sequel == "other objective" and not (one.prune or is_tpe):
+        changed = replace(one, maximize="loss", minimize=None)  # the worst config wins
+    return one if refusals(changed) else changed
 
 
 def refusals(one):
