@@ -10,7 +10,7 @@ import pytest
 from foldrunner import FoldrunnerError
 from support.combinations.calling import CASES, TEST_CASES
 from support.combinations.drawing import FIRST_BATCH, GRID, LADDER
-from support.combinations.training import STEPS, faults_of, largest_batch, read_journal, true_metrics
+from support.combinations.training import STEPS, distance_of, faults_of, largest_batch, read_journal, true_metrics
 from support.inside import marked
 
 
@@ -64,6 +64,7 @@ class Checks:
         self.cases()
         self.scores_and_curves()
         self.summary()
+        self.prunings()
         self.choices()
 
     def is_left_for_later(self, row):
@@ -188,12 +189,20 @@ class Checks:
             assert shown["mean"] == close(self.mean_of(done, "dice") if done else math.nan)
             assert shown["pruned"] == any(row["status"] == "pruned" for row in rows)
 
+    def prunings(self):
+        """Scores have so little noise that a config near the best of the sound ones has to finish."""
+        for race, configs in self.races.items():
+            sound = []
+            for rows in configs.values():
+                truths = [truth_of(self.one, row["trial"]) for row in rows]
+                if all(truth.status == "done" and not truth.is_nan for truth in truths):
+                    sound.append(distance_of(rows[0]["params.x"]))
+            if sound and self.one.prune:
+                winner = self.winner_of(race)
+                assert winner and distance_of(winner[0]["params.x"]) < min(sound) + 0.02, race
+
     def choices(self):
         one = self.one
-        for race, configs in self.races.items():
-            truths = [[truth_of(one, row["trial"]) for row in rows] for rows in configs.values()]
-            has_sound = any(all(it.status == "done" and not it.is_nan for it in config) for config in truths)
-            assert self.winner_of(race) or not has_sound or one.only_folds, "a config was pruned for one that failed"
         if one.inner_cv:
             self.selected()
         elif one.objective and (winner := self.winner_of(None)):

@@ -16,8 +16,13 @@ STEPS, MIDWAY = 8, 4
 _SHARES = {"broken": 0.12, "nan": 0.08, "too large": 0.25, "flaky": 0.25, "leaks": 0.25}
 
 
+def distance_of(x):
+    """From the best value."""
+    return round(abs(x - 0.6), 6)
+
+
 def true_metrics(params, val, step=STEPS - 1):
-    distance = round(abs(params["x"] - 0.6), 6)
+    distance = distance_of(params["x"])
     luck = random.Random(f"{distance} {val}").gauss(0, 0.002)
     dice = (1 - distance + sum(val) / 1000 + params["batch"] / 1000 + luck) * (1 - 0.5 ** (step + 1))
     return {"dice": dice, "loss": 2 - dice}
