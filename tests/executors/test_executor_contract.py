@@ -10,7 +10,7 @@ import psutil
 import pytest
 from sklearn.model_selection import ShuffleSplit
 from support import cluster as clusters
-from support.inside import MIB, hang, mark, marked, marks
+from support.inside import MIB, hang, mark, marked, marks, wait_for_mark
 from support.slurm_trials import seeded
 
 from foldrunner import FoldrunnerWarning, RunFailed, Search, Slurm, load_run, run_folds
@@ -195,6 +195,30 @@ def test_a_source_drops_trials_that_run_and_that_wait_and_observers_hear_each_ev
     with session_on(executor) as session:
         session.run(Toy(slow_unless_first, [1, 2, 3]))
     assert load_run("run").trials()[["status", "attempts"]].values.tolist() == [["done", 1], ["done", 2], ["done", 1]]
+
+
+def waits_for_a_drop(trial):
+    wait_for_mark("dropped")
+    return 1
+
+
+def test_trials_that_wait_beside_a_dropped_one_still_run(executor):
+    class DropsTheLast(Toy):
+        last = ()
+
+        def sift(self, work):
+            self.last = [work.jobs[-1].trial.id]
+            return work
+
+        def to_drop(self):
+            if (3, "pruned") in self.heard:
+                mark("dropped")
+            return self.last
+
+    executor = executor and dataclasses.replace(executor, trials_per_job=1)
+    with session_on(executor, n_jobs=1) as session:
+        session.run(DropsTheLast(waits_for_a_drop, [1, 2, 3]))
+    assert load_run("run").trials()["status"].tolist() == ["done", "done", "pruned"]
 
 
 def learns(trial):

@@ -114,8 +114,9 @@ class Follower:
         for task in tasks:
             if task.is_waiting and task.trials.keys() <= dropped and task.id not in self._withdrawn:
                 self._withdrawn.add(task.id)
+                # Without `only_pending`: given a state, scancel takes all waiting tasks of the array for this one.
                 with contextlib.suppress(SlurmError):
-                    programs.cancel([task.id], task.submission.record.cluster, only_pending=True)
+                    programs.cancel([task.id], task.submission.record.cluster)
 
 
 def _is_final(state: TrialState, task: Task, is_dropped: bool) -> bool:
