@@ -10,6 +10,7 @@ from support.machine import GpuMachine
 from support.project import Project, exclusive
 
 TESTS = Path(__file__).parent
+pytest.register_assert_rewrite("support.combinations.checking")
 # Tests run side by side, and idle threads that spin would take the cores from them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

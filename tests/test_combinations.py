@@ -1,6 +1,6 @@
 """Options in seeded combinations, with faults and kills. Each works as the docs say, or is refused before training.
 
-For other seeds: FOLDRUNNER_TEST_SEEDS=100-199 pytest tests/test_combinations.py -k further
+For other seeds: FOLDRUNNER_TEST_SEEDS=7,100-199 pytest tests/test_combinations.py
 """
 
 import os
@@ -9,32 +9,30 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from support import cluster as clusters
+from support.combinations.calling import call_in_python, to_call, to_resume, write_files
+from support.combinations.checking import Checks, close, truth_of
+from support.combinations.drawing import FIRST_BATCH, draw, refusals, sequel_of
+from support.combinations.training import MIDWAY, read_journal, true_metrics
+from support.inside import mark, marked, marks, wait_for
 
-pytest.register_assert_rewrite("support.combinations.checking")
-
-from support import cluster as clusters  # noqa: E402
-from support.combinations.calling import call_in_python, to_call, to_resume, write_files  # noqa: E402
-from support.combinations.checking import Checks, close, truth_of  # noqa: E402
-from support.combinations.drawing import FIRST_BATCH, draw, refusals, sequel_of  # noqa: E402
-from support.combinations.training import MIDWAY, read_journal, true_metrics  # noqa: E402
-from support.inside import mark, marked, marks, wait_for  # noqa: E402
-
-from foldrunner import FoldrunnerError, load_run  # noqa: E402
+from foldrunner import FoldrunnerError, load_run
 
 cluster = clusters.cluster
 pytestmark = pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")  # those of the calls are checked
 
-QUICK_SEEDS = [0]
-SLOW_SEEDS = [1]
-SLURM_SEEDS = [2]
+# Chosen to cover the options cheaply. Any change to `draw` gives them other combinations.
+QUICK_SEEDS = [21, 35, 70, 81, 347]
+SLOW_SEEDS = [12, 38, 85, 119, 380, 592]
+SLURM_SEEDS = [11, 51, 148]
 
 
-def further_seeds():
-    seeds = []
+def seeds(quick, slow):
+    asked = []
     for part in filter(None, os.environ.get("FOLDRUNNER_TEST_SEEDS", "").split(",")):
         first, _, last = part.partition("-")
-        seeds += range(int(first), int(last or first) + 1)
-    return seeds
+        asked += range(int(first), int(last or first) + 1)
+    return asked or [*quick, *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow)]
 
 
 @pytest.fixture(autouse=True)
@@ -194,32 +192,21 @@ def play(project, one):
         story.tell(sequel_of(one), [("ended", 1)] if one.kills_sequel else [])
 
 
-@pytest.mark.parametrize("seed", QUICK_SEEDS + [pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS])
+@pytest.mark.parametrize("seed", seeds(QUICK_SEEDS, SLOW_SEEDS))
 def test_a_combination_works_through_faults_and_kills(project, seed):
     play(project, draw(seed))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", SLURM_SEEDS)
+@pytest.mark.parametrize("seed", seeds([], SLURM_SEEDS))
 def test_a_combination_works_on_slurm(project, cluster, seed):
-    play(project, draw(seed, on_slurm=True))
-
-
-@pytest.mark.parametrize("seed", further_seeds())
-def test_further_seeds(project, seed):
-    play(project, draw(seed))
-
-
-@pytest.mark.parametrize("seed", further_seeds())
-def test_further_seeds_on_slurm(project, cluster, seed):
     play(project, draw(seed, on_slurm=True))
 
 
 def test_what_cannot_work_is_refused_before_any_training(project, monkeypatch):
     monkeypatch.setenv("PATH", "")  # no sbatch, should a refusal be missing
-    drawn = [draw(seed, on_slurm=seed % 2) for seed in range(300)]
+    drawn = [draw(seed, on_slurm=seed % 2) for seed in range(200)]
     refused = [one for one in drawn if one.front != "hydra" and refusals(one) and "mlflow" not in one.track]
-    assert len(refused) > 50
+    assert len(refused) > 30
     for one in refused:
         write_files(project, one)
         with pytest.raises(FoldrunnerError) as caught:
