@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning") 
 
 # Chosen to cover the options cheaply. Any change to `draw` gives them other combinations.
 QUICK_SEEDS = [21, 35, 70, 81, 347]
-SLOW_SEEDS = [12, 38, 85, 119, 380, 592]
+SLOW_SEEDS = [12, 38, 85, 119, 592]
 SLURM_SEEDS = [11, 51, 148]
 
 

@@ -197,11 +197,6 @@ def test_a_source_drops_trials_that_run_and_that_wait_and_observers_hear_each_ev
     assert load_run("run").trials()[["status", "attempts"]].values.tolist() == [["done", 1], ["done", 2], ["done", 1]]
 
 
-def waits_for_a_drop(trial):
-    wait_for_mark("dropped")
-    return 1
-
-
 def test_trials_that_wait_beside_a_dropped_one_still_run(executor):
     class DropsTheLast(Toy):
         last = ()
@@ -217,7 +212,7 @@ def test_trials_that_wait_beside_a_dropped_one_still_run(executor):
 
     executor = executor and dataclasses.replace(executor, trials_per_job=1)
     with session_on(executor, n_jobs=1) as session:
-        session.run(DropsTheLast(waits_for_a_drop, [1, 2, 3]))
+        session.run(DropsTheLast(lambda trial: len(wait_for_mark("dropped")), [1, 2, 3]))
     assert load_run("run").trials()["status"].tolist() == ["done", "done", "pruned"]
 
 
