@@ -230,7 +230,8 @@ class Look:
         for one in alike:  # grows as it goes
             alike += parts.get(one, [])
         alike = [one for one in alike if one.path[-1] == place.path[-1] and one != place]
-        if alike and place.path[-1].startswith(".") and self._changes.get(place, Holding()).items > 0:
+        change = self._changes.get(place, Holding())
+        if alike and place.path[-1].startswith(".") and (change.items > 0 or change.nodes > 0):
             return place, len(alike)
         return last_with_most, 0
 
