@@ -170,7 +170,7 @@ class Packer:
         script, touched = self._script, set()
         if script:
             parent_only = script.parent_only(task_names, calling_functions())
-            script.warn_of_lost_settings(parent_only)
+            script.warn_of_lost_settings(parent_only, task_names)
             touched = script.words(parent_only)
         bindings = bindings_of(script.source) if script else None
         reader = SettingsReader(self._pickled, Digester(self.is_replayed, root), bindings, touched)

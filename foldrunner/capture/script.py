@@ -126,10 +126,11 @@ class Script:
             for inner in statement.body if isinstance(statement, ast.FunctionDef) else [statement]:
                 yield from syntax.effects(inner)
 
-    def warn_of_lost_settings(self, parent_only: Iterable[ast.stmt]) -> None:
+    def warn_of_lost_settings(self, parent_only: Iterable[ast.stmt], task_names: Collection[str]) -> None:
         """A library's state is sent only as far as `SWITCHES` knows it."""
         sent = {name.rpartition(".")[2] for name in SWITCHES} | {"allow_tf32", "set_detect_anomaly"}
-        for effect in self.effects(parent_only):
+        also_in_trials = {name for task_name in task_names for name in (task_name, *self.names_behind(task_name))}
+        for effect in self.effects(one for one in parent_only if getattr(one, "name", None) not in also_in_trials):
             root = syntax.root_name(effect) or ""
             module = getattr(sys.modules["__main__"], root, None)
             if root not in self.imported or not isinstance(module, types.ModuleType) or module in (sys, os):

@@ -107,6 +107,25 @@ def test_changes_that_cannot_follow_are_pointed_out(project, script):
     assert metrics(project) == [[7]]
 
 
+def test_a_setting_in_a_function_that_the_task_calls_too_is_not_pointed_out(project, script):
+    script(
+        """
+        import logging
+        def fit():
+            logging.basicConfig()
+            return 1
+        def evaluate():
+            return fit()
+        def train(trial):
+            return evaluate()
+        if __name__ == "__main__":
+            fit()
+            run_folds(train, out="run")
+        """
+    )
+    assert "parent only" not in project.python("study.py").err
+
+
 def test_a_config_file_edited_in_mid_run_changes_nothing_and_is_noticed_afterwards(project, script):
 
     project.write("config.json", '{"width": 1}')
