@@ -1,6 +1,6 @@
 """What watching costs a healthy loop with steps of about 5 ms, with `report()` at every step and without.
 
-Single steps take turns in one trial, in random order, with the hooks and with torch's own functions put back, so that
+Single steps take turns in one trial, in random order, with the hooks and without them, so that
 all see the same load. The figure is the ratio of their CPU times, as a median over blocks of steps, plus the share of
 the watcher's thread. Two unwatched ways against each other show the noise.
 """
@@ -24,23 +24,21 @@ _BLOCKS = 30
 def time_watching(trial: Trial) -> dict[str, float]:
     import torch
     from torch.optim import optimizer
-    from torch.utils.data import DataLoader, dataloader
+    from torch.utils.data import DataLoader
 
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
     adam = torch.optim.Adam(model.parameters())
     tables = (optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks)
     hooks, steps = [dict(table) for table in tables], itertools.count()
-    watched_next = dataloader._BaseDataLoaderIter.__next__
 
     def step(way: str) -> float:
         is_watched = not way.startswith("unwatched")
-        next_batch = watched_next if is_watched else watched_next.__wrapped__
         for table, ours in zip(tables, hooks, strict=True):
             table.clear()
             if is_watched:
                 table.update(ours)
         began = time.thread_time()
-        loss = model(next_batch(batches)).square().mean()
+        loss = model(next(batches)).square().mean()
         adam.zero_grad()
         loss.backward()
         adam.step()
@@ -60,20 +58,27 @@ def time_watching(trial: Trial) -> dict[str, float]:
         batches = iter(DataLoader([torch.rand(rows, 256)] * 100_000, batch_size=None))
         rows = round(rows * _STEP_SECONDS * _STEPS_PER_BLOCK / block()["unwatched"])
 
-    own, whole = time.thread_time(), time.process_time()
     blocks = [block() for _ in range(_BLOCKS)]
-    of_the_thread = (time.process_time() - whole) / (time.thread_time() - own) - 1
+
+    def share_of_the_thread(way: str) -> float:
+        """In a stretch of its own, as it writes the reports."""
+        own, whole = time.thread_time(), time.process_time()
+        for _ in range(10 * _STEPS_PER_BLOCK):
+            step(way)
+        return (time.process_time() - whole) / (time.thread_time() - own) - 1
 
     def cost(way: str) -> float:
         return statistics.median(seconds[way] / seconds["unwatched"] for seconds in blocks) - 1
 
-    return {
+    figures = {
         "ms a step": statistics.median(seconds["unwatched"] for seconds in blocks) / _STEPS_PER_BLOCK * 1e3,
         "% between two unwatched ways": 100 * cost("unwatched again"),
-        "% without report()": 100 * (cost("without report()") + of_the_thread),
-        "% with report()": 100 * (cost("with report()") + of_the_thread),
-        "% of which the thread": 100 * of_the_thread,
     }
+    for way in ("without report()", "with report()"):
+        of_the_thread = share_of_the_thread(way)
+        figures[f"% {way}"] = 100 * (cost(way) + of_the_thread)
+        figures[f"% {way}, the thread's part"] = 100 * of_the_thread
+    return figures
 
 
 def show_overhead() -> None:

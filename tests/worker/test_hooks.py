@@ -365,7 +365,9 @@ def test_a_loader_whose_batches_are_counted(seed, monkeypatch):
     plain, noted = use_loader(torch, seed), []
     iterator = torch.utils.data.dataloader._BaseDataLoaderIter
     monkeypatch.setattr(iterator, "__next__", iterator.__next__)  # to be put back
-    on_each_batch(torch, lambda: noted.append(1))
+    end = on_each_batch(torch, lambda: noted.append(1))
+    assert use_loader(torch, seed) == plain
+    end()
     assert use_loader(torch, seed) == plain
     assert len(noted) == sum(one.startswith("tensor") for one in plain[0])
 

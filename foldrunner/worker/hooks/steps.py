@@ -10,11 +10,12 @@ from typing import Any
 from foldrunner.worker.hooks.imports import when_imported
 
 
-def on_each_optimizer_step(torch: Any, note: Callable[[], object]) -> None:
+def on_each_optimizer_step(torch: Any, note: Callable[[], object], at_first: Callable[[], object]) -> None:
     """A step that `torch.compile` traces is not told of: a call would break its graph, and might change its result."""
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
     is_compiling = _compiling_test(torch)
+    is_first = True
     has_begun = False  # both hooks fire twice for an optimizer whose step calls another's
 
     def before(*_: Any) -> None:
@@ -23,9 +24,12 @@ def on_each_optimizer_step(torch: Any, note: Callable[[], object]) -> None:
             has_begun = True
 
     def after(*_: Any) -> None:
-        nonlocal has_begun
+        nonlocal has_begun, is_first
         if not is_compiling() and has_begun:
             has_begun = False
+            if is_first:
+                is_first = False
+                at_first()
             note()
 
     register_optimizer_step_pre_hook(before)
@@ -49,7 +53,8 @@ def on_each_backward_pass(torch: Any, note: Callable[[], object]) -> None:
     when_imported("torch._dynamo", lambda _: setattr(torch.autograd, "_engine_run_backward", plain_run))
 
 
-def on_each_batch(torch: Any, note: Callable[[], object]) -> None:
+def on_each_batch(torch: Any, note: Callable[[], object]) -> Callable[[], None]:
+    """Gives a function that ends this."""
     iterator, is_compiling = torch.utils.data.dataloader._BaseDataLoaderIter, _compiling_test(torch)
     plain_next = iterator.__next__
 
@@ -60,7 +65,12 @@ def on_each_batch(torch: Any, note: Callable[[], object]) -> None:
             note()
         return batch
 
+    def end() -> None:
+        if iterator.__next__ is next_batch:  # else a profiler has wrapped it since
+            iterator.__next__ = plain_next
+
     iterator.__next__ = next_batch
+    return end
 
 
 def _compiling_test(torch: Any) -> Callable[[], bool]:

@@ -259,9 +259,9 @@ if sys.platform != "win32":
 
 
 def _hook_into(torch: Any) -> None:
-    on_each_optimizer_step(torch, lambda: own_watcher().note_step("optimizer step"))
+    end_batches = on_each_batch(torch, lambda: own_watcher().note_step("batch"))
     on_each_backward_pass(torch, lambda: own_watcher().note_step("backward pass"))
-    on_each_batch(torch, lambda: own_watcher().note_step("batch"))
+    on_each_optimizer_step(torch, lambda: own_watcher().note_step("optimizer step"), at_first=end_batches)
 
 
 def watch_memory() -> None:
