@@ -5,7 +5,7 @@ Each cause of a full memory has another cure: a smaller batch helps a spike, and
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from foldrunner.diagnosis import wording
@@ -142,7 +142,8 @@ def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -
         return False
     was_searched = memory.kind == "host" and memory.timeline.last_read_inside is not None
     if was_searched and not memory.findings(*wording.HOLDERS):
-        return growth.rise >= _UNHELD_RISE and (growth.keeps_its_pace or gauge.is_of_others)
+        is_confirmed = growth.keeps_its_pace and bool(memory.findings("native", "unheld", "garbage"))  # by a look
+        return growth.rise >= _UNHELD_RISE and (is_confirmed or gauge.is_of_others)
     return True
 
 
@@ -154,6 +155,8 @@ def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[No
         growth = gauge.shape.growth(memory.noise(gauge), lenient=ran_out or full)
         if growth is None or not _outlasts_a_step(memory, gauge, growth):
             continue
+        if memory.kind == "host" and gauge.is_of_others and memory.gauges[0].shape.rise_since(0) >= growth.rise / 2:
+            gauge = replace(gauge, is_of_others=False)  # its own readings rose too, only less evenly
         if found is None or (memory.kind == "host" and not gauge.is_from_outside and growth.rise > 3 * found[1].rise):
             found = gauge, growth
     return found or (None, None)

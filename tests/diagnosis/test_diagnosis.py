@@ -114,6 +114,21 @@ def test_growth_that_the_reporting_process_does_not_see(flat, rising, words):
     assert re.match(f"leak: .*{words}", str(diagnose(timeline, "done")))
 
 
+def test_growth_that_the_process_sees_unevenly_is_not_blamed_on_workers():
+    timeline = reported([500 + 9 * n for n in range(100)], "ram_tree")
+    for step in range(100):
+        timeline.add_step(step, {"ram": (500 + 800 * (step > 50)) * MIB})
+    text = str(diagnose(timeline, "done"))
+    assert text.startswith("leak: ") and "workers" not in text
+
+
+def test_growth_with_room_to_spare_that_no_look_has_met_is_unknown():
+    timeline = reported([700 + n for n in range(200)], ram_budget=20 * GIB, last_read_inside=20)
+    assert diagnose(timeline, "done").verdict == "unknown"
+    timeline.findings = [Finding("native", "No Python object grew with it.", 150, 100 * MIB)]
+    assert diagnose(timeline, "done").verdict == "leak"
+
+
 @pytest.mark.parametrize(("others", "verdict"), [(3, "spike"), (6.8, "neighbour")])
 def test_a_neighbour_is_blamed_only_if_it_took_from_the_budget(others, verdict):
     timeline = watched([1024] * 400, "gpu", gpu_budget=4 * GIB, gpu_capacity=8 * GIB)
