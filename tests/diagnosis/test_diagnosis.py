@@ -114,10 +114,11 @@ def test_growth_that_the_reporting_process_does_not_see(flat, rising, words):
     assert re.match(f"leak: .*{words}", str(diagnose(timeline, "done")))
 
 
-def test_growth_that_the_process_sees_unevenly_is_not_blamed_on_workers():
+@pytest.mark.parametrize("own", [lambda step: 500 + 800 * (step > 50), lambda step: 1400 if step % 10 else 500])
+def test_growth_that_the_process_sees_unevenly_is_not_blamed_on_workers(own):
     timeline = reported([500 + 9 * n for n in range(100)], "ram_tree")
     for step in range(100):
-        timeline.add_step(step, {"ram": (500 + 800 * (step > 50)) * MIB})
+        timeline.add_step(step, {"ram": own(step) * MIB})
     text = str(diagnose(timeline, "done"))
     assert text.startswith("leak: ") and "workers" not in text
 
