@@ -34,6 +34,11 @@ _MOST_CASE_DIGESTS = 20_000  # they are stored with the run
 _WIDE = 50  # columns, beyond which whole numbers are features too
 
 
+def split_digests(joined: str) -> list[str]:
+    """Each case's, from the row of them that `Cases.digests` gives."""
+    return [joined[at : at + CASE_DIGEST_LENGTH] for at in range(0, len(joined), CASE_DIGEST_LENGTH)]
+
+
 class Cases:
     def __init__(self, data: Any) -> None:
         self.datalist: DataList | None = None

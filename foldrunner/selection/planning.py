@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from foldrunner.data import held_out
-from foldrunner.data.cases import CASE_DIGEST_LENGTH, Cases
+from foldrunner.data.cases import Cases, split_digests
 from foldrunner.data.nesting import inner_doubts, inner_leaks, inner_splits
 from foldrunner.data.splits import Indices, Split, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
@@ -113,14 +113,11 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
         with_test = WithTest(joined, payload)
     if val.size:
         plan = _audited_against_test(plan, joined, train, val, _groups_with_test(divided, apart, splitting.groups))
-    refit = Split(0, plan.splits[-1].fold + 1, train, val, "refit", None, digest, _in_pieces(each))
+    fold = plan.splits[-1].fold + 1
+    refit = Split(0, fold, train, val, "refit", test_digest=digest, test_case_digests=tuple(split_digests(each)))
     payload_name = content_name(*with_test.payload) if with_test else None
     selection = replace(plan.selection, refit=refit.info(plan.seed), data_with_test=payload_name)
     return replace(plan, selection=selection, further_splits=[refit], with_test=with_test)
-
-
-def _in_pieces(digests: str) -> tuple[str, ...]:
-    return tuple(digests[start : start + CASE_DIGEST_LENGTH] for start in range(0, len(digests), CASE_DIGEST_LENGTH))
 
 
 def _cases_apart(cases: Cases, test: Any, has_marked: bool) -> Cases | None:

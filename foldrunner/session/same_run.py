@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from foldrunner.data.cases import CASE_DIGEST_LENGTH, Cases
+from foldrunner.data.cases import Cases, split_digests
 from foldrunner.errors import FolderError
 from foldrunner.options.checks import is_instance
 from foldrunner.options.spelling import spell
@@ -62,7 +62,7 @@ def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | 
     if old is None or new is None or cases is None:
         return f"was {plural(old.count, 'case') if old else 'none'}, is {plural(new.count, 'case') if new else 'none'}"
     counts = f"was {plural(old.count, 'case')}, is {new.count:,}" if old.count != new.count else ""
-    before, after = _case_digests(old), _case_digests(new)
+    before, after = split_digests(old.case_digests), split_digests(new.case_digests)
     differing = [index for index, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]]
     if not differing:
         return counts or "as many cases, but other content, container or transforms"
@@ -72,11 +72,6 @@ def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | 
     shown = case.to_dict("records")[0] if hasattr(case, "columns") else reprlib.repr(next(iter(case)))
     first = f"case {differing[0]} is the first that differs, and is now {str(shown)[:200]}"
     return f"{counts}; {first}" if counts else first
-
-
-def _case_digests(data: DataInfo) -> list[str]:
-    joined = data.case_digests
-    return [joined[at : at + CASE_DIGEST_LENGTH] for at in range(0, len(joined), CASE_DIGEST_LENGTH)]
 
 
 def _inner_difference(old: Manifest, new: Manifest) -> str | None:
