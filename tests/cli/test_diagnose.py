@@ -119,7 +119,7 @@ def test_a_task_that_never_reports_is_measured_in_its_optimizers_steps(project):
         def train(trial):
             weights, kept = torch.zeros(1, requires_grad=True), []
             torch.optim.SGD([weights], lr=0.1)
-            optimizer = Wrapped([weights])  # torch now calls its hooks twice for each step
+            optimizer = Wrapped([weights], lr=0.1)  # torch now calls its hooks twice for each step
             for batch in torch.utils.data.DataLoader(range(120), num_workers=1, collate_fn=lambda _: torch.ones(MIB)):
                 optimizer.step()
                 kept.append(batch)  # in shared memory, and never read
