@@ -16,12 +16,13 @@ def where_it_was_launched(script: str) -> Iterator[None]:
     """Afterwards, the working directory is again the one that the caller had at the call."""
     at_call = os.getcwd()
     as_typed = os.sep + os.path.normpath(sys.argv[0])
+    launched_in = script.removesuffix(as_typed) or os.sep
     try:
-        if script.endswith(as_typed):
-            os.chdir(script.removesuffix(as_typed) or os.sep)
+        if script.endswith(as_typed) and os.path.isdir(launched_in):
+            os.chdir(launched_in)
             yield
-        else:
-            with retracing_steps_to(Path(at_call)):  # an absolute path does not say where the script was launched
+        else:  # an absolute path does not say where the script was launched, and the folder may be gone
+            with retracing_steps_to(Path(at_call)):
                 yield
     finally:
         os.chdir(at_call)
