@@ -143,6 +143,29 @@ def test_a_source_adds_trials_after_seeing_results(executor):
     assert load_run("run").trials()["attempts"].tolist() == [1, 1, 1]
 
 
+def test_added_trials_take_each_slot_that_falls_free_and_no_more(executor):
+    class Adding(Toy):
+        def ended(self, trial, result):
+            if trial.config.params["scale"] in (2, 3):
+                self.waiting.append([3, 4] if trial.config.params["scale"] == 2 else [5])
+
+    def train(trial):
+        scale = trial.params["scale"]
+        mark(f"began-{scale}")
+        running = len(marks("began-*")) - len(marks("ended-*"))
+        if scale == 1:  # it keeps its slot, so all the others pass through the second
+            wait_for_mark("began-5")
+        mark(f"ended-{scale}")
+        return running
+
+    executor = executor and dataclasses.replace(executor, trials_per_job=1)
+    with session_on(executor, n_jobs=2) as session:
+        session.run(Adding(train, [1, 2]))
+    trials = load_run("run").trials()
+    assert trials["status"].tolist() == ["done"] * 5
+    assert trials["metrics.score"].max() == 2
+
+
 def test_a_run_that_is_stopped_asks_its_source_for_no_more(executor):
     class Stubborn(Toy):
         def ended(self, trial, result):

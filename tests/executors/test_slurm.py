@@ -130,6 +130,18 @@ def test_arrays_are_split_and_throttled_as_one(cluster):
     eventually(lambda: not cluster.queue(), 20)
 
 
+def test_a_later_array_that_gets_a_free_slot_still_waits_for_the_users_own_dependency(cluster, project):
+    own = cluster.call("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true").strip()
+    options = ("--cv", "18", "--n-jobs", "17", "--sbatch", f"dependency=afterok:{own}")
+    waiting = project.start(*FOLDRUNNER, *GATED, *options)
+    eventually(lambda: len(cluster.queue()) == 19)
+    first, second = RunFolder("run").writer()["jobs"]
+    eventually(lambda: f"Dependency=afterok:{own}(unfulfilled)\n" in cluster.show(f"{second}_0"))
+    assert f"afterany:{first}_*(unfulfilled)" in cluster.show(f"{second}_1")
+    load_run("run").cancel()
+    waiting.finish(None)
+
+
 def test_detach_and_come_back(cluster, project):
     submitted = project.cli(*GATED, "--cv", "2", "--detach")
     assert "foldrunner cancel" in submitted.err

@@ -148,11 +148,11 @@ def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
 def batch_script(
     asked: dict[str, Any], setup: Sequence[str], cwd: str, argv: Sequence[str], array: str, after: Sequence[str]
 ) -> str:
-    """`after`: the jobs that must have ended first. Not `afterok`, which would leave this one pending for ever."""
+    """`after`: the jobs that must have ended first."""
     directives = asked | {"array": array}
     if after:
         conditions = [str(asked["dependency"])] if asked.get("dependency") else []
-        directives["dependency"] = ",".join([*conditions, f"afterany:{':'.join(after)}"])
+        directives["dependency"] = ",".join([*conditions, programs.after_end_of(*after)])
     lines = [f"trap '' {WARNING_SIGNAL}", f"cd {shlex.quote(cwd)} || exit"]
     if setup:
         lines += [f"trap {shlex.quote(_ON_FAILURE)} ERR", *setup]

@@ -48,6 +48,7 @@ class QueuedTask:
     end: float | None
     node: str
     reason: str
+    dependencies: list[str]  # those that are not met yet, as sbatch takes them
     folder: str
 
     @property
@@ -61,6 +62,9 @@ class QueuedTask:
     @property
     def is_waiting(self) -> bool:
         return self.state in _WAITING_STATES
+
+    def waits_for_any(self, jobs: Collection[str]) -> bool:
+        return any(after_end_of(job) in self.dependencies for job in jobs)
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,11 @@ def warning_lead(request: str) -> int | None:
     """The seconds in a value of sbatch's --signal, if it asks for our warning."""
     found = re.fullmatch(f"B:(?:SIG)?{WARNING_SIGNAL}@([1-9][0-9]*)", request)
     return int(found[1]) if found else None
+
+
+def after_end_of(*jobs: str) -> str:
+    """Not `afterok`, which would leave a job pending for ever."""
+    return ":".join(["afterany", *jobs])
 
 
 def sbatch_path() -> str | None:
@@ -172,17 +181,18 @@ def queue(user: int, cluster: str | None) -> list[QueuedTask]:
     """All array tasks of a user, in one request. Unlike sacct, this needs no accounting and does not lag."""
     said = _call(
         *("squeue", "--noheader", "--all", "--array", "--states=all", f"--user={user}"),
-        f"--format=%F|%K|%T|%e|%N|%r|%Z{_ROW_END.strip()}",
+        f"--format=%F|%K|%T|%e|%N|%r|%E|%Z{_ROW_END.strip()}",
         cluster=cluster,
         SLURM_TIME_FORMAT="%s",
     )
     tasks = []
     for row in re.sub(r"\ACLUSTER: .*\n", "", said).split(_ROW_END)[:-1]:
-        job, index, state, end, node, reason, folder = row.split("|", 6)
+        job, index, state, end, node, reason, dependency, folder = row.split("|", 7)
         if index.isdigit():
-            tasks.append(
-                QueuedTask(job, int(index), state, float(end) if end.isdigit() else None, node, reason, folder)
-            )
+            # From such as `afterany:12_*(unfulfilled),singleton(unfulfilled)`, or `(null)`.
+            dependencies = list(filter(None, re.sub(r"(_\*)?\(\w+\)", "", dependency).split(",")))
+            ends = float(end) if end.isdigit() else None
+            tasks.append(QueuedTask(job, int(index), state, ends, node, reason, dependencies, folder))
     return tasks
 
 
@@ -200,6 +210,13 @@ def cancel(jobs: Collection[str], cluster: str | None, *, only_pending: bool = F
     if jobs:
         states = ["--state=PENDING"] if only_pending else []
         _call("scancel", "--quiet", *states, *jobs, cluster=cluster)
+
+
+def stop_waiting_for(jobs: Collection[str], task: QueuedTask, cluster: str | None) -> None:
+    """Its other dependencies stay."""
+    lifted = set(map(after_end_of, jobs))
+    others = ",".join(one for one in task.dependencies if one not in lifted)
+    _call("scontrol", "update", f"JobId={task.id}", f"Dependency={others}", cluster=cluster)
 
 
 def requeue(task: str) -> None:

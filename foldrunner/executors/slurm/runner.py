@@ -50,7 +50,7 @@ class SlurmRunner:
 
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         waits = self.settings.wait and not self.settings.dry_run
-        follower = Follower(folder, work, observer)
+        follower = Follower(folder, work, observer, self.options.n_jobs)
 
         def take(further: Work | None) -> None:
             while further:

@@ -12,6 +12,7 @@ from foldrunner.executors.base import Outcome, Work
 from foldrunner.executors.slurm import programs
 from foldrunner.executors.slurm.submissions import Stop, SubmissionFolder
 from foldrunner.executors.slurm.tasks import Task, tasks_of
+from foldrunner.executors.slurm.throttle import Throttle
 from foldrunner.options.units import plural
 from foldrunner.scheduler.events import Observer, Running
 from foldrunner.store.folder import RunFolder
@@ -26,7 +27,7 @@ def command(name: str, folder: RunFolder) -> str:
 
 
 class Follower:
-    def __init__(self, folder: RunFolder, work: Work, observer: Observer) -> None:
+    def __init__(self, folder: RunFolder, work: Work, observer: Observer, n_jobs: int | None) -> None:
         self._folder = folder
         self._tasks = tasks_of(folder)
         self._manifest = work.manifest
@@ -36,6 +37,7 @@ class Follower:
         self._submissions: set[SubmissionFolder] = set()
         self._notices: set[str] = set()
         self._withdrawn: set[str] = set()
+        self._throttle = Throttle(n_jobs) if n_jobs else None
         self._has_new_work = False
 
     def expect(self, work: Work) -> None:
@@ -52,6 +54,8 @@ class Follower:
         while True:
             tasks, open_before = self._tasks.look(), len(self._open)
             self._follow(tasks)
+            if self._throttle:
+                self._throttle.fill_free_slots(tasks, self._withdrawn)
             if len(self._open) < open_before:
                 pause = _FIRST_POLL_SECONDS
             else:
@@ -61,6 +65,8 @@ class Follower:
                 take_more()
             if not self._has_new_work and all(task.ending for task in tasks):
                 break
+            if self._has_new_work:  # it may have a slot already
+                pause = _FIRST_POLL_SECONDS
             time.sleep(pause)
         first = self._first_stop()
         if first is None:
