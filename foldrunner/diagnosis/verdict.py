@@ -10,7 +10,7 @@ from typing import Literal
 
 from foldrunner.diagnosis import wording
 from foldrunner.diagnosis.gauges import ENOUGH_STEPS, Gauge, Memory, count_steps
-from foldrunner.diagnosis.shape import FEWEST_READINGS, Growth, Shape
+from foldrunner.diagnosis.shape import FEWEST_READINGS, Growth
 from foldrunner.options.units import MIB
 from foldrunner.store.records import Status
 from foldrunner.store.timeline import Timeline
@@ -155,17 +155,16 @@ def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[No
         growth = gauge.shape.growth(memory.noise(gauge), lenient=ran_out or full)
         if growth is None or not _outlasts_a_step(memory, gauge, growth):
             continue
-        if memory.kind == "host" and gauge.is_of_others and _may_be_its_own(memory.gauges[0].shape, growth):
-            gauge = replace(gauge, is_of_others=False)
+        if memory.kind == "host" and gauge.is_of_others:
+            others = memory.timeline.ram_of_others
+            is_alone = others is not None and others < growth.rise / 2
+            if is_alone and not gauge.is_from_outside:  # the same process, read at moments that say less than its steps
+                continue
+            if is_alone or memory.gauges[0].shape.rise_since(0) >= growth.rise / 2:
+                gauge = replace(gauge, is_of_others=False)
         if found is None or (memory.kind == "host" and not gauge.is_from_outside and growth.rise > 3 * found[1].rise):
             found = gauge, growth
     return found or (None, None)
-
-
-def _may_be_its_own(own: Shape, of_the_tree: Growth) -> bool:
-    """A process without workers is read from outside at other moments, which may draw a more even floor."""
-    half = of_the_tree.rise / 2
-    return own.rise_since(0) >= half or of_the_tree.end - own.usual_high < half
 
 
 def _outlasts_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> bool:

@@ -59,7 +59,7 @@ class _Process:
 
 
 class Recorder:
-    """Watch threads call `add`; the loop calls the rest."""
+    """Watch threads call `add` and `note_others`; the loop calls the rest."""
 
     def __init__(self, folder: AttemptFolder, timeline: Timeline, started: float) -> None:
         self.diagnosis: Diagnosis | None = None
@@ -84,6 +84,9 @@ class Recorder:
             for name, readings in self._recent.items():
                 if (value := figures.get(name)) is not None:
                     readings.append((now, value))
+
+    def note_others(self, held: int) -> None:
+        self._timeline.ram_of_others = max(held, self._timeline.ram_of_others or 0)
 
     def follow(self) -> None:
         """Diagnoses often at first, then every few seconds."""

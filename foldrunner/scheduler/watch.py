@@ -126,6 +126,7 @@ class HostWatch(Watch):
         limit = None if attempt.is_prepare else self._limit  # prepare holds all the data at once
         usage, quick = attempt.usage, host_memory.quick_reading(pids)
         usage.peak_mapped_files = max(usage.peak_mapped_files, quick.mapped_files)
+        attempt.recorder.note_others(quick.of_others)
         held = quick.at_most
         if len(pids) > 1 or pace.has_had_company:  # the batches of workers that have ended may still be there
             now = time.monotonic()

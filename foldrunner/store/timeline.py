@@ -111,6 +111,7 @@ class Timeline:
     own_unit: str | None = None  # "optimizer step", "backward pass" or "batch"
     since_step: dict[str, Series] = field(default_factory=dict)
     last_read_inside: float | None = None  # in seconds
+    ram_of_others: int | None = None  # the most that was held at once by all its processes but the largest
     is_of_a_trial: bool = True  # and not of `foldrunner diagnose`
 
     def add_outside(self, seconds: float, figures: Mapping[str, int | None]) -> None:

@@ -116,18 +116,19 @@ def kills_by_the_system() -> int:
 class QuickReading:
     at_most: int  # counts a page once for each process that shares it; exact for one process
     mapped_files: int
+    of_others: int  # the part of `at_most` that is not the largest process's
 
 
 def quick_reading(pids: Collection[int]) -> QuickReading:
-    held = mapped = 0
+    held, mapped = [], 0
     for pid in pids:
         sizes = _proc_sizes(pid, "status")
         if "RssAnon" in sizes:
-            held += sizes["RssAnon"] + sizes.get("RssShmem", 0)
+            held.append(sizes["RssAnon"] + sizes.get("RssShmem", 0))
             mapped = max(mapped, sizes.get("RssFile", 0))
         else:
-            held += _from_psutil(pid, exact=False)
-    return QuickReading(held, mapped)
+            held.append(_from_psutil(pid, exact=False))
+    return QuickReading(sum(held), mapped, sum(held) - max(held, default=0))
 
 
 def exact_bytes(pids: Collection[int]) -> int:

@@ -114,13 +114,20 @@ def test_growth_that_the_reporting_process_does_not_see(flat, rising, words):
     assert re.match(f"leak: .*{words}", str(diagnose(timeline, "done")))
 
 
-@pytest.mark.parametrize("own", [lambda step: 500 + 800 * (step > 50), lambda step: 1400 if step % 10 else 500])
-def test_growth_that_the_process_sees_unevenly_is_not_blamed_on_workers(own):
+def test_growth_that_the_process_sees_unevenly_is_not_blamed_on_workers():
     timeline = reported([500 + 9 * n for n in range(100)], "ram_tree")
     for step in range(100):
-        timeline.add_step(step, {"ram": own(step) * MIB})
+        timeline.add_step(step, {"ram": (500 + 800 * (step > 50)) * MIB})
     text = str(diagnose(timeline, "done"))
     assert text.startswith("leak: ") and "workers" not in text
+
+
+@pytest.mark.parametrize(("others", "verdict"), [(5, "steady"), (900, "leak")])
+def test_workers_are_blamed_only_if_there_were_any_that_held_as_much(others, verdict):
+    timeline = reported([500 + 9 * n for n in range(100)], "ram_tree", ram_of_others=others * MIB)
+    for step in range(100):
+        timeline.add_step(step, {"ram": (1400 if step % 10 else 500) * MIB})
+    assert diagnose(timeline, "done").verdict == verdict
 
 
 def test_growth_with_room_to_spare_that_no_look_has_met_is_unknown():

@@ -378,3 +378,16 @@ def test_the_other_starter_configs_compose():
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         launcher = compose("config", choices, return_hydra_config=True).hydra.launcher
     assert (launcher.data, launcher.cv, launcher.repeats, launcher.groups) == ("cases.csv", 5, 3, "patient")
+
+
+def test_a_job_that_never_reports_has_its_leak_named(project):
+    body = """
+        import time
+        frames = []
+        while True:
+            frames.append(b"x" * 2 * MIB)
+            time.sleep(0.02)
+        """
+    write_app(project, body)
+    sweep(project, "hydra.launcher.memory=500MiB", expected=1)
+    assert re.match(r"leak: host memory .*`frames` in main\(\) in \S*app.py", project.column("diagnosis")[0])
