@@ -15,6 +15,8 @@ import psutil
 from contenders import CONTENDERS, TRIALS
 
 from foldrunner import load_run, run_folds
+from foldrunner.store.folder import RunFolder
+from foldrunner.store.prunings import read_prunings
 
 HERE = Path(__file__).absolute().parent
 ROUNDS = 3
@@ -63,6 +65,20 @@ def gap() -> None:
     gaps = table["metrics.first_line"].to_numpy()[1:] - table["metrics.returned"].to_numpy()[:-1]
     show("a new interpreter imports MONAI in", f"{unaided:.1f} s")
     at_most("spawn: longest gap from a return to the next first line", gaps.max(), 0.2, " s")
+
+
+def pruning() -> None:
+    """On a card if there is one. The next trial gets its lease only once the pruned one's processes have all ended."""
+    call = {"cv": 1, "maximize": "score", "prune": "steps", "n_jobs": 1, "progress": False}
+    run = run_folds("idle:learn", params={"config": range(15)}, **call)
+    configs = dict(run.trials()[["config", "params.config"]].to_numpy())
+    (race,) = read_prunings(RunFolder(run.dir)).values()
+    delays = []
+    for config, verdict in race.pruned.items():
+        number = configs[config]
+        decided = float(Path(f"reported-{number}-{verdict.step:.0f}").read_text())
+        delays.append(float(Path(f"began-{number + 1}").read_text()) - decided)
+    at_most(f"longest of {len(delays)}: a losing report to the next trial's start", max(delays), 1, " s")
 
 
 def sharing() -> None:
@@ -156,7 +172,7 @@ def pooling() -> None:
     at_most("the same / scipy.stats.bootstrap, from memory", ours / (time.process_time() - began), 1, "x")
 
 
-PARTS = {part.__name__: part for part in (imports, gap, sharing, watching, observing, scale, pooling, sweep)}
+PARTS = {part.__name__: part for part in (imports, gap, pruning, sharing, watching, observing, scale, pooling, sweep)}
 
 if __name__ == "__main__":
     os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=str(HERE))
