@@ -1,16 +1,23 @@
 """Lightning and transformers: a trial that is restarted ends with the numbers of one that was not."""
 
 import pytest
+from support import cluster as clusters
+from support.inside import wait_for_mark
 
 from foldrunner.store.folder import RunFolder
+
+cluster = clusters.cluster
 
 # Each restart imports a trainer anew, which takes seconds.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")]
 
-# `trial.params["trouble"]` is nothing, a restart after every save, or a leak.
+# `trial.params["trouble"]` is nothing, a restart after every save, a leak, or a warning from SLURM.
 COMMON = """
 import random, torch
 from torch import nn
+from foldrunner import Slurm, current_trial
+from support.inside import mark, wait_for
+from support.slurm_trials import own_task
 
 class Cases(torch.utils.data.Dataset):
     def __init__(self):
@@ -28,6 +35,10 @@ class Troubled(nn.Sequential):
         if trial.params["trouble"] == "restarts":
             trial._folder.request_restart("the test asks for it")
     def loss(self, features, labels):
+        trial = current_trial()
+        if trial.params["trouble"] == "warning" and trial.attempt == 1:
+            mark("training", own_task())
+            wait_for(trial._folder.restart_request)
         if self.leak and self.training:
             self.kept.append(torch.ones(4 * MIB))
         return nn.functional.mse_loss(self(features), labels)
@@ -88,9 +99,12 @@ def train(trial):
 """
 
 
-def assert_as_unbroken(project, script, trouble, arguments=""):
+def assert_as_unbroken(project, script, trouble, arguments="", meanwhile=lambda: None):
     """Gives the troubled trial's row."""
-    project.study(COMMON + script, f"params={{'trouble': ['none', {trouble!r}]}}, cpus=1, {arguments}".rstrip(", "))
+    arguments = f"params={{'trouble': ['none', {trouble!r}]}}, cpus=1, {arguments}".rstrip(", ")
+    study = project.start_study(COMMON + script, arguments)
+    meanwhile()
+    study.finish()
     unbroken, troubled = project.trials().to_dict("records")
     assert (unbroken["status"], unbroken["attempts"], troubled["status"]) == ("done", 1, "done")
     assert curves(project, troubled) == curves(project, unbroken)
@@ -152,6 +166,22 @@ def test_a_leaking_model_finishes_under_a_budget(project, script):
     assert {attempt.result().status for attempt in attempts[:-1]} == {"cancelled"}  # none overran
     assert row["diagnosis"].startswith("leak:")
     assert ".net.kept`" in row["diagnosis"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"OPTIONS = dict(max_epochs=3)\n{LIGHTNING}",
+        f"NOISE, STEPS, OPTIONS = 0.1, None, dict(num_train_epochs=3, save_strategy='no')\n{TRANSFORMERS}",
+    ],
+    ids=["lightning", "transformers"],
+)
+def test_a_job_that_slurm_warns_is_requeued_and_goes_on(cluster, project, script):
+    def warn():
+        cluster.call("scancel", "--batch", "--signal=USR2", wait_for_mark("training"))
+
+    row = assert_as_unbroken(project, script, "warning", "executor=Slurm()", meanwhile=warn)
+    assert row["attempts"] == 2
 
 
 def test_a_checkpoint_that_is_never_used_is_warned_of_and_restarts_nothing(project):
