@@ -99,6 +99,7 @@ class Digester:
         self._is_replayed = is_replayed
         self._secrets = secrets_in_environment()
         self._seen: dict[int, tuple[str, Any]] = {}  # holds each value, so that its id is not reused
+        self._states: dict[int, Any] = {}  # what a pickle would hold of each object, by its id
 
     def digest(self, value: Any) -> str:
         if type(value) in _SCALARS:
@@ -123,6 +124,17 @@ class Digester:
         """Of parsed arguments."""
         self.is_portable = False
         return "unread" if name in self._unread else self.digest(value)
+
+    def values_in(self, task: Any) -> dict[str, Any]:
+        """The named values that went into a callable's digest, which has been taken. Not those that a pickle omits."""
+        if isinstance(task, functools.partial):
+            return self.values_in(task.func) | captured_by(task)
+        if isinstance(task, types.FunctionType):
+            return captured_by(task)
+        state = self._states.get(id(task.__self__ if isinstance(task, types.MethodType) else task))
+        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # of a class with slots
+            state = state[1]
+        return state if isinstance(state, dict) else {}
 
     def _moved(self, text: str) -> str:
         return f"{text}{os.sep}".replace(f"{self._root}{os.sep}", "{project}") if str(self._root) in text else text
@@ -226,4 +238,6 @@ class Digester:
         if isinstance(reduced, str):
             return [reduced]
         maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if not isinstance(value, (argparse.Namespace, types.SimpleNamespace)):  # of those, some attributes may change
+            self._states[id(value)] = state
         return self._each([maker, arguments, state, list(items or ()), dict(pairs or ())])

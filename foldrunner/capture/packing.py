@@ -306,8 +306,12 @@ def _is_plain_in(reached: Globals, name: str, value: Any) -> bool:
 
 
 def _task_code(task: Any, digester: Digester) -> Code:
+    """The first part covers the others, which are there so that a refusal can say what in the task has changed."""
     code = {"task": CodePart(digester.digest(task))}
-    for name, value in captured_by(task).items():
+    values = digester.values_in(task)
+    if not isinstance(task, (str, types.FunctionType)):  # a comparison does not list the parts that are new
+        code["captured values (added or removed)"] = CodePart(syntax.short_hash(*sorted(map(str, values))))
+    for name, value in values.items():
         if digester.digest(value) != code["task"].digest:
             code[f"captured value {name}"] = CodePart(digester.digest(value))
     return code

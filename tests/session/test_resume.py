@@ -1,5 +1,7 @@
+import functools
 import os
 import random
+import re
 import sys
 import time
 
@@ -86,6 +88,33 @@ def test_on_change():
     rerun = call(2, on_change="rerun")
     assert attempts(rerun) == [2, 2]
     assert rerun.summary()[["mean", "mixed"]].values.tolist() == [[2, False]]
+
+
+@pytest.mark.parametrize(
+    ("form", "named"),
+    [
+        (lambda kind, lr: kind(lr), "captured value lr"),
+        (lambda kind, lr: kind(lr).__call__, "captured value lr"),
+        (lambda kind, lr: functools.partial(kind(lr), scale=1), "captured value lr"),
+        (lambda kind, lr: functools.partial(kind(1), **({"scale": 2} if lr == 2 else {})), "captured values (added"),
+    ],
+    ids=["object", "method", "partial", "new keyword"],
+)
+def test_a_refusal_names_what_changed_in_a_callable_object(form, named):
+    class Trainer:
+        def __init__(self, lr):
+            self.lr, self.epochs, self.made = lr, 3, time.time()
+
+        def __getstate__(self):
+            return {"lr": self.lr, "epochs": self.epochs}
+
+        def __call__(self, trial, scale=1):
+            return self.lr * scale
+
+    run_folds(form(Trainer, 1), out="run")
+    assert attempts(run_folds(form(Trainer, 1), out="run")) == [1]
+    with pytest.raises(FoldrunnerError, match=rf"Changed: {re.escape(named)}[^,]*, task\."):
+        run_folds(form(Trainer, 2), out="run")
 
 
 STUDY = '''
