@@ -28,11 +28,12 @@ def main() -> None:
         worker.adopt(start)
         unsafe = preload(start["libraries"], has_time=lambda: True) or _why_unsafe_to_fork()
         requests.send(json.dumps({"unsafe": unsafe}).encode())
+        modules = list(sys.modules)
         order = None if unsafe else _serve(requests)
     if order is None:
         os._exit(0)
     os.environ.update(order["env"])
-    worker.run_attempt(start, environment | order["env"])
+    worker.run_attempt(start, environment | order["env"], of_server=modules)
 
 
 def _serve(requests: socket.socket) -> dict[str, dict[str, str]] | None:

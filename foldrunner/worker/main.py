@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import json
 import os
@@ -27,7 +28,7 @@ from foldrunner.worker.held_generators import seed_unseeded
 from foldrunner.worker.hooks.imports import watch_imports
 from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
-from foldrunner.worker.preload import has_started_cuda, loading_user_code, preload
+from foldrunner.worker.preload import has_started_cuda, large_libraries_besides, loading_user_code, preload
 from foldrunner.worker.process_setup import set_up_process
 from foldrunner.worker.quick_reports import quick_reports
 from foldrunner.worker.trial import Trial, current_trial
@@ -82,7 +83,10 @@ def _has_order() -> bool:
     return bool(select.select([0], [], [], 0)[0])
 
 
-def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str | None = None) -> NoReturn:
+def run_attempt(
+    start: dict[str, Any], environment: dict[str, str], unfit: str | None = None, of_server: Sequence[str] = ()
+) -> NoReturn:
+    """`of_server` names the modules of the fork server, if this process is a fork of one."""
     faulthandler.enable(all_threads=False)
     trial, pid, first_line = current_trial(), os.getpid(), None
     trial._result_writer = pid
@@ -116,6 +120,8 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
     if trial._spec.cards:
         watch_allocator().write_reading()
     imported, started = sorted(watch_imports()), trial._spec.started
+    if of_server and not trial._spec.trial.is_prepare:
+        _mention_late_imports(trial, [*of_server, *imported])
     trial._folder.write_task_result(
         replace(
             result,
@@ -129,6 +135,17 @@ def run_attempt(start: dict[str, Any], environment: dict[str, str], unfit: str |
     if sys.platform == "win32":
         sys.exit(status)
     exit_quickly(status, imported)
+
+
+def _mention_late_imports(trial: Trial, known: Sequence[str]) -> None:
+    """They are not added to the server's, as the task may set a variable for one before it imports it."""
+    libraries = large_libraries_besides(known)
+    with contextlib.suppress(OSError):
+        if libraries and not trial._folder.notices():  # it would replace one that matters more
+            trial._folder.leave_notice(
+                f"Trials import {', '.join(libraries)} anew each time, which the fork server could do once. "
+                "Put the import statements in the task's first lines, or at the top of its file."
+            )
 
 
 def run_task(task: Callable[..., Any], trial: Trial) -> dict[str, float]:

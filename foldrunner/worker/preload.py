@@ -7,12 +7,15 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.machinery import PathFinder
 
 from foldrunner.worker.hooks.first_imports import noting_first_imports
 
 _PORT = "MASTER_PORT"
+# In modules: torch and scikit-learn bring more than the first, and NumPy and pandas together fewer.
+_SLOW_IMPORT, _LARGE_LIBRARY = 600, 100
 
 
 def preload(libraries: Sequence[str], has_time: Callable[[], bool]) -> str | None:
@@ -30,6 +33,18 @@ def preload(libraries: Sequence[str], has_time: Callable[[], bool]) -> str | Non
         gc.freeze()  # later collections skip these objects, and a fork need not copy their pages
         gc.enable()
     return None
+
+
+def large_libraries_besides(known: Collection[str]) -> list[str]:
+    """Those loaded that have no module among the `known`, if together they take long to import."""
+    if len(sys.modules) - len(known) < _SLOW_IMPORT:  # spares a short trial the count
+        return []
+    passed_over = {name.partition(".")[0] for name in known} | sys.stdlib_module_names
+    sizes = Counter(name.partition(".")[0] for name in list(sys.modules))
+    late = {library: size for library, size in sizes.items() if library not in passed_over}
+    if sum(late.values()) < _SLOW_IMPORT:
+        return []
+    return sorted(library for library, size in late.items() if size >= _LARGE_LIBRARY)
 
 
 def has_started_cuda() -> bool:

@@ -63,6 +63,18 @@ def test_a_fork_server_imports_once_and_each_attempt_is_a_new_process(library):
     assert not psutil.pid_exists(int(server))
 
 
+@pytest.mark.parametrize(("top", "told"), [("", 1), ("import large", 0)])
+def test_a_large_library_that_the_server_lacks_is_named_once(project, library, top, told, capsys):
+    library()
+    project.write("site-packages/large/__init__.py", "for n in range(700):\n    __import__(f'large.part{n}')")
+    for number in range(700):
+        project.write(f"site-packages/large/part{number}.py", "")
+    project.write("helped.py", f"{top}\ndef build():\n    import large, library\ndef train(trial):\n    build()")
+    assert run_folds("helped:train", cv=2, start_method="forkserver").ok
+    shown = capsys.readouterr().err
+    assert (shown.count("Trials import large anew"), shown.count("anew")) == (told, told)
+
+
 def test_a_server_that_dies_is_replaced(library):
     library()
 
