@@ -15,8 +15,8 @@ from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.loop import Scheduler, most_at_once
 from foldrunner.scheduler.process_pool import ProcessPool
 from foldrunner.store.folder import RunFolder
-from foldrunner.system.host import signals_deferred
 from foldrunner.system.locks import FileLock
+from foldrunner.system.signals import signals_deferred
 
 
 @contextlib.contextmanager

@@ -7,12 +7,13 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import psutil
 
 from foldrunner.system.ending import end_processes, remove_shared_tensors
 from foldrunner.system.processes import Exit
+from foldrunner.system.signals import signals_handled
 from foldrunner.system.supervisor import adopt_orphans, die_with_parent
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -74,19 +75,9 @@ class ForegroundTree:
                     return
                 os.waitpid(ended.si_pid, 0)
 
-    @contextlib.contextmanager
-    def taking_our_signals(self) -> Iterator[None]:
+    def taking_our_signals(self) -> contextlib.AbstractContextManager[None]:
         """Inside, this process outlives a signal, and the command decides what it means."""
-        before = {}
-        for name in _PASSED_ON:
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) != signal.SIG_IGN:
-                before[number] = signal.signal(number, self._pass_on)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return signals_handled(_PASSED_ON, self._pass_on)
 
     def _pass_on(self, number: int, _: object) -> None:
         if sys.platform == "win32" or self._child.returncode is not None:

@@ -1,4 +1,4 @@
-"""What this machine offers a trial (cores, ports, shared memory), and a way to stop trials before a signal ends us."""
+"""What this machine offers a trial: cores, ports and shared memory."""
 
 from __future__ import annotations
 
@@ -7,10 +7,8 @@ import functools
 import os
 import random
 import shutil
-import signal
 import socket
-import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 
 from foldrunner.system import cgroups
 
@@ -47,27 +45,3 @@ def has_own_pids() -> bool:
         return os.readlink("/proc/self/ns/pid") != _INITIAL_PID_NAMESPACE
     except OSError:
         return False
-
-
-@contextlib.contextmanager
-def signals_deferred(on_signal: Callable[[], None]) -> Iterator[None]:
-    """Call `on_signal` for Ctrl-C, SIGTERM or a hang-up, and let the signal take its course after the block."""
-    received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        on_signal()
-
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    previous = {}
-    if threading.current_thread() is threading.main_thread():  # no other may set a handler
-        for number in numbers:
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):  # what nohup ignores stays ignored
-                previous[number] = signal.signal(number, note)
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    if received:
-        signal.raise_signal(received[0])

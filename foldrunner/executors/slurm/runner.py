@@ -24,9 +24,9 @@ from foldrunner.options.units import plural
 from foldrunner.scheduler.events import Observer
 from foldrunner.store.folder import RunFolder, payloads_of
 from foldrunner.store.records import PREPARE
-from foldrunner.system.host import signals_deferred
 from foldrunner.system.interpreter import python_running
 from foldrunner.system.locks import FileLock
+from foldrunner.system.signals import signals_deferred
 
 _ENTRY = "foldrunner.executors.slurm.entry"
 _Item = TypeVar("_Item")
