@@ -20,8 +20,8 @@ from foldrunner.capture import syntax
 from foldrunner.capture.bindings import OF_THE_ENVIRONMENT, OF_THE_PLACE
 from foldrunner.capture.digest import Digester
 from foldrunner.capture.script import Script, calling_functions
+from foldrunner.capture.sources import is_project_module
 from foldrunner.store.records import Code, CodePart
-from foldrunner.system.project import is_project_file
 
 _OF_EVERY_MODULE = {"__name__", "__file__", "__package__", "__spec__", "__builtins__", "__doc__"}
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, PurePath)
@@ -51,10 +51,6 @@ def _kind_of(value: Any) -> str:
     if isinstance(value, type):
         return "class"
     return "function" if hasattr(value, "__qualname__") else "value"
-
-
-def _is_project_module(name: str) -> bool:
-    return is_project_file(getattr(sys.modules.get(name), "__file__", None))
 
 
 class Globals:
@@ -132,11 +128,11 @@ class Globals:
         imports = syntax.modules_imported(
             [node for word in words & script.imported for node in script.makers(word)], None
         )
-        return not (words & (OF_THE_PLACE | OF_THE_ENVIRONMENT) or any(map(_is_project_module, imports)))
+        return not (words & (OF_THE_PLACE | OF_THE_ENVIRONMENT) or any(map(is_project_module, imports)))
 
     def _follow_class(self, name: str, cls: type) -> str:
         """A class is often a bag of settings."""
-        if issubclass(cls, enum.Enum) or not (cls.__module__ == "__main__" or _is_project_module(cls.__module__)):
+        if issubclass(cls, enum.Enum) or not (cls.__module__ == "__main__" or is_project_module(cls.__module__)):
             return ""
         stored = {getattr(effect, "attr", None) for effect in self._stored if syntax.root_name(effect) == name}
         settings = {k: v for k, v in vars(cls).items() if k in stored or (k[0] != "_" and _is_plain_data(v))}

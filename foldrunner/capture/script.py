@@ -99,8 +99,7 @@ class Script:
 
     def words(self, statements: Iterable[ast.stmt]) -> set[str]:
         """The names and attributes that these statements mention."""
-        nodes = (node for statement in statements for node in ast.walk(statement))
-        return {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}
+        return {word for statement in statements for word in words_of(statement)}
 
     def words_behind(self, name: str) -> set[str]:
         """Those of the statements that make this name, and of the ones that make those, and so on."""

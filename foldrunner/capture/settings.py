@@ -266,7 +266,7 @@ def _is_of_a_plain_class(value: Any) -> bool:
 
 
 def _is_the_projects(kind: type) -> bool:
-    return kind.__module__ == "__main__" or is_project_file(getattr(sys.modules.get(kind.__module__), "__file__", None))
+    return kind.__module__ == "__main__" or sources.is_project_module(kind.__module__)
 
 
 def _is_setting(whole: Any) -> bool:

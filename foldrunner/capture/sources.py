@@ -33,6 +33,11 @@ def module_label(name: str) -> str:
     return _MODULE + name
 
 
+def is_project_module(name: str) -> bool:
+    """Of one that this process has imported."""
+    return is_project_file(getattr(sys.modules.get(name), "__file__", None))
+
+
 def parse(path: str, content: bytes | None = None) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
