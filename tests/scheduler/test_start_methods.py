@@ -69,7 +69,10 @@ def test_a_large_library_that_the_server_lacks_is_named_once(project, library, t
     project.write("site-packages/large/__init__.py", "for n in range(700):\n    __import__(f'large.part{n}')")
     for number in range(700):
         project.write(f"site-packages/large/part{number}.py", "")
-    project.write("helped.py", f"{top}\ndef build():\n    import large, library\ndef train(trial):\n    build()")
+    project.write(
+        "helped.py",
+        f"{top}\ndef build():\n    import large, library\n    return 1\ndef train(trial):\n    return build()",
+    )
     assert run_folds("helped:train", cv=2, start_method="forkserver").ok
     shown = capsys.readouterr().err
     assert (shown.count("Trials import large anew"), shown.count("anew")) == (told, told)
