@@ -12,7 +12,7 @@ from foldrunner.errors import ArgumentError, FoldrunnerError, listing, warn
 from foldrunner.options.checks import choice
 from foldrunner.options.spelling import spell
 from foldrunner.results.out_of_fold import read_repeats
-from foldrunner.results.tables import Table, complete_rows, param_columns, rankable_rows, summary_table
+from foldrunner.results.tables import Table, competing_rows, complete_rows, param_columns, rankable_rows, summary_table
 from foldrunner.results.view import SELECTED, RunView
 from foldrunner.store.states import TrialState
 
@@ -69,11 +69,7 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
         )
     mode = direction(view, metric, mode)
     view.require_metric(metric)
-    is_objective = (metric, mode) == (view.selection.objective, view.selection.mode)
-    by_config = {row["config"]: row for row in summary_table(view, [metric]).rows}
-    rows = [by_config[config.id] for config in view.configs if config.requested or not is_objective]
-    if is_objective:  # as in a race
-        rows = [row for row in rows if math.isfinite(row["mean"])]
+    rows = competing_rows(view, summary_table(view, [metric]).rows, metric)
     complete, rankable = complete_rows(rows), rankable_rows(view, rows)
     if not complete:
         raise FoldrunnerError(f"No config has a number for {metric!r} from every split. See trials() for why.")
@@ -87,7 +83,8 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
         others = [view.names[row["config"]] for row in complete if row["config"] not in ranked]
         warn(f"These configs are not ranked, as they ran on fewer folds than the others: {listing(others, 8, '; ')}.")
     row = (max if mode == "max" else min)(rankable, key=lambda row: row["mean"])
-    refitted = by_config.get(view.selection.chosen.get("cv"))
+    is_objective = (metric, mode) == (view.selection.objective, view.selection.mode)
+    refitted = next((one for one in rows if one["config"] == view.selection.chosen.get("cv")), None)
     if is_objective and refitted and math.isclose(refitted["mean"], row["mean"], rel_tol=1e-12):
         row = refitted  # the two sums round differently
     if row["mixed"]:

@@ -12,7 +12,7 @@ from foldrunner.options.spelling import spell
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.interval_notes import note_on_intervals
 from foldrunner.results.table_formats import FORMATS, Figures, Readable, formatted
-from foldrunner.results.tables import Table, param_columns, rankable_rows, ranked_configs, summary_table
+from foldrunner.results.tables import Table, competing_rows, param_columns, rankable_rows, ranked_configs, summary_table
 from foldrunner.results.view import RunView
 
 LAYOUTS = ("long", "wide")
@@ -83,8 +83,7 @@ def _readable_wide(view: RunView, summary: Table) -> Readable:
     lowest = []
     for metric in view.metric_names:
         rows = [row for row in summary.rows if row["metric"] == metric]
-        competing = set(view.competing(metric))
-        rankable = rankable_rows(view, [row for row in rows if row["config"] in competing])
+        rankable = rankable_rows(view, competing_rows(view, rows, metric))
         means = {row["config"]: row["mean"] for row in rankable}
         pick = min if view.is_lower_better(metric) else max
         best = pick(means.values(), default=None) if len(rows) > 1 else None

@@ -100,6 +100,15 @@ def ranked_configs(view: RunView) -> list[Config]:
     return sorted(view.configs, key=rank)
 
 
+def competing_rows(view: RunView, rows: Sequence[dict[str, Any]], metric: str) -> list[dict[str, Any]]:
+    """Of the summary's rows for this metric, those that can be best. As in a race, an objective must be finite."""
+    by_config = {row["config"]: row for row in rows}
+    competing = [by_config[config] for config in view.competing(metric)]  # in the order that decides a tie
+    if metric == view.selection.objective:
+        return [row for row in competing if math.isfinite(row["mean"])]
+    return competing
+
+
 def complete_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """The summary's rows with a number from every split that their config was to run."""
     return [row for row in rows if row["done"] == row["planned"] and not math.isnan(row["mean"])]

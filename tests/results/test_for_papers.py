@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, compare_runs, run_folds
 from foldrunner.errors import ArgumentError, DataError
+from foldrunner.store.records import Selection
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.errors.FoldrunnerWarning")
 
@@ -166,6 +168,29 @@ def test_a_config_that_the_latest_call_left_out_is_best_nowhere():
     assert run.best().params == run.score_of_best("dice").params == {"x": 2}
     (bold,) = (line for line in run.export("markdown", layout="wide").splitlines() if "**" in line)
     assert "x=2" in bold
+    assert ranks_in_the_report(run) == [("1", "x=2"), ("2", "x=1"), (None, "x=3")]
+
+
+def ranks_in_the_report(run):
+    page = run.write_report().read_text(encoding="utf-8")
+    rows = re.findall(r'>([^<>]+)</td><td class="name" title="\w+"><span class="key">(.*?)<', page)
+    return [(rank if rank.isdigit() else None, name) for rank, name in rows]
+
+
+def test_the_same_configs_compete_in_either_direction():
+    call = {"cv": 2, "maximize": "dice", "start_method": "forkserver", "progress": False, "out": "run"}
+    run_folds(predict_x, list(range(12)), params={"x": [1, 2]}, **call)
+    run = run_folds(predict_x, list(range(12)), params={"x": [2]}, **call)
+    assert run.best(mode="min").params == run.score_of_best("dice", mode="min").params == {"x": 2}
+
+
+def test_an_infinite_objective_is_best_nowhere():
+    run = scored({"a": [1, math.inf], "b": [1, 2]}, selection=Selection("score", "max")).run
+    assert run.best().params == {"model": "b"}
+    with pytest.warns(FoldrunnerWarning, match="infinite"):
+        (bold,) = (line for line in run.export("markdown", layout="wide").splitlines() if "**" in line)
+    assert "model=b" in bold
+    assert ranks_in_the_report(run) == [("1", "model=b"), (None, "model=a")]
 
 
 def test_pruned_configs_are_marked_in_the_tables_of_cases(project):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foldrunner.results.report.charts import Axis, drawable
-from foldrunner.results.tables import rankable_rows, summary_table
+from foldrunner.results.tables import competing_rows, rankable_rows, summary_table
 from foldrunner.results.view import RunView
 
 _MOST_METRICS = 12
@@ -43,7 +43,8 @@ def rankings(view: RunView) -> list[Ranking]:
 
 def _ranking(view: RunView, metric: str, rows: list[dict[str, Any]], most: int) -> Ranking:
     lowest_first = view.is_lower_better(metric)
-    complete = sorted(rankable_rows(view, rows), key=lambda row: row["mean"], reverse=not lowest_first)
+    rankable = rankable_rows(view, competing_rows(view, rows, metric))
+    complete = sorted(rankable, key=lambda row: row["mean"], reverse=not lowest_first)
     ranked: list[tuple[int | None, dict[str, Any]]] = list(enumerate(complete, start=1))
     has_rank = {row["config"] for row in complete}
     unranked: list[tuple[int | None, dict[str, Any]]] = [(None, row) for row in rows if row["config"] not in has_rank]
