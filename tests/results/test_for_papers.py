@@ -14,7 +14,7 @@ from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, compare_runs, run_folds
 from foldrunner.errors import ArgumentError, DataError
-from foldrunner.store.records import Selection
+from foldrunner.store.records import Report, Selection
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.errors.FoldrunnerWarning")
 
@@ -154,6 +154,16 @@ def test_the_history_is_joined_across_restarts_and_begins_anew_with_the_training
         [0, 3, "dice", 0.5],
         [1, 0, "loss", 1],
     ]
+
+
+def test_the_matches_of_two_attempts_never_make_one_curve():
+    stored = StoredRun([{}], folds=1)
+    for status, epochs in (("crashed", [0, 1, 2]), ("done", [3])):
+        attempt = stored.attempt(0, 0, status, reports=[(epoch, {"loss": epoch}) for epoch in epochs])
+        attempt.append_matches(Report(step, {"dice": epoch}, 0.0, 1, {}) for step, epoch in enumerate(epochs))
+    history = stored.run.history()
+    assert history.query("metric == 'loss'")["value"].tolist() == [0, 1, 2, 3]
+    assert history.query("metric == 'dice'")[["step", "value"]].values.tolist() == [[0, 3]]
 
 
 def predict_x(trial):
