@@ -9,11 +9,11 @@ import os
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from foldrunner.data.case_codes import Labels
-from foldrunner.data.names import is_file_name, is_id_name, simplified, stem, words
+from foldrunner.data.names import is_file_name, is_id_name, simplified, stem, texts_in, words
 
 Columns = Mapping[Any, list[Any]]
 
@@ -58,18 +58,6 @@ def repeated_files(columns: Columns, folder: str, group_column: Any) -> Labels:
     return Labels([file for _, file in entries], [case for case, _ in entries])
 
 
-def _texts(value: Any, levels: int = 3) -> Iterator[str]:
-    """The texts in a value and in its lists and mappings. A list of numbers, which may be long, is skipped."""
-    if isinstance(value, (str, os.PathLike)):
-        yield str(value)
-    elif levels and isinstance(value, Mapping):
-        for item in value.values():
-            yield from _texts(item, levels - 1)
-    elif levels and isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
-        for item in value:
-            yield from _texts(item, levels - 1)
-
-
 def _files_in(name: Any, values: list[Any]) -> list[tuple[int, str]]:
     """Each file or folder that the column names, with its case."""
     kinds = set(map(type, values))
@@ -78,7 +66,7 @@ def _files_in(name: Any, values: list[Any]) -> list[tuple[int, str]]:
     if kinds == {str}:
         found = [(case, text) for case, text in enumerate(values) if text]
     else:
-        found = [(case, text) for case, value in enumerate(values) for text in _texts(value) if text]
+        found = [(case, text) for case, value in enumerate(values) for text in texts_in(value, levels=3) if text]
     if name == "image":
         return found
     is_path = not _PATH_WORDS.isdisjoint(words(name))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from foldrunner.data.cases import Cases
+from foldrunner.data.names import texts_in
 from foldrunner.data.splits import Indices
 from foldrunner.options.checks import is_instance
 
@@ -21,7 +22,7 @@ def listed_files(cases: Cases, only: Indices | None = None) -> Iterator[tuple[st
     """The path, time and size of each, or `only` of those cases. A folder, as of a DICOM series, gives its files."""
     misses, has_found = 0, False
     seen = set()
-    for text in _texts(_rows(cases, only), levels=4):
+    for text in texts_in(_rows(cases, only), levels=4):
         if text in seen or not ("." in text or "/" in text) or text.strip("./") == "":
             continue
         seen.add(text)
@@ -56,19 +57,3 @@ def _rows(cases: Cases, only: Indices | None) -> Any:
     if isinstance(rows, np.ndarray):
         rows = rows.tolist() if rows.dtype.kind in "OU" else None
     return rows if only is None or rows is None else [rows[index] for index in only.tolist()]
-
-
-def _texts(value: Any, levels: int) -> Iterator[str]:
-    if isinstance(value, (str, os.PathLike)):
-        yield str(value)
-    elif levels and isinstance(value, Mapping):
-        for item in value.values():
-            yield from _texts(item, levels - 1)
-    elif levels and isinstance(value, (list, tuple)) and not _is_numbers(value):
-        for item in value:
-            yield from _texts(item, levels - 1)
-
-
-def _is_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Such a list may be long, and is skipped."""
-    return all(isinstance(item, (int, float)) for item in items[:8])

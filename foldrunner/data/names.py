@@ -7,6 +7,7 @@ import os
 import re
 import reprlib
 import unicodedata
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 NNUNET_ID = "nnunet_id"  # the key that holds the id of a case from nnU-Net's dataset.json
@@ -68,6 +69,23 @@ def is_id_name(name: object) -> bool:
 
 def is_file_name(value: object) -> bool:
     return isinstance(value, os.PathLike) or (isinstance(value, str) and bool(_ENDING.search(value[-16:])))
+
+
+def texts_in(value: Any, levels: int) -> Iterator[str]:
+    """All that may name a file in a value, down to so many levels of lists and mappings."""
+    if isinstance(value, (str, os.PathLike)):
+        yield str(value)
+    elif levels and isinstance(value, Mapping):
+        for item in value.values():
+            yield from texts_in(item, levels - 1)
+    elif levels and isinstance(value, (list, tuple)) and not _is_numbers(value):
+        for item in value:
+            yield from texts_in(item, levels - 1)
+
+
+def _is_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Such a list may be long, and is skipped."""
+    return all(isinstance(item, (int, float)) for item in items[:8])
 
 
 def stem(path: str) -> str:

@@ -31,6 +31,7 @@ SHARING_A_FILE = {
     "slices": {"volume": np.repeat(SCANS[:3], 4), "slice": [0, 1, 2, 3] * 3},
     "fixed here, moving there": pd.DataFrame(CHAIN, columns=["fixed", "moving"]),
     "all pairs": list(itertools.permutations(SCANS[:5], 2)),
+    "after a number": [(n, scan) for n, scan in enumerate([*SCANS, SCANS[0]])],
     "pairs in an array": np.array(CHAIN),
     "pairs under image": [{"image": list(pair)} for pair in CHAIN],
 }
