@@ -19,7 +19,7 @@ from foldrunner.data.datalists import paths
 from foldrunner.data.identity import fingerprints
 from foldrunner.data.names import quoted
 from foldrunner.data.overlap import Overlap
-from foldrunner.data.splits import Division, group_labels, is_measure
+from foldrunner.data.splits import Division, is_measure
 from foldrunner.errors import DataError
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
@@ -41,10 +41,10 @@ def audit_splits(
 ) -> tuple[dict[str, Any], bool]:
     """The audit, and whether it found the sides of every split apart."""
     prints = fingerprints(cases)
-    groups = None if group_values is None else Labels(group_labels(group_values).tolist())
+    groups = None if group_values is None else Labels.as_split_by(group_values)
     classes = None
     if class_values is not None and not any(is_measure(value) or isinstance(value, list) for value in class_values):
-        classes = Labels(group_labels(class_values).tolist())
+        classes = Labels.as_split_by(class_values)
 
     leaks = []
     for leak, remedy in find_leaks(cases, division, prints, groups):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from foldrunner.data.names import quoted
-from foldrunner.data.splits import Indices
+from foldrunner.data.splits import Indices, group_labels
 from foldrunner.errors import listing
 
 _EXAMPLES = 3
@@ -23,6 +23,11 @@ class Labels:
         self.codes = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
         self.values = list(numbers)  # by code
         self._owners = None if owners is None else np.array(owners, np.int64)
+
+    @classmethod
+    def as_split_by(cls, values: list[Any]) -> Labels:
+        """Of groups or classes, which count as equal where they do for a splitter."""
+        return cls(group_labels(values).tolist())
 
     def counts(self, side: Indices) -> Indices:
         """How often these cases hold each value, by code."""

@@ -18,7 +18,7 @@ from foldrunner.data.foldnames import marked_test_cases
 from foldrunner.data.identity import fingerprints
 from foldrunner.data.names import is_fold_name, is_id_name, quoted
 from foldrunner.data.overlap import Overlap
-from foldrunner.data.splits import Division, Indices, divide, group_labels
+from foldrunner.data.splits import Division, Indices, divide
 from foldrunner.errors import DataError, listing, warn
 from foldrunner.options.checks import is_instance
 from foldrunner.options.spelling import spell
@@ -174,7 +174,7 @@ def audit_test(
     joined: Cases, division: Division, train: Indices, test: Indices, groups: list[Any] | None
 ) -> tuple[list[str], list[str]]:
     """The leaks from `train` into `test`, and what is only suspect."""
-    labels = None if groups is None else Labels(group_labels(groups).tolist())
+    labels = None if groups is None else Labels.as_split_by(groups)
     overlap = Overlap(joined, replace(division, sides=[(train, train[:0])], repeats=1), labels, None, None, test)
     leaks = list(overlap.test_cases()) or list(_same_cases(joined, train, test))
     if leaks:

@@ -20,7 +20,6 @@ from foldrunner.data.splits import (
     Split,
     checked_pairs,
     features_of,
-    group_labels,
     shuffled_pairs,
     splitter_pairs,
 )
@@ -56,7 +55,7 @@ def inner_leaks(
 ) -> Iterator[str]:
     """`nested` has each outer split with its inner ones. At most one finding for each."""
     prints = fingerprints(cases)
-    labels = None if groups is None else Labels(group_labels(groups).tolist())
+    labels = None if groups is None else Labels.as_split_by(groups)
     for outer, inner in nested:
         for leak, _ in find_leaks(cases, _as_division(inner, division), prints, labels):
             yield f"Among the inner splits of {_name(outer)}: {leak}"

@@ -14,7 +14,7 @@ from typing import Any
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.cases import Cases, is_missing
 from foldrunner.data.names import is_file_name, is_id_name
-from foldrunner.data.splits import Division, group_labels
+from foldrunner.data.splits import Division
 from foldrunner.store.case_table import CaseTable
 
 _MOST_VALUES = 2_000_000  # a table of features is not stored twice
@@ -37,7 +37,7 @@ def case_table(cases: Cases, division: Division, groups: list[Any] | None, first
         if values is not None:
             kept[name] = values
     columns = {str(name): kept[name] for name in cases.columns if name in kept}
-    codes = None if groups is None else Labels(group_labels(groups).tolist()).codes.tolist()
+    codes = None if groups is None else Labels.as_split_by(groups).codes.tolist()
     left_out = [str(name) for name in cases.columns if name not in kept]
     return CaseTable(columns, codes, _naming_columns(columns), left_out, _fold_names(cases, division, groups))
 
