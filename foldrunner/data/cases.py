@@ -27,16 +27,11 @@ from foldrunner.data.names import is_id_name, quoted, simplified
 from foldrunner.errors import DataError, suggest
 from foldrunner.options.checks import is_instance
 from foldrunner.options.spelling import spell
+from foldrunner.store.records import CASE_DIGEST_LENGTH
 from foldrunner.worker.subsets import take
 
-CASE_DIGEST_LENGTH = 8
 _MOST_CASE_DIGESTS = 20_000  # they are stored with the run
 _WIDE = 50  # columns, beyond which whole numbers are features too
-
-
-def split_digests(joined: str) -> list[str]:
-    """Each case's, from the row of them that `Cases.digests` gives."""
-    return [joined[at : at + CASE_DIGEST_LENGTH] for at in range(0, len(joined), CASE_DIGEST_LENGTH)]
 
 
 class Cases:

@@ -16,7 +16,7 @@ from foldrunner.results.tables import Table
 from foldrunner.results.view import RunView
 from foldrunner.safe_text import printable
 from foldrunner.store.case_table import read_case_table
-from foldrunner.store.records import SplitInfo
+from foldrunner.store.records import SplitInfo, split_digests
 
 
 def runs_table(views: Mapping[str, RunView], metric: str) -> Table:
@@ -58,8 +58,7 @@ def _case_difference(one: RunView, other: RunView, doubts: list[str]) -> str | N
     has_digests = bool(a.case_digests and b.case_digests)  # of the cases as listed, so without any transform
     if has_digests and a.case_digests == b.case_digests:
         return None
-    width = len(a.case_digests) // a.count
-    digests = [[data.case_digests[at * width : (at + 1) * width] for at in range(a.count)] for data in (a, b)]
+    digests = split_digests(a.case_digests), split_digests(b.case_digests)
     if has_digests and sorted(digests[0]) == sorted(digests[1]):
         return "they have the same cases in another order"
     shared = [name for name in ours if name in theirs]

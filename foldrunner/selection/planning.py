@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from foldrunner.data import held_out
-from foldrunner.data.cases import Cases, split_digests
+from foldrunner.data.cases import Cases
 from foldrunner.data.nesting import inner_doubts, inner_leaks, inner_splits
 from foldrunner.data.splits import Indices, Split, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
@@ -25,7 +25,7 @@ from foldrunner.plan.task import plan_task
 from foldrunner.selection import tpe
 from foldrunner.selection.search import Search, Space, draws, size_of, space_of
 from foldrunner.store.folder import content_name
-from foldrunner.store.records import SearchInfo, Selection
+from foldrunner.store.records import SearchInfo, Selection, split_digests
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from foldrunner.data.cases import Cases, split_digests
+from foldrunner.data.cases import Cases
 from foldrunner.errors import FolderError
 from foldrunner.options.checks import is_instance
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import DataInfo, Manifest, SplitInfo
+from foldrunner.store.records import DataInfo, Manifest, SplitInfo, split_digests
 from foldrunner.worker.subsets import take
 
 

@@ -10,6 +10,7 @@ FORMAT = 1  # of every record, but for the manifest of a run that 0.1.0 would mi
 NEWEST_FORMAT = 2
 PATTERNS_LABEL = "metric patterns"  # the part of a command's code that can change without training again
 MAX_METRIC_BYTES = 2**20
+CASE_DIGEST_LENGTH = 8
 ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt where its folder is
 DEBUGGER_VARIABLE = "FOLDRUNNER_DEBUGGER"  # set under `foldrunner debug`
 PARENT_CARDS_VARIABLE = "FOLDRUNNER_PARENT_CARDS"  # the CUDA_VISIBLE_DEVICES that the leases are from
@@ -157,6 +158,11 @@ class DataInfo:
     case_digests: str  # eight characters a case, to say which one changed; empty for very long lists
     payload: str
     case_format: str | None = None  # of the files behind {train} and {val}, if a command uses them
+
+
+def split_digests(joined: str) -> list[str]:
+    """Each case's, from a row of them such as `DataInfo.case_digests`."""
+    return [joined[at : at + CASE_DIGEST_LENGTH] for at in range(0, len(joined), CASE_DIGEST_LENGTH)]
 
 
 @dataclass(frozen=True)
