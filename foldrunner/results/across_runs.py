@@ -80,17 +80,13 @@ def _case_difference(one: RunView, other: RunView, doubts: list[str]) -> str | N
     return None
 
 
-def _splits(view: RunView) -> dict[str, SplitInfo]:
-    return {state.trial.split.name: state.trial.split for states in view.by_config.values() for state in states}
-
-
 def _shape(splits: Mapping[str, SplitInfo]) -> str:
     repeats, folds = {split.repeat for split in splits.values()}, {split.fold for split in splits.values()}
     return f"{plural(len(repeats), 'repeat')} of {plural(len(folds), 'fold')}"
 
 
 def _split_difference(one: RunView, other: RunView) -> str | None:
-    ours, theirs = _splits(one), _splits(other)
+    ours, theirs = one.splits, other.splits
     if ours.keys() != theirs.keys():
         if _shape(ours) == _shape(theirs):
             return f"only one has the splits {listing(sorted(ours.keys() ^ theirs.keys()))}"

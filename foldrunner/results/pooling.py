@@ -61,12 +61,11 @@ class Pool:
 
     def _read(self, configs: Sequence[str]) -> None:
         view, metric = self._view, self._metric
-        splits = {state.trial.split.name for states in view.by_config.values() for state in states}
         lacking, has_any = [], False
         for config in configs:
             states = view.by_config[config]
-            if len(view.done.get(config, ())) < len(splits):
-                if len(states) < len(splits):
+            if len(view.done.get(config, ())) < len(view.splits):
+                if len(states) < len(view.splits):
                     lacking.append(f"{view.names[config]}: it ran on fewer folds than the others")
                 elif any(state.status != "done" and view.manifest.is_left_for_later(state.trial) for state in states):
                     lacking.append(f"{view.names[config]}: only_folds has left some of its folds for later")

@@ -10,7 +10,7 @@ from foldrunner.errors import ArgumentError, suggest
 from foldrunner.results.labels import Labels
 from foldrunner.results.metric_names import is_cost
 from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Config, Result, TrialRef, changed_parts
+from foldrunner.store.records import Config, Result, SplitInfo, TrialRef, changed_parts
 from foldrunner.store.states import TrialState, read_states, with_standing_result
 
 SELECTED = Config("selected", {})  # in a nested run, whichever config each outer split has chosen
@@ -95,6 +95,11 @@ class RunView:
     def require_metric(self, metric: str) -> None:
         if metric not in self.metric_names:
             raise ArgumentError(f"No done trial has the metric {metric!r}. {suggest(metric, self.metric_names)}")
+
+    @functools.cached_property
+    def splits(self) -> dict[str, SplitInfo]:
+        """Of the cross-validated tables, by name."""
+        return {state.trial.split.name: state.trial.split for states in self.by_config.values() for state in states}
 
     @functools.cached_property
     def folds(self) -> dict[str, int]:

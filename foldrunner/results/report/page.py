@@ -58,7 +58,7 @@ def page_content(view: RunView, by: str | None) -> dict[str, Any]:
     return headline(view) | {
         "view": view,
         "manifest": manifest,
-        "split_count": len({state.trial.split.name for states in view.by_config.values() for state in states}),
+        "split_count": len(view.splits),
         "notices": view.folder.writer().get("notices", []),
         "colours": colours,
         "rankings": ranked,
