@@ -66,6 +66,10 @@ class AttemptFolder:
     def rank_logs(self) -> list[Path]:
         return sorted(self.path.glob("rank-*.log"))
 
+    def output_files(self) -> list[Path]:
+        """Its logs, reports and matches, whether it has them or not."""
+        return [self.log, *self.rank_logs(), self._reports, self._matches]
+
     @functools.cached_property
     def _spec(self) -> Path:
         return self.path / "spec.json"

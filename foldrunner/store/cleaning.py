@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foldrunner.errors import FolderError
+from foldrunner.store import files
 from foldrunner.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.states import read_states
@@ -67,14 +68,14 @@ def _refuse_if(is_working: bool, folder: RunFolder) -> None:
 
 def _checkpoint_files(trial: TrialFolder, directory: Path) -> Iterator[Path]:
     yield directory / trial.checkpoint.name
-    yield directory / f".{trial.checkpoint.name}.draft"  # of a save that was killed
+    yield files.draft_of(directory / trial.checkpoint.name)  # of a save that was killed
     yield from (directory / trial.trainer_saves.name).rglob("*")
     yield from directory.glob(".generators-*.foldrunner")
 
 
 def _output_files(attempt: AttemptFolder) -> Iterator[Path]:
     """Its spec, result and memory timeline stay: they are small, and the report draws every attempt from them."""
-    yield from (attempt.log, *attempt.rank_logs(), attempt.path / "reports.jsonl", attempt.path / "matches.jsonl")
+    yield from attempt.output_files()
     yield from _checkpoint_files(attempt.trial, attempt.path / attempt.trial.work.name)
 
 

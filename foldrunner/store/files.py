@@ -17,19 +17,19 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def _draft(path: Path) -> Path:
+def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.draft")
 
 
 def reserve(path: Path) -> None:
     """Claim disk blocks now, so that `path` can still be published once the disk is full."""
-    _draft(path).write_bytes(b" " * _RESERVE_BYTES)
+    draft_of(path).write_bytes(b" " * _RESERVE_BYTES)
 
 
 def pass_reserve(reserved: Path, path: Path) -> None:
     """Hands the blocks that were claimed for one file, if they are still unused, to another."""
     with contextlib.suppress(FileNotFoundError):
-        _draft(reserved).replace(_draft(path))
+        draft_of(reserved).replace(draft_of(path))
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def publishing(path: Path, *, durable: bool = True, private: bool = False, share
     `shared`: others may publish it at the same time, so the draft gets a name of its own. Without that, a killed
     writer's draft is reused, and large ones do not pile up.
     """
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft") if shared else _draft(path)
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft") if shared else draft_of(path)
     # No truncation on opening: that would hand back the blocks that `reserve` claimed.
     flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
     try:
@@ -59,7 +59,7 @@ def publishing(path: Path, *, durable: bool = True, private: bool = False, share
 
 def publish(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
     """Any number of hosts may publish one path at once, unless it was reserved."""
-    with publishing(path, durable=durable, private=private, shared=not _draft(path).exists()) as file:
+    with publishing(path, durable=durable, private=private, shared=not draft_of(path).exists()) as file:
         file.write(content)
 
 
