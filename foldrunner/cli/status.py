@@ -21,6 +21,7 @@ from foldrunner.results.caveats import caveats
 from foldrunner.results.labels import Labels
 from foldrunner.results.run import load_run
 from foldrunner.results.view import RunView
+from foldrunner.session.earlier_selection import absent_objective
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import FAILED, OUT_OF_MEMORY
 from foldrunner.store.states import TrialState
@@ -55,6 +56,8 @@ def _status_view(view: RunView) -> RenderableType:
             parts.append(plain(f"Running as process {writer.get('pid', '?')} on {writer.get('host', '?')}."))
         if writer.get("waiting_for"):
             parts.append(plain(f"Waiting for {writer['waiting_for']}"))
+    elif message := absent_objective(view.selection, view.requested):  # resume would be refused
+        parts.append(plain(message, "red"))
     elif not view.ok or (view.manifest.only_folds and any(state.status == "pending" for state in states)):
         parts.append(plain(f"Not running. To go on: foldrunner resume {folder.path}"))
 

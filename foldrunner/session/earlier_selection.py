@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
-from foldrunner.errors import ArgumentError, FolderError
-from foldrunner.executors.base import Work
+from foldrunner.errors import FolderError
 from foldrunner.options.selecting import lacks_objective
 from foldrunner.options.spelling import spell
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.prunings import read_prunings
 from foldrunner.store.records import Manifest, Selection
+from foldrunner.store.states import TrialState
 
 
 def with_earlier_selection(folder: RunFolder, old: Manifest, new: Manifest) -> Manifest:
@@ -51,10 +52,12 @@ def _refuse_if_steered(folder: RunFolder, before: Selection) -> None:
         )
 
 
-def refuse_absent_objective(work: Work) -> None:
-    """Where there are results to tell by. Else the scheduler stops the run after its first trial."""
-    objective = work.manifest.selection.objective
-    done = [state for state in work.kept if state.status == "done" and state.trial.split.needs_metrics]
+def absent_objective(selection: Selection, states: Sequence[TrialState]) -> str | None:
+    """The message for a run in which trials are done, and none has given the objective."""
+    objective = selection.objective
+    done = [state for state in states if state.status == "done" and state.trial.split.needs_metrics]
     metrics = dict.fromkeys(name for state in done for name in state.result.metrics)
-    if objective and done and objective not in metrics:
-        raise ArgumentError(f"In this run {lacks_objective(objective, metrics)}.")
+    if not objective or not done or objective in metrics:
+        return None
+    option = spell("maximize" if selection.mode == "max" else "minimize")
+    return f"In this run {lacks_objective(objective, metrics)}. Correct {option}, or have the task give that metric."

@@ -28,7 +28,7 @@ from foldrunner.scheduler.events import Observer, Observers
 from foldrunner.scheduler.recovery import Job
 from foldrunner.session.choosing import Choosing
 from foldrunner.session.earlier_attempts import clear_the_way
-from foldrunner.session.earlier_selection import refuse_absent_objective, with_earlier_selection
+from foldrunner.session.earlier_selection import absent_objective, with_earlier_selection
 from foldrunner.session.findings import versions_that_ran, with_findings
 from foldrunner.session.rereading import store_reread
 from foldrunner.session.resume import WorkFinder
@@ -214,6 +214,8 @@ class Session:
         view = RunView(self.folder, as_writer=True)
         view = with_findings(view, self._call) if self._has_jobs else view
         publish_results(view)
+        if self._outcome.fatal and (message := absent_objective(view.selection, view.requested)):
+            raise RunFailed(message, run)
         if self._outcome.fatal or not any(state.status == "done" and not state.replacement for state in view.requested):
             headline = self._outcome.stopped if self._outcome.fatal else f"No trial is done in {self.folder.path}"
             lines = [f"{headline}. {caveats.unfinished(view.requested)}", note_on_absent_images(self._datalist)]
@@ -240,7 +242,9 @@ class Session:
             work = finder.to_extend_a_call(self._has_jobs, only)
         else:
             work = finder.to_begin_a_call()
-            refuse_absent_objective(work)
+            # Without results to tell by, the scheduler stops the run after its first trial.
+            if message := absent_objective(work.manifest.selection, work.kept):
+                raise ArgumentError(message)
         if live and old:
             work = self._leave_to(live, work, old)
         return self._source.sift(_without(self._under_way.trials, work))

@@ -199,3 +199,12 @@ def test_remedies_in_hydra_name_its_keys(project):
     app = project.write("app.py", "import hydra\n@hydra.main(version_base=None)\ndef main(cfg): ...\nmain()")
     said = project.python(app, "-m", "hydra/launcher=foldrunner", "hydra.launcher.gpu_memory=6", expected=1).err
     assert "hydra.launcher.gpu_memory=6 needs a unit" in said
+
+
+def test_a_misspelt_objective_is_named_once_in_the_error_with_a_remedy_that_helps(project):
+    call = ["run", "tasks:train", "--cv", "3", "--out", "run", "--maximize"]
+    error = project.cli(*call, "dcie", expected=1).err.partition("Error: ")[2]
+    for said in (error, project.cli("status", "run").out):
+        assert said.count("'dcie'") == 1 and "Correct --maximize" in said and "resume" not in said
+    project.cli(*call, "dice")
+    assert project.column("attempts") == [1, 1, 1]
