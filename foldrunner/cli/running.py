@@ -84,11 +84,12 @@ def _take_executor(given: dict[str, Any], on_slurm: bool | None, stored: dict[st
 
 
 def finish(work: Callable[[], Run], as_json: bool, executor: Slurm | None = None) -> None:
+    has_failed = False
     try:
         run = work()
     except RunFailed as failure:
         print(f"Error: {failure}", file=sys.stderr)
-        run = failure.run
+        run, has_failed = failure.run, True
     if executor and executor.dry_run:
         return
     view = RunView(RunFolder(run.dir))
@@ -97,4 +98,5 @@ def finish(work: Callable[[], Run], as_json: bool, executor: Slurm | None = None
         print_json(as_document(view))
     elif view.metric_names:
         terminal().print(summary_view(view))
-    raise typer.Exit(0 if view.ok or is_under_way else 1)
+    is_well = (view.ok or is_under_way) and not has_failed
+    raise typer.Exit(0 if is_well else 1)

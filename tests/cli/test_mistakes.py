@@ -208,3 +208,8 @@ def test_a_misspelt_objective_is_named_once_in_the_error_with_a_remedy_that_help
         assert said.count("'dcie'") == 1 and "Correct --maximize" in said and "resume" not in said
     project.cli(*call, "dice")
     assert project.column("attempts") == [1, 1, 1]
+
+
+def test_a_run_that_ends_in_an_error_exits_with_1_although_every_trial_is_done(project):
+    project.cli("run", "tasks:train", "--maximize", "dcie", "--out", "run", expected=1)
+    assert project.column("status") == ["done"]
