@@ -204,7 +204,7 @@ class WorkFinder:
     def _refuse_stale(self, stale: list[list[str]]) -> None:
         if stale and self._policy.on_change == "refuse":
             raise FolderError(
-                f"{self._of_other_code(stale)}\n"
+                f"{self._of_outdated(stale)}\n"
                 f"Pass {spell('on_change', 'rerun')} to train them again, {spell('on_change', 'keep')} to keep them "
                 f"marked as mixed, or another folder as {spell('out')}."
             )
@@ -232,12 +232,22 @@ class WorkFinder:
         if reread_count:
             notes.append(f"The new patterns were read from the logs of {plural(reread_count, 'finished trial')}.")
         if replaced:
-            notes.append(f"{self._of_other_code(replaced)} They run again.")
+            notes.append(f"{self._of_outdated(replaced)} They run again.")
         return " ".join(notes) or None
 
-    def _of_other_code(self, changes: list[list[str]]) -> str:
-        changed = listing(sorted(set().union(*changes)))
-        return f"{plural(len(changes), 'done trial')} in {self._folder.path} came from other code. Changed: {changed}."
+    def _of_outdated(self, changes: list[list[str]]) -> str:
+        changed = set().union(*changes)
+        of_code = changed & set().union(*self._changes.values())
+        if changed == of_code:
+            kind = "code"
+        elif of_code:
+            kind = "code and inputs"
+        else:
+            kind = "inputs"
+        return (
+            f"{plural(len(changes), 'done trial')} in {self._folder.path} came from other {kind}. "
+            f"Changed: {listing(sorted(changed))}."
+        )
 
 
 def _has_a_result(state: TrialState) -> bool:

@@ -227,3 +227,15 @@ def test_a_moved_project_keeps_its_results_although_its_cases_hold_its_path(proj
     os.rename("a", "b")
     assert "Warning" not in project.python("b/study.py").err
     assert project.column("attempts", "b/run") == [1, 1]
+
+
+def test_a_rerun_says_whether_code_or_inputs_changed(project, capfd):
+    def call(factor, value):
+        project.write("value.dat", value)
+        run_folds(lambda trial: factor * int(Path("value.dat").read_text()), out="run", on_change="rerun")
+        return capfd.readouterr().err
+
+    call(1, "1")
+    assert "came from other inputs. Changed: file " in call(1, "22")
+    assert "came from other code. Changed: captured value factor." in call(2, "22")
+    assert "came from other code and inputs. " in call(3, "333")
