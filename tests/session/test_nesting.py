@@ -278,3 +278,20 @@ def test_inner_splits_that_part_a_patient_whom_the_given_folds_keep_together_are
     table = pd.DataFrame({"patient": [f"p{n // 4}" for n in range(48)], "fold": [n // 16 for n in range(48)]})
     with pytest.warns(FoldrunnerWarning, match="Among the inner splits.*groups='patient'"):
         planned(table, cv=None, inner_cv=2, maximize="dice")
+
+
+def test_the_refits_own_search_is_not_shown_as_an_outer_fold(project, capfd, monkeypatch):
+    monkeypatch.setattr("foldrunner.observers.terminal.progress._HEARTBEAT_SECONDS", 0)  # so that a log has the table
+
+    def train(trial):
+        assert len(trial.train)
+        return trial.params["x"] or float("nan")  # which is pruned at once
+
+    call = {"cv": 2, "inner_cv": 2, "params": {"x": [1, 0]}, "maximize": "score", "prune": "folds", "refit": True}
+    with pytest.warns(FoldrunnerWarning, match="NaN"):
+        run = run_folds(train, list(range(8)), **call, **QUICK | {"progress": True})
+    shown = capfd.readouterr().err
+    assert "fold 2" not in shown and "2 inner" not in shown
+    for text in ("(fold 1, inner fold 0", "(refit, inner fold 0", "refit inner ", "in outer fold 1", "refit's search"):
+        assert text in shown
+    assert "(refit, inner fold 1, x=1)" in project.cli("logs", "run", f"{run.final().config}-r0f2i1").err
