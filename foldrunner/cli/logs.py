@@ -12,8 +12,8 @@ from foldrunner.observers.terminal.trial_names import trial_name
 from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.log_tail import last_lines
-from foldrunner.store.records import FAILED
-from foldrunner.store.states import TrialState
+from foldrunner.store.records import FAILED, PREPARE
+from foldrunner.store.states import TrialState, read_states
 
 
 def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
@@ -23,6 +23,7 @@ def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
     matches = exact or [state for state in states if wanted in state.trial.id]
     if not matches:
         raise ArgumentError(f"There is no trial {wanted!r}. {suggest(wanted, (state.trial.id for state in states))}")
+    matches = [state for state in matches if not state.trial.is_prepare] or matches  # its id ends in r0f0 too
     if len(matches) > 1:
         raise ArgumentError(f"{wanted!r} fits several trials: {listing(state.trial.id for state in matches)}.")
     return matches[0]
@@ -41,7 +42,8 @@ def _show_job_log(folder: RunFolder, state: TrialState, name: str, tail: int | N
 def show_log(path: Path, trial: str | None, number: int | None, tail: int | None, follow: bool) -> None:
     folder = RunFolder(path)
     view = RunView(folder)
-    state = choose_trial(view.states, trial)
+    prepared = read_states(folder, view.manifest, only=[PREPARE]) if view.manifest.prepare else []
+    state = choose_trial(view.states + prepared, trial)
     name = trial_name(state.trial, view.selection)
     if state.latest is None:
         _show_job_log(folder, state, name, tail)

@@ -105,3 +105,21 @@ def test_resume_needs_only_the_folder(project):
 def test_parameter_values():
     values = parse_values('1e-3, 2,007,true,None,none,adam,"a,b",[1,2],1_0,nan,-.5', "x")
     assert repr(values) == repr([0.001, 2, "007", True, None, "none", "adam", "a,b", [1, 2], "1_0", "nan", -0.5])
+
+
+def test_logs_shows_a_failed_prepare_and_else_prefers_a_trial(project):
+    study = """
+        def prepare(data):
+            print("preparing")
+            assert marked("mended")
+
+        def train(trial):
+            print("training")
+            return 1
+    """
+    project.study(study, "prepare=prepare", expected=1)
+    assert "AssertionError" in project.cli("logs", "run").out
+    mark("mended")
+    project.cli("resume", "run")
+    assert project.cli("logs", "run").out == project.cli("logs", "run", "r0f0").out == "training\n"
+    assert project.cli("logs", "run", "prepare").out == "preparing\n"
