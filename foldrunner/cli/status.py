@@ -21,6 +21,7 @@ from foldrunner.results.caveats import caveats
 from foldrunner.results.labels import Labels
 from foldrunner.results.run import load_run
 from foldrunner.results.view import RunView
+from foldrunner.scheduler.recovery import names_a_fault
 from foldrunner.session.earlier_selection import absent_objective
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import FAILED, OUT_OF_MEMORY
@@ -74,9 +75,9 @@ def _status_view(view: RunView) -> RenderableType:
         parts += ["", summary_view(view, _MOST_ROWS)]
     notes = [plain(f"{state.trial.id}: {state.result.error}", "red") for state in shown if state.status in FAILED]
     for state in shown:
-        names_a_fault = not (state.result.diagnosis or "unknown").startswith(("steady", "unknown"))
-        if state.status in OUT_OF_MEMORY or names_a_fault:
-            notes.append(plain(f"{state.trial.id}: {state.result.diagnosis}", "yellow"))
+        diagnosis = state.result.diagnosis
+        if diagnosis and (state.status in OUT_OF_MEMORY or names_a_fault(diagnosis)):
+            notes.append(plain(f"{state.trial.id}: {diagnosis}", "yellow"))
     notes += [plain(note, "yellow") for note in (*writer.get("notices", []), *caveats(view, of_unfinished=False))]
     return Group(*parts, "", *notes) if notes else Group(*parts)
 

@@ -9,8 +9,6 @@ from typing import Any
 from foldrunner.options.run_options import Options
 from foldrunner.store.records import FAILED, OUT_OF_MEMORY, CheckpointState, Result, Sequel, TrialRef
 
-_TELLS_NOTHING = ("steady", "unknown")
-
 
 @dataclass(frozen=True)
 class Job:
@@ -66,9 +64,13 @@ def next_job(job: Job, result: Result, checkpoints: CheckpointState, options: Op
     return None
 
 
+def names_a_fault(diagnosis: str) -> bool:
+    return not diagnosis.startswith(("steady", "unknown"))
+
+
 def trial_diagnosis(job: Job, own: str) -> str:
     """A short last attempt that went well must not hide why the earlier ones did not."""
-    if job.diagnosis and own.startswith(_TELLS_NOTHING) and not job.diagnosis.startswith(_TELLS_NOTHING):
+    if job.diagnosis and names_a_fault(job.diagnosis) and not names_a_fault(own):
         note = " (Seen in an earlier attempt.)"
         return job.diagnosis.removesuffix(note) + note
     return own

@@ -6,6 +6,7 @@ import sys
 import pytest
 from support.inside import mark, wait_for, wait_for_mark
 from support.project import FOLDRUNNER
+from support.stored import StoredRun
 
 from foldrunner.cli.arguments import parse_values
 
@@ -123,3 +124,9 @@ def test_logs_shows_a_failed_prepare_and_else_prefers_a_trial(project):
     project.cli("resume", "run")
     assert project.cli("logs", "run").out == project.cli("logs", "run", "r0f0").out == "training\n"
     assert project.cli("logs", "run", "prepare").out == "preparing\n"
+
+
+def test_status_gives_no_diagnosis_where_none_was_made(project):
+    StoredRun([{}], folds=1).attempt(0, 0, "ram_oom", error="killed with its job")
+    status = project.cli("status", "run", expected=1).out
+    assert "killed with its job" in status and "None" not in status
