@@ -118,7 +118,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: BinaryIO, hidden: Collection[str]) -> None:
         super().__init__(file, protocol=5)
         self._names = {os.environ[name]: name for name in hidden if os.environ.get(name)}
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, self._names))})")
+        longest_first = sorted(self._names, key=len, reverse=True)  # one value may begin with another
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def persistent_id(self, value: Any) -> bytes | None:
         if type(value) is not str or not self._names or not self._pattern.search(value):

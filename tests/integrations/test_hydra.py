@@ -378,3 +378,11 @@ def test_the_other_starter_configs_compose():
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         launcher = compose("config", choices, return_hydra_config=True).hydra.launcher
     assert (launcher.data, launcher.cv, launcher.repeats, launcher.groups) == ("cases.csv", 5, 3, "patient")
+
+
+def test_a_value_that_begins_with_another_is_not_written_either(project, monkeypatch):
+    monkeypatch.setenv("DB", "plain-name-8Hq2")
+    monkeypatch.setenv("DB_LOGIN", "plain-name-8Hq2:word-5Kd9")
+    write_app(project, "return cfg.login", config="name: ${oc.env:DB}\nlogin: ${oc.env:DB_LOGIN}\n")
+    assert values(sweep(project, "lr=1")) == ["plain-name-8Hq2:word-5Kd9"]
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and b"word-5Kd9" in path.read_bytes()]
