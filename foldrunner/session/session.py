@@ -206,14 +206,20 @@ class Session:
             self._under_way = _UnderWay(self._source)
         return self._execute(self._store(self._find_work(old, new, code, prepare_code)))
 
+    def publish(self) -> RunView:
+        """Writes the tables and the report, with what this call has found out about its trials' inputs."""
+        view = RunView(self.folder, as_writer=True)
+        if self._has_jobs:
+            view = with_findings(view, self._call)
+        publish_results(view)
+        return view
+
     def conclude(self) -> Run:
         """The run, after warning of whatever bears on its tables."""
         run = Run(self.folder.path)
         if self._outcome.detached:
             return run
-        view = RunView(self.folder, as_writer=True)
-        view = with_findings(view, self._call) if self._has_jobs else view
-        publish_results(view)
+        view = self.publish()
         if self._outcome.fatal and (message := absent_objective(view.selection, view.requested)):
             raise RunFailed(message, run)
         if self._outcome.fatal or not any(state.status == "done" and not state.replacement for state in view.requested):

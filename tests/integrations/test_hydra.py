@@ -386,3 +386,16 @@ def test_a_value_that_begins_with_another_is_not_written_either(project, monkeyp
     write_app(project, "return cfg.login", config="name: ${oc.env:DB}\nlogin: ${oc.env:DB_LOGIN}\n")
     assert values(sweep(project, "lr=1")) == ["plain-name-8Hq2:word-5Kd9"]
     assert not [path for path in Path("run").rglob("*") if path.is_file() and b"word-5Kd9" in path.read_bytes()]
+
+
+def test_a_file_that_changes_between_two_jobs_is_told_of(project):
+    body = """
+        value = int(open("value.dat").read())
+        os.system("echo 22 > $(echo value).dat" if cfg.fold == 0 else "true")  # as if by someone else
+        return value
+    """
+    project.write("value.dat", "1")
+    write_app(project, body)
+    process = sweep(project, "fold=0,1", "hydra.launcher.n_jobs=1")
+    assert values(process) == [1, 22] and "value.dat" in process.out
+    assert project.column("mixed") == [True, True]

@@ -26,8 +26,6 @@ from foldrunner.options.spelling import spelled_by
 from foldrunner.options.units import plural
 from foldrunner.plan.build import Plan
 from foldrunner.results.caveats import caveats, unfinished
-from foldrunner.results.publishing import publish_results
-from foldrunner.results.view import RunView
 from foldrunner.session.session import Session, open_session
 from foldrunner.session.source import Grid
 from foldrunner.store.folder import RunFolder
@@ -139,8 +137,7 @@ class _Hold(Callback):
         if self.session is None:
             return
         try:
-            view = RunView(self.session.folder, as_writer=True)
-            publish_results(view)
+            view = self.session.publish()
         finally:
             self.release()
         if view.metric_names:
