@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from dataclasses import replace
 from typing import Any
 
-from foldrunner.errors import FolderError
 from foldrunner.executors.foreground import ForegroundRunner
 from foldrunner.options.run_options import Options, Policy
 from foldrunner.plan.build import Plan
@@ -15,6 +13,7 @@ from foldrunner.results.run import Run
 from foldrunner.scheduler.recovery import Job
 from foldrunner.session.session import Session
 from foldrunner.session.source import Grid
+from foldrunner.session.this_call import require_places_of
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import PREPARE, Result, Selection
 from foldrunner.store.scratch import copy_for_one_trial
@@ -40,10 +39,7 @@ def debug_first_trial(plan: Plan, task: Any, prepare: Any, options: Options) -> 
 def repeat_stored_trial(folder: RunFolder, state: TrialState, scratch: RunFolder) -> Result:
     """From its start, with the parameters of its latest attempt. `folder` is only read."""
     manifest, runner = folder.manifest(), ForegroundRunner()
-    needs = [manifest.task.cwd] if manifest.task.kind == "command" else [manifest.task.cwd, manifest.task.python]
-    for needed in needs:
-        if not os.path.exists(needed):
-            raise FolderError(f"The run used {needed}, which is not there now. Make the same call with debug=True.")
+    require_places_of(manifest.task, "Make the same call with debug=True.")
     with scratch.writing():
         own = copy_for_one_trial(folder, state.trial, scratch)
         if manifest.prepare and not state.trial.is_prepare:

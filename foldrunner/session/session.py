@@ -34,7 +34,7 @@ from foldrunner.session.rereading import store_reread
 from foldrunner.session.resume import WorkFinder
 from foldrunner.session.same_run import refuse_other_identity
 from foldrunner.session.source import Further, Grid, Source
-from foldrunner.session.this_call import ThisCall
+from foldrunner.session.this_call import ThisCall, require_places_of
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.case_table import write_case_table
 from foldrunner.store.folder import RunFolder, code_name
@@ -187,10 +187,7 @@ class Session:
         """Go on with the task and data that the folder holds."""
         self._take_turn()
         old = self.folder.manifest()
-        needs = [old.task.cwd] if old.task.kind == "command" else [old.task.cwd, old.task.python]
-        for needed in needs:
-            if not os.path.exists(needed):
-                raise FolderError(f"The run used {needed}, which is not there now. Make the same call again to resume.")
+        require_places_of(old.task, "Make the same call again to resume.")
         for file, digest in old.task.script.items():
             if sources.file_part("script", file).digest not in (digest, "missing"):
                 warn(f"{file} has been edited, but resume runs it as it was stored. For the new code, run the script.")

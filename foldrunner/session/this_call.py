@@ -24,7 +24,7 @@ from foldrunner.capture.variables import (
 )
 from foldrunner.data.cases import Cases
 from foldrunner.data.listed_files import listed_files
-from foldrunner.errors import listing, warn
+from foldrunner.errors import FolderError, listing, warn
 from foldrunner.options.checks import is_instance
 from foldrunner.plan.build import Plan
 from foldrunner.store.folder import RunFolder, content_name
@@ -150,6 +150,14 @@ class ThisCall:
 
 def root_of(task: TaskSpec) -> str:
     return project_root(next(map(os.path.dirname, task.script), task.cwd))
+
+
+def require_places_of(task: TaskSpec, remedy: str) -> None:
+    """A stored task runs in the folder, and with the interpreter, of the call that stored it."""
+    needs = [task.cwd] if task.kind == "command" else [task.cwd, task.python]
+    for needed in needs:
+        if not os.path.exists(needed):
+            raise FolderError(f"The run used {needed}, which is not there now. {remedy}")
 
 
 def _files_of_data_and_test(plan: Plan) -> tuple[_Stamps, _Stamps]:
