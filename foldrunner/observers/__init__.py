@@ -1,1 +1,1 @@
-"""What is told of a run's events, and never asked: the terminal's display."""
+"""What is told of a run's events, and never asked: the terminal's display, and trackers."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -13,6 +14,12 @@ from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import Report, Result, TrialRef
 
 _REPORTS_AT_ONCE = 500
+_LARGEST_STEP = 2**63 - 1
+
+
+def whole_step(step: float) -> int:
+    """Trackers store a step as a 64-bit integer."""
+    return max(-_LARGEST_STEP, min(math.floor(step), _LARGEST_STEP))
 
 
 class Curve(Protocol):

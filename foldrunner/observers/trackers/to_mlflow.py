@@ -18,6 +18,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunStatus, RunTag
 
+from foldrunner.observers.trackers.feed import whole_step
 from foldrunner.results.tables import complete_rows, summary_table
 from foldrunner.results.view import RunView
 from foldrunner.safe_text import printable, storable
@@ -28,7 +29,6 @@ from foldrunner.store.tracking import tracking_id, training_number
 
 _LONGEST_NAME = 240
 _LONGEST_VALUE = 6000
-_LARGEST_STEP = 2**63 - 1
 
 
 class _Names:
@@ -77,11 +77,11 @@ class _Curve:
             self._sent |= {_point(name, one.step, one.value) for one in client.get_metric_history(self._id, name)}
 
     def _new_points(self, metrics: Mapping[str, float], step: float, when: float) -> Iterator[Any]:
-        whole_step = max(-_LARGEST_STEP, min(math.floor(step), _LARGEST_STEP))
+        at = whole_step(step)
         self._names.of_all(metrics)
         for name, value in metrics.items():
-            if _point(self._names[name], whole_step, value) not in self._sent:
-                yield Metric(self._names[name], value, int(when * 1000), whole_step)
+            if _point(self._names[name], at, value) not in self._sent:
+                yield Metric(self._names[name], value, int(when * 1000), at)
 
     def add(self, reports: Sequence[Report]) -> None:
         points = [point for one in reports for point in self._new_points(one.metrics, one.step, one.time)]

@@ -6,7 +6,6 @@ Each attempt writes the trial's curve anew, from its first step, so the steps th
 from __future__ import annotations
 
 import json
-import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from foldrunner.observers.trackers.feed import whole_step
 from foldrunner.results.view import RunView
 from foldrunner.safe_text import storable
 from foldrunner.store.attempts import AttemptFolder
@@ -25,7 +25,6 @@ from foldrunner.store.records import Report, Result, TrialRef
 from foldrunner.store.tracking import tensorboard_folder
 
 _ENDING = ".foldrunner"  # so that files which a task puts here are left alone
-_LARGEST_STEP = 2**63 - 1
 
 
 class _Curve:
@@ -46,8 +45,7 @@ class _Curve:
 
     def _write_scalars(self, metrics: Mapping[str, float], step: float, when: float) -> None:
         values = [Summary.Value(tag=storable(name), simple_value=value) for name, value in metrics.items()]
-        whole_step = max(-_LARGEST_STEP, min(math.floor(step), _LARGEST_STEP))
-        self._write(Event(wall_time=when, step=whole_step, summary=Summary(value=values)))
+        self._write(Event(wall_time=when, step=whole_step(step), summary=Summary(value=values)))
 
     def add(self, reports: Sequence[Report]) -> None:
         for report in reports:
