@@ -381,11 +381,12 @@ def test_the_other_starter_configs_compose():
 
 
 def test_a_value_that_begins_with_another_is_not_written_either(project, monkeypatch):
+    word = os.urandom(8).hex()  # not written here, as the snapshot has this file
     monkeypatch.setenv("DB", "plain-name-8Hq2")
-    monkeypatch.setenv("DB_LOGIN", "plain-name-8Hq2:word-5Kd9")
+    monkeypatch.setenv("DB_LOGIN", f"plain-name-8Hq2:{word}")
     write_app(project, "return cfg.login", config="name: ${oc.env:DB}\nlogin: ${oc.env:DB_LOGIN}\n")
-    assert values(sweep(project, "lr=1")) == ["plain-name-8Hq2:word-5Kd9"]
-    assert not [path for path in Path("run").rglob("*") if path.is_file() and b"word-5Kd9" in path.read_bytes()]
+    assert values(sweep(project, "lr=1")) == [f"plain-name-8Hq2:{word}"]
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and word.encode() in path.read_bytes()]
 
 
 def test_a_file_that_changes_between_two_jobs_is_told_of(project):

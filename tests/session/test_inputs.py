@@ -237,5 +237,5 @@ def test_a_rerun_says_whether_code_or_inputs_changed(project, capfd):
 
     call(1, "1")
     assert "came from other inputs. Changed: file " in call(1, "22")
-    assert "came from other code. Changed: captured value factor." in call(2, "22")
+    assert "came from other code. Changed: captured value factor" in call(2, "22")
     assert "came from other code and inputs. " in call(3, "333")
