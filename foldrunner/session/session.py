@@ -28,13 +28,13 @@ from foldrunner.scheduler.events import Observer, Observers
 from foldrunner.scheduler.recovery import Job
 from foldrunner.session.choosing import Choosing
 from foldrunner.session.earlier_attempts import clear_the_way
-from foldrunner.session.earlier_selection import refuse_absent_objective, with_earlier_selection
+from foldrunner.session.earlier_selection import absent_objective, with_earlier_selection
 from foldrunner.session.findings import versions_that_ran, with_findings
 from foldrunner.session.rereading import store_reread
 from foldrunner.session.resume import WorkFinder
 from foldrunner.session.same_run import refuse_other_identity
 from foldrunner.session.source import Further, Grid, Source
-from foldrunner.session.this_call import ThisCall
+from foldrunner.session.this_call import ThisCall, require_places_of
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.case_table import write_case_table
 from foldrunner.store.folder import RunFolder, code_name
@@ -187,10 +187,7 @@ class Session:
         """Go on with the task and data that the folder holds."""
         self._take_turn()
         old = self.folder.manifest()
-        needs = [old.task.cwd] if old.task.kind == "command" else [old.task.cwd, old.task.python]
-        for needed in needs:
-            if not os.path.exists(needed):
-                raise FolderError(f"The run used {needed}, which is not there now. Make the same call again to resume.")
+        require_places_of(old.task, "Make the same call again to resume.")
         for file, digest in old.task.script.items():
             if sources.file_part("script", file).digest not in (digest, "missing"):
                 warn(f"{file} has been edited, but resume runs it as it was stored. For the new code, run the script.")
@@ -206,14 +203,22 @@ class Session:
             self._under_way = _UnderWay(self._source)
         return self._execute(self._store(self._find_work(old, new, code, prepare_code)))
 
+    def publish(self) -> RunView:
+        """Writes the tables and the report, with what this call has found out about its trials' inputs."""
+        view = RunView(self.folder, as_writer=True)
+        if self._has_jobs:
+            view = with_findings(view, self._call)
+        publish_results(view)
+        return view
+
     def conclude(self) -> Run:
         """The run, after warning of whatever bears on its tables."""
         run = Run(self.folder.path)
         if self._outcome.detached:
             return run
-        view = RunView(self.folder, as_writer=True)
-        view = with_findings(view, self._call) if self._has_jobs else view
-        publish_results(view)
+        view = self.publish()
+        if self._outcome.fatal and (message := absent_objective(view.selection, view.requested)):
+            raise RunFailed(message, run)
         if self._outcome.fatal or not any(state.status == "done" and not state.replacement for state in view.requested):
             headline = self._outcome.stopped if self._outcome.fatal else f"No trial is done in {self.folder.path}"
             lines = [f"{headline}. {caveats.unfinished(view.requested)}", note_on_absent_images(self._datalist)]
@@ -240,7 +245,9 @@ class Session:
             work = finder.to_extend_a_call(self._has_jobs, only)
         else:
             work = finder.to_begin_a_call()
-            refuse_absent_objective(work)
+            # Without results to tell by, the scheduler stops the run after its first trial.
+            if message := absent_objective(work.manifest.selection, work.kept):
+                raise ArgumentError(message)
         if live and old:
             work = self._leave_to(live, work, old)
         return self._source.sift(_without(self._under_way.trials, work))

@@ -6,6 +6,7 @@ import sys
 import pytest
 from support.inside import mark, wait_for, wait_for_mark
 from support.project import FOLDRUNNER
+from support.stored import StoredRun
 
 from foldrunner.cli.arguments import parse_values
 
@@ -105,3 +106,27 @@ def test_resume_needs_only_the_folder(project):
 def test_parameter_values():
     values = parse_values('1e-3, 2,007,true,None,none,adam,"a,b",[1,2],1_0,nan,-.5', "x")
     assert repr(values) == repr([0.001, 2, "007", True, None, "none", "adam", "a,b", [1, 2], "1_0", "nan", -0.5])
+
+
+def test_logs_shows_a_failed_prepare_and_else_prefers_a_trial(project):
+    study = """
+        def prepare(data):
+            print("preparing")
+            assert marked("mended")
+
+        def train(trial):
+            print("training")
+            return 1
+    """
+    project.study(study, "prepare=prepare", expected=1)
+    assert "AssertionError" in project.cli("logs", "run").out
+    mark("mended")
+    project.cli("resume", "run")
+    assert project.cli("logs", "run").out == project.cli("logs", "run", "r0f0").out == "training\n"
+    assert project.cli("logs", "run", "prepare").out == "preparing\n"
+
+
+def test_status_gives_no_diagnosis_where_none_was_made(project):
+    StoredRun([{}], folds=1).attempt(0, 0, "ram_oom", error="killed with its job")
+    status = project.cli("status", "run", expected=1).out
+    assert "killed with its job" in status and "None" not in status

@@ -391,3 +391,25 @@ def test_a_job_that_never_reports_has_its_leak_named(project):
     write_app(project, body)
     sweep(project, "hydra.launcher.memory=500MiB", expected=1)
     assert re.match(r"leak: host memory .*`frames` in main\(\) in \S*app.py", project.column("diagnosis")[0])
+
+
+def test_a_value_that_begins_with_another_is_not_written_either(project, monkeypatch):
+    word = os.urandom(8).hex()  # not written here, as the snapshot has this file
+    monkeypatch.setenv("DB", "plain-name-8Hq2")
+    monkeypatch.setenv("DB_LOGIN", f"plain-name-8Hq2:{word}")
+    write_app(project, "return cfg.login", config="name: ${oc.env:DB}\nlogin: ${oc.env:DB_LOGIN}\n")
+    assert values(sweep(project, "lr=1")) == [f"plain-name-8Hq2:{word}"]
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and word.encode() in path.read_bytes()]
+
+
+def test_a_file_that_changes_between_two_jobs_is_told_of(project):
+    body = """
+        value = int(open("value.dat").read())
+        os.system("echo 22 > $(echo value).dat" if cfg.fold == 0 else "true")  # as if by someone else
+        return value
+    """
+    project.write("value.dat", "1")
+    write_app(project, body)
+    process = sweep(project, "fold=0,1", "hydra.launcher.n_jobs=1")
+    assert values(process) == [1, 22] and "value.dat" in process.out
+    assert project.column("mixed") == [True, True]
