@@ -9,7 +9,6 @@ import typer
 
 from foldrunner.cli.logs import choose_trial
 from foldrunner.errors import ArgumentError
-from foldrunner.observers.terminal.trial_names import trial_name
 from foldrunner.options.units import format_metrics
 from foldrunner.safe_text import printable
 from foldrunner.session.debugging import new_scratch_folder, repeat_stored_trial
@@ -22,8 +21,7 @@ def debug_trial(path: Path, wanted: str | None) -> None:
     folder = RunFolder(path)
     state = _choose(folder, wanted)
     scratch = new_scratch_folder()
-    name = trial_name(state.trial, folder.manifest().selection)
-    print(printable(f"Repeating {name} in {scratch.path}"), file=sys.stderr)
+    print(printable(f"Repeating {state.trial.describe()} in {scratch.path}"), file=sys.stderr)
     result = repeat_stored_trial(folder, state, scratch)
     if result.status != "done":
         print(printable(f"It ended as {result.status}: {result.error}"), file=sys.stderr)

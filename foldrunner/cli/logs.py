@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
-from foldrunner.observers.terminal.trial_names import trial_name
 from foldrunner.results.view import RunView
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.log_tail import last_lines
@@ -29,13 +28,13 @@ def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
     return matches[0]
 
 
-def _show_job_log(folder: RunFolder, state: TrialState, name: str, tail: int | None) -> None:
+def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> None:
     """Of a trial without an attempt. Its SLURM job may have failed before it, as in a set-up line."""
     tasks = folder.queue.look([state.trial.id])
     log = tasks[-1].log() if tasks else None
     if log is None:
         raise ArgumentError(f"{state.trial.id} has not started, so it has no log.")
-    print(f"{name} has not started. The log of its SLURM job: {log}", file=sys.stderr)
+    print(f"{state.trial.describe()} has not started. The log of its SLURM job: {log}", file=sys.stderr)
     print("\n".join(last_lines(log, tail, width=None)) if tail else log.read_text(errors="replace").rstrip())
 
 
@@ -44,16 +43,15 @@ def show_log(path: Path, trial: str | None, number: int | None, tail: int | None
     view = RunView(folder)
     prepared = read_states(folder, view.manifest, only=[PREPARE]) if view.manifest.prepare else []
     state = choose_trial(view.states + prepared, trial)
-    name = trial_name(state.trial, view.selection)
     if state.latest is None:
-        _show_job_log(folder, state, name, tail)
+        _show_job_log(folder, state, tail)
         return
     attempt = state.latest if number is None else state.folder.attempt(number)
     if not attempt.exists:
         raise ArgumentError(f"{state.trial.id} has no attempt {number}; its latest is {state.attempts}.")
     if not attempt.log.is_file():
         raise FolderError(f"The log {attempt.log} has been removed.")
-    print(f"{name}: {attempt.log}", file=sys.stderr)
+    print(f"{state.trial.describe()}: {attempt.log}", file=sys.stderr)
     with open(attempt.log, "rb") as log:
         if tail:
             log.seek(0, 2)

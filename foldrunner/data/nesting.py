@@ -45,7 +45,7 @@ def inner_splits(
     except DataError as error:
         raise DataError(f"In the training cases of {_name(outer)}: {error}") from None
     return [
-        Split(outer.repeat, outer.fold, train[inner_train], train[inner_val], "inner", number)
+        Split(outer.repeat, outer.fold, train[inner_train], train[inner_val], "inner", number, outer.stage == "refit")
         for number, (inner_train, inner_val) in enumerate(sides)
     ]
 

@@ -41,6 +41,7 @@ class Split:
     val: Indices | None = None
     stage: Stage = "cv"
     inner_fold: int | None = None
+    is_of_refit: bool = False
     test_digest: str = ""  # of a refit's test cases, which its indices do not tell apart
     test_case_digests: tuple[str, ...] = ()  # of each, to tell which refits were scored on the same ones
 
@@ -53,9 +54,8 @@ class Split:
             return SplitInfo(self.repeat, self.fold, seed)
         content = self.train.astype("<i8").tobytes() + b"/" + self.val.astype("<i8").tobytes()
         digest = hashlib.sha256(content + self.test_digest.encode()).hexdigest()[:16]
-        return SplitInfo(
-            self.repeat, self.fold, seed, len(self.train), len(self.val), digest, self.stage, self.inner_fold
-        )
+        sizes = len(self.train), len(self.val)
+        return SplitInfo(self.repeat, self.fold, seed, *sizes, digest, self.stage, self.inner_fold, self.is_of_refit)
 
 
 def splits_without_data(cv: Any, repeats: int, configs: int) -> list[Split]:

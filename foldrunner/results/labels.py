@@ -32,5 +32,7 @@ class Labels:
     def split(self, split: SplitInfo) -> str:
         if split.stage == "refit":
             return "refit"
+        if split.is_of_refit:
+            return f"refit inner {split.inner_fold}"
         name = f"{split.repeat}/{split.fold}" if self._repeated else str(split.fold)
         return name if split.inner_fold is None else f"{name} inner {split.inner_fold}"

@@ -95,6 +95,8 @@ class SplitInfo:
     digest: str | None = None
     stage: Stage = "cv"
     inner_fold: int | None = None
+    # An inner split of the refit, whose `fold` is the number after the last outer one.
+    is_of_refit: bool = field(default=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -119,8 +121,10 @@ class SplitInfo:
     def describe(self) -> str:
         if self.stage == "refit":
             return "refit"
-        repeat = f"repeat {self.repeat}, " if self.repeat else ""
         inner = "" if self.inner_fold is None else f", inner fold {self.inner_fold}"
+        if self.is_of_refit:
+            return f"refit{inner}"
+        repeat = f"repeat {self.repeat}, " if self.repeat else ""
         return f"{repeat}fold {self.fold}{inner}"
 
 

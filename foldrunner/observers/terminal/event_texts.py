@@ -40,9 +40,9 @@ def tally_text(counts: Counter[str], total: int) -> str:
     return f"{counts['done']:,} of {total:,} done{''.join(others)}"
 
 
-def done_text(name: str, result: Result) -> str:
+def done_text(trial: TrialRef, result: Result) -> str:
     took = format_duration(result.seconds or 0)
-    return f"done {name} in {took} {format_metrics(result.metrics, 4)}".rstrip()
+    return f"done {trial.describe()} in {took} {format_metrics(result.metrics, 4)}".rstrip()
 
 
 class Failures:
@@ -52,9 +52,9 @@ class Failures:
         self._stream = stream
         self._last_tail: list[str] = []
 
-    def tell(self, name: str, result: Result, attempt: AttemptFolder | None) -> None:
+    def tell(self, trial: TrialRef, result: Result, attempt: AttemptFolder | None) -> None:
         number = f", attempt {attempt.number}" if attempt else ""
-        self._stream.say(f"{result.status} {name}{number}: {result.error}", "red")
+        self._stream.say(f"{result.status} {trial.describe()}{number}: {result.error}", "red")
         if result.diagnosis and (result.status in OUT_OF_MEMORY or result.diagnosis.startswith("leak")):
             self._stream.say(f"  {result.diagnosis}", "yellow")
         if attempt is None:

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import RenderableType
@@ -15,14 +16,13 @@ from rich.console import RenderableType
 from foldrunner.observers.terminal import event_texts, plain, status_text
 from foldrunner.observers.terminal.narrow_tables import Table
 from foldrunner.observers.terminal.stream import Stream
-from foldrunner.observers.terminal.trial_names import search_name, split_name, trial_name
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import format_duration, format_memory, format_metrics, format_size, plural
 from foldrunner.results.labels import Labels
 from foldrunner.scheduler.events import Observer, Running
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.records import FAILED, Manifest, Result, TrialRef
+from foldrunner.store.records import FAILED, Manifest, Result, SplitInfo, TrialRef
 from foldrunner.store.states import TrialState
 
 _REDRAW_SECONDS = 0.5
@@ -110,7 +110,7 @@ class Progress(Observer):
         self._waits_told.clear()
         if self._shown and not self._has_table():
             again = f", attempt {attempt.number}" if attempt.number > 1 else ""
-            self._stream.say(f"started {trial_name(trial, self._manifest.selection)}{again}")
+            self._stream.say(f"started {trial.describe()}{again}")
 
     def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
         self._startup += result.startup_seconds or 0
@@ -118,21 +118,18 @@ class Progress(Observer):
         if not again and not trial.is_prepare:
             self._counts[result.status] += 1
             self._note_duration(trial.config.id, result)
-        selection = self._manifest.selection
-        name = trial_name(trial, selection)
         if attempt and again and result.sequel:
             if self._shown or result.sequel == "on_oom":
-                self._stream.say(f"{name} {_sequel_text(attempt, result, again)}", "yellow")
+                self._stream.say(f"{trial.describe()} {_sequel_text(attempt, result, again)}", "yellow")
         elif result.status in FAILED:
-            self._failures.tell(name, result, attempt)
+            self._failures.tell(trial, result, attempt)
             if again:
                 self._stream.say("  It will be tried again.")
         elif result.status == "done":
-            self.remark(event_texts.done_text(name, result))
+            self.remark(event_texts.done_text(trial, result))
         elif result.status == "pruned" and (trial.split.race, trial.config.id) not in self._pruned:
             self._pruned.add((trial.split.race, trial.config.id))
-            where = f" in {search_name(trial.split, selection)}" if trial.split.stage == "inner" else ""
-            self.remark(f"pruned {self._labels.name(trial.config)}{where}")
+            self.remark(f"pruned {self._labels.name(trial.config)}{_in_which_search(trial.split)}")
 
     def tick(self, running: Sequence[Running], queued: int, waiting_for: str | None) -> None:
         now = time.monotonic()
@@ -194,7 +191,7 @@ class Progress(Observer):
         return Table(headers, rows, headings=["config"], flexible=["latest"])
 
     def _names(self, trial: TrialRef) -> tuple[str, str]:
-        return self._labels.name(trial.config), split_name(trial.split, self._manifest.selection, self._labels)
+        return self._labels.name(trial.config), self._labels.split(trial.split)
 
     def _note_duration(self, config: str, result: Result) -> None:
         if result.status == "done" and result.seconds is not None:
@@ -207,6 +204,14 @@ class Progress(Observer):
 
     def _tally(self) -> str:
         return event_texts.tally_text(self._counts, len(self._trials))
+
+
+def _in_which_search(split: SplitInfo) -> str:
+    if split.is_of_refit:
+        return " in the refit's search"
+    if split.stage == "inner":
+        return f" in outer {replace(split, inner_fold=None).describe()}"
+    return ""
 
 
 def _sequel_text(attempt: AttemptFolder, result: Result, again: Job) -> str:
