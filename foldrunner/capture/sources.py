@@ -23,9 +23,9 @@ from foldrunner.capture import syntax
 from foldrunner.store.records import Code, CodePart
 from foldrunner.system.processes import own_start_time
 from foldrunner.system.project import is_project_file
-from foldrunner.worker.payload import is_guard
 
 _MODULE = "module "
+_MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
 COMMENTED = (".sh", ".bash", ".yaml", ".yml", ".toml", ".r", ".R", ".jl")  # a new line that starts with # is no change
 
 
@@ -45,16 +45,21 @@ def parse(path: str, content: bytes | None = None) -> ast.Module:
 
 
 def _statements(label: str, tree: ast.Module) -> list[ast.stmt]:
-    """An imported module's `__main__` block never runs."""
     if not label.startswith(_MODULE):
         return tree.body
     statements = []
     for node in tree.body:
-        if isinstance(node, ast.If) and is_guard(node):
+        if isinstance(node, ast.If) and _is_false_on_import(node.test):
             statements += node.orelse
         else:
             statements.append(node)
     return statements
+
+
+def _is_false_on_import(test: ast.expr) -> bool:
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        return any(map(_is_false_on_import, test.values))
+    return ast.unparse(test) in _MAIN_TESTS
 
 
 def file_part(label: str, path: str) -> CodePart:

@@ -239,3 +239,14 @@ def test_a_rerun_says_whether_code_or_inputs_changed(project, capfd):
     assert "came from other inputs. Changed: file " in call(1, "22")
     assert "came from other code. Changed: captured value factor" in call(2, "22")
     assert "came from other code and inputs. " in call(3, "333")
+
+
+@pytest.mark.parametrize(
+    ("condition", "counts"),
+    [('__name__ == "__main__"', False), ('__name__ != "__main__"', True), ('__name__.startswith("sca")', True)],
+)
+def test_a_block_of_an_imported_module_counts_unless_it_is_for_a_script_alone(project, condition, counts):
+    project.write("scales.py", f"SCALE = 1\nif {condition}:\n    SCALE = 20\n")
+    project.study("def train(trial):\n    import scales\n    return scales.SCALE")
+    project.edit("scales.py", "20", "300")
+    assert ("scales" in project.python("study.py", expected=int(counts)).err) == counts
