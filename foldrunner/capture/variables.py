@@ -10,6 +10,7 @@ from dataclasses import fields
 
 from foldrunner.capture.digest import is_secret_name
 from foldrunner.capture.syntax import short_hash
+from foldrunner.options.declaring import declared_in
 from foldrunner.options.run_options import Options, Policy
 from foldrunner.system.processes import variables_at_start
 from foldrunner.system.project import is_project_file
@@ -18,6 +19,7 @@ VARIABLE = "variable "
 ARGUMENTS = "the script's arguments"
 # What may change between calls. A script often takes these as arguments, and keeps them with its other settings.
 RUN_OPTIONS = {option.name for group in (Options, Policy) for option in fields(group)} | {"out", "executor"}
+_SWITCHES = {name for name, declared in declared_in(Options, Policy).items() if declared.typed is bool}
 
 # A scheduler, a terminal or a shell sets these, or they say where things are on one machine.
 _OF_THE_PLACE = re.compile(
@@ -70,9 +72,9 @@ def arguments_digest(argv: Sequence[str], root: str) -> str:
     for word in argv[1:]:
         if word.startswith("--"):
             name, equals, _ = word[2:].partition("=")
-            is_skipping = name.replace("-", "_") in RUN_OPTIONS
-            if is_skipping:
-                is_skipping = not equals
+            name, is_skipping = name.replace("-", "_"), False
+            if name in RUN_OPTIONS:
+                is_skipping = not equals and name not in _SWITCHES
                 continue
         elif is_skipping:
             is_skipping = False

@@ -10,6 +10,7 @@ import pytest
 from support.inside import mark, marked
 
 from foldrunner import Command, FoldrunnerWarning, RunFailed, run_folds
+from foldrunner.capture.variables import arguments_digest
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.usage import InputStore
 
@@ -250,3 +251,11 @@ def test_a_block_of_an_imported_module_counts_unless_it_is_for_a_script_alone(pr
     project.study("def train(trial):\n    import scales\n    return scales.SCALE")
     project.edit("scales.py", "20", "300")
     assert ("scales" in project.python("study.py", expected=int(counts)).err) == counts
+
+
+def test_the_word_after_an_option_of_the_run_counts_only_if_that_takes_no_value():
+    def digest(*words):
+        return arguments_digest(["study.py", *words], "/project")
+
+    assert digest("--n-jobs", "1", "small") == digest("--n-jobs=2", "small") == digest("--fail-fast", "small")
+    assert digest("--fail-fast", "small") != digest("--fail-fast", "large")
