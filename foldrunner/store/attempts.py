@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import os
+import zlib
 import re
 import signal
 import weakref
@@ -236,7 +237,7 @@ class AttemptFolder:
 
     def leave_notice(self, text: str) -> None:
         """From any process of the attempt, for the parent to show."""
-        files.publish_json(self.path / f"notice-{os.getpid()}.json", {"text": text}, durable=False)
+        files.publish_json(self.path / f"notice-{zlib.crc32(text.encode(errors='replace')):x}.json", {"text": text}, durable=False)
 
     def notices(self) -> list[str]:
         return [text for one in self._per_process("notice-") if (text := one.get("text"))]

@@ -140,8 +140,8 @@ def run_attempt(
 def _mention_late_imports(trial: Trial, known: Sequence[str]) -> None:
     """They are not added to the server's, as the task may set a variable for one before it imports it."""
     libraries = large_libraries_besides(known)
-    with contextlib.suppress(OSError):
-        if libraries and not trial._folder.notices():  # it would replace one that matters more
+    if libraries:
+        with contextlib.suppress(OSError):
             trial._folder.leave_notice(
                 f"Trials import {', '.join(libraries)} anew each time, which the fork server could do once. "
                 "Put the import statements in the task's first lines, or at the top of its file."

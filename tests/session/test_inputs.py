@@ -11,6 +11,7 @@ from support.inside import mark, marked
 
 from foldrunner import Command, FoldrunnerWarning, RunFailed, run_folds
 from foldrunner.capture.variables import arguments_digest
+from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.usage import InputStore
 
@@ -259,3 +260,10 @@ def test_the_word_after_an_option_of_the_run_counts_only_if_that_takes_no_value(
 
     assert digest("--n-jobs", "1", "small") == digest("--n-jobs=2", "small") == digest("--fail-fast", "small")
     assert digest("--fail-fast", "small") != digest("--fail-fast", "large")
+
+
+def test_a_process_can_leave_several_notices():
+    attempt = AttemptFolder(Path())
+    for text in ("one", "another", "one"):
+        attempt.leave_notice(text)
+    assert sorted(attempt.notices()) == ["another", "one"]
