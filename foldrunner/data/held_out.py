@@ -36,7 +36,7 @@ def listed_as_test(cases: Cases) -> Cases | None:
     """Those in a JSON file's list of test cases."""
     if cases.datalist is None:
         return None
-    rows = cases.datalist.test_rows[: len(cases.datalist.test_rows) - cases.datalist.unused_validation_rows]
+    rows = cases.datalist.listed_test_rows
     if not rows:
         return None
     listed = replace(cases.datalist, rows=rows, place="test case {}".format, splits=[], test_rows=[])

@@ -82,8 +82,8 @@ def _as_auto3dseg(cases: Cases, division: Division) -> str:
         raise DataError(
             "Auto3DSeg gives each case one fold, which cannot express repeats or these splits. Export csv or nnunet."
         )
-    if cases.datalist and cases.datalist.test_rows:
-        document["testing"] = cases.datalist.test_rows
+    if cases.datalist and cases.datalist.listed_test_rows:
+        document["testing"] = cases.datalist.listed_test_rows
     return json.dumps(document, indent=2) + "\n"
 
 

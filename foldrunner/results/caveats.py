@@ -124,5 +124,5 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     mixed = [f"{view.labels.name(config)} ({config.id})" for config in view.configs if config.id in view.mixed]
     if mixed:
         yield printable(
-            f"These configs are mixed, from differing code or parameters: {listing(mixed, separator='; ')}."
+            f"These configs are mixed, from differing code, inputs or parameters: {listing(mixed, separator='; ')}."
         )

@@ -94,6 +94,14 @@ def test_auto3dseg_export_keeps_validation_and_test_lists():
     assert json.loads(Path("out.json").read_text()) == document
 
 
+def test_auto3dseg_export_does_not_turn_an_unused_validation_list_into_test_cases():
+    document = {side: [{"image": f"{side}.nii"}] for side in ("validation", "testing")}
+    document["training"] = [{"image": f"{fold}.nii", "fold": fold} for fold in range(2)]
+    Path("list.json").write_text(json.dumps(document))
+    splits("list.json", "--export", "out.json")
+    assert json.loads(Path("out.json").read_text())["testing"] == document["testing"]
+
+
 def test_nnunet_export_names_cases_and_reads_back():
     splits(*DRAWN, "--repeats", "2", "--export", "splits_final.json")
     expected = sides(cv=3, groups="patient", repeats=2)

@@ -43,5 +43,9 @@ class DataList:
     splits_file: Path | None = None  # the splits that nnU-Net has for these cases
 
     @property
+    def listed_test_rows(self) -> list[Row]:
+        return self.test_rows[: len(self.test_rows) - self.unused_validation_rows]
+
+    @property
     def root(self) -> Path:
         return (self.data_root or self.path.parent).absolute()
