@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -46,6 +47,12 @@ class Outcome:
     stopped: str | None = None  # why not every trial ran
     fatal: bool = False  # fail_fast fired, prepare failed, or the objective is missing
     detached: bool = False  # the call did not wait, so that unfinished trials are no failure
+
+    def tell_of_a_stop(self, observer: Observer, folder: RunFolder) -> None:
+        if self.fatal:  # the call's error follows, and says what to do
+            observer.notice(f"Stopped: {self.stopped}.")
+        elif self.stopped:
+            observer.notice(f"Stopped: {self.stopped}. To go on: foldrunner resume {shlex.quote(str(folder.path))}")
 
 
 MoreWork = Callable[[], Work | None]

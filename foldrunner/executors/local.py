@@ -54,8 +54,8 @@ class LocalRunner:
         with signals_deferred(lambda: scheduler.stop("the run was interrupted")):
             try:
                 scheduler.run(take_more)
-                if scheduler.stopped:
-                    observer.notice(f"Stopped: {scheduler.stopped}. To go on: foldrunner resume {folder.path}")
+                outcome = Outcome(scheduler.stopped, scheduler.fatal)
+                outcome.tell_of_a_stop(observer, folder)
+                return outcome
             finally:
                 observer.finished(waited=True)
-        return Outcome(scheduler.stopped, scheduler.fatal)

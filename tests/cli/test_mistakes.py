@@ -203,7 +203,8 @@ def test_remedies_in_hydra_name_its_keys(project):
 
 def test_a_misspelt_objective_is_named_once_in_the_error_with_a_remedy_that_helps(project):
     call = ["run", "tasks:train", "--cv", "3", "--out", "run", "--maximize"]
-    error = project.cli(*call, "dcie", expected=1).err.partition("Error: ")[2]
+    progress, _, error = project.cli(*call, "dcie", expected=1).err.partition("Error: ")
+    assert "resume" not in progress
     for said in (error, project.cli("status", "run").out):
         assert said.count("'dcie'") == 1 and "Correct --maximize" in said and "resume" not in said
     project.cli(*call, "dice")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.executors.slurm.stored import to_stored
 from foldrunner.executors.slurm.submissions import Ending, Submission, SubmissionFolder
 from foldrunner.executors.slurm.tasks import Task, tasks_of
-from foldrunner.executors.slurm.waiting import Follower, command
+from foldrunner.executors.slurm.waiting import Follower
 from foldrunner.options.run_options import Options
 from foldrunner.options.spelling import spell
 from foldrunner.options.units import plural
@@ -69,7 +70,7 @@ class SlurmRunner:
                 has_waited = True
                 return outcome
             if self.settings.dry_run:
-                observer.remark(f"Dry run: nothing was submitted. To submit: {command('resume', folder)}")
+                observer.remark(f"Dry run: nothing was submitted. To submit: {_command('resume', folder)}")
             elif folder.queue.live():
                 observer.remark(_how_to_follow(folder))
             return Outcome(detached=self.settings.dry_run or bool(work.jobs or folder.queue.live()))
@@ -139,8 +140,12 @@ def _in_pieces(items: list[_Item], size: int) -> list[list[_Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+def _command(name: str, folder: RunFolder) -> str:
+    return shlex.join(["foldrunner", name, str(folder.path)])
+
+
 def _how_to_follow(folder: RunFolder) -> str:
-    look, wait, cancel = (command(name, folder) for name in ("status", "resume", "cancel"))
+    look, wait, cancel = (_command(name, folder) for name in ("status", "resume", "cancel"))
     return f"The jobs go on without this process.\n  To look:   {look}\n  To wait:   {wait}\n  To cancel: {cancel}"
 
 
@@ -198,5 +203,5 @@ class _Arrays:
             )
         return SlurmError(
             f"SLURM rejected the job.\n{error}\n{advice}{accepted}Nothing is lost: correct the call and make it again, "
-            f"or pass the change to: {command('resume', self._folder)}"
+            f"or pass the change to: {_command('resume', self._folder)}"
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 import time
 from collections.abc import Callable, Sequence
 
@@ -20,10 +19,6 @@ from foldrunner.store.records import TrialRef
 from foldrunner.store.states import TrialState, read_states
 
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.2, 2.0
-
-
-def command(name: str, folder: RunFolder) -> str:
-    return shlex.join(["foldrunner", name, str(folder.path)])
 
 
 class Follower:
@@ -69,10 +64,9 @@ class Follower:
                 pause = _FIRST_POLL_SECONDS
             time.sleep(pause)
         first = self._first_stop()
-        if first is None:
-            return Outcome()
-        self._observer.notice(f"Stopped: {first.reason}. To go on: {command('resume', self._folder)}")
-        return Outcome(first.reason, first.fatal)
+        outcome = Outcome(first.reason, first.fatal) if first else Outcome()
+        outcome.tell_of_a_stop(self._observer, self._folder)
+        return outcome
 
     def _first_stop(self) -> Stop | None:
         stops = [submission.stop() for submission in self._submissions]
