@@ -6,10 +6,10 @@ import contextlib
 import functools
 import json
 import os
-import zlib
 import re
 import signal
 import weakref
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 from itertools import islice, zip_longest
@@ -237,7 +237,8 @@ class AttemptFolder:
 
     def leave_notice(self, text: str) -> None:
         """From any process of the attempt, for the parent to show."""
-        files.publish_json(self.path / f"notice-{zlib.crc32(text.encode(errors='replace')):x}.json", {"text": text}, durable=False)
+        key = zlib.crc32(text.encode(errors="replace"))
+        files.publish_json(self.path / f"notice-{key:x}.json", {"text": text}, durable=False)
 
     def notices(self) -> list[str]:
         return [text for one in self._per_process("notice-") if (text := one.get("text"))]

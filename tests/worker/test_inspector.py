@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import traceback
+import types
 import weakref
 from collections import deque
 
@@ -27,7 +28,9 @@ HISTORY = []
 @pytest.fixture(autouse=True)
 def _no_real_figures(monkeypatch):
     monkeypatch.setattr("foldrunner.worker.leaks.garbage.own_bytes", lambda: None)
-    gc.collect()  # what earlier tests have left
+    gc.freeze()  # so that looks meet neither earlier tests' garbage nor the many libraries of the whole suite
+    yield
+    gc.unfreeze()
 
 
 def block():
@@ -246,9 +249,11 @@ def test_a_global_of_a_library(monkeypatch):
 def test_tensors_beyond_every_walk_are_traced_back_to_a_name(monkeypatch):
     import torch
 
-    monkeypatch.setattr(json, "remember", (lambda store: lambda: store)({}), raising=False)  # not searched forwards
-    _, findings = watch(lambda step: json.remember().update({step: torch.empty(MIB)}), 60)
-    assert "`json.remember`, a global of that library" in findings[0].text
+    library = types.ModuleType("library")
+    library.remember = (lambda store: lambda: store)({})  # not searched forwards
+    monkeypatch.setitem(sys.modules, "library", library)
+    _, findings = watch(lambda step: sys.modules["library"].remember().update({step: torch.empty(MIB)}), 60)
+    assert "`library.remember`, a global of that library" in findings[0].text
 
 
 @pytest.mark.torch
