@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -63,3 +64,7 @@ def real_card():
             pytest.skip(driver.why_no_cards)
     if subprocess.run([sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]).returncode:
         pytest.skip("this build of torch cannot use the card")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full garbage collection goes through all that torch and MONAI have made

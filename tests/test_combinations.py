@@ -202,6 +202,7 @@ def test_a_combination_works_on_slurm(project, cluster, seed):
     play(project, draw(seed, on_slurm=True))
 
 
+@pytest.mark.slow
 def test_what_cannot_work_is_refused_before_any_training(project, monkeypatch):
     monkeypatch.setenv("PATH", "")  # no sbatch, should a refusal be missing
     drawn = [draw(seed, on_slurm=seed % 2) for seed in range(200)]

@@ -10,6 +10,7 @@ from support.inside import mark, wait_for_mark
 from foldrunner import FoldrunnerError, RunFailed, run_folds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_an_ordinary_torch_script(project, method):
     project.write("code/helpers.py", "OFFSET = 100")
@@ -254,6 +255,7 @@ def test_a_traceback_shows_the_users_line_and_none_of_ours(project):
     assert "worker" not in error
 
 
+@pytest.mark.slow
 def test_generators_start_seeded_even_when_imported_late():
     def train(trial):
         import random

@@ -78,6 +78,7 @@ def test_exported_list_gives_the_same_cases_and_splits(name):
     }
 
 
+@pytest.mark.slow
 def test_monai_reads_the_auto3dseg_export():
     from monai.auto3dseg.utils import datafold_read
 

@@ -100,6 +100,7 @@ def test_on_a_terminal_it_reads_input_and_gets_one_ctrl_c(project):
     assert (status, bool(re.search("(unknown|steady):", shown))) == (41, True)
 
 
+@pytest.mark.slow
 def test_a_command_of_a_run_is_looked_into_too(project):
     project.write("train.py", LEAK)
     project.cli("run", "--memory", "500MiB", "--out", "run", "--", sys.executable, "train.py", expected=1)
@@ -107,6 +108,7 @@ def test_a_command_of_a_run_is_looked_into_too(project):
     assert not list(project.path.glob("run/trials/*/*/readings-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_task_that_never_reports_is_measured_in_its_optimizers_steps(project):
     body = """
@@ -166,6 +168,7 @@ def test_results_draws_and_compiled_graphs_are_those_of_the_script_alone(project
     assert re.match("leak: .*`kept`", last_line(watched))
 
 
+@pytest.mark.slow
 def test_the_stand_in_card_is_read_and_its_budget_enforced(project, gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{gpus.add()},{gpus.add()}")
     project.write(

@@ -164,6 +164,7 @@ def test_a_near_miss_is_a_spike():
     assert diagnose(timeline, "done").verdict == "spike"
 
 
+@pytest.mark.slow
 def test_an_unmodified_command_gets_a_verdict_from_outside(project, gpus):
     gpus.add()
     project.write(

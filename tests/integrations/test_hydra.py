@@ -143,6 +143,7 @@ def test_a_sweep_over_folds_is_summarised_and_resumed(project):
     assert values(sweep(project, "lr=2")) == [207]
 
 
+@pytest.mark.slow
 def test_hydras_features_work_in_a_job(project):
     top = """
         from dataclasses import dataclass
@@ -205,6 +206,7 @@ def test_an_app_without_a_guard_needs_none(project):
     assert project.column("metrics.score") == [8]
 
 
+@pytest.mark.slow
 def test_edits_reach_neither_queued_jobs_nor_later_batches(project):
     write_app(project, 'mark("started")\nwait_for_mark("edited")' + COUNTED)
     running = project.start(sys.executable, *LAUNCH[:-1], "lr=1,2,3", "hydra.sweeper.max_batch_size=2")
@@ -220,6 +222,7 @@ def test_edits_reach_neither_queued_jobs_nor_later_batches(project):
     assert ran() == ["3/0"]
 
 
+@pytest.mark.slow
 def test_failures_show_at_once_and_fail_the_sweep(project):
     body = """
         if cfg.lr == 1:
@@ -243,6 +246,7 @@ def test_failures_show_at_once_and_fail_the_sweep(project):
     assert "4 of 5 trials are not done" in running.out
 
 
+@pytest.mark.slow
 def test_fail_fast_and_ctrl_c_stop_the_sweep(project):
     write_app(project, 'assert cfg.lr != 1, "diverged"\nmark("started")\nhang()')
     assert "fail_fast stopped the run" in sweep(project, "lr=2,1", "hydra.launcher.fail_fast=true", expected=1).err
@@ -276,6 +280,7 @@ def test_optuna_optimises_the_mean_and_gets_no_number_from_a_failed_fold(project
     assert "another folder as hydra.sweep.dir" in sweep(project, "hydra.launcher.cv=3", expected=1).err
 
 
+@pytest.mark.slow
 def test_the_launcher_splits_data_and_a_nested_key_names_the_fold(project):
     project.write("cases.csv", "patient,kind\n" + "".join(f"p{n // 2},{n // 2 % 2}\n" for n in range(8)))
     body = """
@@ -309,6 +314,7 @@ def test_budgets_and_on_oom_apply_and_foldrunner_resumes_a_sweep(project, gpus):
     assert project.column("metrics.score") == [2]
 
 
+@pytest.mark.slow
 def test_no_value_of_the_environment_is_written(project, monkeypatch):
     hidden = {"DATABASE": "plain-name-8Hq2", "API_TOKEN": "secret-name-7Zp1"}
     for name, value in hidden.items():

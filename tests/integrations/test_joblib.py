@@ -43,6 +43,7 @@ def test_cross_validate_gives_the_same_scores_from_fresh_processes(scratch):
     assert os.listdir(scratch) == []
 
 
+@pytest.mark.slow
 def test_a_search_gives_the_same_scores_and_refits_without_a_process_per_tree():
     def search():
         return GridSearchCV(RandomForestClassifier(5, random_state=0), {"max_depth": [1, 4]}, cv=2).fit(X, Y)

@@ -50,6 +50,7 @@ def train(trial):
     return outcome(trainer, evaluator) | {f"unbroken_{name}": value for name, value in outcome(*unbroken).items()}
 
 
+@pytest.mark.slow
 def test_a_restarted_supervised_trainer_equals_an_unbroken_one():
     run = run_folds(train, cpus=1)
     (row,) = run.trials().to_dict("records")

@@ -74,6 +74,7 @@ def tensorboard_curve(trial, name):
     return [(point.step, point.value) for point in read.Scalars(name)] if name in read.Tags()["scalars"] else []
 
 
+@pytest.mark.slow
 def test_a_retry_and_a_resume_continue_one_curve_in_both(project, mlflow):
     project.study(STUDY, "cv=2, params={'lr': 0.5}, retries=1, track=['tensorboard', 'mlflow']")
     assert [run.info.status for run in mlflow_runs(mlflow)[1]] == ["FAILED", "FINISHED"]

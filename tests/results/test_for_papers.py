@@ -47,6 +47,7 @@ def run_on(data, out, cv=None, **options):
     return run_folds(first_index, data, cv=cv or KFold(2), out=out, progress=False, **options)
 
 
+@pytest.mark.slow
 def test_other_cases_or_splits_are_refused_with_the_difference():
     first = run_on(CASES, "first")
     assert compare_runs({"a": first, "b": run_on(CASES, "seed", seed=5)}, "score")["n"].tolist() == [2]

@@ -298,6 +298,7 @@ def test_the_allocator_is_capped_under_the_budget_and_what_it_refuses_is_reporte
     assert "(fold 0): 3" in process.err
 
 
+@pytest.mark.slow
 def test_what_only_cudnn_was_refused_neither_warns_nor_trains_again(project, gpus):
     gpus.add(16 * GIB)
     body = """
@@ -310,6 +311,7 @@ def test_what_only_cudnn_was_refused_neither_warns_nor_trains_again(project, gpu
     assert project.column("attempts") == [1, 1]
 
 
+@pytest.mark.slow
 def test_errors_that_hide_a_lack_of_memory_reach_on_oom(project, gpus):
     gpus.add()
     body = """
@@ -382,6 +384,7 @@ def test_auto_measures_alone_then_packs_and_gives_more_room_when_needed(project,
     assert "gpu_oom" not in process.err
 
 
+@pytest.mark.slow
 def test_auto_fails_a_trial_only_once_it_had_the_whole_card(project, gpus):
     gpus.add()
     body = """
@@ -438,6 +441,7 @@ def test_a_shell_that_gets_past_its_lease_is_still_held_to_its_budget(project, g
     assert project.column("status") == ["gpu_oom"]
 
 
+@pytest.mark.slow
 def test_a_lease_ends_while_the_runs_other_trials_go_on(project, gpus):
     gpus.add(), gpus.add()
     body = LINGERING.replace("return 1", "return trial.fold and len(wait_for_mark('card-0'))")

@@ -41,6 +41,7 @@ def test_a_leaking_trial_restarts_before_its_limit_and_loses_no_step(capsys):
     assert "goes on from its checkpoint in a fresh process: its host memory had reached" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_command_restarts_too(project):
     import sys
 
@@ -64,6 +65,7 @@ def test_gpu_memory_seen_from_outside_causes_a_restart(project, gpus):
     assert project.trials()[["status", "attempts"]].values.tolist() == [["done", 2]]
 
 
+@pytest.mark.slow
 def test_a_restarted_torch_trial_equals_an_unbroken_one():
     def train(trial):
         import random
@@ -173,6 +175,7 @@ def test_a_resumed_trial_stays_on_the_step_that_its_checkpoint_is_from(project):
     assert project.trials()[["params.batch", "metrics.score"]].values.tolist() == [[2, 3]]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_between_two_rungs_goes_on_with_the_next(project):
     body = """
         def train(trial):

@@ -130,6 +130,7 @@ def test_a_library_put_first_on_the_path_wins(project, library):
     assert run_folds("shadows:train").trials()["metrics.score"].tolist() == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("on_import", "reason"),
     [
@@ -155,6 +156,7 @@ def test_a_killed_parent_takes_an_importing_server_along(project, library, monke
     wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE, 3)
 
 
+@pytest.mark.slow
 def test_metrics_are_bit_identical_and_slow_starts_are_pointed_out(project, capsys, monkeypatch):
     project.write(
         "segmenter.py",

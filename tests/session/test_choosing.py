@@ -201,6 +201,7 @@ def decisions(project, out):
     return manifest["selection"], {config: (why["split"], why["step"]) for config, why in pruned.items()}
 
 
+@pytest.mark.slow
 def test_a_search_that_is_killed_at_any_moment_ends_as_an_unbroken_one(project):
     project.start_study(STUDY, CHOOSING, name="unbroken.py", out="unbroken").finish()
     chance, kills = random.Random(0), 0

@@ -111,6 +111,7 @@ class Study:
         self.write()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 def test_an_edit_is_told_of_exactly_if_it_changes_the_result(project, seed):
     drawn = random.Random(0).sample(sorted(ROUTES), len(ROUTES))[seed::4]  # four seeds cover them all

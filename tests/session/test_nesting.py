@@ -205,6 +205,7 @@ def test_an_inner_trial_that_splits_by_its_fold_number_fails(task):
         run_folds(task, list(range(8)), cv=2, inner_cv=2, maximize="score", **QUICK)
 
 
+@pytest.mark.slow
 def test_the_command_line_searches_nests_and_tests_an_unmodified_script(project):
     write_cases(project, "cases", range(6))
     write_cases(project, "test", [7])

@@ -80,6 +80,7 @@ def test_host_limits_come_out_of_unified_memory_too_also_those_of_another_run(pr
     first.finish(), second.finish()
 
 
+@pytest.mark.slow
 def test_a_trials_host_memory_is_not_taken_for_gpu_memory_without_an_owner(project, gpus):
     gpus.add(0)
     body = f"""

@@ -189,6 +189,7 @@ def share():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(
     ("ending", "status"),

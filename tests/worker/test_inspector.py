@@ -28,9 +28,8 @@ HISTORY = []
 @pytest.fixture(autouse=True)
 def _no_real_figures(monkeypatch):
     monkeypatch.setattr("foldrunner.worker.leaks.garbage.own_bytes", lambda: None)
-    gc.freeze()  # so that looks meet neither earlier tests' garbage nor the many libraries of the whole suite
-    yield
-    gc.unfreeze()
+    gc.collect()  # what earlier tests have left
+    gc.freeze()  # or each look would go through all that they have imported
 
 
 def block():
@@ -245,6 +244,7 @@ def test_a_global_of_a_library(monkeypatch):
     assert "`json.registry['open']`, a global of that library" in findings[0].text
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_tensors_beyond_every_walk_are_traced_back_to_a_name(monkeypatch):
     import torch
@@ -285,6 +285,7 @@ class Reader:
         self.pages = None
 
 
+@pytest.mark.slow
 def test_objects_that_only_native_code_holds_are_not_called_native():
     settings, readers = [block() for _ in range(50)], weakref.WeakSet()
 
@@ -301,6 +302,7 @@ def test_objects_that_only_native_code_holds_are_not_called_native():
     assert f"made at {__file__}:{block.__code__.co_firstlineno + 1}." in finding.text
 
 
+@pytest.mark.slow
 def test_light_objects_that_pile_up_beside_native_growth_are_not_blamed():
     meters = []
     _, findings = watch(lambda step: meters.append(Meter()), steps=80)
@@ -317,6 +319,7 @@ def test_gradients_that_keep_their_graphs():
     assert finding.kind == "graph" and re.search(r"`probe\.(weight|bias)\.grad`", finding.text)
 
 
+@pytest.mark.slow
 def test_growth_that_python_does_not_hold_is_called_native():
     _, findings = watch(lambda step: None, 80)
     assert [finding.kind for finding in findings] == ["native"]

@@ -27,6 +27,7 @@ def test_prepare_runs_once_and_a_trials_writes_stay_its_own():
     assert len(marks("prepared-*")) == 1
 
 
+@pytest.mark.slow
 def test_tensors_and_script_classes_are_mapped_too(project):
     project.study(
         """

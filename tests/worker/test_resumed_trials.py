@@ -43,6 +43,7 @@ def test_a_retry_from_the_start_inherits_no_report():
     assert both_ways(train) == [{"metrics.loss": 1}] * 2
 
 
+@pytest.mark.slow
 def test_generators_go_on_wherever_they_are_held():
     import numpy as np
     from monai.data import Dataset
@@ -133,6 +134,7 @@ def test_a_hold_out_that_changed_with_the_resume_is_named():
         both_ways(train)
 
 
+@pytest.mark.slow
 def test_generators_of_the_parent_follow_the_trials_seed_unless_the_user_seeded_them():
     import numpy as np
     from monai.data import Dataset
@@ -190,6 +192,7 @@ def train_and_keep_the_best(trial):
     return {"best": torch.load(file)["weight"], "last": network.weight}
 
 
+@pytest.mark.slow
 def test_a_monai_trainer_leaves_the_same_best_model():
     params = {"style": ["handler", "function", "named by score"], "broken_at": [4, 5], "broken": True}
     table = run_folds(train_and_keep_the_best, params=params, retries=1, start_method="forkserver").trials()
