@@ -82,6 +82,11 @@ class Memory:
         buckets = (*self.outside, *self._inside, *self._whole, *self._ticks, *reserved)
         return max((bucket.high for bucket in buckets), default=0)
 
+    def was_alone_for(self, growth: Growth) -> bool:
+        """Whether its other processes, if it had any, never held enough to account for that."""
+        others = self.timeline.ram_of_others
+        return self.kind == "host" and others is not None and others < growth.rise / 2
+
     def noise(self, gauge: Gauge) -> float:
         size, share = _NOISE[self.kind]
         return max(size, share * gauge.shape.floors[gauge.shape.warm])

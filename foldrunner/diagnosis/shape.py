@@ -29,7 +29,7 @@ class Growth:
     start: int
     rise: int
     swing: int  # how far readings usually go above the floor
-    keeps_its_pace: bool  # its last third rose about as much as each before it
+    keeps_its_pace: bool  # its last third rose two thirds as much as each before it
 
     @property
     def end(self) -> int:
@@ -99,7 +99,7 @@ class Shape:
         stretch = self.buckets[start : end + 1]
         swings = sorted(bucket.high - floor for bucket, floor in zip(stretch, self.floors[start:], strict=False))
         readings = sum(bucket.count for bucket in stretch[:-1])
-        swing, keeps_its_pace = swings[len(swings) * 9 // 10], thirds[2] >= 0.8 * max(thirds[:2])
+        swing, keeps_its_pace = swings[len(swings) * 9 // 10], thirds[2] >= 2 / 3 * max(thirds[:2])
         return Growth(stretch[0], stretch[-1], readings, self.floors[start], round(rise), swing, keeps_its_pace)
 
     def _floor_at(self, index: float) -> float:

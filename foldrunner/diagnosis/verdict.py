@@ -25,6 +25,7 @@ _NEARLY_FULL = 0.85
 _ENOUGH_SECONDS = 2.0  # of a process that takes no steps
 _ONE_CLIMB_SECONDS = {"host": 8.0, "GPU": 2.0}  # that a single large allocation or pass may take
 _UNHELD_RISE = 128 * MIB  # native caches and the heap take less than this as they warm up
+_HEAP_RISE = 256 * MIB
 # A program that is not Python does not say when it has started up, so nothing shorter than this is judged of it.
 _START_UP_SECONDS = {"host": 30.0, "GPU": 4.0}
 _SETTLED_SECONDS = 30.0
@@ -97,7 +98,9 @@ def _unexplained_climb(memory: Memory) -> Diagnosis | None:
         return None
     for stretch in memory.stretch_gauges:
         climb = stretch.shape.growth(memory.noise(stretch), lenient=True)
-        if climb and stretch.length(climb) >= _ENOUGH_SECONDS and stretch.share_of_room_used(climb) > 0.5:
+        if climb is None or (stretch.is_of_others and memory.was_alone_for(climb)):
+            continue
+        if stretch.length(climb) >= _ENOUGH_SECONDS and stretch.share_of_room_used(climb) > 0.5:
             return Diagnosis("unknown", wording.climb_without_a_step(memory, stretch, climb))
     return None
 
@@ -142,7 +145,9 @@ def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -
         return False
     was_searched = memory.kind == "host" and memory.timeline.last_read_inside is not None
     if was_searched and not memory.findings(*wording.HOLDERS):
-        is_confirmed = growth.keeps_its_pace and bool(memory.findings("native", "unheld", "garbage"))  # by a look
+        has_doubled = growth.rise >= growth.start
+        is_explained = memory.findings("native", "unheld", "garbage") or (has_doubled and memory.findings("heap"))
+        is_confirmed = growth.keeps_its_pace and bool(is_explained)
         return growth.rise >= _UNHELD_RISE and (is_confirmed or gauge.is_of_others)
     return True
 
@@ -155,9 +160,10 @@ def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[No
         growth = gauge.shape.growth(memory.noise(gauge), lenient=ran_out or full)
         if growth is None or not _outlasts_a_step(memory, gauge, growth):
             continue
+        if not (ran_out or full or gauge.is_of_others) and _is_the_heap_settling(memory, growth):
+            continue
         if memory.kind == "host" and gauge.is_of_others:
-            others = memory.timeline.ram_of_others
-            is_alone = others is not None and others < growth.rise / 2
+            is_alone = memory.was_alone_for(growth)
             if is_alone and not gauge.is_from_outside:  # the same process, read at moments that say less than its steps
                 continue
             if is_alone or memory.gauges[0].shape.rise_since(0) >= growth.rise / 2:
@@ -165,6 +171,11 @@ def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[No
         if found is None or (memory.kind == "host" and not gauge.is_from_outside and growth.rise > 3 * found[1].rise):
             found = gauge, growth
     return found or (None, None)
+
+
+def _is_the_heap_settling(memory: Memory, growth: Growth) -> bool:
+    """What is in use has not grown. Only a heap that goes on fragmenting takes much more."""
+    return growth.rise < _HEAP_RISE and bool(memory.findings("heap")) and not memory.findings(*wording.HOLDERS)
 
 
 def _outlasts_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> bool:

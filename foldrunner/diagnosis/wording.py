@@ -30,6 +30,10 @@ _CURES = {
         "So it is native memory: a library's own leak or cache, or a fragmented heap. If input sizes vary, pad them to "
         "a few; else try another version of the library, or MALLOC_MMAP_THRESHOLD_=65536."
     ),
+    "heap": (
+        "So it is native memory, and fragmented. If input sizes vary, pad them to a few; else try "
+        "MALLOC_MMAP_THRESHOLD_=65536."
+    ),
     "unheld": "It may be native memory, such as a library's cache; a longer run would tell.",
 }
 _NATIVE_ON_GPU = "So torch's own code holds it, as with a graph that refers to itself or a cache of compiled kernels."
@@ -143,7 +147,8 @@ def steady(memories: Sequence[Memory]) -> str:
         held = memory.findings(*HOLDERS, when="stretch")
         if held and memory.gauges[0].unit != "second":
             return f"{'; '.join(levels)}. It rose after the last step, as in a validation. {_texts(held)}"
-    return f"{'; '.join(levels)}. Nothing needs to change."
+    heap = "".join(f" {finding.text}" for memory in memories for finding in memory.findings("heap", when="steps"))
+    return f"{'; '.join(levels)}.{heap} Nothing needs to change."
 
 
 def still_rising(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -> str:
@@ -222,7 +227,7 @@ def _whereabouts(memory: Memory, gauge: Gauge) -> str | None:
 def _latest(memory: Memory, gauge: Gauge) -> list[Finding]:
     """What was found of the growth that this gauge shows."""
     for when in ("stretch", "steps") if gauge.unit == "second" else ("steps", "stretch"):
-        for kinds in (HOLDERS, ("garbage",), ("native", "unheld")):
+        for kinds in (HOLDERS, ("garbage",), ("native", "unheld", "heap")):
             if findings := memory.findings(*kinds, when=when):
                 return findings if kinds == HOLDERS else findings[-1:]
     return []

@@ -64,6 +64,7 @@ class Finding:
         garbage   what a collection freed
         unheld    no variable grew
         native    nor did anything else that Python can see
+        heap      the C library keeps what has been freed
         loading   a dataset was being built
         pass      one forward pass was under way
         largest   the biggest variable

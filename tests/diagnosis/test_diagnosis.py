@@ -200,3 +200,17 @@ def test_a_host_spike_beside_two_steady_cards(project, gpus):
     project.study(body, "gpus=2, memory='200MiB'", expected=1)
     (diagnosis,) = project.column("diagnosis")
     assert re.match(r"spike: host memory.*It was not GPU memory, which peaked at 2.00 GiB of 8.00 GiB", diagnosis)
+
+
+@pytest.mark.parametrize(("per_step", "verdict"), [(1, "steady"), (2, "unknown"), (6, "leak")])
+def test_a_heap_that_keeps_freed_memory_is_a_leak_only_once_it_has_doubled_the_process(per_step, verdict):
+    timeline = reported([700 + per_step * n for n in range(200)], ram_budget=20 * GIB, last_read_inside=20)
+    timeline.findings = [Finding("heap", "The heap keeps much.", 150, 100 * MIB)]
+    assert re.match(f"{verdict}: .*The heap keeps much", str(diagnose(timeline, "done")))
+
+
+def test_a_climb_of_a_process_that_is_alone_is_not_blamed_on_workers():
+    timeline = reported([300] * 50, ram_budget=900 * MIB, last_read_inside=4, ram_of_others=0)
+    for tick in range(80):
+        timeline.add_tick(tick / 20, {"ram": (300 + 500 * (tick % 2)) * MIB, "ram_tree": (300 + 7 * tick) * MIB})
+    assert diagnose(timeline, "ram_oom").verdict == "spike"

@@ -329,3 +329,24 @@ def test_neither_side_imports_torch_or_numpy():
     code = "import sys, foldrunner.worker.leaks.watcher, foldrunner.diagnosis.verdict as v; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy"} & set(loaded)
+
+
+def test_memory_that_the_heap_keeps_after_it_was_freed_is_told_from_a_leak(project):
+    script = """
+        import ctypes, sys
+        from foldrunner.worker.leaks.holders import Inspector
+
+        libc, inspector = ctypes.CDLL(None), Inspector()
+        libc.malloc.restype = ctypes.c_void_p
+        # A hole stays a hole, since its neighbours are in use and each later block is larger.
+        for step in range(40):
+            blocks = [libc.malloc(100_000 + 64 * step) for _ in range(80)]
+            for block in blocks[::2] if sys.argv[1] == "free" else ():
+                libc.free(ctypes.c_void_p(block))
+            if inspector.wants_a_look(step, {"ram": (500 + 4 * step) * 2**20}):
+                inspector.look([sys._getframe()])
+        print(*(finding.kind for finding in inspector.findings))
+        """
+    project.write("holes.py", script)
+    assert project.python("holes.py", "free").out == "heap\n"
+    assert project.python("holes.py", "keep").out == "native\n"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import FrameType
 
-from foldrunner.options.units import MIB
+from foldrunner.options.units import MIB, format_size
 from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.worker.leaks.buffers import plain_tensors
 from foldrunner.worker.leaks.census import Holding
@@ -224,7 +224,10 @@ class Inspector:
                 if added >= _FEWEST_STRAYS and (pile := pile_of_objects(instances, added, growing, grown)):
                     self._holders.append(pile)
                     return
-        if has_seen_everything and earlier is not None:
+        if growing == "host" and self._notes and notes.idle_heap - self._notes.idle_heap >= grown / 2:
+            text = f"The heap keeps {format_size(min(notes.idle_heap, self._most(growing)))} that has been freed."
+            self._others.append(Finding("heap", text, self._step, grown, growing))
+        elif has_seen_everything and earlier is not None:
             self._others.append(Finding("native", "No Python object grew with it.", self._step, grown, growing))
         else:
             self._others.append(Finding("unheld", "None of your variables grew with it.", self._step, grown, growing))

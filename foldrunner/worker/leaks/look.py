@@ -17,6 +17,7 @@ from foldrunner.options.units import MIB, format_size, plural
 from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.worker.leaks import hidden, names, origins, strays
 from foldrunner.worker.leaks.census import Census, Holding, Walk
+from foldrunner.worker.leaks.heap import idle_heap_bytes
 from foldrunner.worker.leaks.names import Place
 
 _MOST_HOLDERS = 2
@@ -35,6 +36,7 @@ class Notes:
 
     census: Census
     lengths: dict[int, int] = field(default_factory=dict)  # of containers that no variable leads to, by id
+    idle_heap: int = 0
     knows_libraries: bool = False
     stock: strays.Stock | None = None  # taken only when nothing else has explained the growth
     counts: dict[str, int] = field(default_factory=dict)  # of the instances of the user's classes, likewise
@@ -99,6 +101,7 @@ class Holder:
 class Look:
     def __init__(self, frames: Sequence[FrameType], earlier: Notes | None) -> None:
         """`frames` are those of the training's thread, from the outermost in."""
+        idle_heap = idle_heap_bytes()  # before the look itself uses any
         self._frames, self._earlier, self._walk = frames, earlier, Walk()
         self._lists = hidden.all_lists()
         lengths = {id(one): len(one) for one in self._lists}
@@ -106,8 +109,11 @@ class Look:
         everywhere = [*frames, *_frames_of_other_threads(frames)]
         # The first name for an object stands, and any other says more than `self`.
         census = self._walk.measure(sorted(names.users_variables(everywhere), key=lambda one: one[0].path == ("self",)))
-        census |= self._walk.measure(names.libraries_locals(everywhere))
-        self.notes = Notes(census, lengths)
+        # A user knows a library's objects by the one that was called, as a trainer's loops by the trainer.
+        called = names.called_by_the_user(frames)
+        census |= self._walk.measure(names.libraries_locals(called))
+        census |= self._walk.measure(names.libraries_locals([frame for frame in everywhere if frame not in called]))
+        self.notes = Notes(census, lengths, idle_heap)
         self._changes: Census = {}
         if earlier:
             for place, holding in census.items():

@@ -92,6 +92,10 @@ def users_variables(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, 
                 yield Place(None, file, (name,)), value
 
 
+def called_by_the_user(frames: Sequence[types.FrameType]) -> list[types.FrameType]:
+    return [frame for caller, frame in itertools.pairwise(frames) if is_users(caller.f_code.co_filename)]
+
+
 def libraries_locals(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
     for frame in frames:
         file = frame.f_code.co_filename

@@ -10,12 +10,18 @@ from foldrunner.options.units import MIB
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
 _NOTABLE_MOVE = 2 * MIB
 _MOVES_REMEMBERED = 8
+_READINGS_AFTER_A_LOOK = 80
 
 
 class Pace:
     def __init__(self) -> None:
         self.pause = _SHORTEST_PAUSE  # in seconds, until the next reading
         self._moves: deque[Mapping[str, int]] = deque(maxlen=_MOVES_REMEMBERED)
+        self._quick_readings_left = 0
+
+    def stay_quick(self) -> None:
+        """After a look: what it has collected or freed is used first, so that growth seems to pause."""
+        self._quick_readings_left = _READINGS_AFTER_A_LOOK
 
     @property
     def is_slowest(self) -> bool:
@@ -25,6 +31,8 @@ class Pace:
         if any(self._has_left_its_range(name, value) for name, value in figures.items()):
             self._moves.append(figures)  # these alone, or a slow rise would carry the range along
             self.pause = _SHORTEST_PAUSE
+        elif self._quick_readings_left:
+            self._quick_readings_left -= 1
         else:
             self.pause = min(1.5 * self.pause, _LONGEST_PAUSE)
 

@@ -119,6 +119,7 @@ class Watcher:
             self._end_stretch()
         if self._at_steps.wants_a_look(count, figures):
             self._at_steps.look(outermost_first(sys._getframe()))
+            self._pace.stay_quick()
             self._write_findings()
         return figures
 
