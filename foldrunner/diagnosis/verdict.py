@@ -96,11 +96,14 @@ def _unexplained_climb(memory: Memory) -> Diagnosis | None:
     """One that took too long to be called a single allocation, and that no look has accounted for."""
     if memory.findings("pass", when="stretch"):
         return None
+    has_found_no_pile = bool(memory.findings("native", "unheld", "heap", when="stretch"))
+    is_one_step = has_found_no_pile and count_steps(memory.timeline) >= ENOUGH_STEPS
+    too_long = _ONE_CLIMB_SECONDS[memory.kind] if is_one_step else _ENOUGH_SECONDS
     for stretch in memory.stretch_gauges:
         climb = stretch.shape.growth(memory.noise(stretch), lenient=True)
         if climb is None or (stretch.is_of_others and memory.was_alone_for(climb)):
             continue
-        if stretch.length(climb) >= _ENOUGH_SECONDS and stretch.share_of_room_used(climb) > 0.5:
+        if stretch.length(climb) >= too_long and stretch.share_of_room_used(climb) > 0.5:
             return Diagnosis("unknown", wording.climb_without_a_step(memory, stretch, climb))
     return None
 

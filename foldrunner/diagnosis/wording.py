@@ -21,7 +21,8 @@ _CURES = {
     "views": "Each is a small view that keeps a whole tensor alive: keep a `.clone()` of it.",
     "stray": (
         "torch itself holds them, as when an autograd Function sets its output on `ctx` in place of "
-        "save_for_backward(); or they are in reference cycles while the garbage collector is off."
+        "save_for_backward(), or a pack hook of saved_tensors_hooks returns its tensor without `.detach()`; or they "
+        "are in reference cycles while the garbage collector is off."
     ),
     "registered": (
         "Native code keeps them alive, as atexit.register does with a bound method. Unregister each when it is done."

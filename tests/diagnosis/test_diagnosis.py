@@ -202,7 +202,7 @@ def test_a_host_spike_beside_two_steady_cards(project, gpus):
     assert re.match(r"spike: host memory.*It was not GPU memory, which peaked at 2.00 GiB of 8.00 GiB", diagnosis)
 
 
-@pytest.mark.parametrize(("per_step", "verdict"), [(1, "steady"), (2, "unknown"), (6, "leak")])
+@pytest.mark.parametrize(("per_step", "verdict"), [(0.6, "steady"), (2, "unknown"), (6, "leak")])
 def test_a_heap_that_keeps_freed_memory_is_a_leak_only_once_it_has_doubled_the_process(per_step, verdict):
     timeline = reported([700 + per_step * n for n in range(200)], ram_budget=20 * GIB, last_read_inside=20)
     timeline.findings = [Finding("heap", "The heap keeps much.", 150, 100 * MIB)]
@@ -213,4 +213,13 @@ def test_a_climb_of_a_process_that_is_alone_is_not_blamed_on_workers():
     timeline = reported([300] * 50, ram_budget=900 * MIB, last_read_inside=4, ram_of_others=0)
     for tick in range(80):
         timeline.add_tick(tick / 20, {"ram": (300 + 500 * (tick % 2)) * MIB, "ram_tree": (300 + 7 * tick) * MIB})
+    assert diagnose(timeline, "ram_oom").verdict == "spike"
+
+
+def test_a_short_climb_after_flat_steps_in_which_a_look_finds_no_pile_is_a_spike():
+    timeline = reported([220] * 50, ram_budget=900 * MIB, last_read_inside=4)
+    for tick in range(80):
+        timeline.add_tick(tick / 20, {"ram": (220 + 8 * tick) * MIB})
+    assert diagnose(timeline, "ram_oom").verdict == "unknown"
+    timeline.findings = [Finding("native", "No Python object grew with it.", 0, 64 * MIB, when="stretch")]
     assert diagnose(timeline, "ram_oom").verdict == "spike"

@@ -334,8 +334,10 @@ def test_neither_side_imports_torch_or_numpy():
 def test_memory_that_the_heap_keeps_after_it_was_freed_is_told_from_a_leak(project):
     script = """
         import ctypes, sys
+        from foldrunner.worker.leaks import garbage
         from foldrunner.worker.leaks.holders import Inspector
 
+        garbage.own_bytes = lambda: None
         libc, inspector = ctypes.CDLL(None), Inspector()
         libc.malloc.restype = ctypes.c_void_p
         # A hole stays a hole, since its neighbours are in use and each later block is larger.
@@ -350,3 +352,17 @@ def test_memory_that_the_heap_keeps_after_it_was_freed_is_told_from_a_leak(proje
     project.write("holes.py", script)
     assert project.python("holes.py", "free").out == "heap\n"
     assert project.python("holes.py", "keep").out == "native\n"
+
+
+@pytest.mark.torch
+def test_a_graph_that_is_longer_than_a_walk_goes_is_still_blamed(monkeypatch):
+    import torch
+
+    monkeypatch.setattr("foldrunner.worker.leaks.census._MOST_NODES", 20)
+    weight, meter = torch.ones(1, requires_grad=True), types.SimpleNamespace(total=0)
+
+    def take_step(step):
+        meter.total = meter.total + weight * step
+
+    _, findings = watch(take_step)
+    assert re.search(r"`meter.total`.* over 20 operations long", findings[0].text)

@@ -41,6 +41,7 @@ class Holding:
     gpu: float = 0
     nodes: float = 0  # of autograd graphs
     passes: float = 0  # how often those graphs use one weight
+    is_cut: bool = False  # those graphs are longer than a walk goes
     viewed: float = 0  # the bytes that its tensors show, of the storages that they keep alive
     stored: float = 0
     items: int = 0
@@ -56,6 +57,7 @@ class Holding:
         self.gpu += part.gpu * weight
         self.nodes += part.nodes * weight
         self.passes += part.passes * weight
+        self.is_cut |= part.is_cut
         self.viewed += part.viewed * weight
         self.stored += part.stored * weight
         self.origin = max(self.origin, part.origin)
@@ -64,6 +66,8 @@ class Holding:
         change = Holding(items=self.items - earlier.items)
         change.add(self)
         change.add(earlier, -1)
+        if self.is_cut:  # its count has stopped growing, and it has not
+            change.nodes, change.passes = self.nodes, self.passes
         return change
 
 
@@ -238,6 +242,7 @@ class Walk:
             if node is not None and node not in self._nodes:
                 self._nodes.add(node)
                 waiting += [following for following, _ in node.next_functions]
+        holding.is_cut |= bool(waiting)
         holding.nodes += len(self._nodes) - nodes
         holding.passes += self._most_uses - most_uses
 

@@ -78,7 +78,8 @@ class Holder:
             what = "tensors that are still attached to their graphs"
             if not holding.items:
                 what = "a tensor still attached to its graph"
-            text += f": {what}, by then {plural(round(holding.nodes), 'operation')} long."
+            length = plural(round(holding.nodes), "operation")
+            text += f": {what}, by then {'over ' if holding.is_cut else ''}{length} long."
         else:
             text += f", which had reached {_contents(holding, self.memory, most)}"
             if holding.identity[0] is itertools.cycle:
