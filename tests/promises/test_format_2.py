@@ -53,6 +53,7 @@ def test_a_nested_run_keeps_its_choices():
     assert run.selected()[["fold", "params.depth", "status"]].to_numpy().tolist() == [[0, 8, "done"], [1, 8, "error"]]
     assert run.selected()["inner_mean"].tolist() == pytest.approx([0.643229, 0.555990], abs=1e-6)
     assert run.summary()[["config", "done", "planned"]].to_numpy().tolist() == [["selected", 1, 2]]
+    assert (run.final().params, run.final().predictions["index"].tolist()) == ({"depth": 8}, [24, 25, 26, 27])
 
 
 def test_reading_them_changes_nothing(project):
@@ -64,7 +65,7 @@ def test_reading_them_changes_nothing(project):
     assert contents(project.path) == contents(FIXTURE)
 
 
-@pytest.mark.parametrize(("name", "attempts"), [("search", 13), ("nested", 11)])
+@pytest.mark.parametrize(("name", "attempts"), [("search", 13), ("nested", 16)])
 def test_the_same_call_runs_only_what_is_left(project, name, attempts):
     Path("mended").touch()
     project.python("study.py", name)

@@ -26,4 +26,4 @@ if __name__ == "__main__":
         search = Search({"depth": [1, 2, 3, 4, 9, 12]}, n=6)
         run_folds(train, "cases.csv", cv=4, params=search, prune="folds", test="held_out.csv", **common)
     else:
-        run_folds(train, "cases.csv", cv=2, params={"depth": [4, 8]}, inner_cv=2, **common)
+        run_folds(train, "cases.csv", cv=2, params={"depth": [4, 8]}, inner_cv=2, test="held_out.csv", **common)
