@@ -19,8 +19,9 @@ import pytest
 from support.inside import MIB
 
 from foldrunner.worker.leaks import holders
+from foldrunner.worker.leaks.census import Walk
 from foldrunner.worker.leaks.holders import Inspector
-from foldrunner.worker.leaks.names import outermost_first
+from foldrunner.worker.leaks.names import Place, outermost_first
 
 HISTORY = []
 
@@ -366,3 +367,27 @@ def test_a_graph_that_is_longer_than_a_walk_goes_is_still_blamed(monkeypatch):
 
     _, findings = watch(take_step)
     assert re.search(r"`meter.total`.* over 20 operations long", findings[0].text)
+
+
+def passes_in(loss):
+    place = Place(None, __file__, ("loss",))
+    return Walk().measure([(place, loss)])[place].passes
+
+
+@pytest.mark.torch
+def test_a_tied_weight_is_no_second_pass():
+    import torch
+
+    layers = [torch.nn.Linear(4, 4) for _ in range(5)]
+    layers[-1].weight = layers[0].weight
+    model = torch.nn.Sequential(*layers)
+    assert round(passes_in(model(torch.ones(4)).sum())) == 1
+    assert 3 <= passes_in(sum(model(torch.ones(4)).sum() for _ in range(3))) < 4
+
+
+@pytest.mark.torch
+def test_inputs_that_need_gradients_hide_no_passes():
+    import torch
+
+    model = torch.nn.Linear(4, 4)
+    assert passes_in(sum(model(torch.ones(4, requires_grad=True)).sum() for _ in range(30))) >= 20

@@ -40,7 +40,7 @@ class Holding:
     host: float = 0
     gpu: float = 0
     nodes: float = 0  # of autograd graphs
-    passes: float = 0  # how often those graphs use one weight
+    passes: float = 0  # how often those graphs use a typical weight
     is_cut: bool = False  # those graphs are longer than a walk goes
     viewed: float = 0  # the bytes that its tensors show, of the storages that they keep alive
     stored: float = 0
@@ -95,7 +95,8 @@ class Walk:
         self._buffers: dict[int, Any] = {}
         self._nodes: set[Any] = set()
         self._uses: Counter[Any] = Counter()  # of each weight's node
-        self._most_uses = 0
+        self._all_uses = self._squared_uses = 0
+        self._passes = 0.0
         self._notes_origins = False
 
     def has_seen(self, value: Any) -> bool:
@@ -233,18 +234,25 @@ class Walk:
                 holding.origin = (size, line)
 
     def _count_nodes(self, root: Any, holding: Holding) -> None:
-        nodes, most_uses, waiting = len(self._nodes), self._most_uses, [root]
+        nodes, passes, waiting = len(self._nodes), self._passes, [root]
         while waiting and len(self._nodes) < _MOST_NODES:
             node = waiting.pop()
             if type(node).__name__ == "AccumulateGrad":
-                self._uses[node] += 1
-                self._most_uses = max(self._most_uses, self._uses[node])
+                self._count_use(node)
             if node is not None and node not in self._nodes:
                 self._nodes.add(node)
                 waiting += [following for following, _ in node.next_functions]
         holding.is_cut |= bool(waiting)
         holding.nodes += len(self._nodes) - nodes
-        holding.passes += self._most_uses - most_uses
+        if self._all_uses:
+            # A mean over the uses. So a tied weight is no second pass, and inputs that need gradients hide none.
+            self._passes = max(passes, self._squared_uses / self._all_uses)
+        holding.passes += self._passes - passes
+
+    def _count_use(self, weight: Any) -> None:
+        self._squared_uses += 2 * self._uses[weight] + 1
+        self._uses[weight] += 1
+        self._all_uses += 1
 
 
 def _is_data(value: Any) -> bool:
