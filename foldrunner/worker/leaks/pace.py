@@ -10,31 +10,29 @@ from foldrunner.options.units import MIB
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
 _NOTABLE_MOVE = 2 * MIB
 _MOVES_REMEMBERED = 8
-_READINGS_AFTER_A_LOOK = 80
+_QUICK_SECONDS_AFTER_A_LOOK = 2.0
 
 
 class Pace:
     def __init__(self) -> None:
         self.pause = _SHORTEST_PAUSE  # in seconds, until the next reading
         self._moves: deque[Mapping[str, int]] = deque(maxlen=_MOVES_REMEMBERED)
-        self._quick_readings_left = 0
+        self._calm_since = 0.0
 
-    def stay_quick(self) -> None:
+    def stay_quick(self, now: float) -> None:
         """After a look: what it has collected or freed is used first, so that growth seems to pause."""
-        self._quick_readings_left = _READINGS_AFTER_A_LOOK
+        self._calm_since = now + _QUICK_SECONDS_AFTER_A_LOOK
 
     @property
     def is_slowest(self) -> bool:
         return self.pause >= _LONGEST_PAUSE
 
-    def follow(self, figures: Mapping[str, int]) -> None:
+    def follow(self, figures: Mapping[str, int], now: float) -> None:
+        """It goes by how long the calm has lasted: a burst of readings within a moment shows none."""
         if any(self._has_left_its_range(name, value) for name, value in figures.items()):
             self._moves.append(figures)  # these alone, or a slow rise would carry the range along
-            self.pause = _SHORTEST_PAUSE
-        elif self._quick_readings_left:
-            self._quick_readings_left -= 1
-        else:
-            self.pause = min(1.5 * self.pause, _LONGEST_PAUSE)
+            self._calm_since = max(self._calm_since, now)
+        self.pause = min(max((now - self._calm_since) / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _has_left_its_range(self, name: str, value: int) -> bool:
         recent = [figures.get(name, 0) for figures in self._moves] or [0]

@@ -21,6 +21,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from foldrunner.options.units import MIB
 from foldrunner.store.readings import Clock, ProcessFiles, Reading
 from foldrunner.store.records import Status
 from foldrunner.store.timeline import Finding
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
 _RANKS: dict[Clock, int] = {"optimizer step": 2, "backward pass": 1, "batch": 0, "report": 0}
 _TICK_SECONDS = 0.05
 _TICK_SECONDS_AMID_STEPS = 0.25  # each takes the interpreter's lock from the training
+_TICK_SECONDS_IN_A_RUSH = 0.015  # or memory is full before there have been two looks
+_RUSH = 12 * MIB  # above the peak so far, within one tick
 _SECONDS_HEARD = 5.0
 _STEPS_ALWAYS_READ = 32
 _COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
@@ -59,6 +62,7 @@ class Watcher:
         self._best_rank = 0
         self._heard_until = 0.0
         self._pace = Pace()
+        self._tick_seconds = _TICK_SECONDS  # until the next
         self._has_stepped = False  # since the last tick
         self._has_ticked = False  # since the last step
         self._turn = threading.Lock()
@@ -83,11 +87,10 @@ class Watcher:
         now = time.monotonic()
         if now < self._next_reading[clock] and counts[clock] > _STEPS_ALWAYS_READ and not self._has_ticked:
             return {}
-        self._next_reading[clock] = now + self._pace.pause
         if self._has_stopped or not self._turn.acquire(blocking=False):
             return {}
         try:
-            return self._read_at_step(clock, is_leading)
+            return self._read_at_step(clock, is_leading, now)
         except Exception:  # such as a full disk; a hook that fails switches itself off
             self._stop()
             return {}
@@ -103,9 +106,10 @@ class Watcher:
                 self.peaks[name] = value
         return figures
 
-    def _read_at_step(self, clock: Clock, is_leading: bool) -> dict[str, int]:
+    def _read_at_step(self, clock: Clock, is_leading: bool, now: float) -> dict[str, int]:
         figures, count = self.read(), self._counts[clock]
-        self._pace.follow(figures)
+        self._pace.follow(figures, now)
+        self._next_reading[clock] = now + self._pace.pause
         if not is_leading or not self._is_still_heard():
             return figures
         self.start_ticking()
@@ -119,7 +123,7 @@ class Watcher:
             self._end_stretch()
         if self._at_steps.wants_a_look(count, figures):
             self._at_steps.look(outermost_first(sys._getframe()))
-            self._pace.stay_quick()
+            self._pace.stay_quick(time.monotonic())
             self._write_findings()
         return figures
 
@@ -143,12 +147,12 @@ class Watcher:
     def _keep_ticking(self) -> None:
         if sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the task's threads
-        is_amid_steps = False
         while True:
-            time.sleep(_TICK_SECONDS_AMID_STEPS if is_amid_steps or self._has_stopped else _TICK_SECONDS)
+            time.sleep(self._tick_seconds)
             with contextlib.suppress(OSError):
                 self.on_each_tick()
             is_amid_steps = self._has_stepped and self._pace.is_slowest
+            self._tick_seconds = _TICK_SECONDS_AMID_STEPS if is_amid_steps or self._has_stopped else _TICK_SECONDS
             with self._turn:
                 try:
                     self._tick()
@@ -163,7 +167,9 @@ class Watcher:
             return
         if _is_starting_up(_main_frame()) or _has_failed(_main_frame()) or not _is_heard():
             return
-        figures = self.read()
+        peaks, figures = dict(self.peaks), self.read()
+        if any(value - peaks.get(name, value) > _RUSH for name, value in figures.items()):
+            self._tick_seconds = _TICK_SECONDS_IN_A_RUSH
         self._has_ticked = True
         self._files.append(Reading("tick", 0, time.time(), figures))
         if self._between_steps.wants_a_look(0, figures):
