@@ -25,6 +25,7 @@ _AS_STEP_SERIES = {"gpu": "gpu", "ram": "ram_tree"}
 _RECENT_READINGS = 600  # about a minute's, from which each step takes the last one before it
 _SAVE_SECONDS = 30.0
 _MOST_REPEATS = 200
+_MOST_SECONDS_UNREAD = 0.5  # that steps go on without a reading
 _MOST_PROCESSES = 64  # a shell script may start thousands, one after another
 
 _Recent = Mapping[str, list[tuple[float, int]]]
@@ -38,13 +39,14 @@ class _Process:
         self.timeline = Timeline()
         self.steps = 0
         self.last_read = 0.0
+        self._last_step_time: float | None = None
         self.peak = 0
 
-    def take(self, reading: Reading, figures: Mapping[str, int], seconds: float) -> None:
+    def take(self, reading: Reading, recent: _Recent, seconds: float) -> None:
         timeline = self.timeline
         self.last_read, self.peak = seconds, max(self.peak, reading.figures.get("ram", 0))
         if reading.clock == "tick":
-            timeline.add_tick(seconds, figures)
+            timeline.add_tick(seconds, {**reading.figures, **_latest_before(reading.time, recent)})
             return
         timeline.since_step = {}
         if reading.clock == "report":  # the reports have these figures too, with the task's own step
@@ -53,9 +55,13 @@ class _Process:
             timeline.own_unit, timeline.by_own_step, self.steps = reading.clock, {}, 0
             timeline.first_step_seconds = seconds
         # Quick steps are not all read. A reading stands for those since the last, so that each step weighs the same.
-        for step in range(max(self.steps, reading.steps - _MOST_REPEATS), reading.steps):
-            timeline.add_own_step(step + 1, figures)
-        self.steps = reading.steps
+        # The other processes were read meanwhile, and may have grown while this one was calm.
+        since = self._last_step_time or reading.time
+        step_seconds = min(reading.time - since, _MOST_SECONDS_UNREAD) / max(reading.steps - self.steps, 1)
+        for step in range(max(self.steps, reading.steps - _MOST_REPEATS) + 1, reading.steps + 1):
+            moment = reading.time if step == reading.steps else since + (step - self.steps) * step_seconds
+            timeline.add_own_step(step, {**reading.figures, **_latest_before(moment, recent)})
+        self.steps, self._last_step_time = reading.steps, reading.time
 
 
 class Recorder:
@@ -153,8 +159,7 @@ class Recorder:
                 self._processes[pid] = _Process(ProcessFiles(self._folder.path, pid))
             process = self._processes[pid]
             for reading in process.files.new_readings():
-                figures = {**reading.figures, **_latest_before(reading.time, recent)}
-                process.take(reading, figures, round(reading.time - self._started, 2))
+                process.take(reading, recent, round(reading.time - self._started, 2))
         while len(self._processes) > _MOST_PROCESSES:
             idlest = min(self._processes, key=lambda pid: (self._processes[pid].steps, self._processes[pid].last_read))
             self._processes.pop(idlest).files.remove()
