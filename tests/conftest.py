@@ -66,5 +66,10 @@ def real_card():
         pytest.skip("this build of torch cannot use the card")
 
 
+def pytest_collection_modifyitems(items):
+    # A look searches every library that its process has imported, so these are quick only before the others.
+    items.sort(key=lambda item: item.path.name != "test_inspector.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # else every full garbage collection goes through all that torch and MONAI have made

@@ -6,16 +6,16 @@ import shutil
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
-from scipy import stats
-from sklearn.model_selection import GroupKFold, RepeatedKFold
 from support.inside import meet
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning, current_trial, load_run, run_folds
 
 
 def test_every_config_runs_on_every_split_in_its_own_process(capsys):
+    import pandas as pd
+    from sklearn.model_selection import RepeatedKFold
+
     def train(trial):
         assert current_trial() is trial
         assert (trial.device, trial.attempt, trial.params["roi"]) == ("cpu", 1, (8, 8))
@@ -42,6 +42,8 @@ def test_every_config_runs_on_every_split_in_its_own_process(capsys):
 
 
 def test_summary_and_best():
+    from scipy import stats
+
     scores = {"a": [0.7, 0.8, 0.9], "b": [0.1, 0.2, 0.6]}
     run = run_folds(lambda t: scores[t.params["m"]][t.fold], range(9), cv=3, params={"m": ["a", "b"]}, n_jobs=2)
 
@@ -60,6 +62,8 @@ def test_summary_and_best():
 
 
 def test_a_run_opens_elsewhere_without_its_pickles(project):
+    import pandas as pd
+
     run = run_folds(lambda trial: trial.fold, [1, 2], cv=2, out="run")
     summary = run.summary()
     shutil.rmtree(run.dir / "payloads")
@@ -70,6 +74,8 @@ def test_a_run_opens_elsewhere_without_its_pickles(project):
 
 
 def test_cases_come_in_the_container_given():
+    import pandas as pd
+
     class Lazy:
         def __len__(self):
             return 4
@@ -91,6 +97,8 @@ def test_cases_come_in_the_container_given():
 
 
 def test_a_splitter_gets_the_groups():
+    from sklearn.model_selection import GroupKFold
+
     cases = [{"patient": f"p{index // 2}"} for index in range(6)]
 
     def shared_patients(trial):

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from support.inside import mark, wait_for_mark
 
 from foldrunner import load_run
@@ -27,6 +28,7 @@ def tables():
     return [table.to_csv() for table in (run.trials(), run.summary(), run.history(), run.predictions())]
 
 
+@pytest.mark.slow
 def test_only_checkpoints_of_done_trials_and_superseded_output_go(project, recwarn):
     project.study(STUDY, "list(range(6)), cv=3, retries=1")
     project.cli("resume", "run", "--rerun", "r0f0", expected=1)

@@ -32,6 +32,7 @@ def running(project):
     return process
 
 
+@pytest.mark.slow
 def test_an_unmodified_script(project):
     project.write(
         "train.py",
@@ -60,6 +61,7 @@ def test_an_unmodified_script(project):
     assert "0.2010" in project.cli("resume", "run", "--on-change", "rerun").out
 
 
+@pytest.mark.slow
 def test_status_logs_cancel_and_resume_from_another_terminal(project, running, tmp_path):
     status = project.cli("status", "run").out
     assert "1 done, 1 running, 1 pending" in status
@@ -108,6 +110,7 @@ def test_parameter_values():
     assert repr(values) == repr([0.001, 2, "007", True, None, "none", "adam", "a,b", [1, 2], "1_0", "nan", -0.5])
 
 
+@pytest.mark.slow
 def test_logs_shows_a_failed_prepare_and_else_prefers_a_trial(project):
     study = """
         def prepare(data):

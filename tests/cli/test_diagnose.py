@@ -55,6 +55,7 @@ def test_mistakes(project):
     assert "--gpu-memory is not enforced" in project.cli("diagnose", "--gpu-memory", "6GiB", "--", "true").err
 
 
+@pytest.mark.slow
 def test_a_leak_is_stopped_at_the_limit_with_all_its_processes(project):
     project.write("train.py", LEAK)
     script = f"sleep 300 & echo $!; {sys.executable} train.py"
@@ -65,6 +66,7 @@ def test_a_leak_is_stopped_at_the_limit_with_all_its_processes(project):
         os.kill(int(done.out), 0)
 
 
+@pytest.mark.slow
 def test_a_signal_reaches_the_command_and_the_diagnosis_follows(project):
     process = project.start(*DIAGNOSE, "--", sys.executable, project.write("train.py", LEAK), start_new_session=True)
     wait_for_mark("grown")

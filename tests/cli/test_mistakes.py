@@ -163,6 +163,7 @@ def test_a_command_that_is_not_told_its_split(words, warning):
     assert [warning in str(one.message) for one in caught] == [True] * bool(warning)
 
 
+@pytest.mark.slow
 def test_resuming_after_an_edit(project):
     project.study("def train(trial):\n    return 1", "params={'lr': 0.1}")
     assert "edited" not in project.cli("resume", "run").err
@@ -201,6 +202,7 @@ def test_remedies_in_hydra_name_its_keys(project):
     assert "hydra.launcher.gpu_memory=6 needs a unit" in said
 
 
+@pytest.mark.slow
 def test_a_misspelt_objective_is_named_once_in_the_error_with_a_remedy_that_helps(project):
     call = ["run", "tasks:train", "--cv", "3", "--out", "run", "--maximize"]
     progress, _, error = project.cli(*call, "dcie", expected=1).err.partition("Error: ")

@@ -323,6 +323,7 @@ def test_bad_json_is_refused_with_its_cause(write, content, message):
         plan(write(content, "cases.json"))
 
 
+@pytest.mark.slow
 def test_paths_resolve_as_in_monai(write, monkeypatch):
     from monai.data import load_decathlon_datalist
 
@@ -419,6 +420,7 @@ def test_json_is_measured_as_it_would_parse(write, monkeypatch, seed):
         json_text.parse_json("list.json", text)
 
 
+@pytest.mark.slow
 def test_limits_refuse_before_memory_is_spent(write):
     code = """
 import resource, sys, psutil

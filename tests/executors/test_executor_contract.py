@@ -8,7 +8,6 @@ import signal
 
 import psutil
 import pytest
-from sklearn.model_selection import ShuffleSplit
 from support import cluster as clusters
 from support.inside import MIB, hang, mark, marked, marks, wait_for_mark
 from support.slurm_trials import seeded
@@ -254,6 +253,8 @@ def test_a_running_trial_is_pruned_by_its_curve(executor):
 
 
 def test_proposals_outer_trials_and_the_refit_follow_on_results(executor):
+    from sklearn.model_selection import ShuffleSplit
+
     def train(trial):
         return trial.params["x"] + len(trial.val)
 

@@ -115,6 +115,7 @@ def test_other_apps_load_no_library_and_no_planner(project):
     assert not [name for name in loaded if name.startswith(("foldrunner.plan", "foldrunner.store"))]
 
 
+@pytest.mark.slow
 def test_a_sweep_over_folds_is_summarised_and_resumed(project):
     write_app(project, 'logging.info("training %s", cfg.lr)' + COUNTED)
     first = sweep(project, "lr=1,2", "fold=0,1")
@@ -298,6 +299,7 @@ def test_the_launcher_splits_data_and_a_nested_key_names_the_fold(project):
     assert project.column("attempts") == [1, 1]
 
 
+@pytest.mark.slow
 def test_budgets_and_on_oom_apply_and_foldrunner_resumes_a_sweep(project, gpus):
     card = gpus.add(8 * GIB)
     body = f"""
@@ -386,6 +388,7 @@ def test_the_other_starter_configs_compose():
     assert (launcher.data, launcher.cv, launcher.repeats, launcher.groups) == ("cases.csv", 5, 3, "patient")
 
 
+@pytest.mark.slow
 def test_a_job_that_never_reports_has_its_leak_named(project):
     body = """
         import time

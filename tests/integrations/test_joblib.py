@@ -32,6 +32,7 @@ def scratch(tmp_path, monkeypatch):
     assert "foldrunner" not in [thread.name for thread in threading.enumerate()]
 
 
+@pytest.mark.slow
 def test_cross_validate_gives_the_same_scores_from_fresh_processes(scratch):
     scoring = {"accuracy": "accuracy", "pid": lambda *_: os.getpid()}
     plain = cross_validate(LogisticRegression(), X, Y, cv=2, scoring=scoring)

@@ -61,6 +61,7 @@ def has(lines, pattern):
     return any(re.fullmatch(pattern, line) for line in lines)
 
 
+@pytest.mark.slow
 def test_no_name_or_number_is_cut_in_two(project, gpus):
     gpus.add()
     run = Terminal(project, sys.executable, project.write_study(STUDY, GRID))

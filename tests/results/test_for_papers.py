@@ -65,6 +65,7 @@ def test_other_cases_or_splits_are_refused_with_the_difference():
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_transforms_do_not_make_other_cases():
     from monai.data import Dataset
     from monai.transforms import Lambdad
@@ -204,6 +205,7 @@ def test_an_infinite_objective_is_best_nowhere():
     assert ranks_in_the_report(run) == [("1", "model=b"), (None, "model=a")]
 
 
+@pytest.mark.slow
 def test_pruned_configs_are_marked_in_the_tables_of_cases(project):
     call = {"cv": 4, "maximize": "dice", "start_method": "forkserver", "progress": False, "out": "run"}
     run = run_folds(predict_x, list(range(12)), params={"x": [0.111, 0.222, 0.333, 0.444, 9]}, prune="folds", **call)

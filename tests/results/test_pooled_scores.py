@@ -199,6 +199,7 @@ def test_a_folder_without_columns_gains_them_from_the_same_call():
     assert run.pooled_score("dice", by="site")["value"].tolist() == pytest.approx([0.055, 0.175])
 
 
+@pytest.mark.slow
 def test_a_fold_is_named_by_its_column_or_the_group_left_out():
     for splitting in ({"cv": "site"}, {"cv": LeaveOneGroupOut(), "groups": "site"}):
         run = run_folds(save_dice, CASES, **splitting, only_folds=0, **QUICK)

@@ -93,6 +93,7 @@ def test_a_failure_is_shown_while_others_still_run(project):
     assert project.column("status") == ["error", "done"]
 
 
+@pytest.mark.slow
 def test_a_hang_that_ignores_sigterm():
     def stubborn(trial):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

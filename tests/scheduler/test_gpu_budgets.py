@@ -119,6 +119,7 @@ def test_packing_counts_reservations_that_are_not_used_yet(project, gpus, card, 
     assert max(project.column("metrics.score")) == at_once
 
 
+@pytest.mark.slow
 def test_two_runs_do_not_promise_the_same_memory(project, gpus):
     gpus.add()
     runs = [project.start_study(COUNTING % 2, "cv=3, gpu_memory='3GiB'", name=f"{n}.py", out=n) for n in "ab"]
@@ -130,6 +131,7 @@ def test_two_runs_do_not_promise_the_same_memory(project, gpus):
     assert max(project.column("metrics.score", "a") + project.column("metrics.score", "b")) == 2
 
 
+@pytest.mark.slow
 def test_a_killed_runs_leases_end_with_it(project, gpus):
     gpus.add()
     first = project.start_study("def train(trial):\n    mark('started')\n    hang()", name="first.py", out="first")
@@ -140,6 +142,7 @@ def test_a_killed_runs_leases_end_with_it(project, gpus):
     second.finish()
 
 
+@pytest.mark.slow
 def test_used_memory_is_not_counted_on_top_of_its_reservation(project, gpus):
     gpus.add()
     body = "def train(trial):\n    hold(3.5 * GIB)\n    meet('both', os.getpid(), 2)\n    return 1"
@@ -149,6 +152,7 @@ def test_used_memory_is_not_counted_on_top_of_its_reservation(project, gpus):
     first.finish()
 
 
+@pytest.mark.slow
 def test_other_programs_memory_makes_a_budget_wait_and_otherwise_warns(project, gpus):
     gpus.add()
     foreign = gpus.foreign(6 * GIB)
@@ -184,12 +188,14 @@ def test_the_next_trial_waits_for_a_dead_ones_memory(project, gpus):
     assert "was not free" not in process.finish().err
 
 
+@pytest.mark.slow
 def test_that_wait_is_bounded(project, gpus):
     gpus.add()
     impatient = "\n    import foldrunner.scheduler.gpu_pool as g; g.RELEASE_PATIENCE_SECONDS = 1"
     assert "was not free 1 s after it ended" in project.study(impatient + LINGERING, "cv=2").err
 
 
+@pytest.mark.slow
 def test_mig_slices_are_cards(project, gpus, monkeypatch):
     gpus.add(40 * GIB), gpus.add(mode=machine.PROHIBITED), gpus.add()
     slices = [gpus.add(10 * GIB, slice_of=0) for _ in range(2)]
@@ -238,6 +244,7 @@ def test_where_nvml_cannot_attribute_memory_it_is_said_once_and_unknown_is_not_z
     assert project.trials()["peak_gpu_bytes"].isna().all()
 
 
+@pytest.mark.slow
 def test_there_the_trials_own_readings_count(project, gpus):
     gpus.add()
     gpus.set(pid_offset=2**23)
@@ -275,6 +282,7 @@ def test_an_nvml_error_in_mid_run_does_not_end_it(project, gpus):
     assert project.column("status") == ["done", "gpu_oom"]
 
 
+@pytest.mark.slow
 def test_the_allocator_is_capped_under_the_budget_and_what_it_refuses_is_reported(project, gpus):
     gpus.add()
     body = """
@@ -366,6 +374,7 @@ def test_torchrun_trials_get_two_cards_a_port_and_a_cap_per_rank(project, gpus):
     assert caps == ({"0": 1.25 / 8}, {"1": 1.25 / 8}) * 2
 
 
+@pytest.mark.slow
 def test_auto_measures_alone_then_packs_and_gives_more_room_when_needed(project, gpus):
     gpus.add(16 * GIB)
     body = """

@@ -51,6 +51,7 @@ def test_a_command_restarts_too(project):
     assert run.trials()["attempts"][0] >= 2
 
 
+@pytest.mark.slow
 def test_gpu_memory_seen_from_outside_causes_a_restart(project, gpus):
     gpus.add()
     body = """
@@ -157,6 +158,7 @@ def test_folds_that_all_took_the_same_step_show_it_and_are_not_mixed(project):
     assert load_run("run").best("score", mode="max").params == {"batch": 2}
 
 
+@pytest.mark.slow
 def test_a_resumed_trial_stays_on_the_step_that_its_checkpoint_is_from(project):
     body = """
         def train(trial):
@@ -217,6 +219,7 @@ def test_a_timeline_is_bounded_and_keeps_floor_and_peak():
     assert [bucket.first <= 77_777 <= bucket.last for bucket in series.buckets if bucket.low == 1] == [True]
 
 
+@pytest.mark.slow
 def test_an_attempt_has_a_timeline_from_outside_and_inside(project, gpus):
     gpus.add()
     gpus.foreign(100 * MIB)

@@ -225,6 +225,7 @@ def test_nothing_buffered_is_lost_at_the_exit(project, method):
     assert [wait_for_mark(name) for name in ("finalizer", "thread", "hook")] == [""] * 3
 
 
+@pytest.mark.slow
 def test_an_early_process_waits_out_a_slow_release_of_its_card(project, library, gpus, monkeypatch):
     library()
     monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"), prepend=os.pathsep)

@@ -8,7 +8,6 @@ import time
 
 import psutil
 import pytest
-from scipy import stats
 from support.choosing_trials import longer_at_batch_1, score
 from support.inside import mark, marked, marks, wait_for
 
@@ -40,6 +39,7 @@ def test_configs_that_are_behind_are_pruned_without_a_warning_and_are_not_ranked
         run.best("loss")
 
 
+@pytest.mark.slow
 def test_a_pruning_stands_until_it_is_named_or_pruning_is_off():
     run = race(maximize=None, minimize="loss")
     before = run.trials()
@@ -96,6 +96,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_an_unmodified_command_is_stopped_by_its_output_with_all_its_processes(project):
     project.write("train.py", SCRIPT)
     command = Command(["python", "train.py", "{x}"], metrics={"dice": r"Dice: ([0-9.]+)"})
@@ -117,6 +118,7 @@ RESUMING = """
 """
 
 
+@pytest.mark.slow
 def test_the_last_steps_of_a_command_that_went_on_are_not_taken_for_a_whole_training(project):
     project.write("train.py", RESUMING)
     command = Command(["python", "train.py", "{x}", "{dir}"], metrics={"dice": r"Dice: ([0-9.]+)"})
@@ -151,6 +153,8 @@ def test_a_pruned_trial_that_ignores_sigterm_gives_its_card_to_the_next(project,
 
 
 def test_a_larger_n_keeps_the_configs_and_another_space_keeps_the_results():
+    from scipy import stats
+
     def call(space, n):
         return run_folds(score, params=Search({"x": space}, n), maximize="dice", **QUICK)
 
@@ -161,6 +165,8 @@ def test_a_larger_n_keeps_the_configs_and_another_space_keeps_the_results():
 
 
 def test_tpe_leaves_no_slot_idle_behind_a_slow_trial():
+    from scipy import stats
+
     def train(trial):
         mark(f"began-{trial.id}")
         if not marked("slow"):

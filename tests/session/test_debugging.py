@@ -75,6 +75,7 @@ def test_a_command_runs_in_the_foreground_and_its_patterns_are_read(capsys):
         run_folds(Command([sys.executable, "-c", "exit(3 + {fold})"]), cv=2, debug=True)
 
 
+@pytest.mark.slow
 def test_the_command_opens_pdb_in_the_failed_trial_and_leaves_the_run_alone(project):
     body = """
         def train(trial):
@@ -90,6 +91,7 @@ def test_the_command_opens_pdb_in_the_failed_trial_and_leaves_the_run_alone(proj
     assert contents("run") == before
 
 
+@pytest.mark.slow
 def test_the_command_opens_pdb_in_a_failed_prepare(project):
     body = """
         def load(data):

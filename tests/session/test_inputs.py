@@ -20,6 +20,7 @@ def column(run, name):
     return run.trials()[name].tolist()
 
 
+@pytest.mark.slow
 def test_listed_files_count_by_content_even_if_python_never_opens_them(project):
     project.write("a/list.csv", "image\n0.nii\n1.nii\n")
     project.write("a/0.nii", "1"), project.write("a/1.nii", "1")
@@ -147,6 +148,7 @@ def test_a_commands_scripts_and_config_are_those_of_the_call(project):
     assert run.trials()[["metrics.sum", "mixed"]].values.tolist() == [[4, False]] * 2
 
 
+@pytest.mark.slow
 def test_settings_and_variables_outlast_the_caller_but_not_an_edit(project):
     project.write("a_user.py", "from config import *\nowner = 1")
     project.write(

@@ -7,9 +7,6 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.datasets import make_classification
-from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold, cross_validate
-from sklearn.tree import DecisionTreeClassifier
 from support.choosing_trials import recorded
 from support.inside import mark
 
@@ -22,7 +19,12 @@ pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 QUICK = {"start_method": "forkserver", "progress": False, "out": "run"}
 
 
+@pytest.mark.slow
 def test_it_chooses_scores_and_refits_as_scikit_learn_does():
+    from sklearn.datasets import make_classification
+    from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold, cross_validate
+    from sklearn.tree import DecisionTreeClassifier
+
     features, classes = make_classification(90, 6, flip_y=0.2, random_state=0)
     grid = {"max_depth": [1, 2, 4], "min_samples_leaf": [1, 6]}
     outer, inner = KFold(3, shuffle=True, random_state=1), StratifiedKFold(3, shuffle=True, random_state=2)
@@ -141,6 +143,8 @@ def test_only_folds_takes_an_outer_fold_through_and_the_refit_waits_for_all(proj
 
 
 def test_leaks_into_the_test_cases_and_within_inner_splits_are_refused(project):
+    from sklearn.model_selection import KFold
+
     write_cases(project, "cases", range(12))
     write_cases(project, "test", [11, 12])
     with pytest.raises(FoldrunnerError, match=r"p11.*allow_leakage"):

@@ -11,6 +11,7 @@ def fold_number(trial):
     return trial.fold
 
 
+@pytest.mark.slow
 def test_the_other_folds_stay_pending_until_a_later_call_runs_them():
     study = {"data": list(range(9)), "cv": 3, "repeats": 2, "out": "run", "progress": False}
     run = run_folds(fold_number, **study, only_folds=np.array([1]))
@@ -22,6 +23,7 @@ def test_the_other_folds_stay_pending_until_a_later_call_runs_them():
     assert run.trials()[["status", "attempts"]].values.tolist() == [["done", 1]] * 6
 
 
+@pytest.mark.slow
 def test_ok_speaks_of_the_folds_that_were_asked_for(project):
     body = "def train(trial): return 1 / trial.fold"
     project.study(body, "cv=3, only_folds=[0, 1], fail_fast=True", expected=1)

@@ -5,7 +5,6 @@ import re
 import sys
 import time
 
-import pandas as pd
 import pytest
 from support.inside import mark, marked, wait_for, wait_for_mark
 
@@ -29,6 +28,7 @@ def test_done_trials_stay_and_added_configs_run():
 
 
 @pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")
+@pytest.mark.slow
 def test_rerun():
     def train(trial):
         found = len(os.listdir(trial.dir))
@@ -249,6 +249,7 @@ def test_new_code_builds_on_a_failed_trials_files_only_if_told_to(on_change, fou
     assert call(True).summary()[["mean", "mixed"]].values.tolist() == [[found, mixed]]
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_but_a_dead_ones_lock_is_not(project):
     first = project.start_study(
         """
@@ -284,6 +285,8 @@ def test_a_newer_format_is_refused(project):
 
 @pytest.mark.slow
 def test_killing_the_parent_at_random_moments_changes_nothing(project):
+    import pandas as pd
+
     body = """
         import random
         def train(trial):

@@ -70,6 +70,7 @@ def test_a_budget_as_large_as_the_host_is_refused(project, gpus):
     assert "which no card here can hold" in project.study(CARD, f"gpu_memory={HOST}", expected=1).err
 
 
+@pytest.mark.slow
 def test_host_limits_come_out_of_unified_memory_too_also_those_of_another_run(project, gpus):
     gpus.add(0)
     first = project.start_study(GATED, f"gpu_memory='1%', memory={HOST}", name="first.py", out="first")

@@ -199,6 +199,7 @@ def test_a_million_reports_fit_in_the_parent_and_in_the_report(project):
     assert ">800000<" in (project.path / "run" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_best_ranks_only_means_over_the_same_folds(project):
     app = """
         import hydra

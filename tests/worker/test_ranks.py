@@ -89,9 +89,7 @@ def check_that_rank_0_wrote():
 
 
 def slow_if_large(names):
-    return [
-        pytest.param(name, marks=[] if name in ("mp.spawn", "own processes") else pytest.mark.slow) for name in names
-    ]
+    return [pytest.param(name, marks=[] if name == "own processes" else pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("launcher", slow_if_large(TASKS))
