@@ -148,10 +148,13 @@ def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -
         return False
     was_searched = memory.kind == "host" and memory.timeline.last_read_inside is not None
     if was_searched and not memory.findings(*wording.HOLDERS):
+        if gauge.is_of_others:
+            # No look reaches a worker, and its heap creeps on after a buffer has filled.
+            follows_a_climb = gauge.shape.rise_since(0) > 1.25 * growth.rise
+            return growth.rise >= (_HEAP_RISE if follows_a_climb else _UNHELD_RISE)
         has_doubled = growth.rise >= growth.start
         is_explained = memory.findings("native", "unheld", "garbage") or (has_doubled and memory.findings("heap"))
-        is_confirmed = growth.keeps_its_pace and bool(is_explained)
-        return growth.rise >= _UNHELD_RISE and (is_confirmed or gauge.is_of_others)
+        return growth.rise >= _UNHELD_RISE and growth.keeps_its_pace and bool(is_explained)
     return True
 
 

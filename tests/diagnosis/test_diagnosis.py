@@ -130,6 +130,15 @@ def test_workers_are_blamed_only_if_there_were_any_that_held_as_much(others, ver
     assert diagnose(timeline, "done").verdict == verdict
 
 
+@pytest.mark.parametrize(("buffer", "verdict"), [(0, "leak"), (300, "unknown")])
+def test_a_creep_in_workers_after_a_buffer_has_filled_is_no_leak_yet(buffer, verdict):
+    sizes = [400 + buffer * min(n, 60) / 60 + n for n in range(240)]
+    timeline = reported(sizes, "ram_tree", ram_budget=20 * GIB, last_read_inside=20)
+    for step in range(240):
+        timeline.add_step(step, {"ram": 300 * MIB})
+    assert diagnose(timeline, "done").verdict == verdict
+
+
 def test_growth_with_room_to_spare_that_no_look_has_met_is_unknown():
     timeline = reported([700 + n for n in range(200)], ram_budget=20 * GIB, last_read_inside=20)
     assert diagnose(timeline, "done").verdict == "unknown"
