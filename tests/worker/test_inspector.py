@@ -29,6 +29,7 @@ HISTORY = []
 @pytest.fixture(autouse=True)
 def _no_real_figures(monkeypatch):
     monkeypatch.setattr("foldrunner.worker.leaks.garbage.own_bytes", lambda: None)
+    monkeypatch.setattr("foldrunner.worker.leaks.look.idle_heap_bytes", lambda: 0)
     gc.collect()  # what earlier tests have left
     gc.freeze()  # or each look would go through all that they have imported
 
