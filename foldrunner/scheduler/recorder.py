@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from foldrunner.diagnosis.verdict import Diagnosis, diagnose
 from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.readings import ProcessFiles, Reading, watched_pids
+from foldrunner.store.readings import LONGEST_PAUSE, ProcessFiles, Reading, watched_pids
 from foldrunner.store.records import OUT_OF_MEMORY, Status
 from foldrunner.store.timeline import Timeline
 from foldrunner.system.host_memory import available_bytes
@@ -25,7 +25,6 @@ _AS_STEP_SERIES = {"gpu": "gpu", "ram": "ram_tree"}
 _RECENT_READINGS = 600  # about a minute's, from which each step takes the last one before it
 _SAVE_SECONDS = 30.0
 _MOST_REPEATS = 200
-_MOST_SECONDS_UNREAD = 0.5  # that steps go on without a reading
 _MOST_PROCESSES = 64  # a shell script may start thousands, one after another
 
 _Recent = Mapping[str, list[tuple[float, int]]]
@@ -57,7 +56,7 @@ class _Process:
         # Quick steps are not all read. A reading stands for those since the last, so that each step weighs the same.
         # The other processes were read meanwhile, and may have grown while this one was calm.
         since = self._last_step_time or reading.time
-        step_seconds = min(reading.time - since, _MOST_SECONDS_UNREAD) / max(reading.steps - self.steps, 1)
+        step_seconds = min(reading.time - since, LONGEST_PAUSE) / max(reading.steps - self.steps, 1)
         for step in range(max(self.steps, reading.steps - _MOST_REPEATS) + 1, reading.steps + 1):
             moment = reading.time if step == reading.steps else since + (step - self.steps) * step_seconds
             timeline.add_own_step(step, {**reading.figures, **_latest_before(moment, recent)})

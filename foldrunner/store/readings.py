@@ -20,6 +20,7 @@ from foldrunner.store.timeline import Finding
 
 DIAGNOSE_VARIABLE = "FOLDRUNNER_DIAGNOSE"  # the folder of a command that is watched, and is no trial
 CAP_VARIABLE = "FOLDRUNNER_ALLOCATOR_CAP"  # set for such a command where there are cards: bytes, or 0 for no cap
+LONGEST_PAUSE = 0.5  # in seconds, that steps go on without a reading
 
 Clock = Literal["optimizer step", "backward pass", "batch", "report", "tick"]
 

@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Mapping
 
 from foldrunner.options.units import MIB
+from foldrunner.store.readings import LONGEST_PAUSE
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.5
+_SHORTEST_PAUSE = 0.025
 _NOTABLE_MOVE = 2 * MIB
 _MOVES_REMEMBERED = 8
 _QUICK_SECONDS_AFTER_A_LOOK = 2.0
@@ -25,14 +26,14 @@ class Pace:
 
     @property
     def is_slowest(self) -> bool:
-        return self.pause >= _LONGEST_PAUSE
+        return self.pause >= LONGEST_PAUSE
 
     def follow(self, figures: Mapping[str, int], now: float) -> None:
         """It goes by how long the calm has lasted: a burst of readings within a moment shows none."""
         if any(self._has_left_its_range(name, value) for name, value in figures.items()):
             self._moves.append(figures)  # these alone, or a slow rise would carry the range along
             self._calm_since = max(self._calm_since, now)
-        self.pause = min(max((now - self._calm_since) / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self.pause = min(max((now - self._calm_since) / 2, _SHORTEST_PAUSE), LONGEST_PAUSE)
 
     def _has_left_its_range(self, name: str, value: int) -> bool:
         recent = [figures.get(name, 0) for figures in self._moves] or [0]
