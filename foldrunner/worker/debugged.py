@@ -14,12 +14,11 @@ from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE, Result
 from foldrunner.worker import payload
 from foldrunner.worker.failures import failed_by
-from foldrunner.worker.generators import global_states, restore_global_states
 from foldrunner.worker.hooks.imports import stop_watching_imports
 from foldrunner.worker.main import adopt, load_task, run_task
 from foldrunner.worker.post_mortem import open_pdb
 from foldrunner.worker.process_setup import set_up_process
-from foldrunner.worker.seeding import seed_everything
+from foldrunner.worker.seeding import seeded_for_a_while
 from foldrunner.worker.trial import Trial, current_trial
 
 
@@ -33,19 +32,17 @@ def run_here(task: Callable[..., Any] | str, folder: AttemptFolder) -> Result:
 @contextlib.contextmanager
 def _as_a_trial(folder: AttemptFolder) -> Iterator[Trial]:
     """Afterwards the process is the caller's again, with its generators as they were."""
-    before = global_states()
     os.environ[ATTEMPT_VARIABLE] = str(folder.path)
     # By name, as a copy of a class would replace the methods of the caller's own when it is loaded.
     payload.replayed_names.update(vars(sys.modules["__main__"]))
     try:
-        seed_everything(current_trial().seed)
-        yield current_trial()
+        with seeded_for_a_while(current_trial().seed):
+            yield current_trial()
     finally:
         os.environ.pop(ATTEMPT_VARIABLE, None)
         current_trial.cache_clear()
         payload.replayed_names.clear()
         stop_watching_imports()
-        restore_global_states(before)
 
 
 def main() -> None:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
+import sys
+from collections.abc import Iterator
 from typing import Any
 
+from foldrunner.worker.generators import global_states, restore_global_states
 from foldrunner.worker.hooks.imports import when_imported
+
+_HOLDER_OF_MONAIS_SEED = "monai.utils.misc"
 
 
 def seed_everything(seed: int) -> None:
@@ -23,5 +29,18 @@ def seed_everything(seed: int) -> None:
     when_imported("numpy.random", lambda module: module.seed(seed))
     when_imported("torch", seed_torch)
     # Not MONAI's set_determinism(), which also changes the cuDNN flags.
-    when_imported("monai.utils.misc", lambda module: setattr(module, "_seed", seed))
+    when_imported(_HOLDER_OF_MONAIS_SEED, lambda module: setattr(module, "_seed", seed))
     when_imported("monai.transforms.transform", seed_randomizable)
+
+
+@contextlib.contextmanager
+def seeded_for_a_while(seed: int) -> Iterator[None]:
+    """For a process that lives on. With MONAI's seed left set, a later `Compose` would count as seeded."""
+    states, monais_seed = global_states(), getattr(sys.modules.get(_HOLDER_OF_MONAIS_SEED), "_seed", None)
+    try:
+        seed_everything(seed)
+        yield
+    finally:
+        restore_global_states(states)
+        if holder := sys.modules.get(_HOLDER_OF_MONAIS_SEED):
+            vars(holder)["_seed"] = monais_seed

@@ -53,6 +53,26 @@ def test_an_exception_reaches_the_caller_whose_process_is_as_before():
         current_trial()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("before", ["", "import monai", "import monai; monai.utils.set_determinism(3)"])
+def test_monais_seed_is_the_callers_again_afterwards(project, before):
+    """Or each `Compose` that the caller builds next would look seeded, and draw alike in all folds."""
+    script = f"""
+        from foldrunner import run_folds
+        {before}
+
+        def monais_seed():
+            from monai.utils import get_seed
+            return get_seed()
+
+        if __name__ == "__main__":
+            run = run_folds(lambda trial: float(monais_seed() == trial.seed), debug=True)
+            print(run.summary()["mean"].item(), monais_seed())
+    """
+    seed = 3 if "set_determinism" in before else None
+    assert project.python(project.write("study.py", script)).out.splitlines()[-1] == f"1.0 {seed}"
+
+
 def test_a_breakpoint_works_and_sees_the_scripts_own_classes(project):
     body = """
         class Table:
