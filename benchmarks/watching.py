@@ -8,6 +8,7 @@ the watcher's thread. Two unwatched ways against each other show the noise.
 from __future__ import annotations
 
 import itertools
+import os
 import random
 import statistics
 import tempfile
@@ -82,6 +83,8 @@ def time_watching(trial: Trial) -> dict[str, float]:
 
 
 def show_overhead() -> None:
+    # Or glibc hands back and fetches pages at some steps, which costs them a third more and drowns the figure.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25))
     with tempfile.TemporaryDirectory() as folder:
         run = run_folds(time_watching, gpus=0, cpus=1, progress=False, out=f"{folder}/run")
         print(run.trials().filter(regex="metrics").iloc[0].round(2).to_string())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 FORMAT = 1  # of every record, but for the manifest of a run that 0.1.0 would misread
 NEWEST_FORMAT = 2
@@ -439,8 +439,7 @@ class Result:
         )
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     """One call of `trial.report`."""
 
     step: float

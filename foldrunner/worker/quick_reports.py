@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,7 +27,7 @@ _SCALARS = ("float", "int", "float32", "float64", "Tensor")
 class QuickReports:
     def __init__(self) -> None:
         self._write: Callable[[Sequence[Report]], None] | None = None
-        self._pid = 0
+        self._pid = 0  # while it holds reports back
         self._types: dict[str, type] = {}  # of the metrics that have come as plain numbers
         self._held: list[tuple[int, dict[str, float], float, int, dict[str, int]]] = []
         self._written_at_once = 0
@@ -41,13 +42,16 @@ class QuickReports:
             yield
         finally:
             self.flush()
-            self._pid = 0
+            self.switch_off()
+
+    def switch_off(self) -> None:
+        self._pid = 0
 
     def take(self, step: Any, values: Mapping[str, Any]) -> bool:
         """Whether it holds this report now. Every line here costs a cold cache, so it calls next to nothing."""
-        now, types, pid = time.time(), self._types, os.getpid()
+        now, types, pid = time.time(), self._types, self._pid
         is_quick, self._last = now - self._last < _QUICK_SECONDS, now
-        if not (is_quick and types and type(step) is int and pid == self._pid and len(self._held) < _MOST_HELD):
+        if not (is_quick and types and type(step) is int and pid and len(self._held) < _MOST_HELD):
             return False
         numbers = {}
         try:
@@ -76,14 +80,16 @@ class QuickReports:
                 self.flush()
 
     def flush(self) -> None:
-        if os.getpid() != self._pid:  # a fork has a copy of what its parent holds
+        if not self._pid:
             return
         with self._writing:
             count = len(self._held)
             if count and self._write:
-                reports = [Report(*fields) for fields in self._held[:count]]
+                reports = list(map(Report._make, self._held[:count]))
                 del self._held[:count]
                 self._write(reports)
 
 
 quick_reports = QuickReports()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=quick_reports.switch_off)  # a fork has a copy of what its parent holds

@@ -2,7 +2,9 @@
 
 import pytest
 
+from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.folder import RunFolder
+from foldrunner.store.records import Report
 
 LOOP = """
     import numpy
@@ -40,3 +42,11 @@ def test_all_are_written_once_and_in_order(project, ending, status):
     assert written[600].metrics["loss"] != written[600].metrics["loss"]
     if status == "done":
         assert project.column("metrics.loss") == [499.5]
+
+
+def test_names_that_look_like_the_seam_between_two_reports_stay_whole(project):
+    names = ["step", '},{"step":', "},{", "a\nb"]
+    batch = [Report(step, dict.fromkeys(names, 0.5), 1.0, 2, {"ram": 3}) for step in range(3)]
+    attempt = AttemptFolder(project.path)
+    attempt.append_report(*batch)
+    assert list(attempt.reports()) == batch
