@@ -13,6 +13,7 @@ from foldrunner.data.held_out import classes_around_tests, divide_around_tests
 from foldrunner.data.plain_columns import case_table
 from foldrunner.data.splits import Division, Split, divide, splits_without_data
 from foldrunner.errors import ArgumentError, warn
+from foldrunner.options.limits import limit_trials
 from foldrunner.options.run_options import Splitting
 from foldrunner.options.spelling import spell
 from foldrunner.plan import command
@@ -95,6 +96,7 @@ def make_plan(
     prepare: Any = None,
     packer: Packer | None = None,
     around_tests: bool = False,
+    inner_folds: int = 1,
 ) -> Plan:
     if inspect.isfunction(data) and not callable(task):
         raise ArgumentError("The task comes first, and then the data, as in run_folds(train, 'cases.csv').")
@@ -111,6 +113,7 @@ def make_plan(
         cases, splits, audit = made.cases, made.division.splits, made.audit
         is_drawn, table = made.division.is_drawn, made.table
 
+    limit_trials(config_count, len(splits) * inner_folds)  # before the configs are drawn, which takes seconds
     configs = make_configs(params)
     trial_data = cases.data if cases else None
     planned = plan_task(task, trial_data, configs, packer=packer)

@@ -51,7 +51,11 @@ def plan_selection(task: Any, data: Any, splitting: Splitting, selecting: Select
     selection = Selection(selecting.objective, selecting.mode, search, selecting.prune)
     config_count = count_configs(params)
     _check(selecting, selection, config_count, has_data=data is not None)
-    plan = make_plan(task, data, splitting, params=params, prepare=prepare, around_tests=selecting.test is True)
+    inner_folds = selecting.inner_cv if isinstance(selecting.inner_cv, int) else 1
+    around_tests = selecting.test is True
+    plan = make_plan(
+        task, data, splitting, params=params, prepare=prepare, around_tests=around_tests, inner_folds=inner_folds
+    )
     plan = replace(plan, selection=selection)
     if selecting.refits:
         plan = _with_refit(plan, task, selecting.test, splitting)
@@ -164,8 +168,6 @@ def _nested(plan: Plan, inner_cv: Any, configs: int) -> Plan:
     assert divided
     outer = [replace(split, stage="outer") for split in plan.splits]
     parents, nested = [*outer, *plan.further_splits], []
-    if isinstance(inner_cv, int):
-        limit_trials(configs, inner_cv * len(parents))
     for parent in parents:
         splits = inner_splits(divided.cases, parent, inner_cv, divided.groups, divided.classes, plan.seed)
         limit_trials(configs, len(splits) * len(parents))
