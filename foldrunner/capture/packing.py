@@ -7,6 +7,7 @@ trials can map instead of copy, and the environment's secrets kept out of the st
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import linecache
 import os
@@ -64,11 +65,13 @@ class Packed:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, packer: Packer, buffers: mapped.Buffers | None = None) -> None:
+    def __init__(
+        self, file: Any, packer: Packer, secrets: dict[str, str], buffers: mapped.Buffers | None = None
+    ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.take if buffers else None)
         self._maps = buffers is not None
         self._packer = packer
-        self._secrets = secrets_in_environment()
+        self._secrets = secrets
 
     def persistent_id(self, value: Any) -> str | None:
         """A secret is stored as its variable's name, and `os.environ` as "". A trial looks them up in its own."""
@@ -173,7 +176,8 @@ class Packer:
             script.warn_of_lost_settings(parent_only, task_names)
             touched = script.words(parent_only)
         bindings = bindings_of(script.source) if script else None
-        reader = SettingsReader(self._pickled, Digester(self.is_replayed, root), bindings, touched)
+        pickled = functools.partial(self._pickled, secrets=secrets_in_environment())
+        reader = SettingsReader(pickled, Digester(self.is_replayed, root), bindings, touched)
         named = [task.partition(":")[0]] if isinstance(task, str) else []
         labels = finder.project_code([*self._digester.modules, *named])
         reader.read_modules([label.partition(" ")[2] for label in labels])
@@ -206,11 +210,11 @@ class Packer:
         digester.main_names |= self._digester.main_names
         return code | self._follow(digester, task_names).code
 
-    def _pickled(self, value: Any) -> bytes:
+    def _pickled(self, value: Any, secrets: dict[str, str]) -> bytes:
         if type(value) in (type(None), bool, int, float):
             return pickle.dumps(value)
         buffer = io.BytesIO()
-        _Pickler(buffer, self).dump(value)
+        _Pickler(buffer, self, secrets).dump(value)
         return buffer.getvalue()
 
     def pack_data(self, data: Any) -> mapped.Chunks | None:
@@ -269,14 +273,14 @@ class Packer:
 
     def _why_unsendable(self, value: Any) -> Exception | None:
         try:
-            _Pickler(_Discard(), self).dump(value)
+            _Pickler(_Discard(), self, {}).dump(value)
         except Exception as error:
             return error
         return None
 
     def _dump(self, subject: str, *values: Any, buffers: mapped.Buffers | None = None) -> bytes:
         buffer = io.BytesIO()
-        pickler = _Pickler(buffer, self, buffers)
+        pickler = _Pickler(buffer, self, secrets_in_environment(), buffers)
         try:
             for value in values:
                 pickler.dump(value)

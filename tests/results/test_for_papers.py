@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from sklearn.model_selection import KFold
 from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, compare_runs, run_folds
@@ -43,8 +42,14 @@ def first_index(trial):
     return trial.val_indices[0] + trial.seed % 7
 
 
+def k_fold(*arguments, **options):
+    from sklearn.model_selection import KFold  # here, or each trial of this module would import it
+
+    return KFold(*arguments, **options)
+
+
 def run_on(data, out, cv=None, **options):
-    return run_folds(first_index, data, cv=cv or KFold(2), out=out, progress=False, **options)
+    return run_folds(first_index, data, cv=cv or k_fold(2), out=out, progress=False, **options)
 
 
 @pytest.mark.slow
@@ -56,8 +61,8 @@ def test_other_cases_or_splits_are_refused_with_the_difference():
         "one has 6 cases, and the other 4": (CASES[:4], None),
         "same cases in another order": (CASES[::-1], None),
         "case 5 is the first that differs: its 'size' is 5 in one, and 9": ([*CASES[:5], CASES[5] | {"size": 9}], None),
-        "2 folds, and the other 1 repeat of 3 folds": (CASES, KFold(3)),
-        "in fold 0 of repeat 0, only one validates": (CASES, KFold(2, shuffle=True, random_state=0)),
+        "2 folds, and the other 1 repeat of 3 folds": (CASES, k_fold(3)),
+        "in fold 0 of repeat 0, only one validates": (CASES, k_fold(2, shuffle=True, random_state=0)),
     }
     for number, (difference, (data, cv)) in enumerate(others.items()):
         with pytest.raises(DataError, match=difference):

@@ -5,7 +5,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import pandas as pd
 import pytest
 from support.inside import mark, marked
 
@@ -77,6 +76,8 @@ def test_a_file_that_changes_between_two_trials_is_told_of_at_once(project):
 
 
 def test_each_file_is_recorded_once_and_each_trial_keeps_its_versions(project):
+    import pandas as pd
+
     def train(trial):
         return sum(len(Path(f"{number}.dat").read_text()) for number in list(range(20)) * 3) + bool(pd.__name__)
 

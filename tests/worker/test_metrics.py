@@ -139,7 +139,8 @@ def test_a_masked_number_is_nan():
     assert numbers == pytest.approx({"dice.0": 1, "dice.1": math.nan, "last": math.nan}, nan_ok=True)
 
 
-PER_CASE = {case: [0.5] * 104 for case in range(250)}
+def per_case():
+    return {case: [0.5] * 104 for case in range(250)}
 
 
 def endless():
@@ -149,7 +150,7 @@ def endless():
 
 
 @pytest.mark.parametrize(
-    "odd", ["0.9", None, object(), 1j, 10**400, np.zeros((50, 50)), [[0] * 50] * 50, endless(), PER_CASE]
+    "odd", ["0.9", None, object(), 1j, 10**400, np.zeros((50, 50)), [[0] * 50] * 50, endless(), per_case()]
 )
 def test_an_unusable_value_costs_no_other(odd):
     metrics = returned_metrics({"odd": odd, "dice": 1})

@@ -2,7 +2,6 @@ import os
 import threading
 
 import numpy as np
-import pandas as pd
 import pytest
 from support.inside import MIB, hang, mark, marks, meet, wait_for_mark
 
@@ -11,6 +10,8 @@ from foldrunner import FoldrunnerError, RunFailed, run_folds
 
 def test_prepare_runs_once_and_a_trials_writes_stay_its_own():
     def prepare(data):
+        import pandas as pd
+
         mark(f"prepared-{os.getpid()}")
         whole = np.ones((len(data), 10 * MIB))
         return {"whole": whole, "strided": whole[:, :2000:2], "frame": pd.DataFrame({"x": np.arange(1000)})}
