@@ -103,6 +103,10 @@ def scale() -> None:
     at_most("time per trial, 10,000 / 1,000", each[10_000] / each[1000], 1.2, "x")
     at_most("the parent's peak", int(output) / 1024, 300, " MiB")
     at_most("status", timed("-m", "foldrunner", "status", "10000")[0], 3, " s")
+    for count in each:
+        run, began = load_run(str(count)), time.perf_counter()
+        size = Path(run.write_report()).stat().st_size
+        show(f"write_report(), {count:,} trials ({size / 1e6:.1f} MB)", f"{time.perf_counter() - began:.1f} s")
 
 
 def watching() -> None:

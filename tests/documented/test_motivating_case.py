@@ -41,4 +41,6 @@ def test_twelve_monai_trainers(project):
     print(f"run_folds: peaks of {min(peaks) / MIB:.0f} to {max(peaks) / MIB:.0f} MiB")
     assert in_one_process[-1] - in_one_process[0] > 500 * MIB
     assert project.column("status") == ["done"] * 12
-    assert 4 * 3000 * 3000 * 4 < min(peaks) <= max(peaks) < 1.05 * min(peaks)
+    weights = 3000 * 3000 * 4
+    assert min(peaks) > 4 * weights  # with their gradient and Adam's two moments
+    assert max(peaks) - min(peaks) < 2 * weights  # less than a single trainer leaves behind
