@@ -23,9 +23,10 @@ from foldrunner.capture.syntax import short_hash
 from foldrunner.data.alignment import align
 from foldrunner.data.datalists import DataList, read_datalist
 from foldrunner.data.datalists.paths import resolved_rows
-from foldrunner.data.names import is_id_name, quoted, simplified
+from foldrunner.data.names import is_id_name, quoted
 from foldrunner.errors import DataError, suggest
 from foldrunner.options.checks import is_instance
+from foldrunner.options.matching import matching_column
 from foldrunner.options.spelling import spell
 from foldrunner.store.records import CASE_DIGEST_LENGTH
 from foldrunner.worker.subsets import take
@@ -95,7 +96,7 @@ class Cases:
         return list(dict.fromkeys(key for row in rows if isinstance(row, Mapping) for key in row))
 
     def find_column(self, name: str) -> Any:
-        return _matching(name, self.columns)
+        return matching_column(name, self.columns)
 
     def column(self, name: Any, absent: Any = None) -> list[Any]:
         if self._is_frame:
@@ -174,7 +175,7 @@ class Cases:
             owner = self.datalist.path if self.datalist else "the data"
             raise DataError(f"{given} is not a column of {owner}. {suggest(name, self.columns)}")
         if self.rows is None and isinstance(first := self.data[0], Mapping):
-            key = _matching(name, list(first))
+            key = matching_column(name, list(first))
             if key is None:
                 raise DataError(f"{given} is not a key of the cases. {suggest(name, first)}")
             return [case.get(key) for case in self._each()]
@@ -231,15 +232,6 @@ def is_missing(value: Any) -> bool:
     if isinstance(value, (float, np.floating)):
         return bool(value != value)  # only NaN differs from itself
     return value is None or type(value).__name__ in ("NAType", "NaTType")
-
-
-def _matching(name: str, columns: list[Any]) -> Any:
-    """The column of this name, else the one that differs only in letter case and spaces, else `None`."""
-    if name in columns:
-        return name
-    wanted = simplified(name)
-    alike = [column for column in columns if wanted and simplified(column) == wanted]
-    return alike[0] if len(alike) == 1 else None
 
 
 def _for_json(value: Any) -> Any:

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foldrunner.data.cases import Cases, is_missing
-from foldrunner.data.names import SIDES, is_fold_name, is_side_name, marked_side, simplified, words
+from foldrunner.data.names import SIDES, is_fold_name, is_side_name, marked_side, words
+from foldrunner.options.matching import simplified
 
 _MOST_LIKELY_FOLDS = 20
 _MOST_POSSIBLE_FOLDS = 100

@@ -1,28 +1,21 @@
-"""Test cases: finds those that a list marks, joins those that come apart to the data, and checks both for leaks."""
+"""Finds the cases that a list marks as test, and keeps them out of the splits."""
 
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from foldrunner.data.audit import two_spellings
-from foldrunner.data.case_codes import Labels
 from foldrunner.data.cases import Cases
 from foldrunner.data.datalists.paths import resolved_rows
 from foldrunner.data.foldnames import marked_test_cases
-from foldrunner.data.identity import fingerprints
-from foldrunner.data.names import is_fold_name, is_id_name, quoted
-from foldrunner.data.overlap import Overlap
+from foldrunner.data.names import is_fold_name, quoted
 from foldrunner.data.splits import Division, Indices, divide
-from foldrunner.errors import DataError, listing, warn
-from foldrunner.options.checks import is_instance
+from foldrunner.errors import DataError
 from foldrunner.options.spelling import spell
-from foldrunner.worker.subsets import Joined, take
+from foldrunner.worker.subsets import take
 
 
 def marked_as_test(cases: Cases, cv: Any) -> Indices:
@@ -106,128 +99,3 @@ def _cases_at(cases: Cases, indices: list[int]) -> Cases:
         rows = take(cases.datalist.rows, indices)
         part.datalist = replace(cases.datalist, rows=rows, place=lambda index: place(indices[index]), splits=[])
     return part
-
-
-def followed_by(cases: Cases, test: Cases) -> Cases:
-    joined = Cases(_concatenated(cases.data, test.data))
-    if cases.datalist:
-        # With their paths resolved, since two lists may start at different folders.
-        def place(index: int) -> str:
-            return cases.place(index) if index < cases.count else test.place(index - cases.count)
-
-        joined.datalist = replace(cases.datalist, rows=joined.data, place=place, splits=[], test_rows=[])
-    elif joined.rows is None and cases.rows is not None and test.rows is not None:
-        joined.rows = [*cases.rows, *test.rows]
-    return joined
-
-
-def _concatenated(data: Any, test: Any) -> Any:
-    if _kind(data) != _kind(test):
-        raise DataError(f"{spell('test')} must be given like the data, which is {_kind(data)}, not as {_kind(test)}.")
-    if isinstance(data, (list, tuple, range)):
-        return (*data, *test) if isinstance(data, tuple) else [*data, *test]
-    if hasattr(data, "iloc"):
-        return _stacked_tables(data, test)
-    if hasattr(data, "shape") and hasattr(data, "dtype"):
-        if data.shape[1:] != test.shape[1:]:
-            raise DataError(f"A case of the data has the shape {data.shape[1:]}, and a test case {test.shape[1:]}.")
-        if hasattr(data, "tocsr"):
-            return sys.modules["scipy.sparse"].vstack([data, test], "csr")
-        is_tensor = is_instance(data, "torch", "Tensor")
-        return sys.modules["torch"].cat([data, test]) if is_tensor else np.concatenate([data, test])
-    if is_instance(data, "torch.utils.data", "Dataset"):
-        return sys.modules["torch.utils.data"].ConcatDataset([data, test])
-    return Joined(data, test)
-
-
-def _stacked_tables(data: Any, test: Any) -> Any:
-    """The refit must train on columns like those of the other trials."""
-    pandas = sys.modules["pandas"]
-    joined = pandas.concat([data, test])
-    if not hasattr(data, "columns"):
-        return joined
-    differing = data.columns.symmetric_difference(test.columns, sort=False)
-    if len(differing):
-        warn(
-            f"Only one of the data and {spell('test')} has {listing(map(quoted, differing))}. The refit gets NaN there."
-        )
-    for name in data.select_dtypes("category"):
-        known = data[name].cat.categories
-        added = [value for value in joined[name].dropna().unique() if value not in known]
-        joined[name] = pandas.Categorical(joined[name], [*known, *added], data[name].cat.ordered)
-    return joined
-
-
-def _kind(data: Any) -> str:
-    if isinstance(data, (list, tuple, range)):
-        return "a data list or a list"
-    if hasattr(data, "iloc"):
-        return "a DataFrame" if hasattr(data, "columns") else "a Series"
-    if hasattr(data, "tocsr"):
-        return "a sparse matrix"
-    if is_instance(data, "torch", "Tensor"):
-        return "a tensor"
-    return "an array" if hasattr(data, "shape") and hasattr(data, "dtype") else "a dataset"
-
-
-def audit_test(
-    joined: Cases, division: Division, train: Indices, test: Indices, groups: list[Any] | None
-) -> tuple[list[str], list[str]]:
-    """The leaks from `train` into `test`, and what is only suspect."""
-    labels = None if groups is None else Labels.as_split_by(groups)
-    overlap = Overlap(joined, replace(division, sides=[(train, train[:0])], repeats=1), labels, None, None, test)
-    leaks = list(overlap.test_cases()) or list(_same_cases(joined, train, test))
-    if leaks:
-        return leaks, []
-    return [], [*overlap.crossing_subjects(), *(two_spellings("groups", labels) if labels else ())]
-
-
-def _same_cases(joined: Cases, train: Indices, test: Indices) -> Iterator[str]:
-    """Without a file, equal entries are one case only where the data itself has no two that are equal."""
-    if joined.rows is None:
-        yield from _same_entries(_keys(joined.data), train, test)
-        return
-    prints = fingerprints(joined)
-    entries = [known or digest for known, digest in zip(prints, joined.each_digest(), strict=True)]
-    trained = {entries[index] for index in train}
-    same = [index for index in test.tolist() if entries[index] in trained]
-    if not same:
-        return
-    if prints[same[0]] is None and len(same) < len(test):
-        is_by_chance = len(same) == 1 and _is_measurement(joined.rows[same[0]])
-        if is_by_chance or len(trained) < len(train):
-            return
-    yield (
-        f"{len(same):,} of {len(test):,} test cases are also in training, such as {quoted(joined.rows[same[0]])}. "
-        "A score on the test cases would be inflated."
-    )
-
-
-def _same_entries(keys: list[Any], train: Indices, test: Indices) -> Iterator[str]:
-    trained = {keys[index] for index in train}
-    same = sum(keys[index] in trained for index in test)
-    if same == len(test) or (same > 1 and len(trained) == len(train)):
-        yield f"{same:,} of {len(test):,} test cases are also in training. A score on the test cases would be inflated."
-
-
-def _keys(data: Any) -> list[Any]:
-    """Equal for the same case, as far as that can be told without loading any."""
-    if hasattr(data, "datasets"):
-        return [key for part in data.datasets for key in _keys(part)]
-    if hasattr(data, "dataset") and hasattr(data, "indices"):
-        whole = _keys(data.dataset)
-        return [whole[index] for index in data.indices]
-    if is_instance(data, "torch.utils.data", "TensorDataset"):
-        return list(zip(*map(_keys, data.tensors), strict=True))
-    if is_instance(data, "torch", "Tensor"):
-        rows = data.detach().cpu().reshape(len(data), -1)
-        return [hash(row.double().numpy().tobytes()) for row in rows]
-    if hasattr(data, "tocsr"):
-        return [hash((row.indices.tobytes(), row.data.tobytes())) for row in data.tocsr().sorted_indices()]
-    return [(id(data), index) for index in range(len(data))]
-
-
-def _is_measurement(row: Any) -> bool:
-    if isinstance(row, Mapping):
-        return not any(map(is_id_name, row))
-    return hasattr(row, "__len__") and not isinstance(row, str)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import reprlib
-import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from foldrunner.options.matching import simplified
 
 NNUNET_ID = "nnunet_id"  # the key that holds the id of a case from nnU-Net's dataset.json
 
@@ -32,12 +32,6 @@ _short.maxstring = _short.maxother = 120
 def quoted(value: object) -> str:
     """For a message: short, and with nothing left in it that steers a terminal."""
     return _short.repr(value)
-
-
-@functools.lru_cache(maxsize=1024, typed=True)  # asked of each key of each case
-def simplified(name: Any) -> str:
-    """Equal for names that differ only in letter case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
 def words(name: object) -> list[str]:
@@ -91,9 +85,3 @@ def _is_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
 def stem(path: str) -> str:
     """`scans/a.nii.gz` gives `a`."""
     return _ENDING.sub("", re.split(r"[/\\]", path.rstrip("/\\"))[-1])
-
-
-def natural_order(value: object) -> list[tuple[int, str]]:
-    """A sort key that puts `fold2` before `fold10`."""
-    parts = re.split(r"([0-9]+)", str(value))
-    return [(len(part) if position % 2 else 0, part) for position, part in enumerate(parts)]

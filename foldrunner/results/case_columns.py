@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from foldrunner.errors import ArgumentError, suggest
+from foldrunner.options.matching import matching_column, natural_order
 from foldrunner.options.spelling import spell
 from foldrunner.store.case_table import CaseTable
 
@@ -35,12 +35,9 @@ def _plain(value: Any) -> Any:
 
 
 def _column_named(name: str, argument: str, table: CaseTable) -> str:
-    """As with `groups`, letter case and spaces do not matter unless two columns differ only in them."""
-    if name in table.columns:
-        return name
-    alike = [column for column in table.columns if _simplified(column) == _simplified(name)]
-    if len(alike) == 1:
-        return alike[0]
+    column: str | None = matching_column(name, table.columns)
+    if column is not None:
+        return column
     given, instead = spell(argument, name), "From Python, pass a sequence with a value per case."
     if table.why_absent:
         raise ArgumentError(f"{given} names a column. {table.why_absent} {instead}")
@@ -49,10 +46,6 @@ def _column_named(name: str, argument: str, table: CaseTable) -> str:
     if not table.columns:
         raise ArgumentError(f"{given} names a column, but the cases have none. {instead}")
     raise ArgumentError(f"{given} is not a column of the data. {suggest(name, table.columns)}")
-
-
-def _simplified(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold()) or name
 
 
 def case_name(table: CaseTable, index: int) -> str:
@@ -67,7 +60,6 @@ def in_order(values: Iterable[Any]) -> list[Any]:
     def key(value: Any) -> tuple[int, Any]:
         if isinstance(value, (int, float)):
             return 0, value
-        parts = re.split(r"([0-9]+)", str(value))
-        return 2 if value is None else 1, [(len(part) * (at % 2), part) for at, part in enumerate(parts)]
+        return 2 if value is None else 1, natural_order(value)
 
     return sorted(set(values), key=key)

@@ -11,6 +11,8 @@ import numpy as np
 
 from foldrunner.data import held_out
 from foldrunner.data.cases import Cases
+from foldrunner.data.held_out_audit import audit_test
+from foldrunner.data.joining import followed_by
 from foldrunner.data.nesting import inner_doubts, inner_leaks, inner_splits
 from foldrunner.data.splits import Indices, Split, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
@@ -108,7 +110,7 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
     digest = each = ""
     apart = _cases_apart(cases, test, has_marked=bool(marked.size))
     if apart:
-        joined, (digest, each) = held_out.followed_by(cases, apart), apart.digests()
+        joined, (digest, each) = followed_by(cases, apart), apart.digests()
         val = np.concatenate([val, np.arange(cases.count, joined.count)])
         if isinstance(task, Command) and plan.data.case_format:
             joined.file_content(val.tolist())  # raises now if a case does not fit the format
@@ -159,7 +161,7 @@ def _groups_with_test(divided: SplitData, apart: Cases | None, groups: Any) -> l
 
 def _audited_against_test(plan: Plan, joined: Cases, train: Indices, test: Indices, groups: list[Any] | None) -> Plan:
     assert plan.divided
-    leaks, doubts = held_out.audit_test(joined, plan.divided.division, train, test, groups)
+    leaks, doubts = audit_test(joined, plan.divided.division, train, test, groups)
     return _with_findings(plan, leaks, doubts, "Take these cases out of one side")
 
 

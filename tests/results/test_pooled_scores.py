@@ -182,6 +182,14 @@ def save_dice(trial):
 CASES = [{"patient": f"P{number // 2}", "site": "AB"[number // 12], "size": number} for number in range(24)]
 
 
+def test_a_column_is_found_by_every_spelling_that_groups_takes():
+    cases = [{"Hôpital no": number % 2} for number in range(12)]
+    typed = "ho\N{COMBINING CIRCUMFLEX ACCENT}pital_no"
+    run = run_folds(lambda trial: trial.save_predictions(trial.val_indices) or 1, cases, cv=2, groups=typed, **QUICK)
+    table = run.pooled_score(lambda truth, saved: np.mean(saved), target=typed, by=typed)
+    assert table["value"].tolist() == [5, 6]
+
+
 def test_a_folder_without_columns_gains_them_from_the_same_call():
     run = run_folds(save_dice, CASES, cv=2, groups="patient", **QUICK)
     stored = run.dir / "payloads" / "cases.json"
