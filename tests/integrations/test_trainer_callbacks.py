@@ -1,5 +1,7 @@
 """Lightning and transformers: a trial that is restarted ends with the numbers of one that was not."""
 
+import sys
+
 import pytest
 from support import cluster as clusters
 from support.inside import wait_for_mark
@@ -182,6 +184,43 @@ def test_a_job_that_slurm_warns_is_requeued_and_goes_on(cluster, project, script
 
     row = assert_as_unbroken(project, script, "warning", "executor=Slurm()", meanwhile=warn)
     assert row["attempts"] == 2
+
+
+RANKS = """
+import os
+plain_loss, calls = Troubled.loss, 0
+
+def loss(self, features, labels):
+    global calls
+    trial, calls = current_trial(), calls + self.training
+    assert not (trial.params["trouble"] == "error" and trial.attempt == 1 and calls == 5), "within the second epoch"
+    return plain_loss(self, features, labels)
+
+Troubled.loss = loss
+random.seed(os.environ["RANK"]), torch.manual_seed(int(os.environ["RANK"]))
+train(current_trial())
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()  # or gloo's threads may abort the exit (pytorch/pytorch#190489)
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"OPTIONS = dict(max_epochs=3, devices=2, strategy='ddp')\n{LIGHTNING}",
+        "NOISE, STEPS = 0.1, None\n"
+        f"OPTIONS = dict(num_train_epochs=3, save_strategy='no', use_cpu=True, ddp_backend='gloo')\n{TRANSFORMERS}",
+    ],
+    ids=["lightning", "transformers"],
+)
+def test_two_ranks_go_on_after_a_failure(project, script):
+    project.write("ranks.py", COMMON + script + RANKS)
+    ranks = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    project.cli("run", "--out", "run", "--param", "trouble=none,error", "--retries", 1, "--", *ranks, "ranks.py")
+    unbroken, troubled = project.trials().to_dict("records")
+    assert (unbroken["attempts"], troubled["attempts"]) == (1, 2)
+    assert RunFolder(project.path / "run").trial(troubled["trial"]).attempt(2).checkpoint_state().loaded
+    assert troubled["metrics.weights"] == unbroken["metrics.weights"]
 
 
 def test_a_checkpoint_that_is_never_used_is_warned_of_and_restarts_nothing(project):
