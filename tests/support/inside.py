@@ -1,5 +1,6 @@
 """What tests and their trials both use. Light to import."""
 
+import contextlib
 import ctypes
 import os
 import time
@@ -29,7 +30,11 @@ def marked(name):
 
 
 def marks(pattern):
-    return [path.read_text() for path in sorted(Path().glob(f"{pattern}.mark"))]
+    texts = []
+    for path in sorted(Path().glob(f"{pattern}.mark")):
+        with contextlib.suppress(FileNotFoundError):  # another trial has taken it back since the listing
+            texts.append(path.read_text())
+    return texts
 
 
 def wait_for_mark(name):
@@ -62,7 +67,6 @@ def wait_until_seen(trial, kind, size):
 
 def pretend_cuda_starts(total, figures):
     """Runs the calls that torch defers until CUDA starts, against made-up figures. Gives the fractions set."""
-    import contextlib
     import types
 
     import torch
