@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 import zipfile
 
 import openpyxl
@@ -53,6 +54,11 @@ def plan(data, **options):
     return make_plan("support.slurm_trials:seeded", data, Splitting(**options))
 
 
+@pytest.fixture
+def any_encoding():
+    warnings.filterwarnings("ignore", ".*read as Windows-1252")
+
+
 def validated(plan):
     return [split.val.tolist() for split in plan.splits]
 
@@ -69,7 +75,8 @@ SAVED_AS = {
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-le"),
-    "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "the end mark of DOS": CLEAN + "\x1a",
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "title": "Spleen study, second export\n\n" + CLEAN,
@@ -133,7 +140,7 @@ def test_small_tables(write, content, rows):
         (CLEAN + "Total,,,1365.25,2\n", "row 6 looks like totals"),
         (CLEAN.replace("\n", "\n,,,kg,\n", 1), "row 2 looks like units"),
         (CLEAN + CLEAN, "row 6 repeats the column names"),
-        (CLEAN.replace("Zürich", "Москва").encode("cp1251"), "line 2.*Save the file as UTF-8"),
+        (CLEAN.replace("Zürich", "Київ, Ќ").encode("cp1251"), "line 2.*Save the file as UTF-8"),
         (b"\xd0\xcf\x11\xe0" + bytes(50), "old or password-protected"),
         (b"PK\x03\x04 cut off", "damaged"),
         (bytes(range(256)), "not text"),
@@ -221,10 +228,37 @@ def test_note_of_several_lines_is_one_value(write):
     assert made.cases.rows[0]["note"] == "Clear.\nNo mass, no fluid."
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_column_full_of_symbols_keeps_them(write, encoding):
-    content = "id,fee\n" + "".join(f"{n},5\u20ac\n" for n in range(40))
-    assert read_datalist(write(content.encode(encoding))).rows[0]["fee"] == "5\u20ac"
+def test_windows_1252_reads_like_the_clean_one_and_says_how_it_was_read(write):
+    with pytest.warns(FoldrunnerWarning, match="read as Windows-1252, which gives 'Zürich'"):
+        assert repr(read_datalist(write(CLEAN.encode("cp1252"))).rows) == repr(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        (CLEAN.replace("Zürich", "Москва").encode("cp1251"), "'Ìîñêâà'"),
+        (CLEAN.replace("Zürich", "Łódź").encode("cp1250"), "'£ódŸ'"),
+        (CLEAN.encode() + "e.nii.gz,102,Zürich,1.5,0\n".encode("cp1252"), "'ZÃ¼rich', 'Zürich'"),
+    ],
+    ids=["Cyrillic", "Polish", "two encodings"],
+)
+def test_another_encoding_is_never_garbled_in_silence(write, content, shown):
+    with pytest.warns(FoldrunnerWarning, match=f"gives {shown}.*save the file as UTF-8"):
+        read_datalist(write(content))
+
+
+@pytest.mark.usefixtures("any_encoding")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize(("name", "value"), [("fee", "5\u20ac"), ("BMI", "\u00c3"), ("ID3", "\u00df"), ("MZ", "x")])
+def test_text_that_could_pass_for_something_else_is_kept(write, encoding, name, value):
+    for count in (1, 40):
+        content = f"{name},id\n" + "".join(f"{value},{n}\n" for n in range(count))
+        assert read_datalist(write(content.encode(encoding))).rows[0][name] == value
+
+
+def test_the_only_accent_may_come_at_the_end_of_a_long_list(write):
+    content = "id,site\n" + "".join(f"{n},Bern\n" for n in range(30_000)) + "30000,Zürich\n"
+    assert read_datalist(write(content)).rows[-1]["site"] == "Zürich"
 
 
 def test_wide_rows_above_the_header_are_not_left_out_silently(write):
@@ -451,6 +485,7 @@ def test_workbook_is_limited_by_its_unpacked_size(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.usefixtures("any_encoding")
 def test_random_table_survives_any_way_of_saving(write, seed):
     rng = random.Random(seed)
     makers = {
@@ -477,6 +512,7 @@ def test_random_table_survives_any_way_of_saving(write, seed):
 
 
 @pytest.mark.parametrize("sound", [CLEAN, GERMAN, json.dumps({"training": ROWS, "test": ["e.nii"]})], ids=len)
+@pytest.mark.usefixtures("any_encoding")
 def test_random_damage_gives_a_plan_or_a_message(write, sound):
     rng, refused = random.Random(0), 0
     for _ in range(300):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
+import itertools
 import re
 from pathlib import Path
 
-from foldrunner.errors import DataError, suggest_file
+import chardet
+
+from foldrunner.data.names import quoted
+from foldrunner.errors import DataError, listing, suggest_file, warn
 
 MAX_BYTES = 256 * 2**20
 MAX_CASES = 2_000_000
 
-_MARKS = (  # UTF-32 first: its little-endian mark starts with that of UTF-16
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_DOS_END = "\x1a"  # of a file, as old programs mark it
+_ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV, without a password",
     b"\x1f\x8b": "compressed. Unpack it, if it is a list of cases",
@@ -22,8 +24,6 @@ _OTHER_FORMATS = {
     b"\x80\x04": "a pickle. Save its content as JSON or CSV",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with: git lfs pull",
 }
-# Western text has its accents singly or in pairs. More in a row is another script, and a UTF-8 pair is a mixture.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -59,40 +59,33 @@ def decode(path: Path, content: bytes) -> str:
     for start, description in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise DataError(f"{path} is {description}.")
+    body = content.rstrip(_DOS_END.encode())  # a control character would make a short file pass for binary
+    encoding = chardet.detect(body, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
     try:
-        text = _decoded(content)
+        text = content.decode(encoding) if encoding else None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise DataError(
             f"{path}, line {line}: the encoding is not UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8."
         ) from None
-    if "\0" in text:
-        raise DataError(f"{path} holds NUL bytes, so it is not text. Save the list as CSV, TSV, xlsx or JSON.")
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    if text is None or "\0" in text:
+        raise DataError(f"{path} is not text. Save the list as xlsx, or as CSV, TSV or JSON in UTF-8.")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip(_DOS_END)
     if not text or text.isspace():
         raise DataError(f"{path} is empty. Export the list again.")
     if text.lstrip().startswith("```"):
         raise DataError(f"{path} starts with a Markdown code fence. Remove the lines of backticks.")
+    if encoding == "cp1252":
+        _show_accented_words(path, text)
     return text
 
 
-def _decoded(content: bytes) -> str:
-    """UTF-16 or UTF-32 by its mark or its zero bytes, else UTF-8, else Windows-1252 if the text looks Western.
-
-    A detector that is limited to these encodings takes Cyrillic or mixed text for Windows-1252, and garbles it.
-    """
-    for marks, encoding in _MARKS:
-        if content.startswith(marks):
-            return content.decode(encoding)
-    head = content[:200]
-    for zeros, others, encoding in ((head[1::2], head[::2], "utf-16-le"), (head[::2], head[1::2], "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2 and 0 not in others:
-            return content.decode(encoding)
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        if b"\0" in content:
-            return "\0"  # which the caller refuses as not text
-        if content.startswith(codecs.BOM_UTF8) or _NOT_WESTERN.search(content):
-            raise
-        return content.decode("cp1252")
+def _show_accented_words(path: Path, text: str) -> None:
+    """Nearly any bytes are valid Windows-1252, so only a reader can tell whether another encoding was meant."""
+    found = itertools.islice(_ACCENTED_WORD.finditer(text), 1000)
+    words = dict.fromkeys(quoted(word[0]) for word in found)
+    if words:
+        warn(
+            f"{path} is not UTF-8, and was read as Windows-1252, which gives {listing(words, 4)}. "
+            "If that is not what it says, save the file as UTF-8."
+        )
