@@ -130,6 +130,33 @@ def test_arrays_are_split_and_throttled_as_one(cluster):
     eventually(lambda: not cluster.queue(), 20)
 
 
+def test_a_detached_run_fills_each_free_slot_from_the_next_array_and_no_more(cluster):
+    for fold in range(1, 16):
+        mark(f"go-{fold}")
+    run = run_folds(gated, cv=18, n_jobs=2, gpus=0, executor=Slurm(wait=False), out="run")
+    first, second = RunFolder("run").writer()["jobs"]
+    eventually(lambda: marks("began-16-*"), 180)
+    eventually(lambda: sorted(cluster.queue("--states=RUNNING")) == [f"{first}_0", f"{second}_0"])
+    assert f"Dependency=afterany:{first}_*(unfulfilled)" in cluster.show(f"{second}_1")
+    mark("go-16")
+    eventually(lambda: marks("began-17-*"))
+    assert f"{first}_0" in cluster.queue("--states=RUNNING")
+    mark("go")
+    assert run.wait().ok
+
+
+def test_a_detached_call_uses_the_slots_that_an_earlier_one_leaves_free(cluster):
+    def call(scales):
+        return run_folds(gated, params={"scale": scales}, n_jobs=2, gpus=0, executor=Slurm(wait=False), out="run")
+
+    call([1])
+    run = call([1, 2, 3])
+    first, second = RunFolder("run").writer()["jobs"]
+    eventually(lambda: sorted(cluster.queue("--states=RUNNING")) == [f"{first}_0", f"{second}_0"])
+    assert f"Dependency=afterany:{first}_*(unfulfilled)" in cluster.show(f"{second}_1")
+    run.cancel()
+
+
 def test_a_later_array_that_gets_a_free_slot_still_waits_for_the_users_own_dependency(cluster, project):
     own = cluster.call("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true").strip()
     options = ("--cv", "18", "--n-jobs", "17", "--sbatch", f"dependency=afterok:{own}")

@@ -17,6 +17,7 @@ from foldrunner.executors.slurm import programs
 from foldrunner.executors.slurm.jobs import remaining_job
 from foldrunner.executors.slurm.submissions import Ending, Stop, SubmissionFolder
 from foldrunner.executors.slurm.tasks import LATE_FILES_SECONDS, tasks_of
+from foldrunner.executors.slurm.throttle import Throttle
 from foldrunner.observers.terminal.progress import Progress
 from foldrunner.options.run_options import Options
 from foldrunner.options.spelling import spell
@@ -253,10 +254,16 @@ class _Task:
         # Each task says that it ends before it looks for others, so one at least finds itself the last.
         self._submission.write_ending(self._number, replace(ending, wrapping_up=True), own=True)
         try:
+            self._pass_on_slot()
             if self._is_last():
                 publish_results(RunView(self._folder, as_writer=True))
         finally:
             self._submission.write_ending(self._number, ending, own=True)
+
+    def _pass_on_slot(self) -> None:
+        n_jobs = self._folder.manifest().options.get("n_jobs")  # the latest call's
+        if n_jobs:
+            Throttle(n_jobs).fill_free_slots(tasks_of(self._folder).look())
 
     def _is_last(self) -> bool:
         """Waits for tasks that have left the queue but whose files may be late: none of them will look again."""

@@ -18,6 +18,7 @@ from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.executors.slurm.stored import to_stored
 from foldrunner.executors.slurm.submissions import Ending, Submission, SubmissionFolder
 from foldrunner.executors.slurm.tasks import Task, tasks_of
+from foldrunner.executors.slurm.throttle import Throttle
 from foldrunner.executors.slurm.waiting import Follower
 from foldrunner.options.run_options import Options
 from foldrunner.options.spelling import spell
@@ -72,6 +73,8 @@ class SlurmRunner:
             if self.settings.dry_run:
                 observer.remark(f"Dry run: nothing was submitted. To submit: {_command('resume', folder)}")
             elif folder.queue.live():
+                if self.options.n_jobs:
+                    Throttle(self.options.n_jobs).fill_free_slots(tasks_of(folder).look())
                 observer.remark(_how_to_follow(folder))
             return Outcome(detached=self.settings.dry_run or bool(work.jobs or folder.queue.live()))
         except KeyboardInterrupt:

@@ -1,7 +1,8 @@
 """Keeps `n_jobs` slots busy across arrays.
 
 SLURM throttles each array by itself, so a later one is submitted to wait for all before it. That holds the limit with
-nobody watching. A call that waits lets its tasks go sooner, one for each slot that falls free.
+nobody watching. Its tasks are let go sooner, one for each free slot: by the call as it submits or waits, and by each
+task as it ends. All of them let the oldest tasks go, so they cannot exceed the limit between them.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ class Throttle:
         self._n_jobs = n_jobs
         self._released: set[str] = set()
 
-    def fill_free_slots(self, tasks: Sequence[Task], withdrawn: Collection[str]) -> None:
+    def fill_free_slots(self, tasks: Sequence[Task], withdrawn: Collection[str] = ()) -> None:
         """`tasks` are all of the run, oldest first."""
         live = [task for task in tasks if task.ending is None and task.id not in withdrawn]
         if any(PREPARE.id in task.trials for task in live):
