@@ -11,16 +11,16 @@ import numpy as np
 
 from foldrunner.data import held_out
 from foldrunner.data.cases import Cases
-from foldrunner.data.held_out_audit import audit_test
+from foldrunner.data.held_out_audit import audit_test, groups_with_test
 from foldrunner.data.joining import followed_by
 from foldrunner.data.nesting import inner_doubts, inner_leaks, inner_splits
-from foldrunner.data.splits import Indices, Split, limit_indices
+from foldrunner.data.splits import Split, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
 from foldrunner.options.limits import MAX_TRIALS, limit_trials
 from foldrunner.options.run_options import Splitting
 from foldrunner.options.selecting import Selecting
 from foldrunner.options.spelling import spell
-from foldrunner.plan.build import Plan, SplitData, WithTest, make_plan
+from foldrunner.plan.build import Plan, WithTest, make_plan
 from foldrunner.plan.command import Command
 from foldrunner.plan.configs import count_configs
 from foldrunner.plan.task import plan_task
@@ -54,9 +54,8 @@ def plan_selection(task: Any, data: Any, splitting: Splitting, selecting: Select
     config_count = count_configs(params)
     _check(selecting, selection, config_count, has_data=data is not None)
     inner_folds = selecting.inner_cv if isinstance(selecting.inner_cv, int) else 1
-    around_tests = selecting.test is True
     plan = make_plan(
-        task, data, splitting, params=params, prepare=prepare, around_tests=around_tests, inner_folds=inner_folds
+        task, data, splitting, params=params, prepare=prepare, test=selecting.test, inner_folds=inner_folds
     )
     plan = replace(plan, selection=selection)
     if selecting.refits:
@@ -118,7 +117,9 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
         assert payload
         with_test = WithTest(joined, payload)
     if val.size:
-        plan = _audited_against_test(plan, joined, train, val, _groups_with_test(divided, apart, splitting.groups))
+        groups, unknown = groups_with_test(cases, apart, splitting.groups, divided.groups)
+        leaks, doubts = audit_test(joined, divided.division, train, val, groups)
+        plan = _with_findings(plan, leaks, unknown + doubts, "Take these cases out of one side")
     fold = plan.splits[-1].fold + 1
     refit = Split(0, fold, train, val, "refit", test_digest=digest, test_case_digests=tuple(split_digests(each)))
     payload_name = content_name(*with_test.payload) if with_test else None
@@ -145,24 +146,6 @@ def _cases_apart(cases: Cases, test: Any, has_marked: bool) -> Cases | None:
     for message in apart.warnings:
         warn(message)
     return apart
-
-
-def _groups_with_test(divided: SplitData, apart: Cases | None, groups: Any) -> list[Any] | None:
-    if apart is None or divided.groups is None:
-        return divided.groups
-    if not (isinstance(groups, str) or callable(groups)):  # a sequence has no values for the test cases
-        return None
-    try:
-        return divided.groups + apart.values(groups, "groups")
-    except FoldrunnerError as error:
-        warn(f"It cannot be checked whether a group is both in the data and in {spell('test')}. {error}")
-        return None
-
-
-def _audited_against_test(plan: Plan, joined: Cases, train: Indices, test: Indices, groups: list[Any] | None) -> Plan:
-    assert plan.divided
-    leaks, doubts = audit_test(joined, plan.divided.division, train, test, groups)
-    return _with_findings(plan, leaks, doubts, "Take these cases out of one side")
 
 
 def _nested(plan: Plan, inner_cv: Any, configs: int) -> Plan:

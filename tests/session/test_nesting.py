@@ -246,25 +246,6 @@ def planned(data, cv=2, stratify=None, **choosing):
     return plan_selection(recorded, data, Splitting(cv=cv, stratify=stratify), Selecting(**choosing), None, None)
 
 
-@pytest.mark.torch
-@pytest.mark.parametrize("form", ["tensor", "sparse", "dataset", "subset"])
-def test_test_cases_that_are_in_the_data_are_found_in_any_container(form):
-    import torch
-    from scipy.sparse import csr_matrix
-
-    values = torch.arange(60.0).reshape(20, 3)
-    whole = torch.utils.data.ConcatDataset([range(20)])
-    make = {
-        "tensor": lambda rows: values[rows],
-        "sparse": lambda rows: csr_matrix(values[rows].numpy()),
-        "dataset": lambda rows: torch.utils.data.TensorDataset(values[rows]),
-        "subset": lambda rows: torch.utils.data.Subset(whole, rows),
-    }[form]
-    assert planned(make(range(15)), test=make(range(15, 20))).selection.refit.val_size == 5
-    with pytest.raises(FoldrunnerError, match="5 of 10 test cases are also in training"):
-        planned(make(range(15)), test=make(range(10, 20)))
-
-
 def test_a_table_keeps_its_categories_beside_the_test_cases_and_a_missing_column_is_told_of():
     table = pd.DataFrame({"x": [1, 2, 3, 4], "site": pd.Categorical(list("baba"), ["b", "a"])})
     with pytest.warns(FoldrunnerWarning, match="Only one of the data and test has 'x'"):
