@@ -29,12 +29,12 @@ def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
 
 
 def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> None:
-    """Of a trial without an attempt. Its SLURM job may have failed before it, as in a set-up line."""
+    """Of a trial without an attempt. Its job in a queue may have failed before it, as in a set-up line."""
     tasks = folder.queue.look([state.trial.id])
     log = tasks[-1].log() if tasks else None
     if log is None:
         raise ArgumentError(f"{state.trial.id} has not started, so it has no log.")
-    print(f"{state.trial.describe()} has not started. The log of its SLURM job: {log}", file=sys.stderr)
+    print(f"{state.trial.describe()} has not started. The log of its {folder.queue.name} job: {log}", file=sys.stderr)
     print("\n".join(last_lines(log, tail, width=None)) if tail else log.read_text(errors="replace").rstrip())
 
 

@@ -18,7 +18,6 @@ from foldrunner.cli.json_output import as_document, print_json
 from foldrunner.errors import ArgumentError, RunFailed
 from foldrunner.executors.slurm.settings import Slurm
 from foldrunner.executors.slurm.stored import from_stored
-from foldrunner.executors.slurm.tasks import tasks_of
 from foldrunner.observers.terminal import terminal
 from foldrunner.observers.terminal.summary import summary_view
 from foldrunner.options.declaring import declared_in, take
@@ -57,7 +56,7 @@ def go_on(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str, Any
     manifest = folder.manifest()
     options = take(Options, manifest.options | given)
     on_slurm = folder.queue.had_the_last_call() if on_slurm is None else on_slurm
-    executor = _take_executor(given, on_slurm, tasks_of(folder).submissions.settings())
+    executor = _take_executor(given, on_slurm, folder.queue.settings())
     only_folds = take(Scope, given).among(split.fold for split in manifest.splits)
     refuse_what_hinders_choosing(manifest.selection.is_tpe, bool(manifest.selection.prune), executor, only_folds)
     if manifest.selection.is_tpe:

@@ -52,7 +52,8 @@ def _status_view(view: RunView) -> RenderableType:
     parts: list[RenderableType] = [plain(f"{folder.path}: {counts}", "bold")]
     if folder.has_writer():
         if "jobs" in writer:
-            parts.append(plain(f"On SLURM, as {listing(writer['jobs']) or 'jobs that are being submitted'}."))
+            jobs = listing(writer["jobs"]) or "jobs that are being submitted"
+            parts.append(plain(f"On {folder.queue.name}, as {jobs}."))
         else:
             parts.append(plain(f"Running as process {writer.get('pid', '?')} on {writer.get('host', '?')}."))
         if writer.get("waiting_for"):

@@ -67,7 +67,10 @@ class Queue(Protocol):
     def had_the_last_call(self) -> bool: ...
 
     def writer(self) -> dict[str, Any] | None:
-        """What its tasks say of themselves, in the form of one writer's state."""
+        """What its tasks say of themselves, in the form of one writer's state, with the ids of live ones as `jobs`."""
+
+    def settings(self) -> dict[str, Any]:
+        """Those of the last call that it had, as they were stored."""
 
     def cancel(self, reason: str) -> None: ...
 

@@ -128,6 +128,9 @@ class Tasks:
     def write_settings(self, settings: dict[str, Any]) -> None:
         self.submissions.write_settings(settings, self._folder.local_writer().get("id"))
 
+    def settings(self) -> dict[str, Any]:
+        return self.submissions.settings()
+
     def writer(self) -> dict[str, Any] | None:
         tasks = self.look()
         return self.as_writer(tasks) if tasks else None
