@@ -71,8 +71,7 @@ def run_folds(
         data: A sequence, array, DataFrame or map-style dataset, the path of a data list, or `None`.
         cv: A number of folds, a scikit-learn splitter, (train, val) index pairs, a column name or a splits file.
             Default: the data's own folds, else 5.
-        groups: Cases of a group stay on one side. A column name, a sequence or a function of one case. A sequence
-            may go on with the groups of `test`.
+        groups: Cases of a group stay on one side. A column name, a sequence or a function of one case.
         stratify: Classes to balance across folds, given like `groups`.
         allow_leakage: Run although a case or group is on both sides of a split.
         repeats: How often to draw the folds.

@@ -128,6 +128,7 @@ class Cases:
         A case that lacks the named key has the value `absent`.
         """
         option = spell(argument)
+        is_sequence = hasattr(source, "__len__") and not isinstance(source, (Mapping, set))
         if isinstance(source, str):
             values = self._named(source, argument, absent)
         elif callable(source):
@@ -139,7 +140,7 @@ class Cases:
                     if error.__traceback__:
                         error.__traceback__ = error.__traceback__.tb_next  # only the user's frames
                     raise DataError(f"{self.place(index)}: the {option} function failed with {error!r}") from error
-        elif is_sequence(source):
+        elif is_sequence and getattr(source, "ndim", 1) > 0:
             if len(source) != self.count:
                 raise DataError(f"{option} has {len(source)} values, but the data has {self.count} cases.")
             source = self.aligned(source, argument)
@@ -223,13 +224,6 @@ def _digest(value: Any, digester: Digester) -> str:
         return short_hash(json.dumps(value, sort_keys=True))
     except (TypeError, ValueError):
         return digester.digest(value)
-
-
-def is_sequence(source: Any) -> bool:
-    """As opposed to a column's name or a function of one case."""
-    if isinstance(source, (str, Mapping, set)) or callable(source):
-        return False
-    return hasattr(source, "__len__") and getattr(source, "ndim", 1) > 0
 
 
 def is_missing(value: Any) -> bool:

@@ -2,45 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from foldrunner.data.audit import two_spellings
 from foldrunner.data.case_codes import Labels
-from foldrunner.data.case_keys import Position, case_keys
-from foldrunner.data.cases import Cases, is_sequence
+from foldrunner.data.case_keys import Hint, Position, case_keys
+from foldrunner.data.cases import Cases
 from foldrunner.data.identity import fingerprints
 from foldrunner.data.names import is_id_name, quoted
 from foldrunner.data.overlap import Overlap
 from foldrunner.data.splits import Division, Indices
-from foldrunner.errors import DataError, FoldrunnerError
+from foldrunner.errors import FoldrunnerError
 from foldrunner.options.spelling import spell
-from foldrunner.worker.subsets import take
+
+_Findings = tuple[list[str], list[str]]  # leaks, and what is only suspect
+_UNLIKELY, _NO_CHANCE = 0.02, 0.001
+_MOST_FEATURES = 100  # more numbers than this are rarely equal by chance
 
 
 def groups_with_test(
     cases: Cases, apart: Cases | None, given: Any, own: list[Any] | None
 ) -> tuple[list[Any] | None, list[str]]:
     """The data's `own` groups and then those of the test cases `apart`, or `None` and why they are unknown."""
-    if own is None:
-        return None, []
-    count = cases.count + (apart.count if apart else 0)
-    if is_sequence(given) and len(given) not in (cases.count, count):
-        raise DataError(
-            f"{spell('groups')} has {len(given)} values, but the data has {cases.count} cases, "
-            f"and {count} with {spell('test')}."
-        )
-    if apart is None:
+    if own is None or apart is None:
         return own, []
     unknown = f"It cannot be checked whether a group is both in the data and in {spell('test')}."
-    source = given
-    if is_sequence(given) and len(given) == count:
-        source = take(given, list(range(cases.count, count)))
-    elif is_sequence(given):
-        source = _column_with(cases, own)
-        if source is None:
-            return None, [f"{unknown} Add the test cases' groups to the end of {spell('groups')}."]
+    source = given if isinstance(given, str) or callable(given) else _column_with(cases, own)
+    if source is None:
+        return None, [f"{unknown} Give {spell('groups')} as a column's name or a function of one case."]
     try:
         return own + apart.values(source, "groups"), []
     except FoldrunnerError as error:
@@ -56,61 +50,98 @@ def _column_with(cases: Cases, values: list[Any]) -> str | None:
     return None
 
 
-def audit_test(
-    joined: Cases, division: Division, train: Indices, test: Indices, groups: list[Any] | None
-) -> tuple[list[str], list[str]]:
-    """The leaks from `train` into `test`, and what is only suspect."""
+def audit_test(joined: Cases, division: Division, train: Indices, test: Indices, groups: list[Any] | None) -> _Findings:
     labels = None if groups is None else Labels.as_split_by(groups)
     overlap = Overlap(joined, replace(division, sides=[(train, train[:0])], repeats=1), labels, None, None, test)
-    keys = case_keys(joined.data) if joined.rows is None else None
-    same = _same_rows(joined, train, test) if keys is None else _same_keys(keys, train, test)
-    leaks = list(overlap.test_cases()) or list(same)
+    leaks = list(overlap.test_cases())
     if leaks:
         return leaks, []
-    doubts = [*overlap.crossing_subjects(), *(two_spellings("groups", labels) if labels else ())]
-    if keys and not _can_be_compared(keys):
-        doubts.append(
-            f"It cannot be checked whether a case is both in the data and in {spell('test')}, since the datasets "
-            "hold neither a path nor an array for each case. Pass lists of cases, or subsets of one dataset."
-        )
-    return [], doubts
+    leaks, doubts = _same_keys(joined, train, test) if joined.rows is None else _same_rows(joined, train, test)
+    if leaks:
+        return leaks, []
+    return [], [*doubts, *overlap.crossing_subjects(), *(two_spellings("groups", labels) if labels else ())]
 
 
-def _same_rows(joined: Cases, train: Indices, test: Indices) -> Iterator[str]:
-    """Without a file, equal entries are one case only where the data itself has no two that are equal."""
+def _same_rows(joined: Cases, train: Indices, test: Indices) -> _Findings:
     prints = fingerprints(joined)
     entries = [known or digest for known, digest in zip(prints, joined.each_digest(), strict=True)]
-    trained = {entries[index] for index in train}
+    trained = Counter(entries[index] for index in train)
     same = [index for index in test.tolist() if entries[index] in trained]
     if not same:
-        return
-    if prints[same[0]] is None and len(same) < len(test):
-        is_by_chance = len(same) == 1 and _is_measurement(joined.rows[same[0]])
-        if is_by_chance or len(trained) < len(train):
-            return
-    yield (
-        f"{len(same):,} of {len(test):,} test cases are also in training, such as {quoted(joined.rows[same[0]])}. "
-        "A score on the test cases would be inflated."
-    )
+        return [], []
+    example = joined.rows[same[0]]
+    is_one_measurement = len(same) == 1 < len(test) and _is_measurement(example)
+    chance = 1.0 if is_one_measurement else _chance_of(len(same), len(test), trained)
+    if prints[same[0]] or chance < _NO_CHANCE:
+        return [_leak(len(same), len(test), example)], []
+    is_image = isinstance(example, np.ndarray) and example.size > _MOST_FEATURES
+    if is_image or chance < _UNLIKELY:
+        return [], [_equal_values(len(same), len(test))]
+    return [], []
 
 
-def _same_keys(keys: Sequence[Hashable], train: Indices, test: Indices) -> Iterator[str]:
-    trained = {keys[index] for index in train}
-    same = [keys[index] for index in test if keys[index] in trained]
+def _same_keys(joined: Cases, train: Indices, test: Indices) -> _Findings:
+    keys = case_keys(joined.data)
+    trained = Counter(keys[index] for index in train)
+    same = [index for index in test.tolist() if keys[index] in trained]
     if not same:
-        return
-    is_certain = isinstance(same[0], (str, Position))  # equal values may be chance
-    if is_certain or len(same) == len(test) or (len(same) > 1 and len(trained) == len(train)):
-        example = f", such as {quoted(same[0])}" if isinstance(same[0], str) else ""
-        yield (
-            f"{len(same):,} of {len(test):,} test cases are also in training{example}. "
-            "A score on the test cases would be inflated."
-        )
+        if _can_be_compared(keys):
+            return [], []
+        return [], [_unchecked("the datasets do not show which cases they hold")]
+    key = keys[same[0]]
+    if isinstance(key, Hint):
+        twins = {keys[index]: index for index in train.tolist()}
+        samples = {same[0], same[len(same) // 2], same[-1]}
+        if not all(_load_alike(joined.data, index, twins[keys[index]]) for index in samples):
+            return [], [_unchecked(f"{len(same):,} test cases are listed as in training, but do not load alike")]
+        key = key.key
+    if isinstance(key, (str, Position)):
+        return [_leak(len(same), len(test), key if isinstance(key, str) else None)], []
+    is_one_of_many = len(same) == 1 < len(test)
+    if not is_one_of_many and _chance_of(len(same), len(test), trained) < _NO_CHANCE:
+        return [_leak(len(same), len(test), None)], []
+    return [], [_equal_values(len(same), len(test))]
+
+
+def _chance_of(same: int, tests: int, trained: Counter[Any]) -> float:
+    """Equal values may be two cases. A new case equals one in training about as often as those equal each other."""
+    from scipy.stats import binom
+
+    with_a_twin = sum(count for count in trained.values() if count > 1)
+    return float(binom.sf(same - 1, tests, with_a_twin / trained.total()))
+
+
+def _load_alike(data: Any, one: int, other: int) -> bool:
+    try:
+        first, second = Cases([data[one], data[other]]).each_digest()
+    except Exception:  # its files may be on the nodes only; a trial reports any other cause
+        return False
+    return first == second
 
 
 def _can_be_compared(keys: Sequence[Hashable]) -> bool:
     """Keys must be of one kind, and positions in one dataset."""
-    return len({key.dataset if isinstance(key, Position) else type(key) for key in keys}) == 1
+    plain = (key.key if isinstance(key, Hint) else key for key in keys)
+    kinds = {key.dataset if isinstance(key, Position) else type(key) for key in plain}
+    return len(kinds) == 1 == len(set(map(type, keys)))
+
+
+def _leak(same: int, tests: int, example: Any) -> str:
+    such_as = "" if example is None else f", such as {quoted(example)}"
+    return (
+        f"{same:,} of {tests:,} test cases are also in training{such_as}. A score on the test cases would be inflated."
+    )
+
+
+def _equal_values(same: int, tests: int) -> str:
+    return f"{same:,} of {tests:,} test cases have the values of a case in training. Make sure that this is chance."
+
+
+def _unchecked(reason: str) -> str:
+    return (
+        f"It cannot be checked whether a case is both in the data and in {spell('test')}: {reason}. "
+        "Pass lists of cases, or subsets of one dataset."
+    )
 
 
 def _is_measurement(row: Any) -> bool:

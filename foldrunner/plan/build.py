@@ -8,7 +8,7 @@ from typing import Any
 
 from foldrunner.capture.packing import Packer
 from foldrunner.data.audit import audit_splits
-from foldrunner.data.cases import Cases, is_sequence
+from foldrunner.data.cases import Cases
 from foldrunner.data.held_out import classes_around_tests, divide_around_tests
 from foldrunner.data.plain_columns import case_table
 from foldrunner.data.splits import Division, Split, divide, splits_without_data
@@ -23,7 +23,6 @@ from foldrunner.store.case_table import CaseTable
 from foldrunner.store.folder import content_name
 from foldrunner.store.records import CodePart, Config, DataInfo, Selection
 from foldrunner.worker.mapped import Chunks
-from foldrunner.worker.subsets import take
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,9 @@ class SplitData:
     classes: list[Any] | None
 
 
-def split_data(data: Any, splitting: Splitting, configs: int = 1, test: Any = None) -> SplitData:
-    """`test=True` keeps the cases that the data marks as test out of every split."""
+def split_data(data: Any, splitting: Splitting, configs: int = 1, around_tests: bool = False) -> SplitData:
+    """`around_tests` keeps the cases that the data marks as test out of every split."""
     cases, groups, stratify = Cases(data), splitting.groups, splitting.stratify
-    around_tests = test is True
-    if test is not None and is_sequence(groups) and len(groups) > cases.count:  # the rest are the test cases'
-        groups = take(groups, list(range(cases.count)))
     group_values = None if groups is None else cases.values(groups, "groups")
     classes = None
     if stratify is not None and around_tests:
@@ -99,7 +95,7 @@ def make_plan(
     params: Any = None,
     prepare: Any = None,
     packer: Packer | None = None,
-    test: Any = None,
+    around_tests: bool = False,
     inner_folds: int = 1,
 ) -> Plan:
     if inspect.isfunction(data) and not callable(task):
@@ -113,7 +109,7 @@ def make_plan(
             raise ArgumentError(f"{spell('groups')} and {spell('stratify')} describe cases, so they need data.")
         splits = splits_without_data(splitting.cv, splitting.repeats, config_count)
     else:
-        made = split_data(data, splitting, config_count, test)
+        made = split_data(data, splitting, config_count, around_tests)
         cases, splits, audit = made.cases, made.division.splits, made.audit
         is_drawn, table = made.division.is_drawn, made.table
 

@@ -54,8 +54,9 @@ def plan_selection(task: Any, data: Any, splitting: Splitting, selecting: Select
     config_count = count_configs(params)
     _check(selecting, selection, config_count, has_data=data is not None)
     inner_folds = selecting.inner_cv if isinstance(selecting.inner_cv, int) else 1
+    around_tests = selecting.test is True
     plan = make_plan(
-        task, data, splitting, params=params, prepare=prepare, test=selecting.test, inner_folds=inner_folds
+        task, data, splitting, params=params, prepare=prepare, around_tests=around_tests, inner_folds=inner_folds
     )
     plan = replace(plan, selection=selection)
     if selecting.refits:

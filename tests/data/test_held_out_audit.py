@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_matrix
 from support.choosing_trials import recorded
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning
@@ -29,6 +30,11 @@ class Unloadable:
 
     def __getitem__(self, index):
         raise AssertionError("a case was loaded")
+
+
+class Loadable(Unloadable):
+    def __getitem__(self, index):
+        return self.load(range(self.count)[index])
 
 
 def names(rows):
@@ -71,19 +77,40 @@ def test_equal_names_in_two_folders_are_other_cases():
     assert planned(data, test).audit["leaks"] == []
 
 
-@pytest.mark.parametrize("holds", [{}, {"classes": np.arange(4)}, {"files": [__file__] * 4}, {"ids": list("abcd")}])
+@pytest.mark.parametrize(
+    "holds",
+    [
+        {},
+        {"classes": np.arange(4)},
+        {"files": [__file__] * 4},
+        {"ids": list("abcd")},
+        {"dataset": "cifar10", "indices": None, "datasets": ["brats"]},
+    ],
+)
 def test_datasets_that_do_not_show_their_cases_are_warned_of_and_not_refused(holds):
     with pytest.warns(FoldrunnerWarning, match="cannot be checked whether a case is both"):
         assert planned(Unloadable(4, **holds), Unloadable(4, **holds)).audit["leaks"] == []
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("form", ["tensor", "sparse", "dataset", "subset", "own arrays", "wrapper", "MONAI"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "tensor",
+        "sparse",
+        "dataset",
+        "subset",
+        "own arrays",
+        "stack",
+        "wrapper",
+        "MONAI",
+        "other precision and ids",
+    ],
+)
 def test_test_cases_that_are_in_the_data_are_found_in_any_container(form):
     import torch
     from monai.data import ImageDataset
-    from scipy.sparse import csr_matrix
-    from torch.utils.data import ConcatDataset, Subset, TensorDataset
+    from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
     values = torch.arange(60.0).reshape(20, 3)
     whole = ConcatDataset([range(20)])
@@ -92,7 +119,11 @@ def test_test_cases_that_are_in_the_data_are_found_in_any_container(form):
         "sparse": lambda rows: csr_matrix(values[rows].numpy()),
         "dataset": lambda rows: TensorDataset(values[rows]),
         "subset": lambda rows: Subset(whole, rows),
-        "own arrays": lambda rows: Unloadable(len(rows), y=np.zeros((len(rows), 2)), x=values[rows].numpy()),
+        "own arrays": lambda rows: Loadable(len(rows), x=values[rows].numpy(), load=values[rows].__getitem__),
+        "stack": lambda rows: StackDataset(x=values[rows], y=torch.zeros(len(rows))),
+        "other precision and ids": lambda rows: TensorDataset(
+            torch.arange(len(rows)), values[rows].to(torch.float64 if rows[0] else torch.float32)
+        ),
         "wrapper": lambda rows: Unloadable(len(rows), inner=Subset(whole, rows)),
         "MONAI": lambda rows: Subset(ImageDataset(scans("all", range(20))), rows),
     }[form]
@@ -110,14 +141,42 @@ def test_groups_that_were_taken_from_a_column_are_checked_by_it(kind):
         planned(table[:6], table[6:].assign(ward=["d", "c"]), groups)
 
 
-@pytest.mark.parametrize("kind", [list, np.array, pd.Series, pd.Categorical])
-def test_a_sequence_of_groups_may_go_on_with_those_of_the_test_cases(kind):
+def test_other_sequences_of_groups_are_warned_of_and_those_of_the_unsplit_data_refused():
     data, test = np.split(np.arange(16.0).reshape(8, 2), [6])
-    with pytest.warns(FoldrunnerWarning, match="Add the test cases' groups to the end of groups"):
-        unchecked = planned(data, test, kind(list("aabbcc")))
-    checked = planned(data, test, kind(list("aabbccdd")))
-    assert [split.val.tolist() for split in checked.splits] == [split.val.tolist() for split in unchecked.splits]
-    with pytest.raises(FoldrunnerError, match="share their group with cases in training: 'a'"):
-        planned(data, test, kind(list("aabbccda")))
-    with pytest.raises(FoldrunnerError, match="groups has 7 values, but the data has 6 cases, and 8 with test"):
-        planned(data, test, kind(list("aabbccd")))
+    with pytest.warns(FoldrunnerWarning, match="cannot be checked whether a group is both"):
+        planned(data, test, list("aabbcc"))
+    with pytest.raises(FoldrunnerError, match="groups has 8 values, but the data has 6 cases"):
+        planned(data, test, list("aabbccdd"))
+
+
+@pytest.mark.parametrize("holds", ["an index of patches", "both folders"])
+def test_what_a_dataset_holds_but_does_not_load_by_refuses_nothing(holds):
+    attributes = {"places": np.arange(8).reshape(4, 2)}
+    if holds == "both folders":
+        attributes = {side: scans(side, range(4))[0].parent for side in "ab"} | {"names": names(range(4))}
+    data, test = Loadable(4, load=int, **attributes), Loadable(4, load=str, **attributes)
+    with pytest.warns(FoldrunnerWarning, match="4 test cases are listed as in training, but do not load alike"):
+        assert planned(data, test).audit["leaks"] == []
+
+
+def test_a_file_is_known_through_a_link():
+    os.symlink(scans("all", range(4))[0].parent, "link")
+    with pytest.raises(FoldrunnerError, match="2 of 2 test cases"):
+        planned(Unloadable(4, root="all", names=names(range(4))), Unloadable(2, root="link", names=names([1, 2])))
+
+
+def test_few_features_may_be_equal_by_chance_but_one_equal_image_is_told_of():
+    rng = np.random.default_rng(0)
+    answers, images = rng.integers(2, size=(80, 3)), rng.random((9, 16, 16))
+    assert planned(answers[:60], answers[60:]).audit["leaks"] == []
+    with pytest.warns(FoldrunnerWarning, match="1 of 4 test cases have the values of a case in training"):
+        planned(images[:6], images[5:])
+
+
+@pytest.mark.parametrize("kind", [np.array, csr_matrix])
+def test_a_duplicate_in_training_does_not_hide_a_leak(kind):
+    values = np.arange(120.0).reshape(40, 3)
+    with pytest.raises(FoldrunnerError, match="9 of 10 test cases are also in training"):
+        planned(kind(values[[0, *range(30)]]), kind(values[21:31]))
+    with pytest.warns(FoldrunnerWarning, match="4 of 10 test cases have the values of a case in training"):
+        planned(kind(values[[0, *range(30)]]), kind(values[26:36]))

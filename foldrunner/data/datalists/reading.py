@@ -6,8 +6,6 @@ import itertools
 import re
 from pathlib import Path
 
-import chardet
-
 from foldrunner.data.names import quoted
 from foldrunner.errors import DataError, listing, suggest_file, warn
 
@@ -56,6 +54,8 @@ def refuse_many(path: Path, count: int) -> None:
 
 def decode(path: Path, content: bytes) -> str:
     """With every kind of line end as `\\n`."""
+    import chardet  # late, since a run without a data list has no use for it
+
     for start, description in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise DataError(f"{path} is {description}.")
