@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
 MARKS ?= not documented and not slow
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -8,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist
 # Tests start hundreds of interpreters, which would each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo tutorial benchmark test test-docs test-with-slurm lint
+.PHONY: install demo tutorial benchmark test test-docs test-slow test-slurm test-cuda lint
 
 install: $(INSTALLED)
 
@@ -33,9 +34,21 @@ test: $(INSTALLED)
 test-docs: $(INSTALLED)
 	$(PYTEST) -m documented $(PYTEST_ARGS)
 
-# Needs Debian and root: it installs SLURM if that is missing, and starts a cluster for the tests.
-test-with-slurm: $(INSTALLED)
-	tests/support/with-slurm $(MAKE) test MARKS="not documented"
+test-slow: $(INSTALLED)
+	$(PYTEST) -m "slow and not documented" -k "not slurm" $(PYTEST_ARGS)
+
+# Needs Debian and root: it installs SLURM if that is missing, and starts a cluster. Its tests take turns on it.
+test-slurm: $(INSTALLED)
+	tests/support/with-slurm $(BIN)/python -m pytest -m "not documented" -k slurm $(PYTEST_ARGS)
+
+$(CUDA_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 markdown-it-py pytest pytest-xdist --editable .
+	touch $@
+
+# The CUDA build of torch takes 5.5 GB. It runs on simulated cards, whether the machine has real ones or not.
+test-cuda: $(CUDA_VENV)/.installed
+	tests/support/with-cards $(CUDA_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal -m gpu $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
