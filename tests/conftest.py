@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.machine import GpuMachine
+from support import simulated_card
+from support.inside import GIB
 from support.project import Project, exclusive
 
 TESTS = Path(__file__).parent
@@ -23,12 +24,12 @@ for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch, request):
-    """Every test works in an empty folder, and only those marked `gpu` see a real card."""
+    """Every test works in an empty folder, and only those marked `gpu` see the machine's own cards."""
     for name in ("project", "outputs"):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
-    has_card = request.node.get_closest_marker("gpu")
+    has_card = request.node.get_closest_marker("gpu") and "cuda" not in request.fixturenames
     if not has_card:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     folder = Project(tmp_path / "project", tmp_path / "outputs")
@@ -40,30 +41,52 @@ def project(tmp_path, monkeypatch, request):
 
 
 @pytest.fixture(scope="session")
-def stand_in_library(tmp_path_factory):
-    library = tmp_path_factory.mktemp("driver") / "libnvidia-ml.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, TESTS / "support" / "stand_in_nvml.c"], check=True)
-    return library
+def simulated_driver(tmp_path_factory):
+    return simulated_card.build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture
-def gpus(project, stand_in_library, tmp_path, monkeypatch):
-    """A machine with the stand-in driver and no cards yet, for the processes that the test starts."""
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_library.parent), prepend=os.pathsep)
-    monkeypatch.setenv("STAND_IN_GPUS", str(tmp_path / "gpus"))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    return GpuMachine(tmp_path / "gpus")
+def gpus(project, simulated_driver, tmp_path, monkeypatch):
+    """A simulated machine with no cards yet, for the processes that the test starts."""
+    machine = simulated_card.GpuMachine(tmp_path / "gpus", simulated_driver)
+    for name, value in machine.variables().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return machine
 
 
 @pytest.fixture(scope="session")
-def real_card():
+def cuda_version():
+    asking = [sys.executable, "-c", "import torch; print(torch.version.cuda or '')"]
+    return subprocess.check_output(asking, text=True).strip()
+
+
+@pytest.fixture
+def cuda(cuda_version, gpus):
+    """A simulated machine with two cards of 8 GiB, on which torch runs."""
+    if not cuda_version.startswith("13."):
+        pytest.skip("the simulated card needs a CUDA 13 build of torch")
+    gpus.add(8 * GIB), gpus.add(8 * GIB)
+    return gpus
+
+
+@pytest.fixture(scope="session")
+def card(cuda_version):
+    """The first card of the machine that pytest itself runs on, real or simulated."""
     from foldrunner.system.nvml import open_driver
 
     with open_driver() as driver:
         if not driver.cards:
             pytest.skip(driver.why_no_cards)
-    if subprocess.run([sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]).returncode:
+    if not cuda_version:
         pytest.skip("this build of torch cannot use the card")
+    return driver.cards[0]
+
+
+@pytest.fixture(autouse=True)
+def _real_card_if_marked(request):
+    if request.node.get_closest_marker("real_card") and request.getfixturevalue("card").name == simulated_card.NAME:
+        pytest.skip("it needs a real card: the simulated one computes nothing")
 
 
 def pytest_collection_modifyitems(items):

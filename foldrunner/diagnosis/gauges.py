@@ -52,6 +52,8 @@ class Memory:
         self.kind = kind
         self.timeline = timeline
         on_gpu = kind == "GPU"
+        self._where = f" on card {timeline.card}" if on_gpu and timeline.card is not None else ""
+        self.name = f"{kind} memory{self._where}"
         self.budget = timeline.gpu_budget if on_gpu else timeline.ram_budget
         self.capacity = timeline.gpu_capacity if on_gpu else timeline.ram_capacity
         self.limit = self.budget or self.capacity
@@ -78,8 +80,14 @@ class Memory:
 
     @cached_property
     def peak(self) -> int:
-        reserved = _buckets(self._by_step.get("reserved")) if self.kind == "GPU" else ()
-        buckets = (*self.outside, *self._inside, *self._whole, *self._ticks, *reserved)
+        buckets = (*self.outside, *self._inside, *self._whole, *self._ticks)
+        return max([self.highest("reserved"), *(bucket.high for bucket in buckets)])
+
+    def highest(self, figure: str) -> int:
+        """Returns the highest reading of one of the allocator's figures, at a step or since the last."""
+        if self.kind != "GPU":
+            return 0
+        buckets = (*_buckets(self._by_step.get(figure)), *_buckets(self.timeline.since_step.get(figure)))
         return max((bucket.high for bucket in buckets), default=0)
 
     def was_alone_for(self, growth: Growth) -> bool:
@@ -129,7 +137,7 @@ class Memory:
         return gauges
 
     def _whole_gauge(self, buckets: Sequence[Bucket], unit: str, *, beside_another: bool) -> Gauge:
-        label = f"{self.kind} memory"
+        label = self.name
         if beside_another:
             label += " outside torch's allocator" if self.kind == "GPU" else " of all its processes"
         return Gauge(label, Shape(buckets), unit, self.limit, self.limit_name, is_of_others=beside_another)
@@ -164,7 +172,7 @@ class Memory:
             return Gauge("host memory", shape, unit, self.limit, self.limit_name, unseen)
         cap = self.timeline.allocator_cap
         limit, name = (cap, "torch's share of the budget") if cap else (self.limit, self.limit_name)
-        return Gauge("GPU memory allocated by torch", shape, unit, limit, name, unseen)
+        return Gauge(f"GPU memory allocated by torch{self._where}", shape, unit, limit, name, unseen)
 
     def _allocator_explains_the_rest(self) -> bool:
         reserved = self.allocator("reserved")

@@ -211,7 +211,8 @@ def _cache(memory: Memory, *, ran_out: bool) -> Diagnosis | None:
     at_its_cap = reserved.peak >= _NEARLY_FULL * (memory.timeline.allocator_cap or memory.limit or float("inf"))
     still_growing = len(reserved.buckets) >= 2 * ENOUGH_STEPS and reserved.record_since(0.6) >= 0.1 * grown
     if ran_out or at_its_cap or still_growing:
-        return Diagnosis("cache", wording.cache(reserved.peak - grown, reserved.peak, allocated.floor, needed.peak))
+        sizes = reserved.peak - grown, reserved.peak, allocated.floor, needed.peak
+        return Diagnosis("cache", wording.cache(memory, *sizes))
     return None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from foldrunner.diagnosis.gauges import Gauge, Memory
 from foldrunner.diagnosis.shape import Growth
 from foldrunner.options.spelling import spell
-from foldrunner.options.units import MIB, format_duration, format_size, plural
+from foldrunner.options.units import MIB, format_budget, format_duration, format_size, plural
 from foldrunner.store.timeline import Finding
 
 HOLDERS = ("holder", "bounded", "figures", "cycle", "views", "stray", "registered", "graph")
@@ -64,7 +64,7 @@ def pile(memory: Memory, steps: int, *, ran_out: bool) -> str:
     when = "after the last step" if steps else "with no optimizer step or batch in sight"
     outcome = "until it ran out" if ran_out else f"to {format_size(memory.peak)}"
     cure = _NO_GRAD if findings[0].kind == "graph" else _CURES[findings[0].kind]
-    return f"{memory.kind} memory piled up {when}, {outcome}. {_texts(findings)} {cure}"
+    return f"{memory.name} piled up {when}, {outcome}. {_texts(findings)} {cure}"
 
 
 def climb_without_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> str:
@@ -76,12 +76,12 @@ def climb_without_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> str:
 
 def garbage(memory: Memory) -> str:
     found = memory.findings("garbage")[-1].text
-    return f"{memory.kind} memory fills with objects that are no longer used. {found} {_CURES['garbage']}"
+    return f"{memory.name} fills with objects that are no longer used. {found} {_CURES['garbage']}"
 
 
-def cache(start: int, reserved: int, allocated: int, needed: int) -> str:
+def cache(memory: Memory, start: int, reserved: int, allocated: int, needed: int) -> str:
     return (
-        f"GPU memory reserved by torch grew from {format_size(start)} to {format_size(reserved)}, while allocated "
+        f"{memory.name} reserved by torch grew from {format_size(start)} to {format_size(reserved)}, while allocated "
         f"memory stayed at {format_size(allocated)} and never passed {format_size(needed)}. The allocator is keeping "
         "blocks that it cannot reuse, as when input sizes vary. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, "
         "or pad inputs to a few sizes."
@@ -90,8 +90,8 @@ def cache(start: int, reserved: int, allocated: int, needed: int) -> str:
 
 def spike(memory: Memory, *, ran_out: bool) -> str:
     shape = memory.gauges[0].shape
-    needed = memory.allocator("peak_allocated")
-    peak = max(shape.peak, needed.peak) if needed else memory.peak
+    needed = memory.highest("peak_allocated")
+    peak = max(shape.peak, needed) if needed else memory.peak
     evidence = f"{memory.gauges[0].label} has a flat floor of {format_size(shape.floor)}"
     if peak > 1.1 * shape.floor:
         evidence += f", with peaks of up to {format_size(peak)}"
@@ -109,14 +109,14 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
 
 def too_big(memory: Memory, steps: int) -> str:
     when = f"after only {plural(steps, 'step')}" if steps else "before it had settled or taken a step"
-    peak = f"; the highest reading was {format_size(memory.peak)}{_against(memory)}" if memory.is_read else ""
+    peak = f"; the highest reading was {format_size(memory.peak)}" if memory.peak else ""
     found = memory.findings("pass", when="stretch")  # no variable holds most of that
     found = found or [*memory.findings("loading", when="stretch"), *memory.findings("largest")[-1:]]
     largest = "".join(f" {finding.text}" for finding in found)
     less = "a smaller batch or input" if memory.kind == "GPU" else "less data in memory, a smaller batch"
     budget = spell(_BUDGET[memory.kind], "", str).rstrip()  # `memory=`, as the bare word would read as prose
     return (
-        f"{memory.kind} memory ran out {when}{peak}.{largest} It does not fit as it is: allow more with "
+        f"{memory.name} ran out {when}{peak}{_against(memory)}.{largest} It does not fit as it is: allow more with "
         f"{budget}, or try {less} or mixed precision{_ladder(memory)}."
     )
 
@@ -131,15 +131,12 @@ def neighbour(memory: Memory, taken: int) -> str:
     else:
         others = f"had taken {format_size(taken)} of the {format_size(memory.capacity)} that was free at its start"
         cure = f"Lower {spell('n_jobs')}, or run it again when the machine is less busy."
-    return (
-        f"{memory.kind} memory ran out with the trial at {format_size(memory.peak)}: other processes {others}. {cure}"
-    )
+    return f"{memory.name} ran out with the trial at {format_size(memory.peak)}: other processes {others}. {cure}"
 
 
 def steady(memories: Sequence[Memory]) -> str:
     levels = [
-        f"{memory.kind} memory settled at {format_size(memory.gauges[0].shape.floor)} and peaked at "
-        f"{format_size(memory.peak)}"
+        f"{memory.name} settled at {format_size(memory.gauges[0].shape.floor)} and peaked at {format_size(memory.peak)}"
         for memory in memories
     ]
     for memory in memories:
@@ -170,7 +167,7 @@ def too_few(steps: int) -> str:
 
 def never_read(memory: Memory) -> str:
     return (
-        f"{memory.kind} memory ran out, but there are too few readings of it to say why. The log shows the request "
+        f"{memory.name} ran out, but there are too few readings of it to say why. The log shows the request "
         "that failed, and `foldrunner doctor` what can be read on this machine."
     )
 
@@ -179,7 +176,7 @@ def not_the_cause(other: Memory) -> str:
     """Only where there are two kinds of memory to confuse."""
     if not (other.is_read and other.limit and other.timeline.gpu_capacity):
         return ""
-    return f" It was not {other.kind} memory, which peaked at {format_size(other.peak)} of {format_size(other.limit)}."
+    return f" It was not {other.name}, which peaked at {format_size(other.peak)} of {format_size(other.limit)}."
 
 
 def _ladder(memory: Memory) -> str:
@@ -187,7 +184,8 @@ def _ladder(memory: Memory) -> str:
 
 
 def _against(memory: Memory) -> str:
-    return f" against {memory.limit_name} of {format_size(memory.limit)}" if memory.limit else ""
+    cap = memory.timeline.allocator_cap if memory.kind == "GPU" else None
+    return f" against {memory.limit_name} of {format_budget(memory.limit, cap)}" if memory.limit else ""
 
 
 def _rise(gauge: Gauge, growth: Growth) -> str:

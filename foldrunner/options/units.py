@@ -79,6 +79,11 @@ def format_size(size: float | None) -> str:
     return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 
 
+def format_budget(budget: int, cap: int | None) -> str:
+    """Gives a GPU budget with the part of it that torch's allocator may use, if that is known."""
+    return format_size(budget) + ("" if cap is None else f" ({format_size(cap)} for torch)")
+
+
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

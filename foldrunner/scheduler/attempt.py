@@ -14,17 +14,18 @@ from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import AttemptSpec, Status
+from foldrunner.store.timeline import figure_name
 from foldrunner.system.host_memory import kills_by_the_system
 from foldrunner.system.processes import ProcessTree
 
 
 @dataclass
 class Usage:
-    """GPU figures are of the fullest card, since a budget is per card. `None` is unknown."""
+    """What an attempt's processes hold. `None` is unknown."""
 
-    gpu: int | None = None
-    peak_gpu: int | None = None
-    gpu_by_own_account: dict[str, int] = field(default_factory=dict)
+    gpu: int | None = None  # on the fullest card, since a budget is per card
+    peaks_by_card: dict[int, int] = field(default_factory=dict)
+    gpu_by_own_account: dict[str, int] = field(default_factory=dict)  # with contexts, where NVML cannot tell
     ram: int | None = None
     peak_ram: int | None = None
     peak_mapped_files: int = 0
@@ -75,7 +76,8 @@ class Attempt:
         self.recorder.follow()
         if self.curves:
             self.curves.follow()
-        peaks = {name: peak for name, peak in (("gpu", self.usage.peak_gpu), ("ram", self.usage.peak_ram)) if peak}
+        peaks = {figure_name("gpu", card): peak for card, peak in self.usage.peaks_by_card.items()}
+        peaks["ram"] = self.usage.peak_ram or 0
         if self.spec.restart_limits and any(
             peak > 1.002 * self.peaks_told.get(name, 0) for name, peak in peaks.items()
         ):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from foldrunner.options.units import format_size
+from foldrunner.options.units import format_budget, format_size
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.command_metrics import command_result
+from foldrunner.store.allocators import Account, AllocatorFiles, lowest_cap, may_have_ended_by_an_error, on_card
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import FAILED, Result
@@ -16,6 +19,7 @@ from foldrunner.system.processes import Exit, signal_name
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import memory_failure, with_remedy
 
+_TORCHS_OWN_ERROR = re.compile(r"CUDA out of memory|torch\S*\.OutOfMemoryError")
 _SIGNAL_HINTS = {
     "SIGSEGV": "a segmentation fault in native code",
     "SIGBUS": "a bus error, often from full shared memory: see `foldrunner doctor`",
@@ -25,9 +29,8 @@ _SIGNAL_HINTS = {
 
 
 def judge(attempt: Attempt, ended: Exit) -> Result:
-    own = attempt.folder.allocator_reading()
-    allocator_refused = own is not None and own.has_refused
-    result = _outcome(attempt, ended, allocator_refused)
+    accounts = AllocatorFiles(attempt.folder.path).accounts() if attempt.spec.cards else []
+    result = _outcome(attempt, ended, accounts)
     restart = attempt.folder.checkpoint_state().restart
     if restart and (result.status == "cancelled" or ended.returncode == Restart().code):
         result = replace(result, status="cancelled", error=restart)
@@ -36,8 +39,7 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
             result, status="ram_oom", error="the system ran out of host memory and killed one of its processes"
         )
     usage = attempt.usage
-    peaks_by_own_account = own.peak_reserved if own else []
-    peak_gpu = max(filter(None, [usage.peak_gpu, *peaks_by_own_account]), default=None)
+    peak_gpu, needed_gpu = gpu_peak_and_need(usage.peaks_by_card, accounts)
     peak_ram = usage.peak_ram
     if result.resident_peak:
         high_water, mapped_files = result.resident_peak
@@ -48,18 +50,33 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
     if result.status in FAILED and not result.patterns:
         _append_rank_logs(attempt.folder)
     if result.status == "gpu_oom" and not attempt.stopped and attempt.spec.gpu_budget:
-        error = f"{error} [peak {format_size(peak_gpu)}, budget {format_size(attempt.spec.gpu_budget)}]"
+        cap = lowest_cap(card for account in accounts for card in account.cards)
+        error = f"{error} [peak {format_size(peak_gpu)}, budget {format_budget(attempt.spec.gpu_budget, cap)}]"
+    caught = [account.errors_survived if result.status == "gpu_oom" else account.errors for account in accounts]
     return replace(
         result,
         error=error,
         seconds=attempt.seconds,
         peak_gpu_bytes=peak_gpu,
         peak_ram_bytes=peak_ram,
-        allocator_ooms=own.ooms if own else 0,
+        needed_gpu_bytes=needed_gpu,
+        allocator_ooms=sum(caught),
         resident_peak=None,
         overrides=attempt.spec.overrides,
         input_digest=attempt.spec.trial.input_digest,
     )
+
+
+def gpu_peak_and_need(peaks_by_card: Mapping[int, int], accounts: Sequence[Account]) -> tuple[int | None, int | None]:
+    """Returns the highest peak on any card, with and without torch's idle cache. NVML may have missed torch's own."""
+    highest = needed = 0
+    for card in {*peaks_by_card, *(one.card for account in accounts for one in account.cards)}:
+        processes = on_card(accounts, card)
+        peak = max([peaks_by_card.get(card, 0), *(one.peak_reserved for one in processes)])
+        cache = sum(one.peak_reserved - one.peak_allocated for one in processes)
+        highest = max(highest, peak)
+        needed = max([needed, peak - cache, *(one.peak_allocated for one in processes)])
+    return highest or None, needed or None
 
 
 def _was_killed(result: Result, ended: Exit) -> bool:
@@ -69,12 +86,13 @@ def _was_killed(result: Result, ended: Exit) -> bool:
     return ended.returncode in (-9, 128 + 9) or "killed by signal: Killed" in (result.error or "")
 
 
-def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
+def _outcome(attempt: Attempt, ended: Exit, accounts: Sequence[Account]) -> Result:
     if ended.error:
         return Result("error", error=f"it could not be started: {ended.error}")
     written = None if ended.interrupted else attempt.folder.task_result()
+    has_refused = any(card.refusals for account in accounts for card in account.cards)
     if written and written.status == "error":
-        return replace(written, status=memory_failure(written.error or "", allocator_refused) or "error")
+        return replace(written, status=memory_failure(written.error or "", has_refused) or "error")
     if written:
         return written
     if ended.interrupted or (attempt.stopped and ended.returncode is None):
@@ -94,10 +112,13 @@ def _outcome(attempt: Attempt, ended: Exit, allocator_refused: bool) -> Result:
         result = Result("error", error=f"it exited with status {ended.returncode}")
     else:
         result = Result("crashed", error=f"it exited with status {ended.returncode} and left no result")
-    if name in (None, "SIGABRT"):
-        for line in reversed(tail):
-            if status_from_log := memory_failure(line, allocator_refused):
-                return Result(status_from_log, error=f"{result.error}: {line.strip()}")
+    if name not in (None, "SIGABRT") or attempt.recorder.error_that_ended_it() == "error":
+        return result
+    if any(account.errors for account in accounts) and not may_have_ended_by_an_error(accounts):
+        tail = [line for line in tail if not _TORCHS_OWN_ERROR.search(line)]  # it printed those, and went on
+    for line in reversed(tail):
+        if status_from_log := memory_failure(line, has_refused):
+            return Result(status_from_log, error=f"{result.error}: {line.strip()}")
     return result
 
 

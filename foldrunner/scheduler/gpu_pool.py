@@ -6,6 +6,8 @@ Free memory alone does not show room: a trial that has just started has not yet 
 from __future__ import annotations
 
 import contextlib
+import gc
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +18,7 @@ from foldrunner.options.spelling import spell
 from foldrunner.options.units import MIB, format_size, plural
 from foldrunner.scheduler import placement
 from foldrunner.scheduler.placement import CardState, Tenant
+from foldrunner.system import torch_cuda
 from foldrunner.system.gpu_leases import GpuLeases, HeldLease, Lease
 from foldrunner.system.host import free_port
 from foldrunner.system.nvml import CardReading, Driver, open_driver
@@ -56,16 +59,47 @@ class GpuPool:
         self._host_memory = options.memory
         self._table = ProcessTable()
         self._draining: list[Grant] = []
-        self._reported_usage: dict[int | None, dict[str, int]] = {}
+        self._held_by_caller = _held_by_caller(driver)
+        self._refuse_if_the_caller_is_in_the_way()
 
-    def note_usage(self, usage: dict[int | None, dict[str, int]]) -> None:
-        """What this run's trials hold by their own account, by supervisor pid, for where NVML cannot tell."""
-        self._reported_usage = usage
+    def _refuse_if_the_caller_is_in_the_way(self) -> None:
+        """The caller waits for the run, so it would never give its memory back."""
+        blocked = []
+        for card in self.driver.cards:
+            held, budget = self._held_by_caller.get(card.uuid, 0), self.fixed_budgets[card.uuid]
+            lacks_room = budget and card.capacity and budget > card.capacity - held
+            is_exclusive = (
+                card.exclusive_process and held and not any(map(_is_mps_server, self.driver.read(card).usage))
+            )
+            if lacks_room or is_exclusive:
+                blocked.append(card)
+        if len(self.driver.cards) - len(blocked) >= self.count:
+            return
+        holdings = []
+        for card in blocked:
+            if held := self._held_by_caller.get(card.uuid, 0):
+                size = "in exclusive-process mode" if card.exclusive_process else f"of {format_size(card.capacity)}"
+                holdings.append(f"{format_size(held)} on {self.label(card)}, a card {size}")
+        raise GpuError(
+            f"No trial could ever start, as the calling process itself holds {'; '.join(holdings)}. Delete its CUDA "
+            f"tensors and models, make the call from a fresh process, or lower {spell('gpu_memory')}."
+        )
+
+    def note_usage(self, grant: Grant, used: dict[str, int]) -> None:
+        """Tells every run on this machine what a trial holds by its own account, for where NVML cannot tell."""
+        if used != grant.held.lease.used:
+            with contextlib.suppress(OSError), self._gpu_leases.turn():
+                grant.held.write(replace(grant.held.lease, used=used))
 
     def same_budget(self, budget: int | None) -> dict[str, int | None]:
         return {card.uuid: budget for card in self.driver.cards}
 
-    def lease(self, budgets: Mapping[str, int | None], notify: Notify) -> Grant | None:
+    def lease(self, budgets: Mapping[str, int | None], notify: Notify, need: int | None = None) -> Grant | None:
+        """Reserves room for one trial, if there is any now.
+
+        `need` is given where the budgets are guesses. If their margin does not fit beside other programs, the trial
+        gets whole cards that have room for its need.
+        """
         self.release_drained(notify)
         with self._gpu_leases.turn():
             leases = self._gpu_leases.leases()
@@ -79,6 +113,10 @@ class GpuPool:
                     unreadable.append(str(error))
                     notify("nvml error", f"{error}. No trial starts there until it answers again.")
             chosen = placement.place(states, self.count, budgets)
+            if chosen is None and need:
+                whole = self.same_budget(None)
+                chosen = placement.place([state for state in states if state.room >= need], self.count, whole)
+                budgets = whole if chosen else budgets
             if chosen is None:
                 self.waiting_for = self._describe_wait(states, budgets, unreadable)
                 return None
@@ -90,10 +128,11 @@ class GpuPool:
             )
         for state in chosen:
             if budget is None and not state.card.unified and state.foreign > _NOTABLE_BYTES:
+                holders = f"{placement.holders_text(state)} of {self.label(state.card)}"
+                advice = "" if state.of_caller else f"; set {spell('gpu_memory')} to wait for room instead"
                 notify(
                     f"foreign {state.card.uuid}",
-                    f"Other programs hold {format_size(state.foreign)} of {self.label(state.card)}. Trials start "
-                    f"there anyway; set {spell('gpu_memory')} to wait for room instead.",
+                    f"{holders[0].upper()}{holders[1:]}. Trials start there anyway{advice}.",
                 )
         return Grant(cards, budget, readings, held=held)
 
@@ -106,10 +145,11 @@ class GpuPool:
         for lease in on_card:
             pids = self._table.descendants(lease.root) if lease.root else set()
             used = min(sum(reading.usage.get(pid) or 0 for pid in pids) for reading in (first, second))
-            tenants.append(Tenant(lease.budget, used or self._reported_usage.get(lease.root, {}).get(card.uuid, 0)))
+            tenants.append(Tenant(lease.budget, used or lease.used.get(card.uuid, 0)))
         if card.exclusive_process and any(map(_is_mps_server, second.usage)):
             card = replace(card, exclusive_process=False)  # the MPS server holds the one context for all
-        return CardState(card, first.free, tenants, has_context=bool(second.usage), set_aside=set_aside)
+        of_caller = self._held_by_caller.get(card.uuid, 0)
+        return CardState(card, first.free, tenants, bool(second.usage), of_caller, set_aside)
 
     def label(self, card: Card) -> str:
         uuids = [visible.uuid for visible in self.driver.cards]
@@ -164,6 +204,27 @@ class GpuPool:
     def close(self) -> None:
         for grant in self._draining:
             grant.held.release()
+
+
+def _held_by_caller(driver: Driver) -> dict[str, int]:
+    """Returns what this process holds on each card once torch has given its idle cache back, as after `debug=True`."""
+    held, uuids = {}, [card.uuid for card in driver.cards]
+    if torch_cuda.started_cuda():
+        gc.collect()
+        torch_cuda.release_cache()
+        for device in torch_cuda.devices_in_use():  # for where NVML cannot tell
+            number = torch_cuda.card_number(device, uuids, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+            statistics = torch_cuda.allocator_statistics(device)
+            if number is not None and statistics:
+                held[uuids[number]] = statistics["reserved_bytes"]["all"]["current"] + placement.CONTEXT_ALLOWANCE
+    for card in driver.cards:
+        with contextlib.suppress(GpuError):
+            reading = driver.read(card)
+            if listed := reading.usage.get(os.getpid()):
+                held[card.uuid] = listed
+            elif card.uuid in held and card.capacity and reading.free is not None:
+                held[card.uuid] = min(held[card.uuid], card.capacity - reading.free)
+    return held
 
 
 def _is_mps_server(pid: int) -> bool:

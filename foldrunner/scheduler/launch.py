@@ -24,6 +24,7 @@ from foldrunner.scheduler.recorder import Recorder
 from foldrunner.scheduler.recovery import Job
 from foldrunner.scheduler.stored_scripts import with_stored_script
 from foldrunner.scheduler.wandb_variables import wandb_variables
+from foldrunner.store.allocators import AllocatorFiles, Orders
 from foldrunner.store.attempts import TrialFolder
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import AttemptSpec, Manifest, Result, TaskSpec, changed_parts
@@ -91,6 +92,8 @@ class Launcher:
         )
         folder = trial.attempt(job.attempt)
         folder.create(spec)
+        if spec.cards:
+            AllocatorFiles(folder.path).write_orders(Orders(spec.cards, spec.allocator_cap))
         own, lock = attempt_variables(folder.path, port), self.lock.descriptor
         own |= wandb_variables(self.options.track, job.trial, folder)
         if spec.task.kind == "command":
@@ -155,7 +158,7 @@ def _restart_limits(timeline: Timeline, grant: Grant | None) -> dict[str, int]:
     gpu = timeline.gpu_budget
     if grant and not gpu:
         gpu = min(filter(None, (grant.before[card.uuid].free for card in grant.cards)), default=None)
-    limits = {"gpu": gpu, "reserved": allocator_cap(gpu)} if gpu else {}
+    limits = {"gpu": gpu, "allocated": allocator_cap(gpu)} if gpu else {}
     if ram := timeline.ram_budget or timeline.ram_capacity:
         limits["ram"] = ram
     return limits

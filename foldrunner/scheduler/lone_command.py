@@ -19,11 +19,13 @@ from foldrunner.options.spelling import spell
 from foldrunner.scheduler.attempt import Usage
 from foldrunner.scheduler.environment import with_startup_hooks
 from foldrunner.scheduler.gpu_pool import CardUse
+from foldrunner.scheduler.gpu_watch import GpuWatch
 from foldrunner.scheduler.placement import allocator_cap
 from foldrunner.scheduler.recorder import Recorder
-from foldrunner.scheduler.watch import GpuWatch, HostWatch, Watch
+from foldrunner.scheduler.watch import HostWatch, Watch
+from foldrunner.store.allocators import AllocatorFiles, Orders, may_have_ended_by_an_error
 from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.readings import CAP_VARIABLE, DIAGNOSE_VARIABLE
+from foldrunner.store.readings import DIAGNOSE_VARIABLE
 from foldrunner.store.records import ATTEMPT_VARIABLE, Status
 from foldrunner.store.timeline import Timeline
 from foldrunner.system.foreground_tree import ForegroundTree
@@ -68,8 +70,10 @@ class _Command:
             return "done"
         if kills_by_the_system() > self.kills_before and returncode in (-9, 128 + 9):
             return "ram_oom"
-        allocator = self.folder.allocator_reading()  # for a script that catches the error and exits, as Hydra does
-        return self.recorder.error_that_ended_it() or ("gpu_oom" if allocator and allocator.ooms else "error")
+        if status := self.recorder.error_that_ended_it():
+            return status
+        # A script may catch the error and exit, as Hydra does.
+        return "gpu_oom" if may_have_ended_by_an_error(AllocatorFiles(self.folder.path).accounts()) else "error"
 
 
 def watch_command(
@@ -123,7 +127,7 @@ def _start(
     environment[DIAGNOSE_VARIABLE] = str(folder.path)
     cards = None
     if driver.cards:
-        environment[CAP_VARIABLE] = str(timeline.allocator_cap or 0)
+        AllocatorFiles(folder.path).write_orders(Orders([card.uuid for card in driver.cards], timeline.allocator_cap))
         cards = CardUse(driver.cards, gpu_memory, {card.uuid: driver.read(card) for card in driver.cards})
     recorder = Recorder(folder, timeline, time.time())
     return _Command(folder, ForegroundTree(argv, environment), recorder, cards)

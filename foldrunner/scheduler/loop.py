@@ -17,16 +17,17 @@ from dataclasses import replace
 
 from foldrunner.options.run_options import AUTO, Options
 from foldrunner.options.selecting import lacks_objective
-from foldrunner.options.units import format_size, plural
+from foldrunner.options.units import format_budget, plural
 from foldrunner.scheduler import exit_status, placement, recovery
 from foldrunner.scheduler.attempt import Attempt
 from foldrunner.scheduler.auto_budget import AutoBudget
 from foldrunner.scheduler.environment import thread_settings
 from foldrunner.scheduler.events import Observer
 from foldrunner.scheduler.gpu_pool import GpuPool, Grant
+from foldrunner.scheduler.gpu_watch import GpuWatch
 from foldrunner.scheduler.launch import Launcher
 from foldrunner.scheduler.recovery import Job
-from foldrunner.scheduler.watch import GpuWatch, HostWatch, Watch
+from foldrunner.scheduler.watch import HostWatch, Watch
 from foldrunner.store.files import is_disk_full
 from foldrunner.store.records import FAILED, PREPARE, Result, TrialRef
 from foldrunner.store.states import as_pruned, read_states
@@ -99,13 +100,14 @@ class Scheduler:
         budget = min(filter(None, self._pool.fixed_budgets.values()), default=None)
         terms = "each with its cards to itself"
         if budget or self._options.gpu_memory:
-            terms = f"with {format_size(budget) if budget else 'a measured budget'} each, watched through NVML"
+            size = format_budget(budget, placement.allocator_cap(budget)) if budget else "a measured budget"
+            terms = f"with {size} each, watched through NVML"
         return f"Trials run on {plural(len(self._pool.driver.cards), 'GPU')}, {terms}."
 
     def learn(self, config: str, result: Result) -> None:
         """Take in a done trial, of this call or an earlier one."""
         if self._auto_budget and result.status == "done":
-            self._auto_budget.measured(config, result.peak_gpu_bytes)
+            self._auto_budget.measured(config, result)
 
     def stop(self, reason: str) -> None:
         """Safe in a signal handler."""
@@ -246,8 +248,9 @@ class Scheduler:
     def _fill(self) -> None:
         self._waiting_for = None
         no_room: set[int | None] = set()
-        if self._pool:
-            self._pool.note_usage({one.tree.root: one.usage.gpu_by_own_account for one in self._running})
+        for attempt in self._running:
+            if self._pool and attempt.grant:
+                self._pool.note_usage(attempt.grant, attempt.usage.gpu_by_own_account)
         while not self.stopped and len(self._running) != self._most_at_once and self._start_next(no_room):
             pass
 
@@ -282,7 +285,7 @@ class Scheduler:
         try:
             if pool:
                 budgets = pool.same_budget(guess) if self._auto_budget else pool.fixed_budgets
-                grant = pool.lease(budgets, self._notify)
+                grant = pool.lease(budgets, self._notify, self._auto_budget.need(config) if self._auto_budget else None)
                 if grant is None:
                     self._waiting_for = self._waiting_for or pool.waiting_for
                     return False
@@ -351,7 +354,7 @@ class Scheduler:
             self._processes.stop_preloading(reason)
         sequel = recovery.sequel(job, result, checkpoints, self._options, guessed=bool(self._auto_budget and budget))
         if self._auto_budget and budget and sequel == "more room":
-            self._auto_budget.outgrown(config, budget, result.peak_gpu_bytes)
+            self._auto_budget.outgrown(config, budget, result)
             result = replace(result, status="gpu_oom", metrics={})
         diagnosis = attempt.recorder.finish("running" if result.status == "cancelled" else result.status)
         result = replace(result, sequel=sequel, diagnosis=recovery.trial_diagnosis(job, str(diagnosis)))

@@ -26,6 +26,7 @@ class CardState:
     free: int | None
     tenants: Sequence[Tenant] = ()
     has_context: bool = False  # of any process; that fills a card in exclusive-process mode
+    of_caller: int = 0  # the part of `foreign` that the scheduler's own process holds
     set_aside: int = 0  # of a card with unified memory, for the host memory of the trials that would share it
 
     @property
@@ -53,9 +54,18 @@ def obstacle(state: CardState, budget: int | None) -> str | None:
         return None
     if budget > state.card.capacity:
         return f"has only {format_size(state.card.capacity)} in all"
-    foreign = f" (other programs hold {format_size(state.foreign)})" if state.foreign else ""
+    foreign = f" ({holders_text(state)})" if state.foreign else ""
     aside = f", with {format_size(state.set_aside)} set aside as host memory" if state.set_aside else ""
     return f"has room for {format_size(state.room)}{foreign}{aside}"
+
+
+def holders_text(state: CardState) -> str:
+    """Says who holds the memory that no trial does."""
+    of_caller = min(state.of_caller, state.foreign)
+    parts = [f"the calling process holds {format_size(of_caller)}"] if of_caller else []
+    if state.foreign - of_caller > _IDLE_NOISE:
+        parts.append(f"other programs hold {format_size(state.foreign - of_caller)}")
+    return ", and ".join(parts)
 
 
 def place(states: Sequence[CardState], count: int, budgets: Mapping[str, int | None]) -> list[CardState] | None:
@@ -83,6 +93,6 @@ def allocator_cap(budget: int) -> int:
     return budget - min(CONTEXT_ALLOWANCE, budget // 2)
 
 
-def budget_from_peak(peak: int) -> int:
+def budget_for_need(need: int) -> int:
     """With a margin, since another fold may need more than the one that was measured."""
-    return int(peak * 1.15) + CONTEXT_ALLOWANCE
+    return int(need * 1.15) + CONTEXT_ALLOWANCE

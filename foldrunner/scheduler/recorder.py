@@ -11,17 +11,18 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from foldrunner.diagnosis.verdict import Diagnosis, diagnose
+from foldrunner.store.allocators import Account, AllocatorFiles, lowest_cap, on_card
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.readings import LONGEST_PAUSE, ProcessFiles, Reading, watched_pids
 from foldrunner.store.records import OUT_OF_MEMORY, Status
-from foldrunner.store.timeline import Timeline
+from foldrunner.store.timeline import Timeline, figure_name
 from foldrunner.system.host_memory import available_bytes
 
-_AS_STEP_SERIES = {"gpu": "gpu", "ram": "ram_tree"}
+_MOST_TELLING_FIRST = ("leak", "cache", "spike", "too_big", "neighbour", "unknown", "steady")
 _RECENT_READINGS = 600  # about a minute's, from which each step takes the last one before it
 _SAVE_SECONDS = 30.0
 _MOST_REPEATS = 200
@@ -39,11 +40,13 @@ class _Process:
         self.steps = 0
         self.last_read = 0.0
         self._last_step_time: float | None = None
-        self.peak = 0
+        self.peaks: dict[str, int] = {}
 
     def take(self, reading: Reading, recent: _Recent, seconds: float) -> None:
         timeline = self.timeline
-        self.last_read, self.peak = seconds, max(self.peak, reading.figures.get("ram", 0))
+        self.last_read = seconds
+        for name, size in reading.figures.items():
+            self.peaks[name] = max(size, self.peaks.get(name, 0))
         if reading.clock == "tick":
             timeline.add_tick(seconds, {**reading.figures, **_latest_before(reading.time, recent)})
             return
@@ -72,9 +75,7 @@ class Recorder:
         self._timeline = timeline
         self._started = started
         self._lock = threading.Lock()
-        self._recent: dict[str, deque[tuple[float, int]]] = {
-            name: deque(maxlen=_RECENT_READINGS) for name in _AS_STEP_SERIES
-        }
+        self._recent: dict[str, deque[tuple[float, int]]] = {}  # by the name that a figure has at a step
         self._processes: dict[int, _Process] = {}
         self._reports_read = 0
         self._reporter: int | None = None
@@ -82,13 +83,14 @@ class Recorder:
         self._next_diagnosis = 1.0
         self._next_save = 5.0
 
-    def add(self, **figures: int | None) -> None:
+    def add(self, **figures: int) -> None:
         now = time.time()
         with self._lock:
             self._timeline.add_outside(max(0.0, now - self._started), figures)
-            for name, readings in self._recent.items():
-                if (value := figures.get(name)) is not None:
-                    readings.append((now, value))
+            for name, size in figures.items():
+                if not name.startswith("gpu_others"):
+                    at_step = "ram_tree" if name == "ram" else name
+                    self._recent.setdefault(at_step, deque(maxlen=_RECENT_READINGS)).append((now, size))
 
     def note_others(self, held: int) -> None:
         self._timeline.ram_of_others = max(held, self._timeline.ram_of_others or 0)
@@ -105,11 +107,9 @@ class Recorder:
         self._assess("running", save)
 
     def error_that_ended_it(self) -> Status | None:
-        """The out-of-memory error that one of its Python processes did not catch, if any."""
-        for pid in watched_pids(self._folder.path):
-            if status := ProcessFiles(self._folder.path, pid).ran_out():
-                return status
-        return None
+        """Returns the kind of error that its Python processes did not catch. A lack of memory in any one wins."""
+        errors = [ProcessFiles(self._folder.path, pid).ended_by() for pid in watched_pids(self._folder.path)]
+        return max(filter(None, errors), key=lambda status: status in OUT_OF_MEMORY, default=None)
 
     def finish(self, status: Status) -> Diagnosis:
         if status == "ram_oom":
@@ -126,31 +126,40 @@ class Recorder:
         self._read_processes(recent)
         with self._lock:
             timeline = self._timeline.copy()  # so that the watch threads need not wait
-        if process := self._leading_process(status):
-            own = process.timeline
-            timeline = replace(
-                timeline,
-                by_own_step=own.by_own_step,
-                own_unit=own.own_unit,
-                since_step=own.since_step,
-                last_read_inside=process.last_read,
-                first_step_seconds=own.first_step_seconds or timeline.first_step_seconds,
-                findings=process.files.findings(),
-            )
+        processes = self._present_processes(status)
+        whole = _with_own_readings(timeline, self._leader(processes))
         if save:
             with contextlib.suppress(OSError):
-                self._folder.write_timeline(timeline)
-        self.diagnosis = diagnose(timeline, status)
+                self._folder.write_timeline(whole)
+        cards = whole.cards()
+        accounts = AllocatorFiles(self._folder.path).accounts() if cards else []
+        cards = sorted({*cards, *(one.card for account in accounts for one in account.cards)})
+        if len(cards) <= 1:
+            self.diagnosis = diagnose(_of_card(whole, min(cards, default=0), accounts), status)
+            return self.diagnosis
+        cards.sort(key=lambda card: _pressure(timeline, card, accounts), reverse=True)
+        diagnoses = []
+        for card in cards[:1] if status == "gpu_oom" else cards:
+            process = self._leader(_main_users(processes, card))
+            own = _of_card(_with_own_readings(timeline, process), card, accounts)
+            if process and process.steps and process is not self._processes.get(self._reporter or 0):
+                own = replace(own, by_step={})  # another rank's reports say nothing of this card
+            diagnoses.append(diagnose(replace(own, card=card), status))
+        self.diagnosis = min(diagnoses, key=lambda one: _MOST_TELLING_FIRST.index(one.verdict))
         return self.diagnosis
 
-    def _leading_process(self, status: Status) -> _Process | None:
-        """The one that trains, and not its launcher. If memory ran out, one that was still there."""
+    def _present_processes(self, status: Status) -> list[_Process]:
+        """Returns all processes, or those that were still there if memory ran out."""
         processes = list(self._processes.values())
-        if status in OUT_OF_MEMORY and processes:
-            end = max(process.last_read for process in processes)
-            processes = [one for one in processes if one.last_read > end - 5 or one.files.ran_out()]
+        if status not in OUT_OF_MEMORY or not processes:
+            return processes
+        end = max(process.last_read for process in processes)
+        return [one for one in processes if one.last_read > end - 5 or one.files.ended_by() in OUT_OF_MEMORY]
+
+    def _leader(self, processes: Sequence[_Process]) -> _Process | None:
+        """Returns the process that trains, and not its launcher."""
         reporter = self._processes.get(self._reporter or 0)
-        return max(processes, key=lambda one: (one is reporter, one.steps, one.peak), default=None)
+        return max(processes, key=lambda one: (one is reporter, one.steps, one.peaks.get("ram", 0)), default=None)
 
     def _read_processes(self, recent: _Recent) -> None:
         for pid in watched_pids(self._folder.path):
@@ -177,10 +186,45 @@ class Recorder:
                 timeline.first_step_seconds = round(report.time - self._started, 2)
 
 
+def _with_own_readings(timeline: Timeline, process: _Process | None) -> Timeline:
+    if process is None:
+        return timeline
+    own = process.timeline
+    return replace(
+        timeline,
+        by_own_step=own.by_own_step,
+        own_unit=own.own_unit,
+        since_step=own.since_step,
+        last_read_inside=process.last_read,
+        first_step_seconds=own.first_step_seconds or timeline.first_step_seconds,
+        findings=process.files.findings(),
+    )
+
+
+def _of_card(timeline: Timeline, card: int, accounts: Sequence[Account]) -> Timeline:
+    """Returns one card's timeline, with the cap that was in force there: a script or a library may have lowered it."""
+    return replace(timeline.of_card(card), allocator_cap=lowest_cap(on_card(accounts, card)) or timeline.allocator_cap)
+
+
+def _main_users(processes: Sequence[_Process], card: int) -> list[_Process]:
+    """Returns the processes with the most on a card. Ranks often have a context on rank 0's card too."""
+    name = figure_name("peak_allocated", card)
+    most = max((process.peaks.get(name, 0) for process in processes), default=0)
+    return [process for process in processes if process.peaks.get(name, 0) >= most / 2]
+
+
+def _pressure(timeline: Timeline, card: int, accounts: Sequence[Account]) -> tuple[bool, int]:
+    """Ranks the cards by which one ran out: first one on which torch has refused memory, then the fullest."""
+    series, processes = timeline.by_seconds.get(figure_name("gpu", card)), on_card(accounts, card)
+    peaks = [*(bucket.high for bucket in series.buckets)] if series else []
+    peaks += [one.peak_reserved for one in processes]
+    return any(one.refusals for one in processes), max(peaks, default=0)
+
+
 def _latest_before(moment: float, recent: _Recent) -> dict[str, int]:
     figures = {}
     for name, readings in recent.items():
         count_before = bisect.bisect(readings, (moment,))
         if count_before:
-            figures[_AS_STEP_SERIES[name]] = readings[count_before - 1][1]
+            figures[name] = readings[count_before - 1][1]
     return figures

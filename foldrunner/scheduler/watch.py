@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from foldrunner.errors import GpuError
 from foldrunner.options.units import MIB, format_duration, format_size
 from foldrunner.scheduler.attempt import Usage
 from foldrunner.scheduler.gpu_pool import CardUse, Notify
@@ -18,15 +16,11 @@ from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import Status
 from foldrunner.system import host_memory
 from foldrunner.system.foreground_tree import ForegroundTree
-from foldrunner.system.nvml import CardReading, Driver
-from foldrunner.system.processes import ProcessTable, ProcessTree, process_name
-from foldrunner.system.visibility import Card
+from foldrunner.system.processes import ProcessTable, ProcessTree
 
 _PERIOD_SECONDS = 0.1
 _EXIT_PATIENCE_SECONDS = 30.0
-_UNEXPLAINED = 128 * MIB
 _NOTABLE_GROWTH = MIB
-_BLIND_AFTER_SECONDS = 1.0  # the driver's lists lag behind a process that starts or ends
 
 
 class Watched(Protocol):
@@ -152,110 +146,3 @@ class HostWatch(Watch):
             attempt.stop(
                 "ram_oom", f"it used {format_size(held)} of host memory, over its limit of {format_size(limit)}"
             )
-
-
-class GpuWatch(Watch):
-    def __init__(self, attempts: Callable[[], Sequence[Watched]], notify: Notify, driver: Driver) -> None:
-        super().__init__(attempts, notify)
-        self._driver = driver
-        self._next_stray_check = 0.0
-        self._blind_since: dict[int, float] = {}
-
-    def look(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
-        readings: dict[str, CardReading | None] = {}
-        for card in {card for attempt, _ in trees if attempt.grant for card in attempt.grant.cards}:
-            try:
-                readings[card.uuid] = self._driver.read(card)
-            except GpuError as error:
-                readings[card.uuid] = None
-                self.notify("nvml error", f"{error}. Running trials go on under their allocator cap.")
-        for attempt, pids in trees:
-            if attempt.grant:
-                self._check(attempt, attempt.grant, pids, readings)
-        if time.monotonic() >= self._next_stray_check:
-            self._next_stray_check = time.monotonic() + 1
-            for card in self._driver.cards:
-                with contextlib.suppress(GpuError):
-                    self._check_strays(trees, card, readings.get(card.uuid) or self._driver.read(card))
-
-    def _check_strays(self, trees: Sequence[tuple[Watched, set[int]]], card: Card, reading: CardReading) -> None:
-        """A shell script can choose its own card, out of reach of `pin_cards`."""
-        for attempt, pids in trees:
-            used = sum(reading.usage[pid] or 0 for pid in pids & reading.usage.keys())
-            if used and attempt.grant and card not in attempt.grant.cards:
-                advice = "a card that is not leased to it. Remove CUDA_VISIBLE_DEVICES from the command"
-                self.notify("stray", f"{attempt.name} uses {advice}.")
-                if used > (attempt.grant.budget or used) and not pids & reading.mps_clients:
-                    attempt.stop("gpu_oom", f"it holds {format_size(used)}, over its budget, on {advice}")
-
-    def _check(self, attempt: Watched, grant: CardUse, pids: set[int], readings: dict[str, CardReading | None]) -> None:
-        mine = {card.uuid: readings[card.uuid] for card in grant.cards}
-        listed = {uuid: {pid: one.usage[pid] for pid in pids & one.usage.keys()} for uuid, one in mine.items() if one}
-        figures = [figure for usage in listed.values() for figure in usage.values()]
-        grant.pids.update(*listed.values())
-        usage = attempt.usage
-        if figures and None not in figures:
-            self._blind_since.pop(attempt.tree.root, None)
-            usage.gpu, usage.gpu_by_own_account = (max(sum(filter(None, one.values())) for one in listed.values()), {})
-        else:
-            own = attempt.folder.allocator_reading(pids)
-            usage.gpu_by_own_account = dict(zip(mine, own.reserved, strict=False)) if own else {}
-            usage.gpu = max(usage.gpu_by_own_account.values(), default=None)
-            self._consider_blindness(attempt, bool(figures or usage.gpu) or _unexplained(grant, mine), mine)
-        if usage.gpu is not None:
-            usage.peak_gpu = max(usage.gpu, usage.peak_gpu or 0)
-        attempt.recorder.add(gpu=usage.gpu, gpu_others=_held_by_others(grant, mine, listed, usage))
-
-        if grant.budget is None or (usage.gpu or 0) <= grant.budget:
-            return
-        if any(one and pids & one.mps_clients for one in mine.values()):
-            self.notify(
-                "mps",
-                f"{attempt.name} is over its GPU budget, but is not stopped: killing an MPS client can harm "
-                "the others. Only torch's allocator cap holds it.",
-            )
-        else:
-            attempt.stop(
-                "gpu_oom",
-                f"its GPU memory peaked at {format_size(usage.gpu)}, over its budget of {format_size(grant.budget)}",
-            )
-
-    def _consider_blindness(self, attempt: Watched, in_use: bool, readings: dict[str, CardReading | None]) -> None:
-        if not in_use or None in readings.values():
-            self._blind_since.pop(attempt.tree.root, None)
-        elif attempt.seconds - self._blind_since.setdefault(attempt.tree.root, attempt.seconds) > _BLIND_AFTER_SECONDS:
-            self.notify(
-                "blind",
-                "NVML cannot tell which process holds GPU memory here. Budgets rest on the cap on torch's allocator, "
-                "and figures on each trial's own readings. `foldrunner doctor` says how to get full enforcement.",
-            )
-
-
-def _held_by_others(
-    grant: CardUse, readings: dict[str, CardReading | None], listed: dict[str, dict[int, int | None]], usage: Usage
-) -> int | None:
-    """On the attempt's fullest card, if its own share of that card is known."""
-    own = usage.gpu_by_own_account or {uuid: sum(filter(None, one.values())) for uuid, one in listed.items()}
-    card = max(grant.cards, key=lambda card: own.get(card.uuid, 0))
-    reading = readings[card.uuid]
-    if usage.gpu is None or reading is None or reading.free is None or card.capacity is None:
-        return None
-    if card.unified:  # the attempt's own host memory would pass for another program's
-        return None
-    return max(0, card.capacity - reading.free - usage.gpu)
-
-
-def _unexplained(grant: CardUse, readings: dict[str, CardReading | None]) -> bool:
-    """Whether memory that belongs to no process of this machine's pid space has grown since the lease began."""
-
-    def nameless(card: Card, reading: CardReading) -> int:
-        named = sum(used for pid, used in reading.usage.items() if used and process_name(pid) is not None)
-        if card.unified:  # what is free there moves with all that the host does
-            return sum(filter(None, reading.usage.values())) - named
-        return -(reading.free or 0) - named
-
-    for card in grant.cards:
-        now, before = readings[card.uuid], grant.before[card.uuid]
-        if now and (not now.lists_processes or nameless(card, now) - nameless(card, before) > _UNEXPLAINED):
-            return True
-    return False

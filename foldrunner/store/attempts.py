@@ -10,9 +10,9 @@ import re
 import signal
 import weakref
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from foldrunner.errors import listing
 from foldrunner.store import files
 from foldrunner.store.log_tail import last_lines
 from foldrunner.store.records import (
-    AllocatorReading,
     AttemptSpec,
     CheckpointState,
     Report,
@@ -296,25 +295,6 @@ class AttemptFolder:
 
     def restart_request(self) -> str | None:
         return files.read_json_if_sound(self.path / "restart.json").get("reason")
-
-    def write_allocator_reading(self, reading: AllocatorReading) -> None:
-        files.publish_json(self.path / f"allocator-{os.getpid()}.json", asdict(reading), durable=False)
-
-    def allocator_reading(self, living: Collection[int] = ()) -> AllocatorReading | None:
-        """Only `living` processes hold memory now. The peak is the largest of any one process."""
-        total = None
-        for path in self.path.glob("allocator-*.json"):
-            with contextlib.suppress(OSError, *DAMAGE):
-                one = AllocatorReading(**files.read_json(path))
-                held = one.reserved if int(path.stem.removeprefix("allocator-")) in living else []
-                total = total or AllocatorReading([], [], 0)
-                total = AllocatorReading(
-                    [sum(pair) for pair in zip_longest(total.reserved, held, fillvalue=0)],
-                    [max(pair) for pair in zip_longest(total.peak_reserved, one.peak_reserved, fillvalue=0)],
-                    total.ooms + one.ooms,
-                    total.has_refused or one.has_refused,
-                )
-        return total
 
 
 def new_standby_log(run: Path) -> Path:

@@ -7,6 +7,7 @@ has lost none. The parent, which is on the same host, takes them into the timeli
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,17 +17,17 @@ from typing import Literal, NamedTuple
 
 from foldrunner.store import files
 from foldrunner.store.records import Status
-from foldrunner.store.timeline import Finding
+from foldrunner.store.timeline import Finding, figure_name, split_figure_name
 
 DIAGNOSE_VARIABLE = "FOLDRUNNER_DIAGNOSE"  # the folder of a command that is watched, and is no trial
-CAP_VARIABLE = "FOLDRUNNER_ALLOCATOR_CAP"  # set for such a command where there are cards: bytes, or 0 for no cap
 LONGEST_PAUSE = 0.5  # in seconds, that steps go on without a reading
 
 Clock = Literal["optimizer step", "backward pass", "batch", "report", "tick"]
 
 _CLOCKS: tuple[Clock, ...] = ("optimizer step", "backward pass", "batch", "report", "tick")
-_FIGURES = ("ram", "allocated", "reserved", "peak_allocated")
-_RECORD = struct.Struct("<qqqd4q")  # its number from 1, the clock, the count, the time, and the figures or -1
+_OF_A_CARD = ("allocated", "reserved", "peak_allocated")
+# Its number from 1, the clock, the count, the time, a card, host memory, and that card's figures. Unknown is -1.
+_RECORD = struct.Struct("<qqqdq4q")
 _SLOTS = 2048
 
 
@@ -47,14 +48,17 @@ class ProcessFiles:
         self._count = 0  # of readings written, or read
 
     def append(self, reading: Reading) -> None:
+        """Writes a record for each card."""
         if self._descriptor is None:
             self._descriptor = os.open(self._ring, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
-        if self._count % _SLOTS == 0:
-            os.lseek(self._descriptor, 0, os.SEEK_SET)
-        figures = [reading.figures.get(name, -1) for name in _FIGURES]
-        record = _RECORD.pack(self._count + 1, _CLOCKS.index(reading.clock), reading.steps, reading.time, *figures)
-        os.write(self._descriptor, record)
-        self._count += 1
+        when, ram = (_CLOCKS.index(reading.clock), reading.steps, reading.time), reading.figures.get("ram", -1)
+        cards = {split_figure_name(name)[1] for name in reading.figures if name != "ram"}
+        for card in cards or [0]:
+            if self._count % _SLOTS == 0:
+                os.lseek(self._descriptor, 0, os.SEEK_SET)
+            figures = [reading.figures.get(figure_name(name, card), -1) for name in _OF_A_CARD]
+            os.write(self._descriptor, _RECORD.pack(self._count + 1, *when, card, ram, *figures))
+            self._count += 1
 
     def new_readings(self) -> Iterator[Reading]:
         try:
@@ -62,21 +66,23 @@ class ProcessFiles:
         except OSError:
             return
         whole = content[: len(content) - len(content) % _RECORD.size]
-        fresh = [record for record in _RECORD.iter_unpack(whole) if record[0] > self._count]
-        for number, clock, steps, time, *values in sorted(fresh):
-            self._count = number
-            figures = {name: value for name, value in zip(_FIGURES, values, strict=True) if value >= 0}
-            yield Reading(_CLOCKS[clock], steps, time, figures)
+        fresh = sorted(record for record in _RECORD.iter_unpack(whole) if record[0] > self._count)
+        for (clock, steps, time), records in itertools.groupby(fresh, key=lambda record: record[1:4]):
+            figures = {}
+            for number, _, _, _, card, ram, *values in records:
+                self._count, figures["ram"] = number, ram
+                figures.update(zip([figure_name(name, card) for name in _OF_A_CARD], values, strict=True))
+            yield Reading(_CLOCKS[clock], steps, time, {name: size for name, size in figures.items() if size >= 0})
 
-    def write_looks(self, findings: Iterable[Finding], ran_out: Status | None = None) -> None:
-        files.publish_json(self._looks, {"findings": list(map(asdict, findings)), "ran_out": ran_out}, durable=False)
+    def write_looks(self, findings: Iterable[Finding], ended_by: Status | None = None) -> None:
+        files.publish_json(self._looks, {"findings": list(map(asdict, findings)), "ended_by": ended_by}, durable=False)
 
     def findings(self) -> list[Finding]:
         return [Finding(**one) for one in files.read_json_if_sound(self._looks).get("findings", [])]
 
-    def ran_out(self) -> Status | None:
-        """If the process ended by an out-of-memory error."""
-        status: Status | None = files.read_json_if_sound(self._looks).get("ran_out")
+    def ended_by(self) -> Status | None:
+        """Returns the kind of uncaught error that ended the process, if it has told of one."""
+        status: Status | None = files.read_json_if_sound(self._looks).get("ended_by")
         return status
 
     def remove(self) -> None:

@@ -378,7 +378,7 @@ class AttemptSpec:
     gpu_budget: int | None = None
     allocator_cap: int | None = None
     overrides: dict[str, Any] = field(default_factory=dict)  # parameters that on_oom changed
-    restart_limits: dict[str, int] = field(default_factory=dict)  # by figure: gpu, reserved, ram
+    restart_limits: dict[str, int] = field(default_factory=dict)  # by figure: gpu, allocated, ram
     snapshot: str | None = None
     builds_on: int | None = None  # the attempt that left the files which it finds in trial.dir
 
@@ -413,7 +413,8 @@ class Result:
     startup_seconds: float | None = None
     peak_gpu_bytes: int | None = None
     peak_ram_bytes: int | None = None
-    allocator_ooms: int = 0  # out-of-memory errors that reached Python
+    needed_gpu_bytes: int | None = None  # that peak without torch's idle cache
+    allocator_ooms: int = 0  # torch's out-of-memory errors that the task caught
     code: str | None = None
     diagnosis: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -457,13 +458,3 @@ class CheckpointState:
     loaded: bool = False  # and got a checkpoint
     advanced: bool = False  # it saved one that is further on than the one it loaded
     restart: str | None = None  # why it ended right after a save
-
-
-@dataclass(frozen=True)
-class AllocatorReading:
-    """What torch's allocator says of itself, per visible card. Summed over processes when read back."""
-
-    reserved: list[int]
-    peak_reserved: list[int]
-    ooms: int  # out-of-memory errors that reached Python
-    has_refused: bool = False  # seen to refuse anything, if only to cuDNN; cudaMallocAsync does not say

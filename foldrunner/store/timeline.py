@@ -8,8 +8,19 @@ from typing import Any, Literal
 
 MOST_BUCKETS = 256  # even, since they merge in pairs
 _AXES = ("by_seconds", "by_step", "by_own_step", "since_step")
+_OF_A_CARD = ("gpu", "gpu_others", "allocated", "reserved", "peak_allocated")
 
 MemoryKind = Literal["host", "GPU"]
+
+
+def figure_name(figure: str, card: int) -> str:
+    """Names a figure of one of an attempt's cards, as in `allocated:1`. The first card's has no number."""
+    return f"{figure}:{card}" if card else figure
+
+
+def split_figure_name(name: str) -> tuple[str, int]:
+    figure, _, card = name.partition(":")
+    return figure, int(card or 0)
 
 
 @dataclass
@@ -65,7 +76,7 @@ class Finding:
         unheld    no variable grew
         native    nor did anything else that Python can see
         heap      the C library keeps what has been freed
-        loading   a dataset was being built
+        loading   a dataset, a model or an optimizer's state was being built
         pass      one forward pass was under way
         largest   the biggest variable
     `when` is "steps" for growth from step to step, "stretch" for growth since the last step or with no steps at all,
@@ -82,10 +93,10 @@ class Finding:
 
 @dataclass
 class Timeline:
-    """A figure that could not be read has no series.
+    """A figure that could not be read has no series. Each card has GPU figures of its own, named by `figure_name`.
 
     `by_seconds` is read from outside, about ten times a second, for the whole process tree:
-        gpu         on the fullest of the attempt's cards
+        gpu         on one card
         gpu_others  what everything else holds on that card
         ram         host memory
     `by_step` is read inside at each `report()`:
@@ -114,6 +125,21 @@ class Timeline:
     last_read_inside: float | None = None  # in seconds
     ram_of_others: int | None = None  # the most that was held at once by all its processes but the largest
     is_of_a_trial: bool = True  # and not of `foldrunner diagnose`
+    card: int | None = None  # that it speaks of, where an attempt has used several
+
+    def cards(self) -> list[int]:
+        names = [split_figure_name(name) for axis in _AXES for name in getattr(self, axis)]
+        return sorted({card for figure, card in names if figure in _OF_A_CARD})
+
+    def of_card(self, card: int) -> Timeline:
+        """Returns the host's series and those of one card, under their plain names."""
+        axes: dict[str, Any] = {axis: {} for axis in _AXES}
+        for axis in _AXES:
+            for name, series in getattr(self, axis).items():
+                figure, number = split_figure_name(name)
+                if number == card or figure not in _OF_A_CARD:
+                    axes[axis][figure] = series
+        return replace(self, **axes)
 
     def add_outside(self, seconds: float, figures: Mapping[str, int | None]) -> None:
         _add(self.by_seconds, round(seconds, 2), figures)

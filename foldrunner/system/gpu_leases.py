@@ -12,7 +12,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from foldrunner.system.locks import FileLock, is_held
@@ -27,6 +27,7 @@ class Lease:
     port: int
     root: int | None = None  # the supervisor's pid, once there is one. Read to count usage, never signalled
     host_memory: int | None = None  # the trial's limit, which comes out of a card with unified memory too
+    used: dict[str, int] = field(default_factory=dict)  # by card and by the trial's own account, where NVML cannot tell
 
 
 class HeldLease:
@@ -41,7 +42,7 @@ class HeldLease:
         """Only during a turn, since this is not atomic."""
         self.lease = lease
         os.lseek(self._lock.descriptor, 1, os.SEEK_SET)  # Windows forbids reading the locked first byte
-        padded = json.dumps(asdict(lease)).ljust(1024)  # to cover what was written before
+        padded = json.dumps(asdict(lease)).ljust(4096)  # to cover what was written before
         os.write(self._lock.descriptor, padded.encode())
 
     def release(self) -> None:
@@ -96,8 +97,9 @@ class GpuLeases:
                     file.seek(1)
                     stored = json.loads(file.read(65536))
                 budget, root = _int_if_set(stored["budget"]), _int_if_set(stored["root"])
-                host_memory = int(stored.get("host_memory") or 0) or None  # 0.1.0 does not write it
-                found.append(Lease(list(stored["cards"]), budget, int(stored["port"]), root, host_memory))
+                host_memory = int(stored.get("host_memory") or 0) or None
+                used = {card: int(size) for card, size in dict(stored.get("used", {})).items()}
+                found.append(Lease(list(stored["cards"]), budget, int(stored["port"]), root, host_memory, used))
         return found
 
     def add(self, lease: Lease) -> HeldLease:

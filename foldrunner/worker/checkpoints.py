@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import pickle
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from foldrunner.options.units import format_size
 from foldrunner.store import files
 from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.records import AttemptSpec, CheckpointState
+from foldrunner.store.records import CheckpointState
 from foldrunner.worker.held_generators import Roots
 from foldrunner.worker.random_state import RandomState
 from foldrunner.worker.ranks import own_rank
@@ -30,32 +27,12 @@ class Restart(SystemExit):
         super().__init__(75)
 
 
-class Forecast:
-    """Whether memory will last until the next save, from its high-water marks at the saves so far."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self._first: int | None = None
-        self._recent: deque[int] = deque(maxlen=4)
-
-    def runs_out(self, peak: int) -> bool:
-        self._first = peak if self._first is None else self._first
-        self._recent.append(peak)
-        rises = [after - before for before, after in itertools.pairwise(self._recent)]
-        # A process that has not grown since its first save would be no smaller after a restart.
-        if peak - self._first < 0.03 * self.limit or rises[-1] <= 0:
-            return False
-        return peak + 1.5 * max(rises) > 0.95 * self.limit
-
-
 class Checkpoints:
-    def __init__(self, folder: AttemptFolder, spec: AttemptSpec) -> None:
+    def __init__(self, folder: AttemptFolder) -> None:
         self._folder = folder
         self._path = folder.trial.checkpoint
         self._state = CheckpointState()
         self._loaded: tuple[float | None, str] | None = None
-        self._forecasts = {name: Forecast(limit) for name, limit in spec.restart_limits.items()}
-        self._maps_to_cpu = not spec.cards
         self._random = RandomState()
         self._saves = 0  # over all attempts
 
@@ -97,9 +74,11 @@ class Checkpoints:
     def _load_torch(self, file: Any) -> Any:
         import torch
 
-        return torch.load(file, map_location="cpu" if self._maps_to_cpu else None, weights_only=False)
+        # On its card the state would be a second copy beside the model, and every rank's would go to rank 0's card.
+        return torch.load(file, map_location="cpu", weights_only=False)
 
-    def save(self, state: Any, step: float | None, peaks: dict[str, int], warn: Callable[[str], None]) -> None:
+    def save(self, state: Any, step: float | None, shortage: str | None, warn: Callable[[str], None]) -> None:
+        """`shortage` says why memory will not last until the next save, if it will not."""
         self._saves += 1
         rank, generators = own_rank(), {"save": self._saves, **self._random.capture()}
         if not rank.is_first:  # ranks hold the same state, but each draws its own numbers
@@ -109,27 +88,21 @@ class Checkpoints:
             _dump({"state": state, "step": step, **generators}, file)
         if self._random.warning:
             warn(self._random.warning)
-        if not self._state.advanced and self._is_progress(state, step):
+        if not self._state.advanced and self._is_progress(step):
             self._update(advanced=True)
-        reason = self._reason_to_restart(peaks)
+        reason = shortage or self._folder.restart_request()
         if reason and self._state.resumable and self._state.advanced and _may_end_process():
             self._update(restart=reason)
             raise Restart
 
-    def _is_progress(self, state: Any, step: float | None) -> bool:
+    def _is_progress(self, step: float | None) -> bool:
+        """Whether the checkpoint that was just saved is further on than the one that was loaded."""
         if self._loaded is None:
             return True
         loaded_step, fingerprint = self._loaded
         if step is not None and loaded_step is not None and step > loaded_step:
             return True
-        return _fingerprint(state) != fingerprint
-
-    def _reason_to_restart(self, peaks: dict[str, int]) -> str | None:
-        short = [name for name, forecast in self._forecasts.items() if name in peaks and forecast.runs_out(peaks[name])]
-        if short:
-            kind, limit = "host" if short[0] == "ram" else "GPU", self._forecasts[short[0]].limit
-            return f"its {kind} memory had reached {format_size(peaks[short[0]])} of {format_size(limit)}"
-        return self._folder.restart_request()
+        return _fingerprint(self.peek()) != fingerprint  # read back, as the bytes of a tensor name its device
 
     def _update(self, **changes: Any) -> None:
         if (state := replace(self._state, **changes)) != self._state:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from foldrunner.store.allocators import AllocatorFiles
 from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.readings import CAP_VARIABLE
 from foldrunner.store.records import ATTEMPT_VARIABLE
 from foldrunner.system import SUPERVISOR_VARIABLE
-from foldrunner.worker.allocator import watch_allocator
+from foldrunner.worker.allocator import allocator, watched_folder
 from foldrunner.worker.as_called import join_call_as_a_script
 from foldrunner.worker.leaks.watcher import watch_memory
 from foldrunner.worker.post_mortem import catch_failure_if_debugged
@@ -21,8 +21,8 @@ def install_hooks() -> None:
         _join_the_attempt()
         return
     # Under `foldrunner diagnose` it is only watched.
-    if CAP_VARIABLE in os.environ:
-        watch_allocator()
+    if AllocatorFiles(watched_folder().path).orders().cards:
+        allocator.install()
     watch_memory()
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from foldrunner.errors import FoldrunnerError, suggest
 from foldrunner.store.records import Result, Status
+from foldrunner.worker.allocator import allocator
 from foldrunner.worker.hooks import chdir, environ, first_imports, imports, steps
 from foldrunner.worker.metrics import MetricError
 
@@ -57,6 +58,14 @@ def memory_failure(text: str, allocator_refused: bool = False) -> Status | None:
     return "ram_oom" if _HOST.search(text) else None
 
 
+def memory_failure_of(error: BaseException) -> Status | None:
+    """Returns the kind of memory that ran out, if that is what this exception or its cause says."""
+    lines = traceback.format_exception_only(error)
+    if error.__cause__:
+        lines += traceback.format_exception_only(error.__cause__)
+    return memory_failure("".join(lines), any(card.refusals for card in allocator.read_cards()))
+
+
 def with_remedy(error: str, output: str) -> str:
     """Adds what a failure has to do with running as a trial, from the end of the trial's `output`."""
     if _NEEDS_A_TERMINAL.search(output):
@@ -82,8 +91,7 @@ def failed_by(error: BaseException, trial: Trial) -> Result:
     text = "".join(shown.format_exception_only()).strip()
     if remedy := _misread_parameter(error, trial, shown.stack[-1].line if shown.stack else None):
         text = f"{type(error).__name__}: {error}. {remedy}"
-    wrapped = "".join(traceback.format_exception_only(error.__cause__)) if error.__cause__ else ""
-    return Result(memory_failure(text + wrapped) or "error", error=text[:_MAX_ERROR_CHARACTERS])
+    return Result(memory_failure_of(error) or "error", error=text[:_MAX_ERROR_CHARACTERS])
 
 
 def _misread_parameter(error: BaseException, trial: Trial, line: str | None) -> str | None:

@@ -12,8 +12,9 @@ import threading
 import warnings
 
 from foldrunner.system import supervisor
+from foldrunner.system.torch_cuda import started_cuda
 from foldrunner.worker import main as worker
-from foldrunner.worker.preload import has_started_cuda, preload
+from foldrunner.worker.preload import preload
 
 _PROBE_SECONDS = 5
 
@@ -72,7 +73,7 @@ def _fork() -> int:
 
 
 def _why_unsafe_to_fork() -> str | None:
-    if has_started_cuda() or _has_cuda_device_open():
+    if started_cuda() or _has_cuda_device_open():
         return "a library starts CUDA as it is imported"
     if threading.active_count() > 1:
         return f"a library starts the thread {threading.enumerate()[-1].name!r} as it is imported"

@@ -18,8 +18,9 @@ from foldrunner.store.records import ATTEMPT_VARIABLE, OUT_OF_MEMORY, Result
 from foldrunner.system.host_memory import own_resident_peak
 from foldrunner.system.interpreter import python_running
 from foldrunner.system.supervisor import close_input
+from foldrunner.system.torch_cuda import started_cuda
 from foldrunner.worker import payload
-from foldrunner.worker.allocator import watch_allocator
+from foldrunner.worker.allocator import allocator
 from foldrunner.worker.as_called import loading_as_called
 from foldrunner.worker.checkpoints import Restart
 from foldrunner.worker.failures import failed_by
@@ -28,7 +29,7 @@ from foldrunner.worker.held_generators import seed_unseeded
 from foldrunner.worker.hooks.imports import watch_imports
 from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, returned_metrics
-from foldrunner.worker.preload import has_started_cuda, large_libraries_besides, loading_user_code, preload
+from foldrunner.worker.preload import large_libraries_besides, loading_user_code, preload
 from foldrunner.worker.process_setup import set_up_process
 from foldrunner.worker.quick_reports import quick_reports
 from foldrunner.worker.trial import Trial, current_trial
@@ -66,7 +67,7 @@ def main() -> None:
     # Also when not started early, so that results never depend on how a process was started.
     unfit = preload(start["libraries"], has_time=lambda: is_early and not _has_order())
     if is_early:
-        if has_started_cuda() and not _has_order():  # it would hold a context on a card that is not its own yet
+        if started_cuda() and not _has_order():  # it would hold a context on a card that is not its own yet
             os._exit(0)
         order = sys.stdin.readline()
         if not order:
@@ -117,8 +118,7 @@ def run_attempt(
         sys.exit(0)
     if result.status == "done" and trial._folder.has_handled_sigterm():
         result = Result("crashed", error="it returned after a SIGTERM, so its numbers may be of unfinished training")
-    if trial._spec.cards:
-        watch_allocator().write_reading()
+    allocator.write_account()
     imported, started = sorted(watch_imports()), trial._spec.started
     if of_server and not trial._spec.trial.is_prepare:
         _mention_late_imports(trial, [*of_server, *imported])

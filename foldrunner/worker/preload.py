@@ -47,11 +47,6 @@ def large_libraries_besides(known: Collection[str]) -> list[str]:
     return sorted(library for library, size in late.items() if size >= _LARGE_LIBRARY)
 
 
-def has_started_cuda() -> bool:
-    torch = sys.modules.get("torch")
-    return bool(torch and torch.cuda.is_initialized())
-
-
 @contextlib.contextmanager
 def loading_user_code(preloaded: Sequence[str], start_over: Callable[[str], object]) -> Iterator[None]:
     """Calls `start_over` if the code sets up a library that it has yet to import, but that is loaded already."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from foldrunner.store.attempts import AttemptFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE
-from foldrunner.worker.allocator import watch_allocator
+from foldrunner.worker.allocator import allocator
 from foldrunner.worker.hooks.environ import pin_cards
 from foldrunner.worker.hooks.imports import watch_imports
 from foldrunner.worker.hooks.signals import record_signals
@@ -36,7 +36,7 @@ def set_up_process(*, is_first: bool, seed: int | None = None) -> None:
     if has_cards or seed is not None:
         _pin_cards_once(folder.path)
     if has_cards:
-        watch_allocator()
+        allocator.install()
     watch_memory()
     if seed is not None:
         from foldrunner.worker.seeding import seed_everything  # late, as it imports `random`

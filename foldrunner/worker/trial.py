@@ -17,12 +17,14 @@ from foldrunner.store.files import is_disk_full
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Report
 from foldrunner.worker import payload, prediction_values
+from foldrunner.worker.allocator import allocator
 from foldrunner.worker.checkpoints import Checkpoints
 from foldrunner.worker.held_generators import Roots, seed_unseeded
 from foldrunner.worker.leaks.watcher import own_watcher
 from foldrunner.worker.metrics import MetricError, as_metrics, as_number
 from foldrunner.worker.quick_reports import quick_reports
 from foldrunner.worker.ranks import own_rank
+from foldrunner.worker.restarts import Outlook
 from foldrunner.worker.subsets import take
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
@@ -72,7 +74,8 @@ class Trial:
         self._result_writer: int | None = None  # the pid of the attempt's own process, known only there
         self._step: float | None = None
         self._has_read_split = False
-        self._checkpoints = Checkpoints(folder, spec)
+        self._checkpoints = Checkpoints(folder)
+        self._outlook = Outlook(spec.restart_limits)
         self.id: str = spec.trial.id
         self.fold: int = spec.split.fold
         self.repeat: int = spec.split.repeat
@@ -181,13 +184,16 @@ class Trial:
             >>> trial.save_checkpoint({"epoch": epoch + 1, "model": model.state_dict(), "adam": adam.state_dict()})
         """
         quick_reports.flush()
-        own_watcher(self._folder).read()
-        outside, inside = self._folder.peaks(), own_watcher().peaks
-        peaks = {name: max(outside.get(name, 0), inside.get(name, 0)) for name in {*outside, *inside}}
-        self._checkpoints.save(state, self._step, peaks, lambda text: self._warn({"generators": text}))
+        allocator.note_save()
+        watcher = own_watcher(self._folder)
+        ram, peak_ram = watcher.read().get("ram", 0), watcher.peaks.get("ram", 0)
+        shortage = self._outlook.reason_to_restart(ram, peak_ram, allocator.read_cards(), self._folder.peaks())
+        self._checkpoints.save(state, self._step, shortage, lambda text: self._warn({"generators": text}))
 
     def load_checkpoint(self) -> Any:
         """The state last saved, or `None`. Restores the random generators, so call it right before the loop.
+
+        Its tensors are on the CPU. `load_state_dict` copies them to where a model or an optimizer is.
 
         Example:
             >>> if state := trial.load_checkpoint():

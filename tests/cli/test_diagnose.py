@@ -171,7 +171,7 @@ def test_results_draws_and_compiled_graphs_are_those_of_the_script_alone(project
 
 
 @pytest.mark.slow
-def test_the_stand_in_card_is_read_and_its_budget_enforced(project, gpus, monkeypatch):
+def test_a_card_is_read_and_its_budget_enforced(project, gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{gpus.add()},{gpus.add()}")
     project.write(
         "train.py",
@@ -187,21 +187,3 @@ def test_the_stand_in_card_is_read_and_its_budget_enforced(project, gpus, monkey
     process = project.start(*DIAGNOSE, "--gpu-memory", "1GiB", "--", sys.executable, "train.py")
     wait_for(lambda: "over its budget of 1.00 GiB" in process.err)
     assert re.match(r"leak: GPU memory grew by \S+ MiB per second", last_line(process.finish(137)))
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("real_card")
-def test_on_a_real_card_the_holder_and_its_line_are_named(project):
-    project.write(
-        "train.py",
-        """
-        import torch
-        weights, masks = torch.zeros(1, device="cuda", requires_grad=True), []
-        sgd = torch.optim.SGD([weights], 0.1)
-        for _ in range(10_000):
-            masks.append(torch.ones(2**20, device="cuda"))
-            sgd.step()
-        """,
-    )
-    done = project.cli("diagnose", "--gpu-memory", "3GiB", "--", sys.executable, "train.py", expected=1)
-    assert re.match(r"leak: GPU memory .* until it ran out.*`masks`.* made at train.py:5\.", last_line(done))

@@ -200,7 +200,7 @@ def test_a_host_spike_beside_two_steady_cards(project, gpus):
     body = """
         def train(trial):
             hold(GIB, card=0), hold(2 * GIB, card=1)
-            wait_for(lambda: trial._folder.peaks().get("gpu") == 2 * GIB)
+            wait_for(lambda: trial._folder.peaks().get("gpu:1") == 2 * GIB)
             for step in range(20):
                 trial.report(step)
             batch = b"x" * 300 * MIB
@@ -208,7 +208,9 @@ def test_a_host_spike_beside_two_steady_cards(project, gpus):
     """
     project.study(body, "gpus=2, memory='200MiB'", expected=1)
     (diagnosis,) = project.column("diagnosis")
-    assert re.match(r"spike: host memory.*It was not GPU memory, which peaked at 2.00 GiB of 8.00 GiB", diagnosis)
+    assert re.match(
+        r"spike: host memory.*It was not GPU memory on card 1, which peaked at 2.00 GiB of 8.00 GiB", diagnosis
+    )
 
 
 @pytest.mark.parametrize(("per_step", "verdict"), [(0.6, "steady"), (2, "unknown"), (6, "leak")])

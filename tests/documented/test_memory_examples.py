@@ -1,4 +1,4 @@
-"""Each example, on host memory, on the stand-in driver and on a real card."""
+"""Each example, on host memory and on a card, real or simulated."""
 
 import re
 import sys
@@ -17,24 +17,10 @@ class Example:
     def __init__(self, project, request):
         self.kind = "host" if request.param == "host" else "GPU"
         self.oom = "ram_oom" if request.param == "host" else "gpu_oom"
-        self._project, self._is_mirrored = project, request.param == "stand-in"
+        self._project = project
 
     def run(self, name):
-        script = EXAMPLES / f"{name}.py"
-        if self._is_mirrored:
-            script = self._project.write(
-                "study.py",
-                f"""
-                import contextlib, sys
-                sys.path.insert(0, {str(EXAMPLES)!r})
-                import foldrunner, {name} as example
-                from support.mirror import mirrored
-                if __name__ == "__main__":
-                    with contextlib.suppress(foldrunner.RunFailed):
-                        foldrunner.run_folds(mirrored(example.train), **example.options())
-                """,
-            )
-        self.err = self._project.start(sys.executable, script).finish().err
+        self.err = self._project.start(sys.executable, EXAMPLES / f"{name}.py").finish().err
         (self.path,) = Path("runs").iterdir()
         return load_run(self.path).trials()
 
@@ -42,16 +28,11 @@ class Example:
         return RunFolder(self.path).trial(row["trial"]).attempts()
 
 
-@pytest.fixture(params=["host", "stand-in", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["host", pytest.param("card", marks=pytest.mark.gpu)])
 def example(request, project, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if request.param == "card":
-        request.getfixturevalue("real_card")
-    elif request.param == "stand-in":
-        # Its "GPU" tensors are on the host, where malloc may keep what they free, and that would be a leak there.
-        monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**20))
-        machine = request.getfixturevalue("gpus")
-        machine.add(), machine.add()
+        request.getfixturevalue("card")
     return Example(project, request)
 
 

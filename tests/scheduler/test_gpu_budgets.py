@@ -1,11 +1,11 @@
-"""Budgets and placement, through the real pynvml and the stand-in driver."""
+"""Budgets and placement, through the real pynvml and simulated cards."""
 
 import json
 import os
 import sys
 
 import pytest
-from support import machine
+from support import simulated_card as machine
 from support.inside import GIB, MIB, mark, marked, marks, wait_for, wait_for_mark
 
 CARD = "def train(trial):\n    mark(f'card-{trial.fold}', os.environ['CUDA_VISIBLE_DEVICES'])\n    return 1"
@@ -74,7 +74,7 @@ def test_gpus_0_hides_the_cards_and_needs_no_working_driver(project, gpus):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("gpu_memory='9GiB'", "9.00 GiB, which no card here can hold: 8.00 GiB (Stand-in), 4.00 GiB"),
+        ("gpu_memory='9GiB'", "9.00 GiB, which no card here can hold: 8.00 GiB (Simulated card), 4.00 GiB"),
         ("gpus=2, gpu_memory='6GiB'", "fewer than 2 cards here can hold"),
         ("gpus=3", "only 2 cards"),
     ],
@@ -244,22 +244,6 @@ def test_where_nvml_cannot_attribute_memory_it_is_said_once_and_unknown_is_not_z
     assert project.trials()["peak_gpu_bytes"].isna().all()
 
 
-@pytest.mark.slow
-def test_there_the_trials_own_readings_count(project, gpus):
-    gpus.add()
-    gpus.set(pid_offset=2**23)
-    body = """
-        def train(trial):
-            figures = {"reserved_bytes.all.current": GIB}
-            pretend_cuda_starts(8 * GIB, figures)
-            wait_until_seen(trial, "gpu", GIB)
-            figures["reserved_bytes.all.current"] = 3 * GIB
-            hang()
-    """
-    project.study(body, "gpu_memory='2GiB'", expected=1)
-    assert project.trials()[["status", "peak_gpu_bytes"]].values.tolist() == [["gpu_oom", 3 * GIB]]
-
-
 def test_an_nvml_error_in_mid_run_does_not_end_it(project, gpus):
     gpus.add()
     body = """
@@ -283,98 +267,6 @@ def test_an_nvml_error_in_mid_run_does_not_end_it(project, gpus):
 
 
 @pytest.mark.slow
-def test_the_allocator_is_capped_under_the_budget_and_what_it_refuses_is_reported(project, gpus):
-    gpus.add()
-    body = """
-        def train(trial):
-            import torch
-            figures = {"num_ooms": 0, "reserved_bytes.all.peak": 2 * GIB}  # cudaMallocAsync never counts
-            fractions = pretend_cuda_starts(8 * GIB, figures)
-            for batch in range(3):
-                try:
-                    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-                except RuntimeError:
-                    if trial.fold == 1:
-                        raise
-            return fractions[0] * 8
-    """
-    process = project.study(body, "cv=2, gpu_memory='4GiB'")
-    assert project.column("status") == ["done", "gpu_oom"]
-    assert project.column("metrics.score")[0] == 3.25
-    assert "[peak 2.00 GiB, budget 4.00 GiB]" in project.column("error")[1]
-    assert "may have skipped batches" in process.err
-    assert "(fold 0): 3" in process.err
-
-
-@pytest.mark.slow
-def test_what_only_cudnn_was_refused_neither_warns_nor_trains_again(project, gpus):
-    gpus.add(16 * GIB)
-    body = """
-        def train(trial):
-            import torch
-            pretend_cuda_starts(16 * GIB, {"num_ooms": 2, "reserved_bytes.all.peak": GIB})
-            return 1
-    """
-    assert "Warning" not in project.study(body, "cv=2, gpu_memory='auto', start_method='forkserver'").err
-    assert project.column("attempts") == [1, 1]
-
-
-@pytest.mark.slow
-def test_errors_that_hide_a_lack_of_memory_reach_on_oom(project, gpus):
-    gpus.add()
-    body = """
-        ERRORS = [
-            ('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830', 0),
-            ("GET was unable to find an engine to execute this computation", 1),
-            ("GET was unable to find an engine to execute this computation", 0),  # as on an old card
-        ]
-        def train(trial):
-            import torch
-            text, refusals = ERRORS[trial.fold]
-            pretend_cuda_starts(8 * GIB, {"num_ooms": refusals})
-            if trial.params["batch"] > 1:
-                raise RuntimeError(text)
-            return 1
-    """
-    project.study(body, "cv=3, params={'batch': 2}, on_oom=[{'batch': 1}], start_method='forkserver'")
-    assert project.trials()[["status", "params.batch"]].values.tolist() == [["done", 1], ["done", 1], ["error", 2]]
-
-
-@pytest.mark.slow
-def test_torchrun_trials_get_two_cards_a_port_and_a_cap_per_rank(project, gpus):
-    cards = [gpus.add(), gpus.add()]
-    project.write("site/sitecustomize.py", "import os\nos.environ['THEIR_SITECUSTOMIZE'] = str(os.getpid())")
-    os.environ["PYTHONPATH"] += os.pathsep + str(project.path / "site")
-    project.write(
-        "ddp.py",
-        """
-        import json, os, torch, torch.distributed as dist
-        from foldrunner import current_trial
-        from support.inside import *
-        assert os.environ["THEIR_SITECUSTOMIZE"] == str(os.getpid())
-        trial, rank = current_trial(), int(os.environ["LOCAL_RANK"])
-        dist.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
-        model(torch.tensor([rank * 2.0 + trial.fold])).backward()
-        hold(1.5 * GIB, card=rank)
-        meet("rank", f"{trial.fold}-{rank}", 4)
-        wait_until_seen(trial, "gpu", 1.5 * GIB)
-        facts = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ["MASTER_PORT"], pretend_cuda_starts(8 * GIB, {})]
-        mark(f"facts-{trial.fold}-{rank}", json.dumps(facts))
-        trial.report(0, gradient=model.module.weight.grad)
-        dist.destroy_process_group()
-        """,
-    )
-    command = "[sys.executable, '-m', 'torch.distributed.run', '--nproc-per-node=2', 'ddp.py']"
-    project.study(f"train = Command({command})", "cv=2, gpus=2, gpu_memory='2GiB'")
-    assert project.trials()[["metrics.gradient", "peak_gpu_bytes"]].values.tolist() == [[1, 1.5 * GIB], [2, 1.5 * GIB]]
-    visible, ports, caps = zip(*map(json.loads, marks("facts-*")), strict=True)
-    assert all(sorted(one.split(",")) == sorted(cards) for one in visible)
-    assert ports[0] == ports[1] != ports[2] == ports[3]
-    assert caps == ({"0": 1.25 / 8}, {"1": 1.25 / 8}) * 2
-
-
-@pytest.mark.slow
 def test_auto_measures_alone_then_packs_and_gives_more_room_when_needed(project, gpus):
     gpus.add(16 * GIB)
     body = """
@@ -389,8 +281,37 @@ def test_auto_measures_alone_then_packs_and_gives_more_room_when_needed(project,
     process = project.study(body, "cv=4, gpu_memory='auto', fail_fast=True")
     table = project.trials()
     assert table[["attempts", "metrics.score"]].values.tolist() == [[1, 0], [1, 3], [1, 3], [2, 3]]
-    assert "needs more than 1.90 GiB, and runs again" in process.err
+    assert "needs more than 1.90 GiB (1.15 GiB for torch), and runs again" in process.err
     assert "gpu_oom" not in process.err
+
+
+def test_auto_does_not_wait_for_a_margin_that_other_programs_will_never_leave(project, gpus):
+    gpus.add()
+    gpus.foreign(5.5 * GIB)
+    body = "def train(trial):\n    hold(2 * GIB)\n    wait_until_seen(trial, 'gpu', 2 * GIB)\n    return 1"
+    project.study(body, "cv=2, gpu_memory='auto'")
+    assert project.trials()[["status", "attempts"]].values.tolist() == [["done", 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("card", "arguments"),
+    [({}, "gpu_memory='6GiB'"), ({"mode": machine.EXCLUSIVE_PROCESS}, "")],
+    ids=["full", "exclusive"],
+)
+def test_a_run_that_its_own_caller_would_block_for_ever_is_refused(project, gpus, monkeypatch, card, arguments):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus.add(**card))
+    process = project.study(CARD + "\nif __name__ == '__main__':\n    hold(3 * GIB)", arguments, expected=1)
+    assert "the calling process itself holds 3.00 GiB on GPU 0" in process.err
+    assert not os.path.exists("run")
+
+
+def test_a_wait_names_what_the_caller_holds_apart_from_other_programs(project, gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus.add())
+    foreign = gpus.foreign(2 * GIB)
+    process = project.start_study(CARD + "\nif __name__ == '__main__':\n    hold(3 * GIB)", "gpu_memory='4GiB'")
+    assert "the calling process holds 3.00 GiB, and other programs hold 2.00 GiB" in project.wait_until_waiting()
+    foreign.unlink()
+    process.finish()
 
 
 @pytest.mark.slow
@@ -416,9 +337,7 @@ def test_auto_fails_a_trial_only_once_it_had_the_whole_card(project, gpus):
         ({"figures": machine.NO_FIGURES}, "allocator cap only"),
     ],
 )
-def test_doctor(project, gpus, stand_in_library, monkeypatch, settings, enforcement):
-    (gpus.folder / "libcuda.so.1").symlink_to(stand_in_library)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(gpus.folder), prepend=os.pathsep)
+def test_doctor(project, gpus, settings, enforcement):
     gpus.add()
     gpus.foreign(GIB)
     gpus.set(**settings)

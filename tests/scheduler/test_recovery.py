@@ -9,7 +9,7 @@ from support.inside import MIB, hang, mark, marks, wait_for_mark
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, load_run, run_folds
 from foldrunner.store.folder import RunFolder
 from foldrunner.store.timeline import MOST_BUCKETS, Series
-from foldrunner.worker.checkpoints import Forecast
+from foldrunner.worker.restarts import Forecast, Level
 
 
 def out_of_memory():
@@ -126,10 +126,23 @@ def test_a_save_that_is_cut_short_leaves_the_last_checkpoint():
     assert run_folds(train, retries=1).trials()["metrics.score"].tolist() == [7]
 
 
-def test_a_process_that_does_not_grow_is_not_restarted():
-    near_the_limit, cache_that_filled = Forecast(1000), Forecast(1000)
-    assert not any(near_the_limit.runs_out(peak) for peak in (970, 971, 971, 972))
-    assert not any(cache_that_filled.runs_out(peak) for peak in (500, 600, 650, 660, 660))
+@pytest.mark.parametrize(
+    ("held", "peaks", "restart_at"),
+    [
+        pytest.param([970, 971, 971, 972], None, None, id="flat near the limit"),
+        pytest.param([500, 600, 650, 660, 660], None, None, id="a cache that has filled"),
+        pytest.param([300] * 7, [500, 500, 920, 920, 920, 930, 930], None, id="validation at every third save"),
+        pytest.param([300, 301, 700, 302, 303, 704], None, None, id="validation that leaves its outputs"),
+        pytest.param([300, 301, 302, 800, 801, 802], None, None, id="one copy of the best model"),
+        pytest.param([100, 120, 140, 160], [900] * 4, None, id="a slow leak under a peak of the start-up"),
+        pytest.param([100, 300, 500, 700], None, 3, id="a leak"),
+        pytest.param([100, 150, 200, 250, 300], [200, 750, 750, 750, 900], 4, id="a leak under validation"),
+    ],
+)
+def test_only_what_piles_up_leads_to_a_restart(held, peaks, restart_at):
+    first, *later = [Level("ram", *pair, limit=1000) for pair in zip(held, peaks or held, strict=True)]
+    forecast = Forecast(first)
+    assert next((save for save, level in enumerate(later, 1) if forecast.runs_out(level)), None) == restart_at
 
 
 def test_the_ladder_adds_steps_trains_from_scratch_and_marks_the_config():
@@ -217,23 +230,3 @@ def test_a_timeline_is_bounded_and_keeps_floor_and_peak():
     assert sum(bucket.count for bucket in series.buckets) == 100_000
     assert [bucket.first <= 31_337 <= bucket.last for bucket in series.buckets if bucket.high == 9] == [True]
     assert [bucket.first <= 77_777 <= bucket.last for bucket in series.buckets if bucket.low == 1] == [True]
-
-
-@pytest.mark.slow
-def test_an_attempt_has_a_timeline_from_outside_and_inside(project, gpus):
-    gpus.add()
-    gpus.foreign(100 * MIB)
-    body = """
-        def train(trial):
-            pretend_cuda_starts(8 * GIB, {"allocated_bytes.all.current": 1, "reserved_bytes.all.current": 2})
-            hold(GIB)
-            wait_until_seen(trial, "gpu", GIB)
-            trial.report(5, loss=1)
-    """
-    project.study(body, "gpu_memory='2GiB'")
-    timeline = RunFolder("run").trial(project.column("trial")[0]).attempt(1).timeline()
-    at_step = {name: (series.buckets[0].first, series.buckets[0].high) for name, series in timeline.by_step.items()}
-    assert [at_step[name] for name in ("allocated", "reserved", "gpu")] == [(5, 1), (5, 2), (5, 1024 * MIB)]
-    assert at_step["ram"][1] > 50 * MIB
-    assert 100 * MIB in [bucket.high for bucket in timeline.by_seconds["gpu_others"].buckets]
-    assert timeline.gpu_budget == 2048 * MIB

@@ -53,8 +53,8 @@ def hang():
 
 
 def hold(size, card=0, lists=COMPUTE):
-    """Allocates in the stand-in driver."""
-    assert ctypes.CDLL("libnvidia-ml.so.1").standInHold(card, ctypes.c_ulonglong(int(size)), lists) == 0
+    """Takes memory on a simulated card, without CUDA. It replaces what this process held before."""
+    assert ctypes.CDLL("libnvidia-ml.so.1").holdOnCard(card, ctypes.c_ulonglong(int(size)), lists) == 0
 
 
 def wait_until_seen(trial, kind, size):
@@ -65,25 +65,20 @@ def wait_until_seen(trial, kind, size):
     wait_for(lambda: (folder.writer().get("memory", {}).get(trial.id, {}).get(kind) or 0) >= int(size))
 
 
-def pretend_cuda_starts(total, figures):
-    """Runs the calls that torch defers until CUDA starts, against made-up figures. Gives the fractions set."""
-    import types
-
+def tensor(size, device="cuda"):
     import torch
 
-    fractions = {}
-    torch.cuda.device_count = lambda: len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-    torch.cuda.device = lambda card: contextlib.nullcontext()
-    torch.cuda.get_device_properties = lambda card: types.SimpleNamespace(total_memory=total)
-    torch.cuda.set_per_process_memory_fraction = lambda fraction, card: fractions.update({card: fraction})
-    torch.cuda.memory_stats = lambda card=None: figures
-    torch.cuda.is_initialized = lambda: True
-    torch.cuda.get_rng_state_all = list
-    torch.cuda.memory_stats_as_nested_dict = lambda card=None: {
-        kind: {"all": {when: figures.get(f"{kind}.all.{when}", 0) for when in ("current", "peak")}}
-        for kind in ("allocated_bytes", "reserved_bytes")
-    }
-    for call, _ in torch.cuda._queued_calls:
-        if call.__module__.startswith("foldrunner"):
-            call()
-    return fractions
+    return torch.empty(int(size), dtype=torch.uint8, device=device)
+
+
+def take_outside_torch(size):
+    """Takes memory as NCCL or CuPy would, on the current card. Gives a function that frees it."""
+    import torch
+
+    torch.cuda.synchronize()  # for a context
+    runtime = ctypes.CDLL(None)
+    if not hasattr(runtime, "cudaMalloc"):
+        runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}")
+    address = ctypes.c_void_p()
+    assert runtime.cudaMalloc(ctypes.byref(address), ctypes.c_size_t(int(size))) == 0
+    return lambda: runtime.cudaFree(address)

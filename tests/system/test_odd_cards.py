@@ -1,4 +1,4 @@
-"""Cards that NVML cannot read, and cards whose memory is the host's, through the stand-in driver."""
+"""Cards that NVML cannot read, and cards whose memory is the host's, on a simulated machine."""
 
 import json
 

@@ -1,7 +1,7 @@
 import pytest
 from support.inside import MIB
 
-from foldrunner.worker.leaks.pace import Pace
+from foldrunner.worker.leaks.pace import Pace, StepPace
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,17 @@ def test_it_stays_quick_for_a_while_after_a_look():
     assert pace.pause == first
     pace.follow({"ram": 500 * MIB}, now=115)
     assert pace.is_slowest
+
+
+def steps_read(allocated_at, steps):
+    pace, read, due = StepPace(), [], 1
+    for step in range(1, steps):
+        if step >= due:
+            read.append(step)
+            due = pace.next_count(step, allocated_at(step))
+    return read
+
+
+def test_gpu_memory_that_rises_is_read_by_steps_however_quick_they_are():
+    assert steps_read(lambda step: step * MIB, 100)[30:] == [31, 32, 48, 64, 80, 96]
+    assert steps_read(lambda step: 500 * MIB, 100) == list(range(1, 33))

@@ -17,7 +17,7 @@ from foldrunner.observers.terminal import event_texts, plain, status_text
 from foldrunner.observers.terminal.narrow_tables import Table
 from foldrunner.observers.terminal.stream import Stream
 from foldrunner.options.spelling import spell
-from foldrunner.options.units import format_duration, format_memory, format_metrics, format_size, plural
+from foldrunner.options.units import format_budget, format_duration, format_memory, format_metrics, plural
 from foldrunner.results.labels import Labels
 from foldrunner.scheduler.events import Observer, Running
 from foldrunner.scheduler.recovery import Job
@@ -216,7 +216,8 @@ def _in_which_search(split: SplitInfo) -> str:
 
 def _sequel_text(attempt: AttemptFolder, result: Result, again: Job) -> str:
     if result.sequel == "more room":
-        return f"needs more than {format_size(attempt.spec().gpu_budget)}, and runs again."
+        spec = attempt.spec()
+        return f"needs more than {format_budget(spec.gpu_budget or 0, spec.allocator_cap)}, and runs again."
     cause = (result.error or "").partition("\n")[0][:200]
     if result.sequel == "restart":
         return f"goes on from its checkpoint in a fresh process: {cause}."

@@ -46,7 +46,12 @@ def _trial_memory(state: TrialState) -> TrialMemory:
     for attempt in attempts:
         if timeline := attempt.timeline():
             timelines.append((attempt, timeline))
-    charts = [_chart(timelines, "gpu", "GPU memory"), _chart(timelines, "ram", "Host memory")]
+    cards = sorted({card for _, timeline in timelines for card in timeline.cards()})
+    charts = []
+    for card in cards:
+        of_card = [(attempt, timeline.of_card(card)) for attempt, timeline in timelines]
+        charts.append(_chart(of_card, "gpu", "GPU memory" if len(cards) == 1 else f"GPU memory on card {card}"))
+    charts.append(_chart(timelines, "ram", "Host memory"))
     return TrialMemory(state, [chart for chart in charts if chart], len(timelines))
 
 

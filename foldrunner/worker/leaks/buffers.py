@@ -7,7 +7,7 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from foldrunner.store.timeline import MemoryKind
@@ -25,6 +25,10 @@ class Buffer(NamedTuple):
 
 def is_tensor(value: Any) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_parameter(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Parameter", ()))
 
 
 def is_array(value: Any) -> bool:
@@ -62,6 +66,21 @@ def buffer_of(value: Any) -> Buffer | None:
     if kind == "RendererAgg" and type(value).__module__.endswith("_backend_agg"):  # those of a drawn figure
         return Buffer(value, id(value), memoryview(value).nbytes, "host")
     return None
+
+
+def buffers_saved_by(node: Any) -> Iterator[Buffer]:
+    """Yields what an autograd node still keeps for its backward pass, parameters aside."""
+    for name in dir(type(node)):
+        if not name.startswith("_raw_saved_"):
+            continue
+        try:
+            if getattr(getattr(node, name), "unpack_hook", None):  # it may recompute a whole block
+                continue
+            saved = getattr(node, name.removeprefix("_raw"))
+        except (RuntimeError, AttributeError):  # a backward pass has freed it
+            continue
+        if is_tensor(saved) and not is_parameter(saved) and (buffer := buffer_of(saved)):
+            yield buffer
 
 
 def _buffer_of_array(array: Any) -> Buffer | None:

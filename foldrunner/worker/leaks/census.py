@@ -19,7 +19,16 @@ from typing import Any
 
 from foldrunner.store.timeline import MemoryKind
 from foldrunner.worker.leaks import names, origins
-from foldrunner.worker.leaks.buffers import buffer_of, gradient_with_a_graph, is_array, is_tensor, own_size
+from foldrunner.worker.leaks.buffers import (
+    Buffer,
+    buffer_of,
+    buffers_saved_by,
+    gradient_with_a_graph,
+    is_array,
+    is_parameter,
+    is_tensor,
+    own_size,
+)
 from foldrunner.worker.leaks.names import Place, Variables
 
 # The training waits for a census, so each part of it is bounded.
@@ -85,8 +94,10 @@ class _Named:
 class Walk:
     """Holds on to all that it has seen, so that no id is reused. Drop it before the training goes on."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_post_mortem: bool = False) -> None:
+        """`is_post_mortem` weighs what can pile up: it leaves out parameters, and adds what graphs have saved."""
         self.is_complete = True
+        self._is_post_mortem = is_post_mortem
         self.places: dict[int, Place] = {}  # of all that has a name, by id
         self._seen: dict[int, Any] = {id(sys.modules): None}
         for module in list(sys.modules.values()):
@@ -212,18 +223,13 @@ class Walk:
             holding.add(others, (length - 1) / max(weighed, 1))
 
     def _weigh_alone(self, value: Any, holding: Holding) -> None:
+        if self._is_post_mortem and is_parameter(value):
+            return
         size = own_size(value)
         holding.host += size
         buffer = None if type(value) in _ATOMS else buffer_of(value)
-        if buffer and buffer.address not in self._buffers:
-            self._buffers[buffer.address] = buffer.owner
-            size += buffer.size
-            holding.stored += buffer.size
-            if buffer.memory == "GPU":
-                holding.gpu += buffer.size
-            else:
-                holding.host += buffer.size
         if buffer:
+            size += self._add_once(buffer, holding)
             holding.viewed += value.nbytes if is_tensor(value) or is_array(value) else buffer.size
         is_real = buffer and buffer.size and is_tensor(value)  # the compiler's have graphs too, but no memory
         if is_real and not self._notes_origins and value.grad_fn is not None:
@@ -232,6 +238,17 @@ class Walk:
             line = origins.line_that_made(value)
             if line:
                 holding.origin = (size, line)
+
+    def _add_once(self, buffer: Buffer, holding: Holding) -> int:
+        if buffer.address in self._buffers:
+            return 0
+        self._buffers[buffer.address] = buffer.owner
+        holding.stored += buffer.size
+        if buffer.memory == "GPU":
+            holding.gpu += buffer.size
+        else:
+            holding.host += buffer.size
+        return buffer.size
 
     def _count_nodes(self, root: Any, holding: Holding) -> None:
         nodes, passes, waiting = len(self._nodes), self._passes, [root]
@@ -242,6 +259,9 @@ class Walk:
             if node is not None and node not in self._nodes:
                 self._nodes.add(node)
                 waiting += [following for following, _ in node.next_functions]
+                if self._is_post_mortem:
+                    for buffer in buffers_saved_by(node):
+                        self._add_once(buffer, holding)
         holding.is_cut |= bool(waiting)
         holding.nodes += len(self._nodes) - nodes
         if self._all_uses:

@@ -9,14 +9,14 @@ import contextlib
 import gc
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from foldrunner.options.units import format_size
-from foldrunner.store.timeline import MemoryKind
+from foldrunner.store.timeline import MemoryKind, split_figure_name
 from foldrunner.system.host_memory import own_bytes
-from foldrunner.worker.allocator import allocator_figures
+from foldrunner.worker.allocator import allocator
 from foldrunner.worker.leaks.buffers import buffer_of, is_array, is_tensor
 
 _MOST_OBJECTS = 100_000
@@ -66,9 +66,17 @@ def _collect() -> Garbage:
     return garbage
 
 
+def totals(figures: Mapping[str, int]) -> dict[str, int]:
+    """Adds up each figure over the cards, since a variable's size is that of its tensors on all of them."""
+    sums: Counter[str] = Counter()
+    for name, size in figures.items():
+        sums[split_figure_name(name)[0]] += size
+    return dict(sums)
+
+
 def _figures() -> dict[str, int]:
     ram = own_bytes()
-    return allocator_figures() | ({} if ram is None else {"ram": ram})
+    return totals(allocator.figures() | ({} if ram is None else {"ram": ram}))
 
 
 def _unreachable() -> list[Any]:

@@ -14,7 +14,7 @@ from types import FrameType
 from foldrunner.options.units import MIB, format_size
 from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.worker.leaks.buffers import plain_tensors
-from foldrunner.worker.leaks.census import Holding
+from foldrunner.worker.leaks.census import Holding, Walk
 from foldrunner.worker.leaks.garbage import Garbage, collector_paused
 from foldrunner.worker.leaks.look import NO_PLACE, Holder, Look, Notes, pile_of_objects, traced_line
 from foldrunner.worker.leaks.names import Place
@@ -167,7 +167,10 @@ class Inspector:
                 self._highest_looked_at[kind] = max(self._highest_looked_at[kind], figures[name])
         look = Look(frames, self._notes)
         self._others = self._largest(look)
-        if loading := look.dataset_being_built():
+        loading = look.dataset_being_built()
+        if self._is_between_steps and growing == "GPU":
+            loading = loading or look.model_being_set_up(figures["allocated"])
+        if loading:
             self._others.append(Finding("loading", loading, self._step, 0, growing))
             self._rise_needed[growing] *= 4
         elif self._notes is not None:
@@ -245,6 +248,19 @@ class Inspector:
                 if garbage.freed[kind] >= _FIRST_RISE:
                     self._garbage.append(self._as_finding(garbage, kind))
         self.stop_tracing()
+
+    def find_quick_pile(
+        self, frames: Sequence[FrameType], kind: MemoryKind, at_last_step: Mapping[str, int], now: Mapping[str, int]
+    ) -> None:
+        """Looks for a pile that filled the memory before two looks could be compared. The task has failed."""
+        before, after = at_last_step.get(_FIGURES[kind], 0), now.get(_FIGURES[kind], 0)
+        if self._holders or after - before < _FIRST_RISE:
+            return
+        with contextlib.suppress(Exception), collector_paused(), plain_tensors():
+            look = Look(frames, None, Walk(is_post_mortem=True))
+            if not look.dataset_being_built() and (pile := look.pile(kind, before, after - before)):
+                self._figures, self._holders = now, [pile]
+                self._others = [finding for finding in self._others if finding.kind == "largest"]
 
     def _as_finding(self, garbage: Garbage, kind: MemoryKind) -> Finding:
         return Finding("garbage", garbage.describe(kind), self._step, garbage.freed[kind], kind)

@@ -6,7 +6,7 @@ import gc
 import itertools
 import sys
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -28,6 +28,11 @@ _MOST_OF_IT = 0.6
 _LARGE = 32 * MIB
 _WORTH_A_NAME = 4 * MIB
 NO_PLACE = Place(None, "", ())
+_SETTING_UP = {  # by method: its class, and what it does
+    "__init__": ("torch.nn", "Module", "building its model"),
+    "_apply": ("torch.nn", "Module", "moving its model to the card"),
+    "step": ("torch.optim", "Optimizer", "making its optimizer's state"),
+}
 
 
 @dataclass
@@ -100,10 +105,10 @@ class Holder:
 
 
 class Look:
-    def __init__(self, frames: Sequence[FrameType], earlier: Notes | None) -> None:
+    def __init__(self, frames: Sequence[FrameType], earlier: Notes | None, walk: Walk | None = None) -> None:
         """`frames` are those of the training's thread, from the outermost in."""
         idle_heap = idle_heap_bytes()  # before the look itself uses any
-        self._frames, self._earlier, self._walk = frames, earlier, Walk()
+        self._frames, self._earlier, self._walk = frames, earlier, walk or Walk()
         self._lists = hidden.all_lists()
         lengths = {id(one): len(one) for one in self._lists}
         self._lists = [one for one in self._lists if earlier and len(one) > earlier.lengths.get(id(one), len(one))]
@@ -188,6 +193,20 @@ class Look:
                 return [self._holder(place, kind, size, others, is_graph=True), *unrelated]
         return holders
 
+    def pile(self, kind: MemoryKind, before: int, grown: int) -> Holder | None:
+        """Finds, without an earlier look, a variable that must have taken much of what has `grown` since `before`."""
+        sizes = {place: holding.size(kind) for place, holding in self.notes.census.items()}
+        for _, place, others in self._innermost(sizes, grown / 4):
+            holding = self.notes.census[place]
+            if place.function == "forward" or not names.is_users(place.file):  # it lasts for one step
+                continue
+            is_graph = holding.passes >= _FEWEST_OF_A_PILE
+            is_long_list = issubclass(holding.identity[0], list | deque) and holding.items >= _FEWEST_OF_A_PILE
+            # A list may have held all that there was before, as one of cached cases does.
+            if is_graph or (is_long_list and not holding.nodes and sizes[place] - before >= grown / 4):
+                return self._holder(place, kind, min(sizes[place], grown), others, is_graph=is_graph)
+        return None
+
     def _has_piled_up(self, place: Place) -> bool:
         """Else it is what a step uses in passing, and the earlier look came at another moment."""
         if self._changes[place].items > 1:
@@ -262,6 +281,19 @@ class Look:
                     caller = self._frames[position - 1]
                     line = f"{names.short_path(caller.f_code.co_filename)}:{caller.f_lineno}"
                     return f"It was still loading data into the {type(value).__name__} that {line} makes."
+        return None
+
+    def model_being_set_up(self, allocated: int) -> str | None:
+        """Says so if most of the `allocated` GPU memory is in a model or an optimizer that is still being set up."""
+        for frame in self._frames:
+            if frame.f_code.co_name not in _SETTING_UP:
+                continue
+            module, kind, activity = _SETTING_UP[frame.f_code.co_name]
+            variables = list(names.locals_of([frame]))
+            if any(place.path == ("self",) and is_instance(value, module, kind) for place, value in variables):
+                census = Walk().measure(variables)
+                size = sum(holding.gpu for place, holding in census.items() if len(place.path) == 1)
+                return f"It was still {activity}." if size >= allocated / 2 else None
         return None
 
 

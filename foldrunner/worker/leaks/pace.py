@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Mapping
 
@@ -12,6 +13,8 @@ _SHORTEST_PAUSE = 0.025
 _NOTABLE_MOVE = 2 * MIB
 _MOVES_REMEMBERED = 8
 _QUICK_SECONDS_AFTER_A_LOOK = 2.0
+_STEPS_ALWAYS_READ = 32
+_RISE_PER_READING = 16 * MIB
 
 
 class Pace:
@@ -38,3 +41,19 @@ class Pace:
     def _has_left_its_range(self, name: str, value: int) -> bool:
         recent = [figures.get(name, 0) for figures in self._moves] or [0]
         return not min(recent) - _NOTABLE_MOVE < value < max(recent) + _NOTABLE_MOVE
+
+
+class StepPace:
+    """Spaces readings by steps while GPU memory rises, as a card can fill within the shortest pause."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._highest = 0
+
+    def next_count(self, count: int, allocated: int) -> int:
+        """Takes the reading at step `count`, and returns the step by which the next is due."""
+        steps, rise = count - self._count, allocated - self._highest
+        self._count, self._highest = count, max(self._highest, allocated)
+        if count < _STEPS_ALWAYS_READ:
+            return count + 1
+        return count + max(1, steps * _RISE_PER_READING // rise) if rise > 0 else sys.maxsize

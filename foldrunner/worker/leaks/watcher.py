@@ -24,15 +24,16 @@ from typing import TYPE_CHECKING, Any
 from foldrunner.options.units import MIB
 from foldrunner.store.readings import Clock, ProcessFiles, Reading
 from foldrunner.store.records import Status
-from foldrunner.store.timeline import Finding
+from foldrunner.store.timeline import Finding, MemoryKind
 from foldrunner.system.host_memory import OwnMemory
-from foldrunner.worker.allocator import allocator_figures, watched_folder
+from foldrunner.worker.allocator import allocator, watched_folder
 from foldrunner.worker.hooks.imports import when_imported
 from foldrunner.worker.hooks.pause import main_thread_paused
 from foldrunner.worker.hooks.steps import on_each_backward_pass, on_each_batch, on_each_optimizer_step
+from foldrunner.worker.leaks.garbage import totals
 from foldrunner.worker.leaks.holders import Inspector
 from foldrunner.worker.leaks.names import is_users, outermost_first
-from foldrunner.worker.leaks.pace import Pace
+from foldrunner.worker.leaks.pace import Pace, StepPace
 from foldrunner.worker.ranks import own_rank
 
 if TYPE_CHECKING:
@@ -44,7 +45,6 @@ _TICK_SECONDS_AMID_STEPS = 0.25  # each takes the interpreter's lock from the tr
 _TICK_SECONDS_IN_A_RUSH = 0.015  # or memory is full before there have been two looks
 _RUSH = 12 * MIB  # above the peak so far, within one tick
 _SECONDS_HEARD = 5.0
-_STEPS_ALWAYS_READ = 32
 _COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
 
 
@@ -57,8 +57,11 @@ class Watcher:
         self._at_steps, self._between_steps = Inspector(), Inspector(is_between_steps=True)
         self._past: list[Finding] = []  # of the largest pile between two steps that is over
         self._written: list[Finding] = []
+        self._at_last_step: dict[str, int] = {}
         self._counts = dict.fromkeys(_RANKS, 0)
         self._next_reading = dict.fromkeys(_RANKS, 0.0)
+        self._next_count = dict.fromkeys(_RANKS, 0)  # at which a reading is due, however little time has passed
+        self._step_paces = {clock: StepPace() for clock in _RANKS}
         self._best_rank = 0
         self._heard_until = 0.0
         self._pace = Pace()
@@ -85,7 +88,7 @@ class Watcher:
         elif clock != "report":
             return {}
         now = time.monotonic()
-        if now < self._next_reading[clock] and counts[clock] > _STEPS_ALWAYS_READ and not self._has_ticked:
+        if now < self._next_reading[clock] and counts[clock] < self._next_count[clock] and not self._has_ticked:
             return {}
         if self._has_stopped or not self._turn.acquire(blocking=False):
             return {}
@@ -97,8 +100,12 @@ class Watcher:
         finally:
             self._turn.release()
 
+    def count_steps(self) -> int:
+        """Counts the steps of every clock together."""
+        return sum(self._counts.values())
+
     def read(self) -> dict[str, int]:
-        figures = allocator_figures()
+        figures = allocator.figures()
         if (ram := self._memory.read()) is not None:
             figures["ram"] = ram
         for name, value in figures.items():
@@ -110,10 +117,13 @@ class Watcher:
         figures, count = self.read(), self._counts[clock]
         self._pace.follow(figures, now)
         self._next_reading[clock] = now + self._pace.pause
+        sums = totals(figures)
+        self._next_count[clock] = self._step_paces[clock].next_count(count, sums.get("allocated", 0))
         if not is_leading or not self._is_still_heard():
             return figures
         self.start_ticking()
         self._files.append(Reading(clock, count, time.time(), figures))
+        self._at_last_step = sums
         if _RANKS[clock] > self._best_rank:
             self._best_rank = _RANKS[clock]
             self._at_steps.stop_tracing()
@@ -121,7 +131,7 @@ class Watcher:
             self._write_findings()
         if self._has_ticked:
             self._end_stretch()
-        if self._at_steps.wants_a_look(count, figures):
+        if self._at_steps.wants_a_look(count, sums):
             self._at_steps.look(outermost_first(sys._getframe()))
             self._pace.stay_quick(time.monotonic())
             self._write_findings()
@@ -139,7 +149,7 @@ class Watcher:
     def _end_stretch(self) -> None:
         self._has_ticked = False
         piles = [finding for finding in self._between_steps.findings if finding.kind == "graph"]
-        if piles and sum(self._counts.values()) > 2:
+        if piles and self.count_steps() > 2:
             self._past = [replace(piles[0], when="past")]
         self._between_steps.start_over()
         self._write_findings()
@@ -172,7 +182,7 @@ class Watcher:
             self._tick_seconds = _TICK_SECONDS_IN_A_RUSH
         self._has_ticked = True
         self._files.append(Reading("tick", 0, time.time(), figures))
-        if self._between_steps.wants_a_look(0, figures):
+        if self._between_steps.wants_a_look(0, totals(figures)):
             with main_thread_paused():
                 self._between_steps.look(outermost_first(_main_frame()))
                 self._write_findings()
@@ -185,7 +195,10 @@ class Watcher:
                 self._files.append(Reading("tick", 0, time.time(), figures))
                 has_piled_up = any(finding.kind != "largest" for finding in self._between_steps.findings)
                 inspector = self._between_steps if has_piled_up else self._at_steps
-                inspector.after_failure([frame for frame, _ in traceback.walk_tb(error.__traceback__)], figures)
+                frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+                inspector.after_failure(frames, totals(figures))
+                kind: MemoryKind = "GPU" if status == "gpu_oom" else "host"
+                self._between_steps.find_quick_pile(frames, kind, self._at_last_step, totals(figures))
                 self._files.write_looks(self._findings(), status)
             self._stop()
 
@@ -194,12 +207,23 @@ class Watcher:
             return
         error = getattr(sys, "last_value", None)  # what has ended a script
         if isinstance(error, Exception):  # after a KeyboardInterrupt, an import would change the exit status
-            from foldrunner.worker.failures import memory_failure
+            from foldrunner.worker.failures import memory_failure_of
 
-            if status := memory_failure("".join(traceback.format_exception_only(error))):
+            if status := memory_failure_of(error):
                 self.after_failure(error, status)
+            else:
+                self._note_other_error(error)
         with self._turn:  # so that no look is under way as the interpreter is taken apart
             self._stop()
+
+    def _note_other_error(self, error: Exception) -> None:
+        """Tells the parent that memory did not end the training, whatever the log says of errors that were caught."""
+        has_trained = self.count_steps() or allocator.has_met_an_error
+        # A rank's error may follow from another rank's lack of memory, and a handler's from what it handles.
+        if has_trained and own_rank().is_alone and error.__context__ is None:
+            with self._turn, contextlib.suppress(OSError):
+                self._files.append(Reading("tick", 0, time.time(), self.read()))
+                self._files.write_looks(self._findings(), "error")
 
     def _stop(self) -> None:
         self._has_stopped = True
@@ -236,9 +260,13 @@ def _has_failed(frame: FrameType | None) -> bool:
 
 
 def _is_heard() -> bool:
-    """Not a later rank, a loader's worker whose dataset has a loader of its own, or the caller of `debug=True`."""
+    """Whether the parent wants this process's readings. It wants a later rank's only for the card that it is on.
+
+    It wants none of a loader's worker whose dataset has a loader of its own, or of the caller of `debug=True`.
+    """
     worker = sys.modules.get("torch.utils.data._utils.worker")
-    return _is_watched and getattr(worker, "_worker_info", None) is None and own_rank().is_first
+    is_loader_worker = getattr(worker, "_worker_info", None) is not None
+    return _is_watched and not is_loader_worker and (allocator.is_active or own_rank().is_first)
 
 
 _watcher: Watcher | None = None
@@ -278,6 +306,7 @@ def watch_memory() -> None:
     _is_watched = True
     watcher = own_watcher()
     when_imported("torch", _hook_into)
+    allocator.count_steps = lambda: own_watcher().count_steps()
     # The helpers that multiprocessing starts are many, and are watched only once they take steps.
     if not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
         watcher.start_ticking()

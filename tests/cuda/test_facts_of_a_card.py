@@ -12,7 +12,7 @@ from foldrunner.scheduler.gpu_pool import RELEASE_PATIENCE_SECONDS
 from foldrunner.scheduler.placement import CONTEXT_ALLOWANCE
 from foldrunner.system.nvml import open_driver
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_card")]
+pytestmark = [pytest.mark.gpu, pytest.mark.real_card, pytest.mark.usefixtures("card")]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`pytest -m gpu`: the same promises, on a real card with a CUDA build of torch."""
+"""`pytest -m gpu`: the same promises, on the machine's own card, real or simulated, with a CUDA build of torch."""
 
 import json
 import os
@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.inside import GIB, MIB, hang, mark, marks, meet, wait_until_seen
+from support.inside import GIB, MIB, hang, mark, marks, meet, take_outside_torch, wait_until_seen
 
 from foldrunner import FoldrunnerWarning, RunFailed, run_folds
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_card")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("card")]
 
 
 def allocate(trial, size):
@@ -55,6 +55,7 @@ def test_a_caught_overrun_is_warned_of(backend, monkeypatch):
         assert run_folds(train, gpu_memory="2GiB").trials()["metrics.score"].tolist() == [1]
 
 
+@pytest.mark.real_card
 @pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 def test_what_cudnn_catches_in_its_search_is_no_overrun(capsys):
     def train(trial):
@@ -74,6 +75,7 @@ def test_what_cudnn_catches_in_its_search_is_no_overrun(capsys):
         print(f"\nrefusals that cuDNN caught: {row['metrics.score']:.0f}")
 
 
+@pytest.mark.real_card
 @pytest.mark.parametrize("checkpoints", ["ours", "its own"])
 def test_a_generator_state_that_is_restored_before_cuda_starts_wins(checkpoints):
     def train(trial):
@@ -99,13 +101,8 @@ def test_a_generator_state_that_is_restored_before_cuda_starts_wins(checkpoints)
 
 def test_memory_past_the_allocator_cap_is_stopped_from_outside():
     def train(trial):
-        import torch
-
-        torch.cuda.init()
-        torch.cuda.set_per_process_memory_fraction(1.0)
-        held = allocate(trial, 3 * GIB)
+        take_outside_torch(3 * GIB)
         hang()
-        return held[0]
 
     with pytest.raises(RunFailed, match=r"over its budget of 2\.00 GiB"):
         run_folds(train, gpu_memory="2GiB", timeout=120)
@@ -118,7 +115,7 @@ def test_forked_loader_workers_and_a_command_under_the_cap(project):
         "train.py",
         """
         import torch
-        total = sum(batch.cuda() for batch in torch.utils.data.DataLoader(range(4), num_workers=2))
+        total = sum(batch.cuda().cpu() for batch in torch.utils.data.DataLoader(range(4), num_workers=2))
         print("total", total.item())
         torch.ones(3 * 2**30, dtype=torch.uint8, device="cuda")
         """,
