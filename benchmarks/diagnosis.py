@@ -18,7 +18,7 @@ from real_programs import judge_programs
 from timelines import generate
 from watching import show_overhead
 
-from foldrunner.diagnosis.verdict import diagnose
+from foldrunner.memory.diagnosis.verdict import diagnose
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from timelines import generate
 
-from foldrunner.diagnosis.verdict import diagnose
-from foldrunner.options.units import GIB
+from foldrunner.core.options.units import GIB
+from foldrunner.memory.diagnosis.verdict import diagnose
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 STORIES = {

@@ -11,10 +11,10 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from foldrunner.options.units import GIB, MIB
-from foldrunner.scheduler.placement import allocator_cap
-from foldrunner.store.records import Status
-from foldrunner.store.timeline import Timeline
+from foldrunner.core.options.units import GIB, MIB
+from foldrunner.core.scheduler.placement import allocator_cap
+from foldrunner.core.store.records import Status
+from foldrunner.memory.timeline import Timeline
 
 Curve = Callable[[int], float]  # from a step to a share of the room that a healthy step leaves free
 _CONTEXT = 400 * MIB

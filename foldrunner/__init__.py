@@ -20,29 +20,29 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Command": "plan.command",
+    "Command": "commands.command",
     "FoldrunnerError": "errors",
     "FoldrunnerWarning": "errors",
     "Run": "results.run",
     "RunFailed": "errors",
-    "Search": "selection.search",
-    "Slurm": "executors.slurm.settings",
-    "Trial": "worker.trial",
+    "Search": "search.search",
+    "Slurm": "slurm.settings",
+    "Trial": "core.trial.trial",
     "compare_runs": "results.run",
-    "current_trial": "worker.trial",
+    "current_trial": "core.trial.trial",
     "load_run": "results.run",
     "run_folds": "api",
 }
-_QUEUE = "foldrunner.executors.slurm.tasks:Tasks"  # what `store/queue.py` opens
+_QUEUE = "foldrunner.slurm.tasks:Tasks"  # what `core/store/queue.py` opens
 
 if TYPE_CHECKING:
     from foldrunner.api import run_folds
+    from foldrunner.commands.command import Command
+    from foldrunner.core.trial.trial import Trial, current_trial
     from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, RunFailed
-    from foldrunner.executors.slurm.settings import Slurm
-    from foldrunner.plan.command import Command
     from foldrunner.results.run import Run, compare_runs, load_run
-    from foldrunner.selection.search import Search
-    from foldrunner.worker.trial import Trial, current_trial
+    from foldrunner.search.search import Search
+    from foldrunner.slurm.settings import Slurm
 else:
 
     def __getattr__(name: str) -> object:

@@ -6,22 +6,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from foldrunner.executors.slurm.settings import Slurm
-from foldrunner.options.checks import flag
-from foldrunner.options.declaring import take
-from foldrunner.options.public_api import public
-from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.options.scope import Scope
-from foldrunner.options.selecting import Selecting, refuse_what_hinders_choosing
-from foldrunner.plan.command import Command
-from foldrunner.results.run import Run
-from foldrunner.selection.planning import plan_selection
-from foldrunner.selection.search import Search
-from foldrunner.session.debugging import debug_first_trial
-from foldrunner.session.session import open_session, refuse_recursion
-from foldrunner.worker.trial import Trial
+from foldrunner.core.options.checks import flag
+from foldrunner.core.options.declaring import public, take
+
+if TYPE_CHECKING:
+    from foldrunner import Command, Run, Search, Slurm, Trial
 
 
 @public
@@ -115,6 +106,13 @@ def run_folds(
         >>> print(run.summary())
     """
     given = dict(locals())
+    # Here, since every trial imports the script again, and with it this module.
+    from foldrunner.core.options.run_options import Options, Policy, Scope, Splitting
+    from foldrunner.core.options.selecting import Selecting, refuse_what_hinders_choosing
+    from foldrunner.session.debugging import debug_first_trial
+    from foldrunner.session.plan_selection import plan_selection
+    from foldrunner.session.session import open_session, refuse_recursion
+
     refuse_recursion()
     options, policy = take(Options, given), take(Policy, given)
     plan = plan_selection(task, data, take(Splitting, given), take(Selecting, given), params, prepare)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.checks import whole_number
+from foldrunner.core.options.declaring import public_init
 from foldrunner.data.cases import Cases
 from foldrunner.data.identity import case_ids
 from foldrunner.data.splits import Indices
 from foldrunner.errors import DataError
-from foldrunner.options.checks import whole_number
-from foldrunner.options.public_api import public_init
 
 __all__ = ["MonaiKFold", "NnUNetKFold"]
 

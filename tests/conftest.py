@@ -73,7 +73,7 @@ def cuda(cuda_version, gpus):
 @pytest.fixture(scope="session")
 def card(cuda_version):
     """The first card of the machine that pytest itself runs on, real or simulated."""
-    from foldrunner.system.nvml import open_driver
+    from foldrunner.core.system.nvml import open_driver
 
     with open_driver() as driver:
         if not driver.cards:

@@ -123,7 +123,7 @@ def test_returning_none_counts_the_last_reported_values():
 
 
 def test_threads_are_divided_unless_the_user_set_them(monkeypatch):
-    from foldrunner.system.host import usable_cores
+    from foldrunner.core.system.host import usable_cores
 
     def threads(trial):
         meet(trial.dir.parents[2].name, trial.fold, 2)

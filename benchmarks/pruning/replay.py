@@ -8,8 +8,8 @@ import warnings
 import numpy as np
 from landscapes import Table
 
-from foldrunner.selection.curves import Curve
-from foldrunner.selection.race import Race
+from foldrunner.search.curves import Curve
+from foldrunner.search.race import Race
 
 
 def with_foldrunner(table: Table, by_folds: bool, by_steps: bool) -> tuple[int, int]:

@@ -15,8 +15,8 @@ import psutil
 from contenders import CONTENDERS, TRIALS
 
 from foldrunner import load_run, run_folds
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.prunings import read_prunings
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.search.prunings import read_prunings
 
 HERE = Path(__file__).absolute().parent
 ROUNDS = 3

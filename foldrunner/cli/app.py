@@ -14,13 +14,12 @@ import typer
 from foldrunner import __version__
 from foldrunner.cli.arguments import require_task
 from foldrunner.cli.flags import as_flag, with_flags
+from foldrunner.core.options.declaring import declared_in
+from foldrunner.core.options.run_options import Options, Policy, Scope, Splitting
+from foldrunner.core.options.selecting import Selecting
+from foldrunner.core.options.spelling import spelled_by
 from foldrunner.errors import ArgumentError, FoldrunnerError, FoldrunnerWarning
-from foldrunner.executors.slurm.settings import Slurm
-from foldrunner.options.declaring import declared_in
-from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.options.scope import Scope
-from foldrunner.options.selecting import Selecting
-from foldrunner.options.spelling import spelled_by
+from foldrunner.slurm.settings import Slurm
 
 app = typer.Typer(
     help="Cross-validation with every fold in a fresh process, under a GPU memory budget.",
@@ -54,8 +53,8 @@ def _root(
 @app.command()
 def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -> None:
     """Cross-validate a MONAI UNet on generated volumes."""
+    from foldrunner.cli.demo.study import run_demo
     from foldrunner.cli.running import finish
-    from foldrunner.demo.study import run_demo
 
     finish(lambda: run_demo(out, gpu_memory), as_json)
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from foldrunner.core.options.run_options import RERUN_WORDS
 from foldrunner.errors import ArgumentError
-from foldrunner.options.run_options import RERUN_WORDS
 
 TASK_NAME = re.compile(r"\S+:[^\W\d][\w.]*")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}

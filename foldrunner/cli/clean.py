@@ -6,10 +6,10 @@ import shlex
 from pathlib import Path
 
 from foldrunner.cli.json_output import print_json
-from foldrunner.options.units import MIB, format_size, plural
-from foldrunner.safe_text import encodable
-from foldrunner.store.cleaning import clean, find_leftovers
-from foldrunner.store.folder import RunFolder
+from foldrunner.core.options.safe_text import encodable
+from foldrunner.core.options.units import MIB, format_size, plural
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.results.cleaning import clean, find_leftovers
 
 
 def clean_run(path: Path, deletes: bool, as_json: bool) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 import typer
 
 from foldrunner.cli.logs import choose_trial
+from foldrunner.core.options.safe_text import printable
+from foldrunner.core.options.units import format_metrics
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import FAILED, PREPARE
+from foldrunner.core.store.states import TrialState, read_states
 from foldrunner.errors import ArgumentError
-from foldrunner.options.units import format_metrics
-from foldrunner.safe_text import printable
 from foldrunner.session.debugging import new_scratch_folder, repeat_stored_trial
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED, PREPARE
-from foldrunner.store.states import TrialState, read_states
 
 
 def debug_trial(path: Path, wanted: str | None) -> None:

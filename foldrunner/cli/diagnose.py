@@ -6,10 +6,10 @@ import sys
 
 import typer
 
+from foldrunner.core.options.safe_text import printable
+from foldrunner.core.options.units import parse_size
 from foldrunner.errors import ArgumentError
-from foldrunner.options.units import parse_size
-from foldrunner.safe_text import printable
-from foldrunner.scheduler.lone_command import watch_command
+from foldrunner.memory.lone_command import watch_command
 
 _NOT_FOUND, _NOT_EXECUTABLE, _BY_SIGNAL = 127, 126, 128  # as a shell exits
 

@@ -8,17 +8,17 @@ from typing import Any
 import typer
 
 from foldrunner.cli.json_output import print_json
+from foldrunner.core.options.units import GIB, format_size
+from foldrunner.core.system import host, host_memory
+from foldrunner.core.system.gpu_leases import GpuLeases
+from foldrunner.core.system.nvml import CardReading, Driver, open_driver
+from foldrunner.core.system.probe import context_on
+from foldrunner.core.system.processes import process_name
+from foldrunner.core.system.visibility import Card
 from foldrunner.errors import GpuError
-from foldrunner.executors.slurm.programs import sbatch_path
-from foldrunner.observers.terminal import plain, terminal
-from foldrunner.observers.terminal.narrow_tables import Table
-from foldrunner.options.units import GIB, format_size
-from foldrunner.system import host, host_memory
-from foldrunner.system.gpu_leases import GpuLeases
-from foldrunner.system.nvml import CardReading, Driver, open_driver
-from foldrunner.system.probe import context_on
-from foldrunner.system.processes import process_name
-from foldrunner.system.visibility import Card
+from foldrunner.results.terminal import plain, terminal
+from foldrunner.results.terminal.narrow_tables import Table
+from foldrunner.slurm.programs import sbatch_path
 
 _FULL = "NVML and allocator cap"
 _CAP_ONLY = "allocator cap only"

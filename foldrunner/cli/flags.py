@@ -10,11 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from foldrunner.cli.arguments import read_option
-from foldrunner.executors.slurm.settings import Slurm
-from foldrunner.options.declaring import Option, OptionGroup, declared_in
-from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.options.scope import Scope
-from foldrunner.options.selecting import Selecting
+from foldrunner.core.options.declaring import Option, OptionGroup, declared_in
+from foldrunner.core.options.run_options import Options, Policy, Scope, Splitting
+from foldrunner.core.options.selecting import Selecting
+from foldrunner.slurm.settings import Slurm
 
 _Command = Callable[..., None]
 _METAVARS = {int: "N", str: "TEXT", list[str]: "TEXT"}

@@ -7,12 +7,12 @@ import sys
 import time
 from pathlib import Path
 
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.logs import last_lines
+from foldrunner.core.store.records import FAILED, PREPARE
+from foldrunner.core.store.states import TrialState, read_states
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.results.view import RunView
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.log_tail import last_lines
-from foldrunner.store.records import FAILED, PREPARE
-from foldrunner.store.states import TrialState, read_states
 
 
 def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:

@@ -9,7 +9,7 @@ from typing import Any
 
 from foldrunner.cli.arguments import named, parse_values
 from foldrunner.errors import ArgumentError
-from foldrunner.selection.search import Search
+from foldrunner.search.search import Search
 
 _BOUND = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"(log:)?\s*({_BOUND})\s*\.\.\s*({_BOUND})")

@@ -9,11 +9,12 @@ from typing import Any
 
 from foldrunner.cli.arguments import read_option
 from foldrunner.cli.json_output import json_text, print_json
+from foldrunner.core.options.checks import choice
+from foldrunner.core.options.run_options import Options
+from foldrunner.core.options.safe_text import encodable, printable
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.output import write_text
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.observers.terminal import narrow_tables, terminal
-from foldrunner.observers.trackers import send_run
-from foldrunner.options.checks import choice
-from foldrunner.options.run_options import Options
 from foldrunner.results.across_runs import runs_table
 from foldrunner.results.caveats import caveats
 from foldrunner.results.export import LAYOUTS, readable_pooled, readable_runs, tables_to_export
@@ -22,10 +23,9 @@ from foldrunner.results.pooling import Pool
 from foldrunner.results.report import write_report
 from foldrunner.results.table_formats import FORMATS, Readable, formatted
 from foldrunner.results.tables import Table, summary_table
+from foldrunner.results.terminal import narrow_tables, terminal
+from foldrunner.results.trackers import send_run
 from foldrunner.results.view import RunView
-from foldrunner.safe_text import encodable, printable
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.output import write_text
 
 _SUFFIXES = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json"}
 

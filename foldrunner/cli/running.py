@@ -15,21 +15,20 @@ from foldrunner.api import run_folds
 from foldrunner.cli.arguments import TASK_NAME, named
 from foldrunner.cli.flags import flag_of
 from foldrunner.cli.json_output import as_document, print_json
+from foldrunner.commands.command import Command
+from foldrunner.core.options.declaring import declared_in, take
+from foldrunner.core.options.run_options import Options, Policy, Scope
+from foldrunner.core.options.selecting import refuse_what_hinders_choosing
+from foldrunner.core.store.folder import RunFolder
 from foldrunner.errors import ArgumentError, RunFailed
-from foldrunner.executors.slurm.settings import Slurm
-from foldrunner.executors.slurm.stored import from_stored
-from foldrunner.observers.terminal import terminal
-from foldrunner.observers.terminal.summary import summary_view
-from foldrunner.options.declaring import declared_in, take
-from foldrunner.options.run_options import Options, Policy
-from foldrunner.options.scope import Scope
-from foldrunner.options.selecting import refuse_what_hinders_choosing
-from foldrunner.plan.command import Command
 from foldrunner.results.run import Run
+from foldrunner.results.terminal import terminal
+from foldrunner.results.terminal.summary import summary_view
 from foldrunner.results.view import RunView
-from foldrunner.selection.tpe import require_optuna
+from foldrunner.search.tpe import require_optuna
 from foldrunner.session.session import open_session
-from foldrunner.store.folder import RunFolder
+from foldrunner.slurm.settings import Slurm
+from foldrunner.slurm.stored import from_stored
 
 
 def start(task: list[str], metrics: list[str], on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:

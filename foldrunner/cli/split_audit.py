@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.cli.json_output import print_json
+from foldrunner.core.options.run_options import Splitting
+from foldrunner.core.options.safe_text import encodable
+from foldrunner.core.options.units import plural
 from foldrunner.data.datalists import paths
 from foldrunner.data.split_export import choose_format, export_splits
 from foldrunner.errors import ArgumentError
-from foldrunner.observers.terminal import plain, terminal
-from foldrunner.observers.terminal.narrow_tables import Table
-from foldrunner.options.run_options import Splitting
-from foldrunner.options.units import plural
-from foldrunner.plan.build import SplitData, split_data
-from foldrunner.safe_text import encodable
+from foldrunner.results.terminal import plain, terminal
+from foldrunner.results.terminal.narrow_tables import Table
+from foldrunner.session.plan import SplitData, split_data
 
 
 def show_splits(

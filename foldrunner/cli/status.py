@@ -12,20 +12,20 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from foldrunner.cli.json_output import as_document, print_json
+from foldrunner.core.options.units import format_duration, format_memory, format_metrics
+from foldrunner.core.scheduler.recovery import names_a_fault
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY
+from foldrunner.core.store.states import TrialState
 from foldrunner.errors import listing
-from foldrunner.observers.terminal import plain, status_text, terminal
-from foldrunner.observers.terminal.narrow_tables import Table
-from foldrunner.observers.terminal.summary import summary_view
-from foldrunner.options.units import format_duration, format_memory, format_metrics
 from foldrunner.results.caveats import caveats
 from foldrunner.results.labels import Labels
 from foldrunner.results.run import load_run
+from foldrunner.results.terminal import plain, status_text, terminal
+from foldrunner.results.terminal.narrow_tables import Table
+from foldrunner.results.terminal.summary import summary_view
 from foldrunner.results.view import RunView
-from foldrunner.scheduler.recovery import names_a_fault
-from foldrunner.session.earlier_selection import absent_objective
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED, OUT_OF_MEMORY
-from foldrunner.store.states import TrialState
+from foldrunner.search.earlier_selection import absent_objective
 
 _MOST_ROWS = 40
 _WATCH_SECONDS = 1.0

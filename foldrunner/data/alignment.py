@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from foldrunner.options.checks import is_instance
+from foldrunner.core.options.checks import is_instance
 
 
 def align(values: Any, data: Any, argument: str) -> tuple[Any, str | None]:

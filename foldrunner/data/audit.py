@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.units import plural
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.cases import Cases
 from foldrunner.data.datalists import paths
@@ -21,8 +23,6 @@ from foldrunner.data.names import quoted
 from foldrunner.data.overlap import Overlap
 from foldrunner.data.splits import Division, is_measure
 from foldrunner.errors import DataError
-from foldrunner.options.spelling import spell
-from foldrunner.options.units import plural
 
 # The audit is stored with the run, so each part of it has a limit.
 _MOST_MESSAGES = 20

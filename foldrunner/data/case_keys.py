@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.options.checks import is_instance
+from foldrunner.core.trial.subsets import Joined, Subset
 from foldrunner.data.names import texts_in
-from foldrunner.options.checks import is_instance
-from foldrunner.worker.subsets import Joined, Subset
 
 _TORCH = "torch.utils.data"
 _MOST_PARTS = 8  # of a case, such as its image and its mask, each from a dataset of its own

@@ -12,9 +12,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from foldrunner.core.options.matching import simplified
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.names import is_file_name, is_id_name, stem, texts_in, words
-from foldrunner.options.matching import simplified
 
 Columns = Mapping[Any, list[Any]]
 

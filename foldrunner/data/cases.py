@@ -18,18 +18,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.capture.digest import Digester
-from foldrunner.capture.syntax import short_hash
+from foldrunner.core.options.checks import is_instance
+from foldrunner.core.options.matching import matching_column
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.store.records import CASE_DIGEST_LENGTH
+from foldrunner.core.trial.subsets import take
 from foldrunner.data.alignment import align
 from foldrunner.data.datalists import DataList, read_datalist
 from foldrunner.data.datalists.paths import resolved_rows
 from foldrunner.data.names import is_id_name, quoted
 from foldrunner.errors import DataError, suggest
-from foldrunner.options.checks import is_instance
-from foldrunner.options.matching import matching_column
-from foldrunner.options.spelling import spell
-from foldrunner.store.records import CASE_DIGEST_LENGTH
-from foldrunner.worker.subsets import take
+from foldrunner.shipping.digest import Digester
+from foldrunner.shipping.syntax import short_hash
 
 _MOST_CASE_DIGESTS = 20_000  # they are stored with the run
 _WIDE = 50  # columns, beyond which whole numbers are features too

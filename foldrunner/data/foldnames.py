@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.options.matching import simplified
 from foldrunner.data.cases import Cases, is_missing
 from foldrunner.data.names import SIDES, is_fold_name, is_side_name, marked_side, words
-from foldrunner.options.matching import simplified
 
 _MOST_LIKELY_FOLDS = 20
 _MOST_POSSIBLE_FOLDS = 100

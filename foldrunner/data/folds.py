@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.matching import natural_order
+from foldrunner.core.options.spelling import spell
 from foldrunner.data.cases import Cases
 from foldrunner.data.foldnames import as_fold, likely_fold_column, possible_fold_columns
 from foldrunner.data.names import is_fold_name, marked_side, quoted, words
 from foldrunner.errors import DataError, listing
-from foldrunner.options.matching import natural_order
-from foldrunner.options.spelling import spell
 
 _TRAINING_ONLY = -1  # as in scikit-learn's PredefinedSplit
 _IN_NO_SPLIT = -2

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.trial.subsets import take
 from foldrunner.data.cases import Cases
 from foldrunner.data.datalists.paths import resolved_rows
 from foldrunner.data.foldnames import marked_test_cases
 from foldrunner.data.names import is_fold_name, quoted
 from foldrunner.data.splits import Division, Indices, divide
 from foldrunner.errors import DataError
-from foldrunner.options.spelling import spell
-from foldrunner.worker.subsets import take
 
 
 def marked_as_test(cases: Cases, cv: Any) -> Indices:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.spelling import spell
 from foldrunner.data.audit import two_spellings
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.case_keys import Hint, Position, case_keys
@@ -18,7 +19,6 @@ from foldrunner.data.names import is_id_name, quoted
 from foldrunner.data.overlap import Overlap
 from foldrunner.data.splits import Division, Indices
 from foldrunner.errors import FoldrunnerError
-from foldrunner.options.spelling import spell
 
 _Findings = tuple[list[str], list[str]]  # leaks, and what is only suspect
 _UNLIKELY, _NO_CHANCE = 0.02, 0.001

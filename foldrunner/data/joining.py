@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.checks import is_instance
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.trial.subsets import Joined
 from foldrunner.data.cases import Cases
 from foldrunner.data.names import quoted
 from foldrunner.errors import DataError, listing, warn
-from foldrunner.options.checks import is_instance
-from foldrunner.options.spelling import spell
-from foldrunner.worker.subsets import Joined
 
 
 def followed_by(cases: Cases, test: Cases) -> Cases:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.checks import is_instance
 from foldrunner.data.cases import Cases
 from foldrunner.data.names import texts_in
 from foldrunner.data.splits import Indices
-from foldrunner.options.checks import is_instance
 
 _MOST_MISSES = 2_000  # texts that name no file, before the first that does: the data is then of another kind
 

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from foldrunner.options.matching import simplified
+from foldrunner.core.options.matching import simplified
 
 NNUNET_ID = "nnunet_id"  # the key that holds the id of a case from nnU-Net's dataset.json
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.trial.subsets import take
 from foldrunner.data.audit import find_leaks
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.cases import Cases
@@ -24,8 +26,6 @@ from foldrunner.data.splits import (
     splitter_pairs,
 )
 from foldrunner.errors import DataError
-from foldrunner.options.spelling import spell
-from foldrunner.worker.subsets import take
 
 
 def inner_splits(

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.units import plural
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.casefiles import repeated_files
 from foldrunner.data.cases import Cases, is_missing
@@ -18,8 +20,6 @@ from foldrunner.data.foldnames import as_fold, marked_test_cases
 from foldrunner.data.names import is_id_name, is_patient_name, quoted
 from foldrunner.data.splits import Division, Indices
 from foldrunner.data.subjects import only_target, subject_ids, subjects_in_paths, trait_columns
-from foldrunner.options.spelling import spell
-from foldrunner.options.units import plural
 
 _TEST_HARM = "A score on the test cases would be inflated."
 

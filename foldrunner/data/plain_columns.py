@@ -11,11 +11,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from foldrunner.core.store.case_table import CaseTable
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.cases import Cases, is_missing
 from foldrunner.data.names import is_file_name, is_id_name
 from foldrunner.data.splits import Division
-from foldrunner.store.case_table import CaseTable
 
 _MOST_VALUES = 2_000_000  # a table of features is not stored twice
 _LEAST_COLUMNS = 8

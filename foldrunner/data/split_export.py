@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from foldrunner.core.options.checks import choice
+from foldrunner.core.options.safe_text import without_formula
+from foldrunner.core.store.output import write_text
 from foldrunner.data.cases import Cases
 from foldrunner.data.datalists.model import Row
 from foldrunner.data.identity import case_ids
 from foldrunner.data.names import is_fold_name
 from foldrunner.data.splits import Division
 from foldrunner.errors import ArgumentError, DataError
-from foldrunner.options.checks import choice
-from foldrunner.safe_text import without_formula
-from foldrunner.store.output import write_text
 
 
 def choose_format(path: Path, given: str | None) -> str:

@@ -17,16 +17,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.options.checks import MAX_TRIALS, limit_trials, whole_number
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.units import plural
+from foldrunner.core.store.records import SplitInfo, Stage
 from foldrunner.data import folds as own
 from foldrunner.data.cases import Cases
 from foldrunner.data.names import quoted
 from foldrunner.data.splitfile import read_splits_file
 from foldrunner.errors import ArgumentError, DataError
-from foldrunner.options.checks import whole_number
-from foldrunner.options.limits import MAX_TRIALS, limit_trials
-from foldrunner.options.spelling import spell
-from foldrunner.options.units import plural
-from foldrunner.store.records import SplitInfo, Stage
 
 Indices = NDArray[np.int64]
 _DEFAULT_FOLDS = 5

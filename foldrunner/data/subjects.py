@@ -15,9 +15,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from foldrunner.core.options.matching import simplified
 from foldrunner.data.cases import is_missing
 from foldrunner.data.names import is_file_name, is_fold_name, is_id_name, is_patient_name, is_side_name, words
-from foldrunner.options.matching import simplified
 
 # Values alone cannot tell many classes or ages from as many subjects, so one of these words rules a column out.
 _OTHER_MEANING = re.compile(

@@ -14,12 +14,13 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
+from foldrunner.core.store import files, mapped
+from foldrunner.core.store.states import TrialState
+from foldrunner.core.trial.imports import find_by_name
+from foldrunner.core.trial.metrics import as_number
+from foldrunner.core.trial.trial import Trial
 from foldrunner.errors import FoldrunnerError, TaskError
-from foldrunner.store import files
-from foldrunner.store.states import TrialState
-from foldrunner.worker import mapped, payload
-from foldrunner.worker.metrics import as_number
-from foldrunner.worker.trial import Trial
+from foldrunner.shipping import load
 
 _MOST_METRICS = 1000
 _DEEPEST_METRIC = 4
@@ -31,7 +32,7 @@ class TrialFailed(FoldrunnerError):
 
 
 def load_input(trial: Trial) -> Any:
-    return payload.load_data(trial._folder.trial.input_file)
+    return mapped.load(trial._folder.trial.input_file)
 
 
 def run_input(trial: Trial) -> dict[str, float] | None:
@@ -140,10 +141,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_of_the_script(value: type | types.FunctionType) -> bool:
-    if value.__module__ != "__main__" or value.__qualname__.partition(".")[0] not in payload.replayed_names:
+    if value.__module__ != "__main__" or value.__qualname__.partition(".")[0] not in load.replayed_names:
         return False
     try:
-        return payload.find_by_name(f"__main__:{value.__qualname__}") is value
+        return find_by_name(f"__main__:{value.__qualname__}") is value
     except AttributeError:
         return False
 

@@ -26,19 +26,19 @@ from typing import Any
 from joblib import register_parallel_backend
 from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBackend, ThreadingBackend
 
-from foldrunner.capture.packing import Packer
+from foldrunner.core.options.declaring import declared_in, refuse_unknown
+from foldrunner.core.options.run_options import Options, Policy, Splitting
+from foldrunner.core.run.source import Source
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import Result, TrialRef
+from foldrunner.core.store.states import TrialState
+from foldrunner.core.system.host import usable_cores
 from foldrunner.data.splits import Split
 from foldrunner.errors import ArgumentError, FoldrunnerError
 from foldrunner.integrations.call_io import TrialFailed, failure_of, returned_value, run_input
-from foldrunner.options.declaring import declared_in, refuse_unknown
-from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.plan.build import Plan, make_plan
+from foldrunner.session.plan import Plan, make_plan
 from foldrunner.session.session import check_out, open_session, refuse_recursion
-from foldrunner.session.source import Source
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Result, TrialRef
-from foldrunner.store.states import TrialState
-from foldrunner.system.host import usable_cores
+from foldrunner.shipping.packing import Packer
 
 __all__: list[str] = []
 

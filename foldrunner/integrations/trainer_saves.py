@@ -12,11 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.trial.ranks import own_rank
+from foldrunner.core.trial.trial import Restart, Trial
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.options.spelling import spell
-from foldrunner.worker.checkpoints import Restart
-from foldrunner.worker.ranks import own_rank
-from foldrunner.worker.trial import Trial
 
 _KEY = "trainer's save"
 _CLAIMED: weakref.WeakSet[Trial] = weakref.WeakSet()

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.options.declaring import public
+from foldrunner.core.trial.metrics import as_number
+from foldrunner.core.trial.trial import Trial, current_trial
 from foldrunner.errors import FoldrunnerError
 from foldrunner.integrations.trainer_saves import TrainerSaves, check_intervals
-from foldrunner.options.public_api import public
-from foldrunner.worker.metrics import as_number
-from foldrunner.worker.trial import Trial, current_trial
 
 try:
     from transformers import Trainer, TrainerCallback

@@ -8,15 +8,15 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping
 
+from foldrunner.core.options.safe_text import printable
+from foldrunner.core.options.units import plural
+from foldrunner.core.store.case_table import read_case_table
+from foldrunner.core.store.records import SplitInfo, split_digests
 from foldrunner.errors import ArgumentError, DataError, listing, warn
-from foldrunner.options.units import plural
 from foldrunner.results.caveats import caveats
 from foldrunner.results.comparison import COLUMNS, Contender, contenders, paired_rows
 from foldrunner.results.tables import Table
 from foldrunner.results.view import RunView
-from foldrunner.safe_text import printable
-from foldrunner.store.case_table import read_case_table
-from foldrunner.store.records import SplitInfo, split_digests
 
 
 def runs_table(views: Mapping[str, RunView], metric: str) -> Table:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from foldrunner.core.options.matching import matching_column, natural_order
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.store.case_table import CaseTable
 from foldrunner.errors import ArgumentError, suggest
-from foldrunner.options.matching import matching_column, natural_order
-from foldrunner.options.spelling import spell
-from foldrunner.store.case_table import CaseTable
 
 
 def per_case(given: Any, argument: str, table: CaseTable, count: int) -> list[Any]:

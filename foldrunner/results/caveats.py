@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from foldrunner.core.options.safe_text import printable
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.store.records import FAILED
+from foldrunner.core.store.states import TrialState
 from foldrunner.errors import listing
-from foldrunner.options.spelling import spell
 from foldrunner.results.history import joined_reports
 from foldrunner.results.view import RunView
-from foldrunner.safe_text import printable
-from foldrunner.store.records import FAILED
-from foldrunner.store.states import TrialState
 
 
 def _lines(items: Sequence[str]) -> str:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from foldrunner.core.options.checks import choice
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.store.states import TrialState
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, warn
-from foldrunner.options.checks import choice
-from foldrunner.options.spelling import spell
 from foldrunner.results.out_of_fold import read_repeats
 from foldrunner.results.tables import Table, competing_rows, complete_rows, param_columns, rankable_rows, summary_table
 from foldrunner.results.view import SELECTED, RunView
-from foldrunner.store.states import TrialState
 
 if TYPE_CHECKING:
     import pandas as pd

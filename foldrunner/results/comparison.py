@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.store.states import TrialState
 from foldrunner.results.statistics import holm, overlap, paired_test
 from foldrunner.results.tables import Table
 from foldrunner.results.view import RunView
-from foldrunner.store.states import TrialState
 
 COLUMNS = ("a", "b", "n", "difference", "t", "p", "p_holm", "a_params", "b_params")
 

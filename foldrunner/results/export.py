@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from foldrunner.core.options.checks import choice
+from foldrunner.core.options.spelling import spell
 from foldrunner.errors import ArgumentError
-from foldrunner.options.checks import choice
-from foldrunner.options.spelling import spell
 from foldrunner.results.comparison import comparison_table
 from foldrunner.results.interval_notes import note_on_intervals
 from foldrunner.results.table_formats import FORMATS, Figures, Readable, formatted

@@ -6,24 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from foldrunner.core.store.attempts import AttemptFolder, inherited_reports
+from foldrunner.core.store.records import Report
 from foldrunner.results.tables import param_columns
 from foldrunner.results.view import RunView
-from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.records import Report
-
-
-def inherited_reports(attempt: AttemptFolder) -> Iterator[Report]:
-    """Those of the attempts that it went on from, as far as they were not redone.
-
-    A command's matches are not among them: they count from 0 in each attempt, so no step tells what was redone.
-    """
-    attempts = attempt.with_forerunners()
-    for position, earlier in enumerate(attempts[:-1]):
-        later_starts = [later.first_step() for later in attempts[position + 1 :]]
-        redone_from = min((step for step in later_starts if step is not None), default=math.inf)
-        for report, _ in earlier.reports_from(0):
-            if report.step < redone_from:
-                yield report
 
 
 def joined_reports(attempt: AttemptFolder) -> Iterator[Report]:

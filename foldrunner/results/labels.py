@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from foldrunner.store.records import Config, SplitInfo
+from foldrunner.core.store.records import Config, SplitInfo
 
 
 class Labels:

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.store.case_table import read_case_table
+from foldrunner.core.store.predictions import RawArray, read_predictions
+from foldrunner.core.store.states import TrialState
 from foldrunner.errors import FoldrunnerError, listing
 from foldrunner.results.view import RunView
-from foldrunner.store.case_table import read_case_table
-from foldrunner.store.predictions import RawArray, read_predictions
-from foldrunner.store.states import TrialState
 
 _EXAMPLES = 3
 NONE_SAVED = "No done trial has saved predictions. Call trial.save_predictions(values) in the task."

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.options.safe_text import printable
+from foldrunner.core.store.case_table import read_case_table
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest, warn
 from foldrunner.results import bootstrap
 from foldrunner.results.bootstrap import Function, Integers
@@ -21,8 +23,6 @@ from foldrunner.results.case_columns import case_name, in_order, per_case
 from foldrunner.results.case_values import MOST_ARRAY_BYTES, as_array, named_numbers, numbers_under
 from foldrunner.results.out_of_fold import NONE_SAVED, Repeat, read_repeats
 from foldrunner.results.view import RunView
-from foldrunner.safe_text import printable
-from foldrunner.store.case_table import read_case_table
 
 _EXAMPLES = 3
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from foldrunner.core.store.output import write_text
 from foldrunner.errors import FolderError, warn
 from foldrunner.results.export import export_table
 from foldrunner.results.report import write_report
 from foldrunner.results.view import RunView
-from foldrunner.store.output import write_text
 
 
 def publish_results(view: RunView) -> None:

@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from foldrunner.core.options.declaring import public
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.output import write_text
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.options.public_api import public
 from foldrunner.results.across_runs import runs_table
 from foldrunner.results.caveats import caveats, uncovered
 from foldrunner.results.choices import Best, Final, best_config, direction, final_model, refuse_nested, selected_table
@@ -22,8 +24,6 @@ from foldrunner.results.pooling import Pool
 from foldrunner.results.report import notebook_table, write_report
 from foldrunner.results.tables import Table, summary_table, trials_table
 from foldrunner.results.view import RunView
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.output import write_text
 
 if TYPE_CHECKING:
     import pandas as pd

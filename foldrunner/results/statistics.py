@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.store.records import SplitInfo
+from foldrunner.core.store.records import SplitInfo
 
 
 @dataclass(frozen=True)

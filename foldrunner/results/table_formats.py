@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.options.units import format_number
+from foldrunner.core.options.safe_text import printable, without_formula
+from foldrunner.core.options.units import format_number
 from foldrunner.results.tables import Table
-from foldrunner.safe_text import printable, without_formula
 
 FORMATS = ("csv", "markdown", "latex")
 

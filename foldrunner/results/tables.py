@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foldrunner.core.store.case_table import read_fold_names
+from foldrunner.core.store.records import Config
 from foldrunner.results.interval_notes import interval_note
 from foldrunner.results.statistics import estimate, overlap
 from foldrunner.results.view import RunView
-from foldrunner.store.case_table import read_fold_names
-from foldrunner.store.records import Config
 
 _TRIAL_COLUMNS = "trial config repeat fold status attempts seconds peak_gpu_bytes peak_ram_bytes error diagnosis dir"
 _SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed pruned ci_note"

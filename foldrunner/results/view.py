@@ -6,12 +6,12 @@ import functools
 from collections import Counter, defaultdict
 from typing import Any
 
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import Config, Result, SplitInfo, TrialRef, changed_parts
+from foldrunner.core.store.states import TrialState, read_states, with_standing_result
 from foldrunner.errors import ArgumentError, suggest
 from foldrunner.results.labels import Labels
 from foldrunner.results.metric_names import is_cost
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import Config, Result, SplitInfo, TrialRef, changed_parts
-from foldrunner.store.states import TrialState, read_states, with_standing_result
 
 SELECTED = Config("selected", {})  # in a nested run, whichever config each outer split has chosen
 _NO_WINNER = "no config has the objective from every split, so none could be chosen"

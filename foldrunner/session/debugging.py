@@ -6,18 +6,19 @@ import tempfile
 from dataclasses import replace
 from typing import Any
 
-from foldrunner.executors.foreground import ForegroundRunner
-from foldrunner.options.run_options import Options, Policy
-from foldrunner.plan.build import Plan
+from foldrunner.core.options.run_options import Options, Policy
+from foldrunner.core.run.source import Grid
+from foldrunner.core.scheduler.recovery import Job
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.old_formats import refuse_stored_task
+from foldrunner.core.store.records import PREPARE, Result, Selection
+from foldrunner.core.store.scratch import copy_for_one_trial
+from foldrunner.core.store.states import TrialState, read_states
 from foldrunner.results.run import Run
-from foldrunner.scheduler.recovery import Job
+from foldrunner.session.foreground import ForegroundRunner
+from foldrunner.session.plan import Plan
 from foldrunner.session.session import Session
-from foldrunner.session.source import Grid
 from foldrunner.session.this_call import require_places_of
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import PREPARE, Result, Selection
-from foldrunner.store.scratch import copy_for_one_trial
-from foldrunner.store.states import TrialState, read_states
 
 
 def new_scratch_folder() -> RunFolder:
@@ -39,6 +40,7 @@ def debug_first_trial(plan: Plan, task: Any, prepare: Any, options: Options) -> 
 def repeat_stored_trial(folder: RunFolder, state: TrialState, scratch: RunFolder) -> Result:
     """From its start, with the parameters of its latest attempt. `folder` is only read."""
     manifest, runner = folder.manifest(), ForegroundRunner()
+    refuse_stored_task(manifest)
     require_places_of(manifest.task, "Make the same call with debug=True.")
     with scratch.writing():
         own = copy_for_one_trial(folder, state.trial, scratch)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from foldrunner.executors.base import Work
+from foldrunner.core.run.executor import Work
+from foldrunner.core.store.records import Manifest
 from foldrunner.results.view import RunView
 from foldrunner.session.this_call import ThisCall
-from foldrunner.store.records import Manifest
 
 _SEPARATOR = ", "
 

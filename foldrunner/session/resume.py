@@ -6,17 +6,26 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from foldrunner.commands.rereading import refuse_vain_correction, reread
+from foldrunner.core.options.run_options import Policy, names_of_trial
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.units import plural
+from foldrunner.core.run.executor import Work
+from foldrunner.core.scheduler.recovery import Job, next_overrides
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import (
+    FAILED,
+    PATTERNS_LABEL,
+    PREPARE,
+    Code,
+    Config,
+    Manifest,
+    TrialRef,
+    changed_parts,
+)
+from foldrunner.core.store.states import TrialState, earlier_states, read_states
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
-from foldrunner.executors.base import Work
-from foldrunner.options.run_options import Policy, names_of_trial
-from foldrunner.options.spelling import spell
-from foldrunner.options.units import plural
-from foldrunner.scheduler.recovery import Job, next_overrides
-from foldrunner.session.rereading import refuse_vain_correction, reread
 from foldrunner.session.this_call import ThisCall
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import FAILED, PATTERNS_LABEL, PREPARE, Code, Config, Manifest, TrialRef, changed_parts
-from foldrunner.store.states import TrialState, earlier_states, read_states
 
 Changes = dict[str | None, list[str]]  # by the name of the code that an attempt ran: the parts that differ now
 _OTHER_TESTS = (

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from foldrunner.core.options.checks import is_instance
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.units import plural
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import DataInfo, Manifest, SplitInfo, split_digests
+from foldrunner.core.trial.subsets import take
 from foldrunner.data.cases import Cases
 from foldrunner.errors import FolderError
-from foldrunner.options.checks import is_instance
-from foldrunner.options.spelling import spell
-from foldrunner.options.units import plural
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import DataInfo, Manifest, SplitInfo, split_digests
-from foldrunner.worker.subsets import take
 
 
 def refuse_other_identity(

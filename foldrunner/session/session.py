@@ -9,41 +9,42 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from foldrunner import __version__
-from foldrunner.capture import sources
+from foldrunner.commands.rereading import store_reread
+from foldrunner.core.options.run_options import Options, Policy
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.run.earlier_attempts import clear_the_way
+from foldrunner.core.run.executor import Outcome, Runner, Work
+from foldrunner.core.run.source import Further, Grid, Source
+from foldrunner.core.scheduler.events import Observer, Observers
+from foldrunner.core.scheduler.recovery import Job
+from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.case_table import write_case_table
+from foldrunner.core.store.folder import RunFolder, code_name
+from foldrunner.core.store.old_formats import refuse_stored_task
+from foldrunner.core.store.queue import QueueTask
+from foldrunner.core.store.records import ATTEMPT_VARIABLE, PREPARE, Code, Manifest, Result, TrialRef, changed_parts
+from foldrunner.core.store.states import TrialState
+from foldrunner.core.system.locks import FileLock
+from foldrunner.core.system.provenance import provenance
 from foldrunner.data.datalists.model import DataList
 from foldrunner.data.datalists.paths import note_on_absent_images
 from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, listing, warn
-from foldrunner.executors.base import Outcome, Runner, Work
-from foldrunner.executors.choosing import open_runner
-from foldrunner.observers.terminal.progress import Progress
-from foldrunner.observers.trackers import check_trackers, live_trackers
-from foldrunner.options.run_options import Options, Policy
-from foldrunner.options.spelling import spell
-from foldrunner.plan.build import Plan
 from foldrunner.results import caveats
 from foldrunner.results.publishing import publish_results
 from foldrunner.results.run import Run
+from foldrunner.results.terminal.progress import Progress
+from foldrunner.results.trackers import check_trackers, live_trackers
 from foldrunner.results.view import RunView
-from foldrunner.scheduler.events import Observer, Observers
-from foldrunner.scheduler.recovery import Job
-from foldrunner.session.choosing import Choosing
-from foldrunner.session.earlier_attempts import clear_the_way
-from foldrunner.session.earlier_selection import absent_objective, with_earlier_selection
+from foldrunner.search.choosing import Choosing
+from foldrunner.search.earlier_selection import absent_objective, with_earlier_selection
+from foldrunner.search.prunings import forget_prunings
+from foldrunner.session.executors import open_runner
 from foldrunner.session.findings import versions_that_ran, with_findings
-from foldrunner.session.rereading import store_reread
+from foldrunner.session.plan import Plan
 from foldrunner.session.resume import WorkFinder
 from foldrunner.session.same_run import refuse_other_identity
-from foldrunner.session.source import Further, Grid, Source
 from foldrunner.session.this_call import ThisCall, require_places_of
-from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.case_table import write_case_table
-from foldrunner.store.folder import RunFolder, code_name
-from foldrunner.store.prunings import forget_prunings
-from foldrunner.store.queue import QueueTask
-from foldrunner.store.records import ATTEMPT_VARIABLE, PREPARE, Code, Manifest, Result, TrialRef, changed_parts
-from foldrunner.store.states import TrialState
-from foldrunner.system.locks import FileLock
-from foldrunner.system.provenance import provenance
+from foldrunner.shipping import sources
 
 
 def refuse_recursion() -> None:
@@ -187,6 +188,7 @@ class Session:
         """Go on with the task and data that the folder holds."""
         self._take_turn()
         old = self.folder.manifest()
+        refuse_stored_task(old)
         require_places_of(old.task, "Make the same call again to resume.")
         for file, digest in old.task.script.items():
             if sources.file_part("script", file).digest not in (digest, "missing"):

@@ -10,28 +10,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from foldrunner.capture.digest import Digester
-from foldrunner.capture.inputs import Places, changed_inputs, store_listed
-from foldrunner.capture.settings import is_superseded, without_edited
-from foldrunner.capture.snapshot import CodeAtCall, copy_project
-from foldrunner.capture.usage import UsageRecords
-from foldrunner.capture.variables import (
+from foldrunner.core.options.checks import is_instance
+from foldrunner.core.store.folder import RunFolder, content_name
+from foldrunner.core.store.records import Code, Manifest, TaskSpec
+from foldrunner.core.system.project import is_installed, project_root, stamp
+from foldrunner.data.cases import Cases
+from foldrunner.data.listed_files import listed_files
+from foldrunner.errors import FolderError, listing, warn
+from foldrunner.session.plan import Plan
+from foldrunner.shipping.digest import Digester
+from foldrunner.shipping.inputs import Places, changed_inputs, store_listed
+from foldrunner.shipping.settings import is_superseded, without_edited
+from foldrunner.shipping.snapshot import CodeAtCall, copy_project
+from foldrunner.shipping.snapshot_file import Call, Copy, snapshot_content
+from foldrunner.shipping.usage import UsageRecords
+from foldrunner.shipping.usage_files import FileSet
+from foldrunner.shipping.variables import (
     ARGUMENTS,
     VARIABLE,
     arguments_digest,
     variable_digests,
     variables_set_by_the_program,
 )
-from foldrunner.data.cases import Cases
-from foldrunner.data.listed_files import listed_files
-from foldrunner.errors import FolderError, listing, warn
-from foldrunner.options.checks import is_instance
-from foldrunner.plan.build import Plan
-from foldrunner.store.folder import RunFolder, content_name
-from foldrunner.store.records import Code, Manifest, TaskSpec
-from foldrunner.store.snapshot import Call, Copy, snapshot_content
-from foldrunner.store.usage import FileSet
-from foldrunner.system.project import is_installed, project_root, stamp
 
 _Stamps = Iterable[tuple[str, int, int]]  # each file's path, time and size
 

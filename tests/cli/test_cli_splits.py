@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from foldrunner import FoldrunnerError
 from foldrunner.cli.app import app
-from foldrunner.options.run_options import Splitting
-from foldrunner.plan.build import split_data
+from foldrunner.core.options.run_options import Splitting
+from foldrunner.session.plan import split_data
 
 DRAWN = ("cases.csv", "--cv", "3", "--groups", "patient")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import foldrunner
-from foldrunner.options.run_options import Splitting
-from foldrunner.plan.build import make_plan
+from foldrunner.core.options.run_options import Splitting
+from foldrunner.session.plan import make_plan
 
 INTERNAL_FRAME = re.compile(rf'File "({re.escape(str(Path(foldrunner.__file__).parent))}/(?!.*public_api)|<frozen)')
 

@@ -9,7 +9,8 @@ import pytest
 from support.inside import GIB, MIB, marks, wait_for
 from support.simulated_card import CONTEXT, NO_PROCESSES
 
-from foldrunner.store.folder import RunFolder
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.memory.timeline import read_timeline
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 BACKENDS = ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"]
@@ -298,7 +299,7 @@ def test_an_attempt_has_a_timeline_from_outside_and_inside(project, cuda, monkey
             trial.report(5, loss=1)
     """
     project.study(body, "gpu_memory='2GiB'")
-    timeline = RunFolder("run").trial(project.column("trial")[0]).attempt(1).timeline()
+    timeline = read_timeline(RunFolder("run").trial(project.column("trial")[0]).attempt(1))
     at_step = {name: (one.buckets[0].first, one.buckets[0].high / MIB) for name, one in timeline.by_step.items()}
     assert [at_step[name] for name in ("allocated", "reserved", "gpu")] == [(5, 100), (5, 300), (5, 700)]
     assert at_step["ram"][1] > 50

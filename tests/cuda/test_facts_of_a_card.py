@@ -8,9 +8,9 @@ import pytest
 from support.inside import GIB, MIB, meet, wait_for, wait_for_mark
 
 from foldrunner import run_folds
-from foldrunner.scheduler.gpu_pool import RELEASE_PATIENCE_SECONDS
-from foldrunner.scheduler.placement import CONTEXT_ALLOWANCE
-from foldrunner.system.nvml import open_driver
+from foldrunner.core.scheduler.gpu_pool import RELEASE_PATIENCE_SECONDS
+from foldrunner.core.scheduler.placement import CONTEXT_ALLOWANCE
+from foldrunner.core.system.nvml import open_driver
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real_card, pytest.mark.usefixtures("card")]
 

@@ -6,9 +6,9 @@ import pytest
 from sklearn.model_selection import KFold, TimeSeriesSplit
 
 from foldrunner import FoldrunnerWarning
+from foldrunner.core.options.run_options import Splitting
 from foldrunner.errors import DataError
-from foldrunner.options.run_options import Splitting
-from foldrunner.plan.build import make_plan, split_data
+from foldrunner.session.plan import make_plan, split_data
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 

@@ -15,10 +15,10 @@ import openpyxl
 import pytest
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, run_folds
+from foldrunner.core.options.run_options import Splitting
 from foldrunner.data.datalists import json_text, read_datalist, reading
 from foldrunner.errors import DataError
-from foldrunner.options.run_options import Splitting
-from foldrunner.plan.build import make_plan, split_data
+from foldrunner.session.plan import make_plan, split_data
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 
@@ -408,7 +408,7 @@ def test_run_on_a_list_resumes_after_a_move(write, tmp_path):
 
 def test_list_with_folds_needs_no_heavy_import(write):
     code = (
-        "import sys; from foldrunner.api import Command, Splitting; from foldrunner.plan.build import make_plan;"
+        "import sys; from foldrunner.api import Command, Splitting; from foldrunner.session.plan import make_plan;"
         "make_plan(Command(['true']), sys.argv[1], Splitting());"
         "print(sys.modules.keys() & {'pandas', 'sklearn', 'openpyxl', 'torch', 'monai'})"
     )
@@ -460,7 +460,7 @@ def test_limits_refuse_before_memory_is_spent(write):
 import resource, sys, psutil
 from sklearn.model_selection import LeaveOneOut
 from foldrunner.errors import DataError
-from foldrunner.plan.build import Splitting, split_data
+from foldrunner.session.plan import Splitting, split_data
 room = psutil.Process().memory_info().vms + 300 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (room, room))
 cases = [{"id": n} for n in range(20_000)]

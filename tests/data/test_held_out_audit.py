@@ -10,9 +10,9 @@ from scipy.sparse import csr_matrix
 from support.choosing_trials import recorded
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning
-from foldrunner.options.run_options import Splitting
-from foldrunner.options.selecting import Selecting
-from foldrunner.selection.planning import plan_selection
+from foldrunner.core.options.run_options import Splitting
+from foldrunner.core.options.selecting import Selecting
+from foldrunner.session.plan_selection import plan_selection
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 

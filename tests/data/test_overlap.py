@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from sklearn.model_selection import LeaveOneOut
 
-from foldrunner.options.run_options import Splitting
-from foldrunner.plan.build import split_data
+from foldrunner.core.options.run_options import Splitting
+from foldrunner.session.plan import split_data
 
 SCANS = [f"scans/{n}.nii.gz" for n in range(12)]
 CHAIN = list(itertools.pairwise(SCANS))

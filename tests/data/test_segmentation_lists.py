@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from foldrunner.core.options.run_options import Splitting
 from foldrunner.errors import DataError
-from foldrunner.options.run_options import Splitting
-from foldrunner.plan.build import split_data
+from foldrunner.session.plan import split_data
 from foldrunner.splitters import NnUNetKFold
 
 DATASET = {"channel_names": {"0": "CT", "1": "PET"}, "labels": {"background": 0}, "file_ending": ".nii.gz"}

@@ -8,8 +8,8 @@ from scipy import sparse
 from sklearn import model_selection as sk
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning
-from foldrunner.options.run_options import Splitting
-from foldrunner.plan.build import make_plan
+from foldrunner.core.options.run_options import Splitting
+from foldrunner.session.plan import make_plan
 from foldrunner.splitters import MonaiKFold, NnUNetKFold
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")

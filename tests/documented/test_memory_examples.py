@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from foldrunner import load_run
-from foldrunner.store.folder import RunFolder
+from foldrunner.core.store.folder import RunFolder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = [pytest.mark.documented, pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")]

@@ -3,7 +3,7 @@ import pytest
 from support.stored import StoredRun
 
 from foldrunner import FoldrunnerError
-from foldrunner.worker.prediction_values import save_predictions
+from foldrunner.core.trial.prediction_values import save_predictions
 
 
 @pytest.fixture

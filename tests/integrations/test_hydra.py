@@ -17,10 +17,9 @@ from support import cluster as clusters
 from support.inside import GIB, mark, marks, wait_for, wait_for_mark
 
 from foldrunner import load_run, run_folds
-from foldrunner.options.declaring import declared_in
-from foldrunner.options.run_options import Options
-from foldrunner.options.scope import Scope
-from foldrunner.options.selecting import Selecting
+from foldrunner.core.options.declaring import declared_in
+from foldrunner.core.options.run_options import Options, Scope
+from foldrunner.core.options.selecting import Selecting
 
 cluster = clusters.cluster
 
@@ -112,7 +111,7 @@ def test_other_apps_load_no_library_and_no_planner(project):
         """
     loaded = project.python(project.write("probe.py", probe)).out.split()
     assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"foldrunner", "hydra_plugins"}
-    assert not [name for name in loaded if name.startswith(("foldrunner.plan", "foldrunner.store"))]
+    assert not [name for name in loaded if name.startswith(("foldrunner.plan", "foldrunner.core.store"))]
 
 
 @pytest.mark.slow

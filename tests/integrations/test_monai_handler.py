@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from foldrunner import FoldrunnerError, run_folds
-from foldrunner.store.folder import RunFolder
-from foldrunner.worker.checkpoints import Restart
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.trial.trial import Restart
 
 
 def supervised(handlers):

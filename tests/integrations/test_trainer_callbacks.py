@@ -6,7 +6,7 @@ import pytest
 from support import cluster as clusters
 from support.inside import wait_for_mark
 
-from foldrunner.store.folder import RunFolder
+from foldrunner.core.store.folder import RunFolder
 
 cluster = clusters.cluster
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from foldrunner import FoldrunnerError
-from foldrunner.options.units import parse_duration, parse_size
+from foldrunner.core.options.units import parse_duration, parse_size
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ In `run`, `study.py 1` ran on one machine and `study.py 1 2` then on SLURM. `swe
 import json
 import math
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -79,16 +78,12 @@ def test_the_same_call_keeps_its_results(project):
     assert [path.name for path in Path("run/trials/prepare-r0f0").glob("attempt-*")] == ["attempt-1"]
 
 
-def test_its_stored_task_still_runs(project):
-    def move_here(manifest):
-        for task in (manifest["task"], manifest["prepare"]):
-            task |= {"cwd": str(project.path), "python": sys.executable, "import_path": sys.path, "argv": ["gone.py"]}
-
-    change_manifest(move_here)
-    Path("mended").touch()
-    Path("study.py").unlink()
-    project.cli("resume", "run", "--local")
-    assert project.column("metrics.dice") == [0.5, 0.75, 1.0, 1.25]
+@pytest.mark.parametrize("command", [["resume", "run", "--local"], ["debug", "run"]], ids=["resume", "debug"])
+def test_its_stored_task_is_not_run_and_the_same_call_is_asked_for(project, command):
+    before = Path("run/foldrunner.json").read_bytes()
+    assert "Make the same call again" in project.cli(*command, expected=2).err
+    assert Path("run/foldrunner.json").read_bytes() == before
+    assert project.column("attempts") == [1, 2, 1, 1]
 
 
 def test_its_sweep_opens_and_is_not_run_again(project):
@@ -99,9 +94,9 @@ def test_its_sweep_opens_and_is_not_run_again(project):
 
 
 def test_a_newer_format_is_refused_and_left_alone(project):
-    change_manifest(lambda manifest: manifest.update(format=3, version="9.0", configs="laid out anew"))
+    change_manifest(lambda manifest: manifest.update(format=4, version="9.0", configs="laid out anew"))
     before = Path("run/foldrunner.json").read_bytes()
-    message = "has format 3, written by foldrunner 9.0. This version reads formats up to 2: upgrade it."
+    message = "has format 4, written by foldrunner 9.0. This version reads formats up to 3: upgrade it."
     with pytest.raises(FoldrunnerError, match=message):
         load_run("run")
     assert message in project.cli("resume", "run", expected=2).err

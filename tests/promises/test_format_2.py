@@ -4,7 +4,6 @@
 `foldrunner run` with the arguments in `COMMAND` and `--only-folds 0`.
 """
 
-import json
 import shutil
 import sys
 from pathlib import Path
@@ -73,13 +72,10 @@ def test_the_same_call_runs_only_what_is_left(project, name, attempts):
     assert len(list(Path(name).glob("trials/*/attempt-*"))) == attempts
 
 
-def test_its_stored_task_and_snapshot_still_run(project):
-    path = Path("nested/foldrunner.json")
-    manifest = json.loads(path.read_text())
-    manifest["task"] |= {"cwd": str(project.path), "python": sys.executable, "import_path": sys.path}
-    path.write_text(json.dumps(manifest))
+def test_it_can_be_resumed_once_the_same_call_has_taken_it_over(project):
+    assert "Make the same call again" in project.cli("resume", "nested", expected=2).err
+    project.python("study.py", "nested", expected=None)
     Path("mended").touch()
-    Path("study.py").unlink()
     project.cli("resume", "nested")
     assert load_run("nested").selected()["status"].tolist() == ["done", "done"]
 

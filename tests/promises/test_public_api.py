@@ -8,10 +8,9 @@ import pytest
 from promises.surface import surface
 
 from foldrunner import Slurm, run_folds
-from foldrunner.options.declaring import declared_in
-from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.options.scope import Scope
-from foldrunner.options.selecting import Selecting
+from foldrunner.core.options.declaring import declared_in
+from foldrunner.core.options.run_options import Options, Policy, Scope, Splitting
+from foldrunner.core.options.selecting import Selecting
 
 HERE = Path(__file__).parent
 

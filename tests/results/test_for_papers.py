@@ -12,8 +12,8 @@ import pytest
 from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, compare_runs, run_folds
+from foldrunner.core.store.records import Report, Selection
 from foldrunner.errors import ArgumentError, DataError
-from foldrunner.store.records import Report, Selection
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.errors.FoldrunnerWarning")
 

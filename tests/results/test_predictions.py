@@ -11,7 +11,7 @@ from sklearn.naive_bayes import GaussianNB
 from support.stored import StoredRun
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning, load_run, run_folds
-from foldrunner.worker.prediction_values import save_predictions
+from foldrunner.core.trial.prediction_values import save_predictions
 
 
 @pytest.fixture

@@ -12,13 +12,13 @@ from support.predicted import predicted
 from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, run_folds
+from foldrunner.core.store.records import Report
 from foldrunner.errors import ArgumentError
+from foldrunner.memory.timeline import Timeline
 from foldrunner.results.metric_names import is_cost
 from foldrunner.results.report import write_report
 from foldrunner.results.report.charts import Axis, thinned
 from foldrunner.results.view import RunView
-from foldrunner.store.records import Report
-from foldrunner.store.timeline import Timeline
 
 
 def sections(run):

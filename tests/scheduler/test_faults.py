@@ -275,7 +275,7 @@ def test_shared_pages_count_once_and_mapped_files_not_at_all():
 
 
 def test_a_thread_that_never_ends_does_not_hold_up_the_run(monkeypatch, capsys):
-    monkeypatch.setattr("foldrunner.scheduler.watch._EXIT_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("foldrunner.core.scheduler.watch._EXIT_PATIENCE_SECONDS", 0.3)
 
     def train(trial):
         import threading

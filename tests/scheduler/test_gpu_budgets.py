@@ -191,7 +191,7 @@ def test_the_next_trial_waits_for_a_dead_ones_memory(project, gpus):
 @pytest.mark.slow
 def test_that_wait_is_bounded(project, gpus):
     gpus.add()
-    impatient = "\n    import foldrunner.scheduler.gpu_pool as g; g.RELEASE_PATIENCE_SECONDS = 1"
+    impatient = "\n    import foldrunner.core.scheduler.gpu_pool as g; g.RELEASE_PATIENCE_SECONDS = 1"
     assert "was not free 1 s after it ended" in project.study(impatient + LINGERING, "cv=2").err
 
 

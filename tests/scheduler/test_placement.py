@@ -3,8 +3,8 @@ import random
 import pytest
 from support.inside import GIB
 
-from foldrunner.scheduler.placement import CardState, Tenant, place, slots
-from foldrunner.system.visibility import Board, Card, visible_cards
+from foldrunner.core.scheduler.placement import CardState, Tenant, place, slots
+from foldrunner.core.system.visibility import Board, Card, visible_cards
 
 BOARDS = [Board(uuid, [Card(uuid, "card", GIB)]) for uuid in ("GPU-aa1", "GPU-aa2", "GPU-b")]
 

@@ -7,9 +7,9 @@ import pytest
 from support.inside import MIB, hang, mark, marks, wait_for_mark
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, load_run, run_folds
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.timeline import MOST_BUCKETS, Series
-from foldrunner.worker.restarts import Forecast, Level
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.trial.restarts import Forecast, Level
+from foldrunner.memory.timeline import MOST_BUCKETS, Series
 
 
 def out_of_memory():
@@ -217,7 +217,7 @@ def test_a_bad_ladder():
 
 
 def test_a_kill_while_the_kernel_counts_one_for_memory_is_ram_oom(monkeypatch):
-    monkeypatch.setattr("foldrunner.scheduler.exit_status.kills_by_the_system", lambda: 10**9)
+    monkeypatch.setattr("foldrunner.core.scheduler.exit_status.kills_by_the_system", lambda: 10**9)
     with pytest.raises(RunFailed, match="ram_oom: the system ran out of host memory"):
         run_folds(lambda trial: os.kill(os.getpid(), signal.SIGKILL))
 

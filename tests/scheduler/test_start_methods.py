@@ -10,8 +10,8 @@ import pytest
 from support.inside import mark, marks, wait_for, wait_for_mark
 
 from foldrunner import run_folds
-from foldrunner.capture.libraries import libraries_of
-from foldrunner.capture.sources import ModuleFinder
+from foldrunner.shipping.libraries import libraries_of
+from foldrunner.shipping.sources import ModuleFinder
 
 BOTH = pytest.mark.parametrize("method", ["spawn", "forkserver"])
 

@@ -10,9 +10,9 @@ import pytest
 from support.inside import mark, marks, wait_for, wait_for_mark
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning, load_run
-from foldrunner.store import claim
-from foldrunner.store.folder import RunFolder
-from foldrunner.system import locks
+from foldrunner.core.store import claim
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.system import locks
 
 STUDY = """
     import socket

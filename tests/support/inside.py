@@ -59,7 +59,7 @@ def hold(size, card=0, lists=COMPUTE):
 
 def wait_until_seen(trial, kind, size):
     """Until the parent has read that this trial holds `size`, of "gpu" or "ram"."""
-    from foldrunner.store.folder import RunFolder
+    from foldrunner.core.store.folder import RunFolder
 
     folder = RunFolder(trial.dir.parents[2])
     wait_for(lambda: (folder.writer().get("memory", {}).get(trial.id, {}).get(kind) or 0) >= int(size))

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from foldrunner.store.case_table import CaseTable, write_case_table
-from foldrunner.store.predictions import write_predictions
-from foldrunner.store.records import DataInfo, TrialRef
+from foldrunner.core.store.case_table import CaseTable, write_case_table
+from foldrunner.core.store.predictions import write_predictions
+from foldrunner.core.store.records import DataInfo, TrialRef
 from support.stored import StoredRun
 
 

@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 from foldrunner import load_run
-from foldrunner.store.folder import RunFolder
+from foldrunner.core.store.folder import RunFolder
 from support.inside import wait_for
 
 _HEAD = "import os, subprocess, sys, time\nfrom foldrunner import *\nfrom support.inside import *\n"

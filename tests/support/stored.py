@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 
 from foldrunner import load_run
-from foldrunner.plan.configs import make_config
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.records import AttemptSpec, DataInfo, Manifest, Report, Result, SplitInfo, TaskSpec, TrialRef
+from foldrunner.core.run.configs import make_config
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import AttemptSpec, DataInfo, Manifest, Report, Result, SplitInfo, TaskSpec, TrialRef
 
 _TASK = TaskSpec("name", "study:train", ".", "python", [], [])
 

@@ -3,7 +3,7 @@
 import pytest
 from support.inside import GIB
 
-from foldrunner.system import cgroups, host, host_memory
+from foldrunner.core.system import cgroups, host, host_memory
 
 NO_V1_LIMIT = 9223372036854771712
 

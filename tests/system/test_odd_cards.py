@@ -85,8 +85,8 @@ def test_host_limits_come_out_of_unified_memory_too_also_those_of_another_run(pr
 def test_a_trials_host_memory_is_not_taken_for_gpu_memory_without_an_owner(project, gpus):
     gpus.add(0)
     body = f"""
-        import foldrunner.system.nvml
-        foldrunner.system.nvml._SHARE_OF_HOST = 1  # so that a little memory shows on a large machine
+        import foldrunner.core.system.nvml
+        foldrunner.core.system.nvml._SHARE_OF_HOST = 1  # so that a little memory shows on a large machine
         def train(trial):
             ballast = b"x" * {600 * MIB}
             wait_until_seen(trial, "ram", len(ballast))

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from support.inside import marks, wait_for, wait_for_mark
 
-from foldrunner.system.ending import is_alive
-from foldrunner.system.processes import open_locked_log
+from foldrunner.core.system.ending import is_alive
+from foldrunner.core.system.processes import open_locked_log
 
 STRAYS = """
 import multiprocessing, signal
@@ -116,7 +116,7 @@ import os
 from support.inside import *
 if marked("survivor"):
     import psutil
-    from foldrunner.system.ending import is_alive
+    from foldrunner.core.system.ending import is_alive
     pid = int(marks("survivor")[0])
     print("Alone:", int(not (psutil.pid_exists(pid) and is_alive(psutil.Process(pid)))))
 else:
@@ -212,7 +212,7 @@ def test_nothing_stays_in_shared_memory(project, ending, status):
 
 SIGNALLED_SUPERVISOR = """
 import os, signal, subprocess, sys
-from foldrunner.system import supervisor
+from foldrunner.core.system import supervisor
 
 def then_sigterm(start):
     def started(*arguments, **named):
@@ -241,7 +241,7 @@ def test_a_supervisor_hears_a_sigterm_that_comes_as_its_child_starts(kind):
 
 def test_a_process_knows_its_start_to_well_within_a_second():
     """Else a file that was saved just before would pass for one that was edited since."""
-    code = "from foldrunner.system.processes import own_start_time; print(own_start_time())"
+    code = "from foldrunner.core.system.processes import own_start_time; print(own_start_time())"
     before = time.time()
     started = float(subprocess.check_output([sys.executable, "-c", code]))
     assert before - 0.05 < started < time.time()

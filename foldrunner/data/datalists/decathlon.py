@@ -13,13 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.options.matching import simplified
+from foldrunner.core.options.spelling import spell
 from foldrunner.data.datalists import reading
 from foldrunner.data.datalists.columns import composed
 from foldrunner.data.datalists.model import DataList, Row
 from foldrunner.data.names import SIDES, is_fold_name, quoted
 from foldrunner.errors import DataError, suggest
-from foldrunner.options.matching import simplified
-from foldrunner.options.spelling import spell
 
 _PER_FOLD = re.compile(r"([a-z]+)fold([0-9]{1,6})")
 _CASE_KEYS = ("image", "label", "fold")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from foldrunner.core.options.matching import simplified
 from foldrunner.data.datalists import columns
 from foldrunner.data.datalists.model import Line
 from foldrunner.data.names import is_file_name, is_fold_name, is_id_name
 from foldrunner.errors import DataError
-from foldrunner.options.matching import simplified
 
 MOST_TITLE_ROWS = 50
 SAMPLE_ROWS = 200

@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.options.units import plural
 from foldrunner.data.datalists import reading
 from foldrunner.data.datalists.model import DataList, Row
 from foldrunner.data.names import NNUNET_ID, quoted
 from foldrunner.errors import DataError
-from foldrunner.options.units import plural
 
 
 def is_dataset(document: Any) -> bool:

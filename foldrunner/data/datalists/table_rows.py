@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.options.matching import simplified
 from foldrunner.data.datalists import columns, reading
 from foldrunner.data.datalists.header import MONAI_KEYS, SAMPLE_ROWS, check_header, find_header, has_values
 from foldrunner.data.datalists.model import DataList, Line
 from foldrunner.data.names import quoted
 from foldrunner.errors import DataError
-from foldrunner.options.matching import simplified
 
 _TOTALS = ("total", "totals", "grandtotal", "sum", "mean", "average")
 

@@ -16,17 +16,17 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from foldrunner.capture.digest import Digester, is_secret_name
+from foldrunner.core.options.checks import plain_json
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.units import plural
+from foldrunner.core.run.configs import make_config
+from foldrunner.core.store.records import Config
 from foldrunner.data.splits import Split
 from foldrunner.errors import ArgumentError, warn
 from foldrunner.integrations.hydra.env_references import copy_by_reference, variables_read
 from foldrunner.integrations.hydra.job import change_config
 from foldrunner.integrations.hydra.settings import DEFAULT_FOLD_KEY, Settings
-from foldrunner.options.checks import plain_json
-from foldrunner.options.spelling import spell
-from foldrunner.options.units import plural
-from foldrunner.plan.configs import make_config
-from foldrunner.store.records import Config
+from foldrunner.shipping.digest import Digester, is_secret_name
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import re
 
 from omegaconf import DictConfig, OmegaConf
 
-from foldrunner.capture.digest import SHORTEST_SECRET, secrets_in_environment
+from foldrunner.shipping.digest import SHORTEST_SECRET, secrets_in_environment
 
 _READING = re.compile(r"""oc\.env:[\s'"\\]*(?:\$\{([\w.]+)\}|([\w.-]+))""")
 

@@ -15,11 +15,11 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from foldrunner.core.store import files
+from foldrunner.core.store.attempts import TrialFolder
+from foldrunner.core.store.records import DEBUGGER_VARIABLE
+from foldrunner.core.trial.trial import Trial
 from foldrunner.integrations.call_io import load_input, store_outcome
-from foldrunner.store import files
-from foldrunner.store.attempts import TrialFolder
-from foldrunner.store.records import DEBUGGER_VARIABLE
-from foldrunner.worker.trial import Trial
 
 
 @dataclass(frozen=True)

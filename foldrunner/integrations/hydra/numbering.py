@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from foldrunner.core.store import files
+from foldrunner.core.store.folder import RunFolder
 from foldrunner.errors import FolderError
-from foldrunner.store import files
-from foldrunner.store.folder import RunFolder
 
 
 class Numbering:

@@ -15,15 +15,15 @@ from hydra.core.singleton import Singleton
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from foldrunner.capture.digest import Digester, captured_by
-from foldrunner.capture.packing import Packer
-from foldrunner.capture.script import guarded_script
+from foldrunner.core.store.records import Code, CodePart, Config
 from foldrunner.integrations.hydra.composing import Job
 from foldrunner.integrations.hydra.env_references import hidden_variables, variables_read
 from foldrunner.integrations.hydra.job import JobInput, run_app
 from foldrunner.integrations.hydra.settings import Settings
-from foldrunner.plan.build import Plan, make_plan
-from foldrunner.store.records import Code, CodePart, Config
+from foldrunner.session.plan import Plan, make_plan
+from foldrunner.shipping.digest import Digester, captured_by
+from foldrunner.shipping.packing import Packer
+from foldrunner.shipping.script import guarded_script
 
 
 class Planner:

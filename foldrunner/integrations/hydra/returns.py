@@ -15,11 +15,11 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import CompactHydraException
 from omegaconf import flag_override
 
+from foldrunner.core.store.states import TrialState
 from foldrunner.errors import FoldrunnerError, suggest
 from foldrunner.integrations.call_io import TrialFailed, failure_of, returned_value
 from foldrunner.integrations.hydra.composing import Job
 from foldrunner.integrations.hydra.job import change_config, job_folders
-from foldrunner.store.states import TrialState
 
 
 class LauncherError(CompactHydraException, FoldrunnerError):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from foldrunner.core.options.declaring import declared_in, refuse_unknown, take
+from foldrunner.core.options.run_options import Options, Policy, Splitting
+from foldrunner.core.options.spelling import spell
 from foldrunner.errors import ArgumentError
-from foldrunner.executors.slurm.settings import OF_ONE_CALL, Slurm
-from foldrunner.options.declaring import declared_in, refuse_unknown, take
-from foldrunner.options.run_options import Options, Policy, Splitting
-from foldrunner.options.spelling import spell
+from foldrunner.slurm.settings import OF_ONE_CALL, Slurm
 
 DEFAULT_FOLD_KEY = "fold"
 _PREFIX = "hydra.launcher."

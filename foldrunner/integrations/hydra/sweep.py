@@ -14,22 +14,22 @@ from hydra.experimental.callback import Callback
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from foldrunner.core.options.spelling import spelled_by
+from foldrunner.core.options.units import plural
+from foldrunner.core.run.source import Grid
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.states import TrialState, read_states
 from foldrunner.errors import FoldrunnerError
 from foldrunner.integrations.hydra.composing import Composer, Job
 from foldrunner.integrations.hydra.numbering import Numbering
 from foldrunner.integrations.hydra.planning import Planner
 from foldrunner.integrations.hydra.returns import LauncherError, job_return
 from foldrunner.integrations.hydra.settings import Settings, as_key
-from foldrunner.observers.terminal import terminal
-from foldrunner.observers.terminal.summary import summary_view
-from foldrunner.options.spelling import spelled_by
-from foldrunner.options.units import plural
-from foldrunner.plan.build import Plan
 from foldrunner.results.caveats import caveats, unfinished
+from foldrunner.results.terminal import terminal
+from foldrunner.results.terminal.summary import summary_view
+from foldrunner.session.plan import Plan
 from foldrunner.session.session import Session, open_session
-from foldrunner.session.source import Grid
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.states import TrialState, read_states
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,9 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 from ignite.metrics import Metric
 
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.trial.generators import Held, generators_in, set_state, state_of
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.options.spelling import spell
-from foldrunner.worker.generators import set_state, state_of
-from foldrunner.worker.held_generators import Held, generators_in
 
 _PROGRESS = ("epoch", "iteration", "epoch_length")
 _RESULTS = ("metrics", "best_metric", "best_metric_epoch")

@@ -11,14 +11,14 @@ import torch
 from monai.networks.utils import one_hot
 from monai.transforms.post.array import MeanEnsemble, VoteEnsemble
 
+from foldrunner.core.options.checks import choice
+from foldrunner.core.options.declaring import public
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.states import TrialState
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest
-from foldrunner.options.checks import choice
-from foldrunner.options.public_api import public
 from foldrunner.results.choices import Best
 from foldrunner.results.run import Run
 from foldrunner.results.view import RunView
-from foldrunner.store.folder import RunFolder
-from foldrunner.store.states import TrialState
 
 Method = Literal["mean", "vote"]
 Activation = Literal["softmax", "sigmoid", "none"]

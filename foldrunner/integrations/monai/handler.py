@@ -8,13 +8,12 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from foldrunner.core.options.checks import is_instance
+from foldrunner.core.options.declaring import public
+from foldrunner.core.trial.metrics import as_metrics, as_number
+from foldrunner.core.trial.trial import Restart, Trial, current_trial
 from foldrunner.errors import ArgumentError
 from foldrunner.integrations.monai.engine_state import EngineState
-from foldrunner.options.checks import is_instance
-from foldrunner.options.public_api import public
-from foldrunner.worker.checkpoints import Restart
-from foldrunner.worker.metrics import as_metrics, as_number
-from foldrunner.worker.trial import Trial, current_trial
 
 _CHECKPOINTED: weakref.WeakSet[Trial] = weakref.WeakSet()
 

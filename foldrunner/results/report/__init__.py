@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foldrunner.options.units import format_duration, format_number, format_size, plural
+from foldrunner.core.options.safe_text import printable, storable
+from foldrunner.core.options.units import format_duration, format_number, format_size, plural
+from foldrunner.core.store.output import write_text
 from foldrunner.results.export import readable_summary
 from foldrunner.results.report.page import headline, page_content
 from foldrunner.results.tables import summary_table
 from foldrunner.results.view import RunView
-from foldrunner.safe_text import printable, storable
-from foldrunner.store.output import write_text
 
 if TYPE_CHECKING:
     import jinja2

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.store.case_table import CaseTable
 from foldrunner.errors import ArgumentError, FoldrunnerError
 from foldrunner.results.case_columns import case_name
 from foldrunner.results.case_values import MOST_ARRAY_BYTES, named_numbers
@@ -20,7 +21,6 @@ from foldrunner.results.pooled_scores import pooled_table
 from foldrunner.results.pooling import Pool
 from foldrunner.results.report.charts import Axis, drawable
 from foldrunner.results.view import RunView
-from foldrunner.store.case_table import CaseTable
 
 _MOST_KEYS = 3
 _MOST_CONFIGS = 8

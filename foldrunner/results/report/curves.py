@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from foldrunner.core.store.records import FAILED, Report
+from foldrunner.core.store.states import TrialState
 from foldrunner.results.history import joined_reports
 from foldrunner.results.report.charts import Line, LineChart, Outline, drawable, thinned
-from foldrunner.store.records import FAILED, Report
-from foldrunner.store.states import TrialState
 
 _MOST_TRIALS = 60
 _MOST_REPORTS = 60_000  # no further trial is read once so many are

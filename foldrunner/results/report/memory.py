@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foldrunner.options.units import GIB, MIB, format_size
+from foldrunner.core.options.units import GIB, MIB, format_size
+from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.records import OUT_OF_MEMORY
+from foldrunner.core.store.states import TrialState
+from foldrunner.memory.timeline import Bucket, Timeline, read_timeline
 from foldrunner.results.report.charts import Line, LineChart, thinned, time_unit
-from foldrunner.store.attempts import AttemptFolder
-from foldrunner.store.records import OUT_OF_MEMORY
-from foldrunner.store.states import TrialState
-from foldrunner.store.timeline import Bucket, Timeline
 
 _MOST_TRIALS = 12
 _MOST_ATTEMPTS = 12
@@ -44,7 +44,7 @@ def _trial_memory(state: TrialState) -> TrialMemory:
     attempts = state.folder.attempts()[-_MOST_ATTEMPTS:]
     timelines = []
     for attempt in attempts:
-        if timeline := attempt.timeline():
+        if timeline := read_timeline(attempt):
             timelines.append((attempt, timeline))
     cards = sorted({card for _, timeline in timelines for card in timeline.cards()})
     charts = []

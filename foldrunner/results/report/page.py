@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from foldrunner.options.units import format_metrics
+from foldrunner.core.options.units import format_metrics
+from foldrunner.core.store.logs import last_lines
+from foldrunner.core.store.records import FAILED
+from foldrunner.core.store.states import TrialState
 from foldrunner.results.caveats import caveats
 from foldrunner.results.interval_notes import note_on_intervals
 from foldrunner.results.report.cases import case_scores
@@ -18,9 +21,6 @@ from foldrunner.results.report.ranking import rankings
 from foldrunner.results.report.schedule import schedule
 from foldrunner.results.report.search import search_section
 from foldrunner.results.view import RunView
-from foldrunner.store.log_tail import last_lines
-from foldrunner.store.records import FAILED
-from foldrunner.store.states import TrialState
 
 _MOST_FAILURES = 30
 _MOST_TRIAL_ROWS = 1000

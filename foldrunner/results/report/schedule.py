@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from foldrunner.options.units import format_duration
+from foldrunner.core.options.units import format_duration
+from foldrunner.core.store.records import FAILED
+from foldrunner.core.store.states import TrialState
+from foldrunner.memory.timeline import read_timeline
 from foldrunner.results.report.charts import Axis, time_unit
 from foldrunner.results.report.memory import seconds_covered
-from foldrunner.store.records import FAILED
-from foldrunner.store.states import TrialState
 
 _MOST_TRIALS = 1500  # more would be under a pixel wide
 _LONGEST_PAUSE_SECONDS = 60.0
@@ -70,7 +71,7 @@ def _bars(state: TrialState, colours: Mapping[str, str]) -> Iterator[Bar]:
         result = state.result if attempt.number == state.attempts else attempt.result()
         seconds = result.seconds if result else None
         if seconds is None:  # still running, or killed along with the run
-            timeline = attempt.timeline()
+            timeline = read_timeline(attempt)
             seconds = seconds_covered(timeline) if timeline else 0.0
         status = (result.sequel or result.status) if result else "cancelled"
         yield Bar(

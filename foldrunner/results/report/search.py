@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.options.units import format_number
+from foldrunner.core.options.units import format_number
+from foldrunner.core.store.states import TrialState
 from foldrunner.results.choices import mean_objective, pruning_note, racing_states, selected_table
 from foldrunner.results.report.charts import Axis, drawable
 from foldrunner.results.view import RunView
-from foldrunner.store.prunings import Pruning, read_prunings
-from foldrunner.store.states import TrialState
+from foldrunner.search.prunings import Pruning, read_prunings
 
 _MOST_PARAMETERS = 12
 _MOST_DOTS = 1000

@@ -1,0 +1,1 @@
+"""Runs any program as a task, and reads its metrics from its output."""

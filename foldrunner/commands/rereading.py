@@ -1,0 +1,65 @@
+"""A command's patterns only read its output. When nothing else has changed, its log serves instead of training."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from foldrunner.commands.curves import CommandCurves
+from foldrunner.commands.metrics import command_result
+from foldrunner.core.options.run_options import Policy
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.units import plural
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import PATTERNS_LABEL, Code
+from foldrunner.core.store.states import TrialState
+from foldrunner.errors import ArgumentError
+
+
+def reread(
+    states: Sequence[TrialState], changes: Mapping[str | None, list[str]], patterns: Mapping[str, str], policy: Policy
+) -> list[tuple[TrialState, TrialState]]:
+    """Each trial that differs in its patterns alone, as it stands and as these would leave it. Writes nothing."""
+    finished = [state for state in states if _may_be_reread(state, patterns, policy)]
+    return [(state, _with(state, patterns)) for state in finished if changes[state.result.code] == [PATTERNS_LABEL]]
+
+
+def refuse_vain_correction(tried: Sequence[tuple[TrialState, TrialState]]) -> None:
+    """Patterns that fit no finished trial's log would most likely fail again after training."""
+    if tried and not any(state.status == "done" for pair in tried for state in pair):
+        first = tried[0][1]
+        assert first.latest
+        raise ArgumentError(
+            f"The new patterns cannot read the {plural(len(tried), 'trial')} that ran to the end either. "
+            f"In {first.latest.log}, {first.result.error}\n"
+            f"Correct them, or pass {spell('rerun', 'all')} to train again regardless."
+        )
+
+
+def store_reread(folder: RunFolder, states: Sequence[TrialState], code: Code) -> None:
+    for state in states:
+        assert state.latest
+        ran = folder.code(state.result.code) | {PATTERNS_LABEL: code[PATTERNS_LABEL]}
+        state.latest.forget_matches()
+        CommandCurves(state.latest, state.result.patterns or {}).finish()
+        state.latest.write_result(replace(state.result, code=folder.write_code(ran)))
+
+
+def _may_be_reread(state: TrialState, patterns: Mapping[str, str], policy: Policy) -> bool:
+    result = state.result
+    if result.patterns is None or policy.forces(state.trial.id) or not (state.latest and state.latest.log.exists()):
+        return False
+    if state.status == "done":
+        loses_a_metric = bool(result.patterns.keys() - patterns.keys())
+        return policy.on_change == "rerun" or (policy.on_change == "refuse" and not loses_a_metric)
+    # One that was refused memory may have skipped batches, which the scheduler weighs only in a done attempt.
+    return state.status == "error" and not result.allocator_ooms
+
+
+def _with(state: TrialState, patterns: Mapping[str, str]) -> TrialState:
+    assert state.latest
+    old, new = state.result, command_result(state.latest, patterns)
+    # These came from files that may be gone by now.
+    others = {name: value for name, value in old.metrics.items() if name not in (old.patterns or ())}
+    result = replace(old, status=new.status, error=new.error, warnings=new.warnings, patterns=new.patterns)
+    return replace(state, result=replace(result, metrics=others | new.metrics))

@@ -1,0 +1,63 @@
+"""Runs the scheduler in this process, on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from foldrunner.core.options.run_options import Options
+from foldrunner.core.run.executor import MoreWork, Outcome, Work
+from foldrunner.core.scheduler.events import Observer
+from foldrunner.core.scheduler.gpu_pool import GpuPool, open_pool
+from foldrunner.core.scheduler.launch import Launcher
+from foldrunner.core.scheduler.loop import Scheduler, most_at_once
+from foldrunner.core.scheduler.parts import Parts
+from foldrunner.core.scheduler.process_pool import ProcessPool
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.system.locks import FileLock
+from foldrunner.core.system.signals import signals_deferred
+
+
+@contextlib.contextmanager
+def open_local(options: Options, parts: Parts) -> Iterator[LocalRunner]:
+    with open_pool(options) as pool, contextlib.closing(ProcessPool(options.start_method)) as processes:
+        yield LocalRunner(options, pool, processes, parts)
+
+
+@dataclass(frozen=True)
+class LocalRunner:
+    options: Options
+    pool: GpuPool | None
+    processes: ProcessPool
+    parts: Parts
+
+    @property
+    def most_at_once(self) -> int | None:
+        return most_at_once(self.options, self.pool)
+
+    def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
+        launcher = Launcher(folder, work.manifest, self.options, uuid.uuid4().hex, lock, self.processes, self.parts)
+        scheduler = Scheduler(launcher, self.pool, observer)
+
+        def take(work: Work) -> None:
+            launcher.manifest, scheduler.turn = work.manifest, work.turn
+            for state in work.kept:
+                scheduler.learn(state.trial.config.id, state.result)
+            scheduler.submit(work.all_jobs)
+
+        def take_more() -> None:
+            while further := more():
+                take(further)
+
+        take(work)
+        observer.began(folder.path, scheduler.describe_place())
+        with signals_deferred(lambda: scheduler.stop("the run was interrupted")):
+            try:
+                scheduler.run(take_more)
+                outcome = Outcome(scheduler.stopped, scheduler.fatal)
+                outcome.tell_of_a_stop(observer, folder)
+                return outcome
+            finally:
+                observer.finished(waited=True)

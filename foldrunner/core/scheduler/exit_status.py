@@ -1,0 +1,130 @@
+"""Decides how an attempt ended, from what it wrote and what the parent saw."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from foldrunner.core.options.units import format_budget, format_size
+from foldrunner.core.scheduler.attempt import Attempt
+from foldrunner.core.store.allocators import Account, AllocatorFiles, lowest_cap, may_have_ended_by_an_error, on_card
+from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.logs import last_lines, memory_failure, with_remedy
+from foldrunner.core.store.records import FAILED, RESTART_STATUS, Result
+from foldrunner.core.system.host_memory import kills_by_the_system
+from foldrunner.core.system.processes import Exit, signal_name
+
+_TORCHS_OWN_ERROR = re.compile(r"CUDA out of memory|torch\S*\.OutOfMemoryError")
+_SIGNAL_HINTS = {
+    "SIGSEGV": "a segmentation fault in native code",
+    "SIGBUS": "a bus error, often from full shared memory: see `foldrunner doctor`",
+    "SIGKILL": "not by foldrunner",
+    "SIGABRT": "an abort in native code",
+}
+
+
+def judge(attempt: Attempt, ended: Exit) -> Result:
+    accounts = AllocatorFiles(attempt.folder.path).accounts() if attempt.spec.cards else []
+    result = _outcome(attempt, ended, accounts)
+    restart = attempt.folder.checkpoint_state().restart
+    if restart and (result.status == "cancelled" or ended.returncode == RESTART_STATUS):
+        result = replace(result, status="cancelled", error=restart)
+    elif _was_killed(result, ended) and kills_by_the_system() > attempt.kills_before:
+        result = replace(
+            result, status="ram_oom", error="the system ran out of host memory and killed one of its processes"
+        )
+    usage = attempt.usage
+    peak_gpu, needed_gpu = gpu_peak_and_need(usage.peaks_by_card, accounts)
+    peak_ram = usage.peak_ram
+    if result.resident_peak:
+        high_water, mapped_files = result.resident_peak
+        peak_ram = max(peak_ram or 0, high_water - max(mapped_files, usage.peak_mapped_files))
+    error = result.error
+    if error and result.status == "error" and not result.patterns:
+        error = with_remedy(error, "\n".join(_ends_of_logs(attempt.folder, 12)))
+    if result.status in FAILED and not result.patterns:
+        _append_rank_logs(attempt.folder)
+    if result.status == "gpu_oom" and not attempt.stopped and attempt.spec.gpu_budget:
+        cap = lowest_cap(card for account in accounts for card in account.cards)
+        error = f"{error} [peak {format_size(peak_gpu)}, budget {format_budget(attempt.spec.gpu_budget, cap)}]"
+    caught = [account.errors_survived if result.status == "gpu_oom" else account.errors for account in accounts]
+    return replace(
+        result,
+        error=error,
+        seconds=attempt.seconds,
+        peak_gpu_bytes=peak_gpu,
+        peak_ram_bytes=peak_ram,
+        needed_gpu_bytes=needed_gpu,
+        allocator_ooms=sum(caught),
+        resident_peak=None,
+        overrides=attempt.spec.overrides,
+        input_digest=attempt.spec.trial.input_digest,
+    )
+
+
+def gpu_peak_and_need(peaks_by_card: Mapping[int, int], accounts: Sequence[Account]) -> tuple[int | None, int | None]:
+    """Returns the highest peak on any card, with and without torch's idle cache. NVML may have missed torch's own."""
+    highest = needed = 0
+    for card in {*peaks_by_card, *(one.card for account in accounts for one in account.cards)}:
+        processes = on_card(accounts, card)
+        peak = max([peaks_by_card.get(card, 0), *(one.peak_reserved for one in processes)])
+        cache = sum(one.peak_reserved - one.peak_allocated for one in processes)
+        highest = max(highest, peak)
+        needed = max([needed, peak - cache, *(one.peak_allocated for one in processes)])
+    return highest or None, needed or None
+
+
+def _was_killed(result: Result, ended: Exit) -> bool:
+    """By a SIGKILL to the process itself, to one under a shell, or to a loader worker."""
+    if result.status not in ("crashed", "error"):
+        return False
+    return ended.returncode in (-9, 128 + 9) or "killed by signal: Killed" in (result.error or "")
+
+
+def _outcome(attempt: Attempt, ended: Exit, accounts: Sequence[Account]) -> Result:
+    if ended.error:
+        return Result("error", error=f"it could not be started: {ended.error}")
+    written = None if ended.interrupted else attempt.folder.task_result()
+    has_refused = any(card.refusals for account in accounts for card in account.cards)
+    if written and written.status == "error":
+        return replace(written, status=memory_failure(written.error or "", has_refused) or "error")
+    if written:
+        return written
+    if ended.interrupted or (attempt.stopped and ended.returncode is None):
+        status, reason = attempt.stopped or ("crashed", "it was stopped by a SIGTERM from outside foldrunner")
+        return Result(status, error=reason)
+    is_command = attempt.command is not None
+    if attempt.command and ended.returncode == 0:
+        if attempt.folder.has_handled_sigterm():
+            return Result("crashed", error="it exited after a SIGTERM, so its numbers may be of unfinished training")
+        return attempt.command.result()
+
+    tail = _ends_of_logs(attempt.folder, 200 if is_command else 20)
+    if name := signal_name(ended.returncode or 0):
+        hint = f" ({_SIGNAL_HINTS[name]})" if name in _SIGNAL_HINTS else ""
+        result = Result("crashed", error=f"it was killed by {name}{hint}")
+    elif is_command:
+        result = Result("error", error=f"it exited with status {ended.returncode}")
+    else:
+        result = Result("crashed", error=f"it exited with status {ended.returncode} and left no result")
+    if name not in (None, "SIGABRT") or attempt.recorder.error_that_ended_it() == "error":
+        return result
+    if any(account.errors for account in accounts) and not may_have_ended_by_an_error(accounts):
+        tail = [line for line in tail if not _TORCHS_OWN_ERROR.search(line)]  # it printed those, and went on
+    for line in reversed(tail):
+        if status_from_log := memory_failure(line, has_refused):
+            return Result(status_from_log, error=f"{result.error}: {line.strip()}")
+    return result
+
+
+def _ends_of_logs(folder: AttemptFolder, count: int) -> list[str]:
+    return [line for log in (*folder.rank_logs(), folder.log) for line in last_lines(log, count)]
+
+
+def _append_rank_logs(folder: AttemptFolder) -> None:
+    """For the reader of a failure, whose cause may be in any of them."""
+    for log in folder.rank_logs():
+        with contextlib.suppress(OSError), open(folder.log, "a", encoding="utf-8") as file:
+            print(f"The end of {log.name}:", *last_lines(log, 50), sep="\n", file=file)

@@ -1,0 +1,206 @@
+"""Starts one attempt, and stores its result with the code that it ran."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from foldrunner.core.options.run_options import Options
+from foldrunner.core.scheduler.attempt import Attempt
+from foldrunner.core.scheduler.gpu_pool import Grant, Notify
+from foldrunner.core.scheduler.parts import MemoryLimits, Parts, Shipment
+from foldrunner.core.scheduler.placement import allocator_cap
+from foldrunner.core.scheduler.process_pool import ProcessPool, Setting
+from foldrunner.core.scheduler.recovery import Job
+from foldrunner.core.store.allocators import AllocatorFiles, Orders
+from foldrunner.core.store.attempts import TrialFolder
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import (
+    ATTEMPT_VARIABLE,
+    DIAGNOSE_VARIABLE,
+    PARENT_CARDS_VARIABLE,
+    WATCHER_VARIABLE,
+    AttemptSpec,
+    Manifest,
+    Result,
+    TaskSpec,
+    changed_parts,
+)
+from foldrunner.core.system.host import usable_cores
+from foldrunner.core.system.host_memory import available_bytes
+from foldrunner.core.system.locks import FileLock
+from foldrunner.errors import listing
+
+
+@dataclass
+class Launcher:
+    folder: RunFolder
+    manifest: Manifest
+    options: Options
+    writer: str
+    lock: FileLock
+    processes: ProcessPool
+    parts: Parts
+    inherited: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+    @functools.cached_property
+    def _shipment(self) -> Shipment:
+        return self.parts.new_shipment(self.folder)
+
+    def setting(self, job: Job, cards: Sequence[str], threads: Mapping[str, str]) -> Setting:
+        inherited = {**self.inherited, **self._shipment.variables(self.manifest.snapshot)}
+        return self.processes.setting(self.task(job), base_environment(inherited, cards, threads, self.parts.watcher))
+
+    def is_ready(self, job: Job, setting: Setting) -> bool:
+        # A fork server would take as long to start as the one process that prepare needs.
+        return self.task(job).kind == "command" or job.trial.is_prepare or self.processes.is_ready(setting)
+
+    def task(self, job: Job) -> TaskSpec:
+        return self.manifest.prepare if job.trial.is_prepare and self.manifest.prepare else self.manifest.task
+
+    def start(self, job: Job, grant: Grant | None, port: int, setting: Setting) -> Attempt:
+        trial = self.folder.trial(job.trial.id)
+        builds_on = self._make_way(job, trial)
+        budget = grant.budget if grant else None
+        limits = MemoryLimits(
+            gpu_budget=budget,
+            allocator_cap=allocator_cap(budget) if budget else None,
+            gpu_capacity=min(filter(None, (card.capacity for card in grant.cards)), default=None) if grant else None,
+            ram_budget=None if job.trial.is_prepare else self.options.memory,
+            ram_capacity=available_bytes(),
+        )
+        spec = AttemptSpec(
+            config=job.trial.config,
+            split=job.trial.split,
+            number=job.attempt,
+            task=self.task(job),
+            data_payload=self.manifest.data_payload_for(job.trial),
+            code=(job.trial.is_prepare and self.manifest.prepare_code) or self.manifest.code,
+            writer=self.writer,
+            started=time.time(),
+            host=socket.gethostname(),
+            has_shared=self.manifest.prepare is not None and not job.trial.is_prepare,
+            cards=[card.uuid for card in grant.cards] if grant else [],
+            gpu_budget=budget,
+            allocator_cap=limits.allocator_cap,
+            overrides=job.overrides,
+            restart_limits=_restart_limits(limits, grant) if self.options.restarts else {},
+            snapshot=self.manifest.snapshot,
+            loader=self.parts.loader,
+            builds_on=builds_on,
+        )
+        folder = trial.attempt(job.attempt)
+        folder.create(spec)
+        if spec.cards:
+            AllocatorFiles(folder.path).write_orders(Orders(spec.cards, spec.allocator_cap))
+        own, lock = attempt_variables(folder.path, port), self.lock.descriptor
+        own |= self.parts.tracker_variables(self.options.track, job.trial, folder)
+        command = None
+        if spec.task.kind == "command":
+            command = self.parts.new_command(self.folder, self.manifest, job, folder)
+            tree = self.processes.start_command(command.argv, setting.cwd, dict(setting.env) | own, folder, lock)
+        else:
+            tree = self.processes.start(setting, own, folder, lock)
+        recorder = self.parts.new_recorder(folder, limits, spec.started)
+        return Attempt(job, spec, folder, tree, port, setting, recorder, grant, command)
+
+    def _make_way(self, job: Job, trial: TrialFolder) -> int | None:
+        """Puts in `trial.dir` what the attempt is to find. Gives the number of the attempt that left it."""
+        if job.attempt == 1:
+            return None
+        earlier = trial.attempt(job.attempt - 1)
+        if job.start_empty:
+            trial.set_aside(trial.work, earlier)
+        if job.restores:
+            earlier = trial.attempt(job.restores)
+            trial.bring_back(earlier)
+        if self.manifest.task.kind == "command":  # its metrics.json would pass for this attempt's
+            trial.set_aside(trial.metrics_file, earlier)
+        return earlier.number if trial.has_files and not job.trial.is_prepare else None
+
+    def record(self, attempt: Attempt, result: Result, notify: Notify) -> Result:
+        result = replace(result, code=attempt.spec.code)
+        try:
+            result = self._shipment.store_result(attempt.folder, attempt.spec, result)
+        except OSError as error:  # what the task's process wrote is still there
+            notify("cannot record", f"The result of {attempt.job.trial.id} could not be completed: {error}.")
+        edited = changed_parts(self.folder.code(result.code), self.folder.code(self.manifest.code))
+        if edited and not attempt.spec.builds_on:
+            notify(
+                "edited",
+                f"Edited since the run began: {listing(edited)}. Configs that ran the new code are marked mixed.",
+            )
+        return result
+
+
+def _restart_limits(limits: MemoryLimits, grant: Grant | None) -> dict[str, int]:
+    """What a trial must stay under: its budgets, or else what was free at its start."""
+    gpu = limits.gpu_budget
+    if grant and not gpu:
+        gpu = min(filter(None, (grant.before[card.uuid].free for card in grant.cards)), default=None)
+    by_figure = {"gpu": gpu, "allocated": allocator_cap(gpu)} if gpu else {}
+    if ram := limits.ram_budget or limits.ram_capacity:
+        by_figure["ram"] = ram
+    return by_figure
+
+
+_STARTUP_FOLDER = str(Path(__file__).parents[1] / "trial" / "startup")
+# With these, Lightning, torch and others take a trial for one rank of a larger launch and wait for the rest.
+_RANK_VARIABLES = {
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"),
+    *("SLURM_STEP_NUM_TASKS", "SLURM_TASKS_PER_NODE", "PMI_RANK", "PMI_SIZE", "PMIX_RANK"),
+    *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+}
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS",
+)
+
+
+def thread_settings(inherited: Mapping[str, str], cpus: int | None, at_once: int) -> dict[str, str]:
+    """Shares the cores among the trials that run at once, as each library would else start a thread per core."""
+    if cpus is not None:
+        return dict.fromkeys(_THREAD_VARIABLES, str(cpus))
+    if at_once <= 1 or "OMP_NUM_THREADS" in inherited:
+        return {}
+    return {name: str(max(1, usable_cores() // at_once)) for name in _THREAD_VARIABLES if name not in inherited}
+
+
+def attempt_variables(attempt: Path, port: int) -> dict[str, str]:
+    """What no library reads as it loads, so that a process which was started early can still be given it."""
+    return {ATTEMPT_VARIABLE: str(attempt), "MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}  # PET: torchrun
+
+
+def with_startup_hooks(environment: Mapping[str, str], watcher: str) -> dict[str, str]:
+    """So that every Python process under it runs our `sitecustomize`."""
+    path = os.pathsep.join(filter(None, [_STARTUP_FOLDER, environment.get("PYTHONPATH")]))
+    return {**environment, "PYTHONPATH": path, WATCHER_VARIABLE: watcher}
+
+
+def base_environment(
+    inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str], watcher: str
+) -> dict[str, str]:
+    environment = {
+        "PYTHONUNBUFFERED": "1",  # so that the log is whole after a crash
+        "PYTHONHASHSEED": "0",  # so that the order of a set is the same in every attempt
+        **{name: value for name, value in inherited.items() if name not in _RANK_VARIABLES},
+        **threads,
+        "CUDA_VISIBLE_DEVICES": ",".join(cards),
+    }
+    if "CUDA_VISIBLE_DEVICES" in inherited:
+        environment[PARENT_CARDS_VARIABLE] = inherited["CUDA_VISIBLE_DEVICES"]
+    environment = with_startup_hooks(environment, watcher)
+    environment.pop(DIAGNOSE_VARIABLE, None)  # a trial's readings go to its own folder
+    if len(cards) > 1:
+        environment["MASTER_ADDR"] = "127.0.0.1"
+        environment.pop("SLURM_JOB_ID", None)  # with it, Ignite looks for the rank variables that were dropped
+    return environment

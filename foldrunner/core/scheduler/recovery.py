@@ -1,0 +1,76 @@
+"""What follows an attempt. Pure functions of plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from foldrunner.core.options.run_options import Options
+from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, CheckpointState, Result, Sequel, TrialRef
+
+
+@dataclass(frozen=True)
+class Job:
+    """A trial that waits for its next attempt."""
+
+    trial: TrialRef
+    attempt: int = 1
+    failures: int = 0
+    start_empty: bool = False  # set aside what earlier attempts left in trial.dir
+    restores: int | None = None  # with `start_empty`: an attempt whose files, set aside earlier, come back
+    overrides: dict[str, Any] = field(default_factory=dict)  # the steps of on_oom taken so far
+    diagnosis: str | None = None  # of the earlier attempt that ran short of memory
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.trial.config.params | self.overrides
+
+
+def next_overrides(job: Job, ladder: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """The first rung past the job's own that changes a parameter."""
+    rungs: list[dict[str, Any]] = [{}]
+    for step in ladder:
+        rungs.append(rungs[-1] | step)
+    reached = max((index for index, rung in enumerate(rungs) if rung == job.overrides), default=0)
+    return next((rung for rung in rungs[reached + 1 :] if job.trial.config.params | rung != job.params), None)
+
+
+def sequel(job: Job, result: Result, checkpoints: CheckpointState, options: Options, guessed: bool) -> Sequel | None:
+    """How the trial goes on without this counting as a failure. `guessed`: its budget came from "auto"."""
+    # A done trial whose allocator refused something may have skipped batches over our guess.
+    if guessed and (result.status == "gpu_oom" or (result.status == "done" and result.allocator_ooms)):
+        return "more room"
+    if checkpoints.restart and result.status == "cancelled":
+        return "restart"
+    if result.status not in OUT_OF_MEMORY:
+        return None
+    if options.restarts and checkpoints.resumable and checkpoints.advanced:
+        return "restart"
+    return None if next_overrides(job, options.on_oom) is None else "on_oom"
+
+
+def next_job(job: Job, result: Result, checkpoints: CheckpointState, options: Options) -> Job | None:
+    again = replace(job, attempt=job.attempt + 1, start_empty=False, restores=None)
+    if result.sequel == "more room":
+        return replace(again, start_empty=True) if result.allocator_ooms else again
+    if result.sequel == "restart":
+        return replace(again, diagnosis=result.diagnosis)
+    if result.sequel == "on_oom":
+        overrides = next_overrides(job, options.on_oom) or {}
+        return replace(again, start_empty=True, overrides=overrides, diagnosis=result.diagnosis)
+    if result.status in FAILED and job.failures < options.retries:
+        return replace(again, failures=job.failures + 1)
+    return None
+
+
+def names_a_fault(diagnosis: str) -> bool:
+    return not diagnosis.startswith(("steady", "unknown"))
+
+
+def trial_diagnosis(job: Job, own: str) -> str:
+    """A short last attempt that went well must not hide why the earlier ones did not."""
+    if job.diagnosis and names_a_fault(job.diagnosis) and not names_a_fault(own):
+        note = " (Seen in an earlier attempt.)"
+        return job.diagnosis.removesuffix(note) + note
+    return own

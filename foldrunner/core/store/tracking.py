@@ -1,0 +1,37 @@
+"""What lets a tracker know a run and its trials again, in a later call or after the folder has moved."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+
+from foldrunner.core.store import files
+from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.folder import RunFolder
+
+
+def tracking_id(folder: RunFolder) -> str:
+    """Drawn once, so that a new run in the place of a deleted one is not taken for its continuation."""
+    path = folder.path / "foldrunner-tracking.json"
+    stored = str(files.read_json_if_sound(path).get("id", ""))
+    if stored.isalnum():
+        return stored
+    drawn = os.urandom(8).hex()
+    try:
+        files.publish_json(path, {"id": drawn})
+    except OSError:  # as for a colleague's run
+        return hashlib.sha256(os.fsencode(folder.path)).hexdigest()[:16]
+    return drawn
+
+
+def training_number(attempt: AttemptFolder) -> int:
+    """The attempt with which the trial last began in an empty folder. Restarts, retries and resumes keep it."""
+    for number in range(attempt.number - 1, 0, -1):
+        if attempt.trial.attempt(number).had_its_files_set_aside:
+            return number + 1
+    return 1
+
+
+def tensorboard_folder(folder: RunFolder) -> Path:
+    return folder.path / "tensorboard"

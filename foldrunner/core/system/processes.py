@@ -1,0 +1,197 @@
+"""Starting a process tree, knowing who is in it, and ending it.
+
+Limits hold for a whole tree, as loader workers and a shell's children take memory too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from foldrunner.core.system.ending import end_processes, is_alive, remove_shared_tensors
+from foldrunner.core.system.interpreter import python_running
+from foldrunner.core.system.supervisor import KILL
+
+
+def process_name(pid: int) -> str | None:
+    """`None` if there is no such process here, as with another container's pid."""
+    try:
+        return psutil.Process(pid).name()
+    except (psutil.Error, ValueError):
+        return "" if psutil.pid_exists(pid) else None
+
+
+def signal_name(returncode: int) -> str | None:
+    try:
+        return signal.Signals(-returncode).name
+    except ValueError:
+        return None
+
+
+class ProcessTable:
+    """Who descends from whom. A refresh reads only the processes that are new or newly orphaned."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        self._children: dict[int, list[int]] = {}
+
+    def refresh(self) -> None:
+        pids = set(psutil.pids())
+        if pids == self._parents.keys():
+            return
+        gone = self._parents.keys() - pids
+        self._parents = {pid: parent for pid, parent in self._parents.items() if pid in pids and parent not in gone}
+        for pid in pids - self._parents.keys():
+            with contextlib.suppress(psutil.Error):
+                self._parents[pid] = psutil.Process(pid).ppid()
+        self._children = defaultdict(list)
+        for pid, parent in self._parents.items():
+            self._children[parent].append(pid)
+
+    def descendants(self, root: int) -> set[int]:
+        found: set[int] = set()
+        queue = [root]
+        while queue:
+            fresh = set(self._children.get(queue.pop(), ())) - found
+            found |= fresh
+            queue.extend(fresh)
+        return found
+
+
+@dataclass(frozen=True)
+class Exit:
+    """`returncode` is `None` if the process did not start (see `error`) or was never seen to end."""
+
+    returncode: int | None = None
+    interrupted: bool = False
+    error: str | None = None
+
+
+class ProcessTree:
+    """A command and all that it starts, under a supervisor. Ends when this process does."""
+
+    def __init__(
+        self, root: int, orders: IO[bytes], replies: IO[bytes], reap: Callable[[], int], on_exit: Callable[[], None]
+    ) -> None:
+        self.root = root  # the supervisor
+        self.exit: Exit | None = None
+        self._orders = orders
+        self._members: dict[int, psutil.Process] = {}
+        self._started: dict[int, float] = {}  # when, of all members that there have been
+        self._stopping = threading.Lock()
+        self._waiter = threading.Thread(target=self._wait, args=(replies, reap, on_exit), daemon=True)
+        self._waiter.start()
+
+    def order(self, **order: object) -> None:
+        self._send(json.dumps(order).encode() + b"\n")
+
+    def begin(self, env: Mapping[str, str], result: Path) -> None:
+        """Tell a process that was started early which attempt it is."""
+        self.order(env=dict(env), result=str(result))
+
+    def _send(self, message: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):  # the supervisor has ended, or was told already
+            while message:
+                message = message[self._orders.write(message) :]
+
+    def remember(self, pids: set[int]) -> None:
+        """Note the tree's present members, to be ended from here should the supervisor be killed."""
+        if pids == self._members.keys():
+            return
+        members = {pid: process for pid, process in self._members.items() if pid in pids or is_alive(process)}
+        for pid in set(pids) - members.keys():
+            with contextlib.suppress(psutil.Error):
+                members[pid] = psutil.Process(pid)
+                self._started[pid] = members[pid].create_time()
+        self._members = members
+
+    def stop(self, *, at_once: bool = False) -> None:
+        with self._stopping:
+            if at_once:
+                self._send(KILL)
+            with contextlib.suppress(OSError):
+                self._orders.close()
+
+    def wait(self) -> None:
+        self._waiter.join()
+
+    def _wait(self, replies: IO[bytes], reap: Callable[[], int], on_exit: Callable[[], None]) -> None:
+        with replies:
+            reply = replies.read()
+        returncode = reap()
+        self.stop()
+        if reply:
+            ended = Exit(**json.loads(reply))
+        else:  # the supervisor died without a word, and may have left its tree behind
+            end_processes(lambda: self._members.values())
+            ended = Exit(returncode or None, interrupted=not returncode)
+        if ended.returncode != 0 or ended.interrupted:
+            remove_shared_tensors(self._started)
+        self.exit = ended
+        on_exit()
+
+
+def open_locked_log(log: Path) -> IO[bytes]:
+    """The lock lasts while any process has this as its output, which another host can see."""
+    output = open(log, "ab")  # noqa: SIM115
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return output
+
+
+def start_tree(
+    argv: Sequence[str],
+    cwd: str,
+    env: Mapping[str, str],
+    log: Path,
+    result: Path | None,
+    locks: Sequence[int],
+    on_exit: Callable[[], None],
+) -> ProcessTree:
+    """Without a `result`, the process gets a pipe on which to wait for `begin`. `locks` last as long as the tree."""
+    with open_locked_log(log) as output:
+        supervisor = subprocess.Popen(
+            python_running("foldrunner.core.system.supervisor"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            bufsize=0,
+            pass_fds=() if sys.platform == "win32" else locks,
+            start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops trials in order
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+    assert supervisor.stdin and supervisor.stdout
+    tree = ProcessTree(supervisor.pid, supervisor.stdin, supervisor.stdout, supervisor.wait, on_exit)
+    tree.order(argv=list(argv), cwd=cwd, env=dict(env), result=str(result) if result else None, parent=os.getpid())
+    return tree
+
+
+def own_start_time() -> float:
+    started = float(psutil.Process().create_time())
+    if sys.platform == "linux":  # where that counts from a boot time which is cut to whole seconds
+        started += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return started
+
+
+def variables_at_start() -> dict[str, str] | None:
+    """Of this process, whatever it has set since. `None` where the system does not tell."""
+    try:
+        return dict(psutil.Process().environ()) or None
+    except (psutil.Error, OSError):
+        return None

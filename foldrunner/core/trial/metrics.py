@@ -1,0 +1,143 @@
+"""Turns what libraries give as metrics into named numbers: `{"dice": [0.9, 0.8]}` is `dice.0` and `dice.1`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from foldrunner.core.options.checks import is_instance
+from foldrunner.core.store.records import MAX_METRIC_BYTES
+from foldrunner.errors import FoldrunnerError
+
+_BYTES_PER_NUMBER = 24
+_MOST_ITEMS = 1000  # a larger array holds predictions or a curve, not a number per class
+_MOST_IN_ONE_VALUE = 5000  # through all its levels
+_DEEPEST = 8
+
+
+class MetricError(FoldrunnerError, TypeError):
+    """A task gave nothing that is a metric."""
+
+
+def _unmasked(value: Any) -> Any:
+    """A masked number has no value, and would read as 0."""
+    return value.astype(float).filled(math.nan) if is_instance(value, "numpy.ma", "MaskedArray") else value
+
+
+def as_number(value: Any) -> float | None:
+    """Python, NumPy and torch scalars. A tensor is copied out, so that its graph is not kept alive."""
+    try:
+        value = _unmasked(value)
+        if not isinstance(value, numbers.Real) and hasattr(value, "item"):
+            value = value.item()
+        if isinstance(value, numbers.Real) or is_instance(value, "decimal", "Decimal"):
+            return float(value)
+    except (ValueError, RuntimeError, TypeError, OverflowError):
+        pass
+    return None
+
+
+@dataclasses.dataclass
+class Metrics:
+    """`left_out` says of each value that is no metric what it is. Such a value never costs the others."""
+
+    numbers: dict[str, float] = dataclasses.field(default_factory=dict)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def warnings(self) -> dict[str, str]:
+        return {name: f"{name!r} is left out of the metrics: it is {what}." for name, what in self.left_out.items()}
+
+    def add(self, name: str, value: Any, depth: int = 0) -> None:
+        number = as_number(value)
+        if number is not None:
+            if name in self.numbers:
+                self.left_out[name] = "the name of two values, of which the first is kept"
+            self.numbers.setdefault(name, number)
+            return
+        try:
+            parts = _parts_of(value) if depth < _DEEPEST else None
+        except Exception:  # reading a lazy value can fail in any way
+            parts = None
+        if parts is None:
+            self.left_out[name] = f"{_describe(value)}, and not a number or up to {_MOST_ITEMS:,} of them"
+            return
+        for key, part in parts:
+            self.add(f"{name}.{_as_name(key)}", part, depth + 1)
+
+
+def as_metrics(values: Mapping[Any, Any]) -> Metrics:
+    metrics = Metrics()
+    for name, value in values.items():
+        known = len(metrics.numbers)
+        metrics.add(_as_name(name), value)
+        added = len(metrics.numbers) - known
+        if added > _MOST_IN_ONE_VALUE:
+            for _ in range(added):
+                metrics.numbers.popitem()
+            metrics.left_out[_as_name(name)] = f"{added:,} numbers, which belong in a file in trial.dir"
+    if sum(len(name) + _BYTES_PER_NUMBER for name in metrics.numbers) > MAX_METRIC_BYTES:
+        raise MetricError(f"{len(metrics.numbers):,} metrics take over 1 MiB. Save bulk results as files in trial.dir.")
+    return metrics
+
+
+def returned_metrics(value: Any) -> Metrics:
+    if value is None:
+        return Metrics()
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping):
+        value = value[0]  # as Lightning's validate() and test() give it
+    if isinstance(value, Mapping):
+        return as_metrics(value)
+    fields = _fields_of(value) if as_number(value) is None else None
+    return as_metrics({"score": value} if fields is None else fields)
+
+
+def _fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """Of a value whose parts have names."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    is_labelled = is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame")
+    if is_labelled and value.size <= _MOST_ITEMS and all(axis.is_unique for axis in value.axes):
+        return dict(value.to_dict())
+    return None
+
+
+def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    fields = _fields_of(value)
+    if fields is not None:
+        return list(fields.items()) if len(fields) <= _MOST_ITEMS else None
+    if hasattr(value, "shape") and hasattr(value, "tolist"):
+        if math.prod(value.shape) > _MOST_ITEMS:
+            return None
+        value = _unmasked(value).tolist()
+    if isinstance(value, (list, tuple)) and _count(value) <= _MOST_ITEMS:
+        return enumerate(value)
+    return None
+
+
+def _count(value: Any) -> int:
+    """The numbers in nested lists and arrays, as far as that matters for the limit."""
+    if not isinstance(value, (list, tuple)):
+        return math.prod(getattr(value, "shape", ()))
+    if len(value) > _MOST_ITEMS:
+        return len(value)
+    return sum(map(_count, value))
+
+
+def _as_name(key: Any) -> str:
+    key = getattr(key, "value", key)  # of an enum, such as MONAI's keys
+    return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def _describe(value: Any) -> str:
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple):
+        return f"the {type(value).__name__} of shape {tuple(shape)}"
+    return f"the {type(value).__name__} {reprlib.repr(value)}"

@@ -1,0 +1,142 @@
+"""Runs a garbage collection, and measures what it frees.
+
+Python collects by the number of objects and not their size, so a few dead cycles can hold gigabytes of tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from foldrunner.core.options.units import format_size
+from foldrunner.core.store.records import split_figure_name
+from foldrunner.core.system.host_memory import own_bytes
+from foldrunner.core.trial.allocator import allocator
+from foldrunner.memory.inspection.buffers import buffer_of, is_array, is_tensor
+from foldrunner.memory.timeline import MemoryKind
+
+_MOST_OBJECTS = 100_000
+_Buffers = dict[int, tuple["weakref.ref[Any]", int, MemoryKind]]
+
+
+@dataclass
+class Garbage:
+    freed: Counter[str] = field(default_factory=Counter)  # by kind of memory
+    hub: str | None = None  # the class at the heart of the cycles
+    figures: dict[str, int] = field(default_factory=dict)  # read afterwards
+
+    def describe(self, kind: MemoryKind) -> str:
+        what = f"old {self.hub} objects" if self.hub else "old objects"
+        return f"A garbage collection frees it ({format_size(self.freed[kind])}): reference cycles keep {what} alive."
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[Callable[[], Garbage]]:
+    """Else looking around would itself set off a collection, and the evidence would be gone.
+
+    Gives a way to collect. It does only what Python was free to do at this moment anyway, so nothing if the task has
+    turned the collector off.
+    """
+    if not gc.isenabled():
+        yield Garbage
+        return
+    gc.disable()
+    try:
+        yield _collect
+    finally:
+        gc.enable()
+
+
+def _collect() -> Garbage:
+    before = _figures()
+    buffers, hub = _survey(_unreachable())
+    gc.collect()
+    garbage = Garbage(hub=hub, figures=_figures())
+    # The process often keeps the pages of what it frees, so its size alone would understate this.
+    for owner, size, memory in buffers.values():
+        if owner() is None:
+            garbage.freed[memory] += size
+    for kind, name in (("GPU", "allocated"), ("host", "ram")):
+        if name in before and name in garbage.figures:
+            garbage.freed[kind] = max(garbage.freed[kind], before[name] - garbage.figures[name])
+    return garbage
+
+
+def totals(figures: Mapping[str, int]) -> dict[str, int]:
+    """Adds up each figure over the cards, since a variable's size is that of its tensors on all of them."""
+    sums: Counter[str] = Counter()
+    for name, size in figures.items():
+        sums[split_figure_name(name)[0]] += size
+    return dict(sums)
+
+
+def _figures() -> dict[str, int]:
+    ram = own_bytes()
+    return totals(allocator.figures() | ({} if ram is None else {"ram": ram}))
+
+
+def _unreachable() -> list[Any]:
+    flags, known = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        gc.collect()
+        return gc.garbage[known:]
+    finally:
+        gc.set_debug(flags)
+        del gc.garbage[known:]
+
+
+def _survey(unreachable: list[Any]) -> tuple[_Buffers, str | None]:
+    objects = unreachable[:_MOST_OBJECTS]
+    return _buffers_in(objects), _hub_of(objects)
+
+
+def _buffers_in(garbage: list[Any]) -> _Buffers:
+    objects = list(garbage)
+    seen: set[int] = set()
+    buffers: _Buffers = {}
+    for item in objects:  # grows as it goes: the collector does not list arrays, or containers of nothing else
+        with contextlib.suppress(Exception):
+            if (is_tensor(item) or is_array(item)) and (buffer := buffer_of(item)):
+                buffers[buffer.address] = weakref.ref(buffer.owner), buffer.size, buffer.memory
+        for part in gc.get_referents(item):
+            if not gc.is_tracked(part) and id(part) not in seen and len(seen) < _MOST_OBJECTS:
+                seen.add(id(part))
+                objects.append(part)
+    return buffers
+
+
+def _hub_of(garbage: list[Any]) -> str | None:
+    """The class that is most referred to, among objects that are on a cycle and lead to a tensor or an array."""
+    classes = {id(item): type(item) for item in garbage}
+    holders = defaultdict(list)
+    heavy = []
+    for item in garbage:
+        for part in gc.get_referents(item):
+            if id(part) in classes:
+                holders[id(part)].append(id(item))
+            if is_tensor(part) or is_array(part):
+                heavy.append(id(item))
+    # Both lists grow as they are walked. First go up from the buffers, to all that leads to one.
+    parts: dict[int, set[int]] = {key: set() for key in heavy}
+    leading = list(parts)
+    for key in leading:
+        for holder in holders[key]:
+            if holder not in parts:
+                leading.append(holder)
+            parts.setdefault(holder, set()).add(key)
+    # Then peel off what only hangs from a cycle.
+    loose = [key for key, held in parts.items() if not held]
+    for key in loose:
+        for holder in set(holders[key]):
+            parts[holder].remove(key)
+            if not parts[holder]:
+                loose.append(holder)
+    references = Counter(classes[part] for held in parts.values() for part in held)
+    named = (cls for cls, _ in references.most_common() if cls.__module__ not in ("builtins", "collections"))
+    return next((cls.__name__ for cls in named), None)

@@ -1,0 +1,133 @@
+"""Starts from what has grown and walks back to a name, for what no walk down from the variables has reached.
+
+It asks the collector who refers to an object, which reads the whole heap each time. So it is the last thing tried.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from foldrunner.core.trial import variables as names
+from foldrunner.core.trial.variables import Place
+from foldrunner.memory.inspection import origins
+from foldrunner.memory.inspection.buffers import buffer_of
+from foldrunner.memory.timeline import MemoryKind
+
+_MOST_TENSORS = 200_000
+_MOST_LEVELS = 10
+_MOST_PER_LEVEL = 16
+
+Stock = dict[int, int]  # the size of each storage that a Python tensor uses, by its address
+
+
+def instances_of(base: type) -> list[Any]:
+    """All that the collector knows."""
+    return _objects_where(lambda kinds: map(functools.partial(type.__subclasscheck__, base), kinds))
+
+
+def _objects_where(test: Callable[[Iterator[type]], Iterator[bool]]) -> list[Any]:
+    """`test` turns their types into answers, lazily and by native code alone."""
+    # This is one call that runs no bytecode, so that no other thread runs while every object is held: a tuple that is
+    # being filled cannot grow while anything else refers to it.
+    everything: list[Any] = []
+    fill: Iterator[Any] = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
+    matches = test(map(type, everything))
+    empty: Iterator[Any] = filter(None, itertools.starmap(everything.clear, [()]))
+    found = list(itertools.chain(fill, itertools.compress(everything, matches), empty))
+    found[:] = [one for one in found if one is not found]  # as a cycle it would keep them all alive
+    return found
+
+
+def users_objects() -> dict[str, list[Any]]:
+    """The living instances of the classes that the user's modules define, by class name."""
+    classes = {id(value) for _, value in names.users_variables([]) if issubclass(type(value), type)}
+    found: dict[str, list[Any]] = {}
+    for value in _objects_where(lambda kinds: map(classes.__contains__, map(id, kinds))):
+        found.setdefault(type(value).__name__, []).append(value)
+    return found
+
+
+class LivingTensors:
+    """Whoever holds them. Drop it before the training goes on."""
+
+    def __init__(self, kind: MemoryKind) -> None:
+        self.stock: Stock = {}
+        self._tensors: dict[int, Any] = {}
+        tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+        for tensor in instances_of(tensor_type)[:_MOST_TENSORS] if tensor_type else ():
+            with contextlib.suppress(Exception):  # such as a sparse one
+                buffer = buffer_of(tensor)
+                if buffer and buffer.memory == kind:
+                    self.stock[buffer.address], self._tensors[buffer.address] = buffer.size, tensor
+
+    def typical_new_one(self, earlier: Stock) -> Any:
+        """That of the middle byte: the last few belong to the step that is under way."""
+        new = [address for address in self.stock if address not in earlier]
+        left = sum(self.stock[address] for address in new) / 2
+        for address in new:
+            left -= self.stock[address]
+            if left <= 0:
+                return self._tensors[address]
+        return None
+
+    def line_of_most(self) -> str | None:
+        """Where most of the bytes were made, of those that were traced."""
+        sizes: dict[str, int] = {}
+        for address, tensor in self._tensors.items():
+            if line := origins.line_that_made(tensor):
+                sizes[line] = sizes.get(line, 0) + self.stock[address]
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def place_of(value: Any, known: Mapping[int, Place]) -> Place | None:
+    """The nearest global that leads to it, or object whose place is `known` by its id."""
+    modules = {id(names.attributes_of(module)): name for name, module in list(sys.modules.items())}
+    found, below = [value], {id(value): -1}  # each object's position in `found` of the one that it leads to
+    start = 0
+    for _ in range(_MOST_LEVELS):
+        level = tuple(found[start : start + _MOST_PER_LEVEL])
+        positions = {id(one): start + offset for offset, one in enumerate(level)}
+        start = len(found)
+        for referrer in gc.get_referrers(*level) if level else ():
+            if referrer is found or referrer is level or id(referrer) in below or _is_ours(referrer, modules):
+                continue
+            parts = [positions[id(part)] for part in gc.get_referents(referrer) if id(part) in positions]
+            if not parts:
+                continue
+            found.append(referrer)
+            below[id(referrer)] = parts[0]
+            if id(referrer) in known or id(referrer) in modules:
+                chain = [referrer]
+                while below[id(chain[-1])] >= 0:
+                    chain.append(found[below[id(chain[-1])]])
+                return _as_typed(chain, known, modules)
+    return None
+
+
+def _is_ours(value: Any, modules: Mapping[int, str]) -> bool:
+    return str(modules.get(id(value)) or type(value).__module__).startswith("foldrunner.")
+
+
+def _as_typed(chain: Sequence[Any], known: Mapping[int, Place], modules: Mapping[int, str]) -> Place:
+    """As far down the chain as each step has a name, and no further than the first container."""
+    if id(chain[0]) in known:
+        place, rest = known[id(chain[0])], chain
+    else:
+        name, file = next(name for name, part in chain[0].items() if part is chain[1]), chain[0].get("__file__")
+        place, rest = Place(None, "", (f"{modules[id(chain[0])]}.{name}",)), chain[1:]
+        if names.is_users(file):
+            place = Place(None, file, (name,))
+    whole, ids = rest[0], set(map(id, rest[1:]))
+    while not names.container_type(whole):
+        step = next((step for step in names.named_parts(whole) if id(step[1]) in ids), None)
+        if step is None:
+            break
+        place, whole = place.then(step[0]), step[1]
+        ids.remove(id(whole))
+    return place

@@ -1,0 +1,315 @@
+"""Reads a process's memory from inside, at its steps and between them, and has it looked into when it grows.
+
+Steps are those of an optimizer; failing that, backward passes; failing those, a loader's batches and calls of
+`report()`. Whenever none comes, as in a validation or a loop of plain calls, a thread reads by the clock instead. It
+leaves out imports and compiling.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from foldrunner.core.options.units import MIB
+from foldrunner.core.store.records import Status
+from foldrunner.core.system.host_memory import OwnMemory
+from foldrunner.core.trial import set_up
+from foldrunner.core.trial.allocator import allocator, watched_folder
+from foldrunner.core.trial.imports import when_imported
+from foldrunner.core.trial.ranks import own_rank
+from foldrunner.core.trial.variables import is_users, outermost_first
+from foldrunner.memory.inspection.garbage import totals
+from foldrunner.memory.inspection.holders import Inspector
+from foldrunner.memory.pace import Pace, StepPace
+from foldrunner.memory.pause import main_thread_paused
+from foldrunner.memory.readings import Clock, ProcessFiles, Reading
+from foldrunner.memory.steps import on_each_backward_pass, on_each_batch, on_each_optimizer_step
+from foldrunner.memory.timeline import Finding, MemoryKind
+
+if TYPE_CHECKING:
+    from foldrunner.core.store.attempts import AttemptFolder
+
+_RANKS: dict[Clock, int] = {"optimizer step": 2, "backward pass": 1, "batch": 0, "report": 0}
+_TICK_SECONDS = 0.05
+_TICK_SECONDS_AMID_STEPS = 0.25  # each takes the interpreter's lock from the training
+_TICK_SECONDS_IN_A_RUSH = 0.015  # or memory is full before there have been two looks
+_RUSH = 12 * MIB  # above the peak so far, within one tick
+_SECONDS_HEARD = 5.0
+_COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
+
+
+class Watcher(set_up.Watcher):
+    def __init__(self, folder: AttemptFolder) -> None:
+        super().__init__()
+        self._files = ProcessFiles(folder.path, os.getpid())
+        self._memory = OwnMemory()
+        self._at_steps, self._between_steps = Inspector(), Inspector(is_between_steps=True)
+        self._past: list[Finding] = []  # of the largest pile between two steps that is over
+        self._written: list[Finding] = []
+        self._at_last_step: dict[str, int] = {}
+        self._counts = dict.fromkeys(_RANKS, 0)
+        self._next_reading = dict.fromkeys(_RANKS, 0.0)
+        self._next_count = dict.fromkeys(_RANKS, 0)  # at which a reading is due, however little time has passed
+        self._step_paces = {clock: StepPace() for clock in _RANKS}
+        self._best_rank = 0
+        self._heard_until = 0.0
+        self._pace = Pace()
+        self._tick_seconds = _TICK_SECONDS  # until the next
+        self._has_stepped = False  # since the last tick
+        self._has_ticked = False  # since the last step
+        self._turn = threading.Lock()
+        self._is_ticking = self._has_stopped = False
+
+    def start_ticking(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
+            atexit.register(self._at_exit)
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(self._keep_ticking, ())  # `threading.enumerate()` does not list it
+
+    def note_report(self) -> dict[str, int]:
+        return self.note_step("report")
+
+    def note_step(self, clock: Clock) -> dict[str, int]:
+        """Gives the figures, if they were read for this step. It is on the path of every step, so it is brief."""
+        counts = self._counts
+        counts[clock] += 1
+        is_leading = _RANKS[clock] >= self._best_rank
+        if is_leading:
+            self._has_stepped = True
+        elif clock != "report":
+            return {}
+        now = time.monotonic()
+        if now < self._next_reading[clock] and counts[clock] < self._next_count[clock] and not self._has_ticked:
+            return {}
+        if self._has_stopped or not self._turn.acquire(blocking=False):
+            return {}
+        try:
+            return self._read_at_step(clock, is_leading, now)
+        except Exception:  # such as a full disk; a hook that fails switches itself off
+            self._stop()
+            return {}
+        finally:
+            self._turn.release()
+
+    def count_steps(self) -> int:
+        """Counts the steps of every clock together."""
+        return sum(self._counts.values())
+
+    def read(self) -> dict[str, int]:
+        figures = allocator.figures()
+        if (ram := self._memory.read()) is not None:
+            figures["ram"] = ram
+        for name, value in figures.items():
+            if value > self.peaks.get(name, 0):
+                self.peaks[name] = value
+        return figures
+
+    def _read_at_step(self, clock: Clock, is_leading: bool, now: float) -> dict[str, int]:
+        figures, count = self.read(), self._counts[clock]
+        self._pace.follow(figures, now)
+        self._next_reading[clock] = now + self._pace.pause
+        sums = totals(figures)
+        self._next_count[clock] = self._step_paces[clock].next_count(count, sums.get("allocated", 0))
+        if not is_leading or not self._is_still_heard():
+            return figures
+        self.start_ticking()
+        self._files.append(Reading(clock, count, time.time(), figures))
+        self._at_last_step = sums
+        if _RANKS[clock] > self._best_rank:
+            self._best_rank = _RANKS[clock]
+            self._at_steps.stop_tracing()
+            self._at_steps = Inspector()
+            self._write_findings()
+        if self._has_ticked:
+            self._end_stretch()
+        if self._at_steps.wants_a_look(count, sums):
+            self._at_steps.look(outermost_first(sys._getframe()))
+            self._pace.stay_quick(time.monotonic())
+            self._write_findings()
+        return figures
+
+    def _is_still_heard(self) -> bool:
+        """Finding the rank takes longer than all the rest of a reading, and it hardly ever changes."""
+        now = time.monotonic()
+        if now > self._heard_until:
+            if not _is_heard():
+                return False
+            self._heard_until = now + _SECONDS_HEARD
+        return True
+
+    def _end_stretch(self) -> None:
+        self._has_ticked = False
+        piles = [finding for finding in self._between_steps.findings if finding.kind == "graph"]
+        if piles and self.count_steps() > 2:
+            self._past = [replace(piles[0], when="past")]
+        self._between_steps.start_over()
+        self._write_findings()
+
+    def _keep_ticking(self) -> None:
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the task's threads
+        while True:
+            time.sleep(self._tick_seconds)
+            with contextlib.suppress(OSError):
+                self.on_each_tick()
+            is_amid_steps = self._has_stepped and self._pace.is_slowest
+            self._tick_seconds = _TICK_SECONDS_AMID_STEPS if is_amid_steps or self._has_stopped else _TICK_SECONDS
+            with self._turn:
+                try:
+                    self._tick()
+                except Exception:
+                    self._stop()
+
+    def _tick(self) -> None:
+        self._at_steps.stop_tracing(only_if_overdue=True)
+        self._between_steps.stop_tracing(only_if_overdue=True)
+        if self._has_stepped or self._has_stopped:
+            self._has_stepped = False
+            return
+        if _is_starting_up(_main_frame()) or _has_failed(_main_frame()) or not _is_heard():
+            return
+        peaks, figures = dict(self.peaks), self.read()
+        if any(value - peaks.get(name, value) > _RUSH for name, value in figures.items()):
+            self._tick_seconds = _TICK_SECONDS_IN_A_RUSH
+        self._has_ticked = True
+        self._files.append(Reading("tick", 0, time.time(), figures))
+        if self._between_steps.wants_a_look(0, totals(figures)):
+            with main_thread_paused():
+                self._between_steps.look(outermost_first(_main_frame()))
+                self._write_findings()
+
+    def after_failure(self, error: BaseException, status: Status) -> None:
+        """Called when the task has raised an out-of-memory error, while its frames are still alive."""
+        with self._turn, contextlib.suppress(Exception):
+            if _is_heard():
+                figures = self.read()
+                self._files.append(Reading("tick", 0, time.time(), figures))
+                has_piled_up = any(finding.kind != "largest" for finding in self._between_steps.findings)
+                inspector = self._between_steps if has_piled_up else self._at_steps
+                frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+                inspector.after_failure(frames, totals(figures))
+                kind: MemoryKind = "GPU" if status == "gpu_oom" else "host"
+                self._between_steps.find_quick_pile(frames, kind, self._at_last_step, totals(figures))
+                self._files.write_looks(self._findings(), status)
+            self._stop()
+
+    def _at_exit(self) -> None:
+        if self is not _watcher:  # it is the parent's, in a fork
+            return
+        error = getattr(sys, "last_value", None)  # what has ended a script
+        if isinstance(error, Exception):  # after a KeyboardInterrupt, an import would change the exit status
+            from foldrunner.core.trial.failures import memory_failure_of
+
+            if status := memory_failure_of(error):
+                self.after_failure(error, status)
+            else:
+                self._note_other_error(error)
+        with self._turn:  # so that no look is under way as the interpreter is taken apart
+            self._stop()
+
+    def _note_other_error(self, error: Exception) -> None:
+        """Tells the parent that memory did not end the training, whatever the log says of errors that were caught."""
+        has_trained = self.count_steps() or allocator.has_met_an_error
+        # A rank's error may follow from another rank's lack of memory, and a handler's from what it handles.
+        if has_trained and own_rank().is_alone and error.__context__ is None:
+            with self._turn, contextlib.suppress(OSError):
+                self._files.append(Reading("tick", 0, time.time(), self.read()))
+                self._files.write_looks(self._findings(), "error")
+
+    def _stop(self) -> None:
+        self._has_stopped = True
+        self._at_steps.stop_tracing()
+        self._between_steps.stop_tracing()
+
+    def _findings(self) -> list[Finding]:
+        between = [replace(finding, when="stretch") for finding in self._between_steps.findings]
+        return [*self._at_steps.findings, *between, *self._past]
+
+    def _write_findings(self) -> None:
+        findings = self._findings()
+        if findings != self._written:
+            self._files.write_looks(findings)
+            self._written = findings
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _is_starting_up(frame: FrameType | None) -> bool:
+    """Importing a library, or compiling. A module of the user's may well train as it is imported."""
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        if frame.f_code.co_filename.startswith("<frozen importlib") or frame.f_code.co_filename.endswith(_COMPILERS):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _has_failed(frame: FrameType | None) -> bool:
+    """The script's variables have then lost their names: only the traceback leads to them."""
+    return hasattr(sys, "last_value") and not any(is_users(one.f_code.co_filename) for one in outermost_first(frame))
+
+
+def _is_heard() -> bool:
+    """Whether the parent wants this process's readings. It wants a later rank's only for the card that it is on.
+
+    It wants none of a loader's worker whose dataset has a loader of its own, or of the caller of `debug=True`.
+    """
+    worker = sys.modules.get("torch.utils.data._utils.worker")
+    is_loader_worker = getattr(worker, "_worker_info", None) is not None
+    return _is_watched and not is_loader_worker and (allocator.is_active or own_rank().is_first)
+
+
+_watcher: Watcher | None = None
+_is_watched = False
+
+
+def own_watcher() -> Watcher:
+    global _watcher
+    if _watcher is None:
+        _watcher = Watcher(watched_folder())
+    return _watcher
+
+
+def _forget_in_fork() -> None:
+    """A fork gets a watcher of its own if it comes to take steps."""
+    global _watcher
+    if _watcher is not None:
+        _watcher._stop()
+    _watcher = None
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_in_fork)
+
+
+def _hook_into(torch: Any) -> None:
+    end_batches = on_each_batch(torch, lambda: own_watcher().note_step("batch"))
+    on_each_backward_pass(torch, lambda: own_watcher().note_step("backward pass"))
+    on_each_optimizer_step(torch, lambda: own_watcher().note_step("optimizer step"), at_first=end_batches)
+
+
+def watch_memory() -> Callable[[], Watcher]:
+    global _is_watched
+    if _is_watched:
+        return own_watcher
+    _is_watched = True
+    watcher = own_watcher()
+    when_imported("torch", _hook_into)
+    allocator.count_steps = lambda: own_watcher().count_steps()
+    # The helpers that multiprocessing starts are many, and are watched only once they take steps.
+    if not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
+        watcher.start_ticking()
+    return own_watcher

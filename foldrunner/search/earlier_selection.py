@@ -1,0 +1,63 @@
+"""What a call takes over from the choosing that earlier calls have done, and which objective it may have."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+from foldrunner.core.options.selecting import lacks_objective
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import Manifest, Selection
+from foldrunner.core.store.states import TrialState
+from foldrunner.errors import FolderError
+from foldrunner.search.prunings import read_prunings
+
+
+def with_earlier_selection(folder: RunFolder, old: Manifest, new: Manifest) -> Manifest:
+    before, selection, configs = old.selection, new.selection, new.configs
+    if selection.objective and (selection.objective, selection.mode) != (before.objective, before.mode):
+        _refuse_if_steered(folder, before)
+    if before.has_steered:
+        selection = replace(selection, objective=before.objective, mode=before.mode, has_steered=True)
+    if selection.search and _is_same_tpe_search(before, selection):
+        proposals = {}
+        for race, first in selection.proposals.items():
+            proposals[race] = before.proposals.get(race, first)[: selection.search.n]
+        proposed = {config for of_race in proposals.values() for config in of_race}
+        known = {config.id: config for config in (*old.configs, *new.configs)}
+        configs = [replace(config, requested=True) for config in known.values() if config.id in proposed]
+        selection = replace(selection, proposals=proposals)
+    asked = {None, *(config.id for config in configs)}
+    races = {selection.race_for(split) for split in new.splits_of_winners()}
+    chosen = {race: config for race, config in before.chosen.items() if race in races and config in asked}
+    return replace(new, configs=configs, selection=replace(selection, chosen=chosen))
+
+
+def _is_same_tpe_search(before: Selection, now: Selection) -> bool:
+    if not (before.search and now.search and before.is_tpe and now.is_tpe):
+        return False
+    # As text, where 1 is neither 1.0 nor True.
+    return json.dumps(before.search.space, sort_keys=True) == json.dumps(now.search.space, sort_keys=True)
+
+
+def _refuse_if_steered(folder: RunFolder, before: Selection) -> None:
+    has_pruned = any(record.pruned for record in read_prunings(folder).values())
+    if before.objective and (before.has_steered or has_pruned):
+        objective = spell("maximize" if before.mode == "max" else "minimize", before.objective)
+        raise FolderError(
+            f"In {folder.path}, {objective} has decided which configs were {'pruned' if has_pruned else 'proposed'}, "
+            f"so another objective cannot choose fairly among them. Keep it, or pass another folder as {spell('out')}."
+        )
+
+
+def absent_objective(selection: Selection, states: Sequence[TrialState]) -> str | None:
+    """The message for a run in which trials are done, and none has given the objective."""
+    objective = selection.objective
+    done = [state for state in states if state.status == "done" and state.trial.split.needs_metrics]
+    metrics = dict.fromkeys(name for state in done for name in state.result.metrics)
+    if not objective or not done or objective in metrics:
+        return None
+    option = spell("maximize" if selection.mode == "max" else "minimize")
+    return f"In this run {lacks_objective(objective, metrics)}. Correct {option}, or have the task give that metric."

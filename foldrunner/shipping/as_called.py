@@ -1,0 +1,146 @@
+"""Ties a process to its call: it runs the call's code, and what it uses is recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import DEBUGGER_VARIABLE, AttemptSpec
+from foldrunner.core.trial.imports import find_by_name
+from foldrunner.shipping import load, observing
+from foldrunner.shipping.serving import CodeOfTheCall, Opener, opening_through, start_script_anew_if_edited
+from foldrunner.shipping.snapshot_file import Snapshot
+
+_LARGEST_RESCUE = 16 * 2**20
+_for_life = contextlib.ExitStack()
+
+
+def _snapshot_of(folder: AttemptFolder) -> Snapshot | None:
+    """There is none for joblib's calls, nor for jobs that release 0.1.0 has queued."""
+    spec = folder.spec_if_sound()
+    if spec is None or spec.snapshot is None:
+        return None
+    try:
+        return Snapshot(RunFolder(folder.run_path).payload_file(spec.snapshot))
+    except OSError:
+        if spec.task.kind == "command":  # its process may be another user's, as in a container
+            return None
+        raise
+
+
+@functools.cache
+def join_call(attempt: Path) -> CodeOfTheCall | None:
+    """`None` without a snapshot, and in a debugger, whose user wants the code as it is now."""
+    folder = AttemptFolder(attempt)
+    snapshot = _snapshot_of(folder)
+    if snapshot is None or DEBUGGER_VARIABLE in os.environ:
+        return None
+    code = CodeOfTheCall(snapshot, observing.start_recording(folder))
+    code.serve_modules()
+    return code
+
+
+def join_call_as_a_script(folder: AttemptFolder) -> None:
+    """For a process that foldrunner did not start itself."""
+    code = join_call(folder.path)
+    if code is None:
+        return
+    start_script_anew_if_edited(code)
+    configs = [name for name in code.snapshot.names() if not name.endswith(".py")]
+    if folder.spec().task.kind == "command" and any(map(code.is_edited, configs)):
+        _for_life.enter_context(opening_through(code.opener))  # all of a command is its top level
+
+
+def load_task(folder: AttemptFolder, spec: AttemptSpec, around: contextlib.AbstractContextManager[None]) -> Any:
+    task = spec.task
+    with loading_as_called(folder) as snapshot, around:
+        loaded = load.load_task(
+            RunFolder(folder.run_path).payload_file(task.payload) if task.payload else folder.trial.input_file,
+            snapshot.content("prepare" if spec.trial.is_prepare else "task") if snapshot else None,
+            snapshot.variables if snapshot else None,
+        )
+        return find_by_name(task.name) if task.kind == "name" else loaded
+
+
+def run_prepare(prepare: Callable[[Any], Any], data: Any, path: Path) -> None:
+    from foldrunner.shipping import preparing  # late, as it loads cloudpickle
+
+    preparing.run_prepare(prepare, data, path)
+
+
+@contextlib.contextmanager
+def loading_as_called(folder: AttemptFolder) -> Iterator[Snapshot | None]:
+    """For the time in which the top level of the script and of the task's modules runs again."""
+    code, recorder = join_call(folder.path), observing.current_recorder()
+    if code is None or recorder is None:
+        yield _snapshot_of(folder)
+        return
+    rescue = _Rescue(folder)
+    recorder.is_loading, recorder.on_destroying = True, rescue.before_destroying
+    try:
+        with opening_through(lambda file, mode: code.opener(file, mode) or rescue.log_opener(file, mode)):
+            yield code.snapshot
+    finally:
+        recorder.safely(recorder.note_functions)
+        recorder.is_loading = False
+    with contextlib.suppress(OSError):
+        rescue.announce_losses()
+    observing.watch_arguments(recorder)
+
+
+class _Rescue:
+    """A top level that starts a file afresh did so for the caller. Run again, it would wipe what was written since."""
+
+    def __init__(self, folder: AttemptFolder) -> None:
+        self._folder = folder
+        self._before: dict[str, bytes | None] = {}  # `None` for what is too large to keep, and for folders
+        self._logs: set[str] = set()
+
+    def log_opener(self, file: Any, mode: str) -> Opener | None:
+        frame, is_log = sys._getframe(), False
+        while frame.f_back and not is_log and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+            is_log = frame.f_globals.get("__name__") == "logging"
+        if not (is_log and "w" in mode and os.path.isfile(file)):
+            return None
+        if Path(file).is_relative_to(self._folder.run_path):
+            return None
+        self._logs.add(os.path.abspath(file))
+        print(f"foldrunner: {file} is the caller's log, so this trial's lines for it follow here.", file=sys.stderr)
+        return lambda path, flags: os.open(self._folder.log, os.O_WRONLY | os.O_APPEND)
+
+    def before_destroying(self, path: str) -> None:
+        if path in self._before or path in self._logs:
+            return
+        with contextlib.suppress(OSError, ValueError):
+            if os.path.isdir(path):
+                if any(names for _, _, names in os.walk(path)):
+                    self._before[path] = None
+            elif size := os.path.getsize(path):
+                self._before[path] = _content(path) if size <= _LARGEST_RESCUE else None
+
+    def announce_losses(self) -> None:
+        lost = []
+        for path, before in self._before.items():
+            if before is None:
+                lost.append(path)
+            elif not os.path.isfile(path) or _content(path) != before:
+                self._folder.keep_overwritten(os.path.basename(path), before)
+                lost.append(f"{path} (copied to overwritten/ in the attempt's folder)")
+        if lost:
+            self._folder.leave_notice(
+                f"Warning: each trial runs the top level of your code again, and that wipes {', '.join(lost)}. "
+                'Move those lines under: if __name__ == "__main__":'
+            )
+
+
+def _content(path: str) -> bytes:
+    with observing.unobserved(), open(os.open(path, os.O_RDONLY), "rb") as file:
+        return file.read()

@@ -1,0 +1,243 @@
+"""Digests of Python values that are equal for equal values, in any process.
+
+Pickles will not do for that: they differ with set order, object identity, line numbers and memory layout.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dis
+import functools
+import hashlib
+import inspect
+import logging
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable
+from pathlib import PurePath
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from foldrunner.core.options.checks import is_instance
+from foldrunner.shipping import syntax
+from foldrunner.shipping.observing import words_in
+
+SHORTEST_SECRET = 8  # a shorter text turns up by chance
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
+_SECRET_NAME = re.compile(r"(?:(?<!LABEL_)(?<!IMAGE_)KEY|TOKEN|AUTH)(?![A-Z])|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+# What Python itself adds to a class, and what does not bear on its behaviour.
+_IGNORED_CLASS_MEMBERS = {
+    *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "__static_attributes__"),
+    *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"),
+}
+
+
+def secrets_in_environment() -> dict[str, str]:
+    """Variable names by value. Such values are neither stored nor part of any digest."""
+    return {value: name for name, value in os.environ.items() if len(value) >= SHORTEST_SECRET and is_secret_name(name)}
+
+
+def is_secret_name(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable))
+
+
+def is_in_main(function: types.FunctionType) -> bool:
+    return function.__globals__ is vars(sys.modules["__main__"])
+
+
+def closure_of(function: types.FunctionType) -> dict[int, Any]:
+    values = {}
+    for index, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            values[index] = cell.cell_contents
+    return values
+
+
+def captured_by(value: Any) -> dict[str, Any]:
+    """The named values that a callable carries with it."""
+    if isinstance(value, functools.partial):
+        return {**captured_by(value.func), **{f"argument {n}": v for n, v in enumerate(value.args)}, **value.keywords}
+    if isinstance(value, types.FunctionType):
+        return {value.__code__.co_freevars[index]: inner for index, inner in closure_of(value).items()}
+    return {}
+
+
+def is_found_by_name(value: Any) -> bool:
+    """Whether its module and qualified name lead back to it, so that a pickle can refer to it by those."""
+    found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
+    for name in getattr(value, "__qualname__", "<unnamed>").split("."):
+        found = None if found is None else getattr(found, name, None)  # None has attributes too, such as __new__
+    return found is value
+
+
+class Digester:
+    """Digests values, and notes the modules and the script's names that they use, which a trial will need too."""
+
+    def __init__(
+        self,
+        is_replayed: Callable[[Any], bool] = lambda value: False,
+        root: str | None = None,
+        unread: Collection[str] = (),
+    ) -> None:
+        """With `root`, the project's folder, digests are portable: they survive a move and another Python.
+
+        They then also leave out the `unread` attributes of parsed arguments.
+        """
+        self.words: set[str] = set()  # of the code that was digested
+        self.is_portable = True  # a portable digest would see no less
+        self._root, self._unread = root, unread
+        self.modules: set[str] = set()
+        self.main_names: set[str] = set()
+        self.main_code: list[types.CodeType] = []
+        self.named_values: list[tuple[str, Any]] = []
+        self.skip_weights = False
+        self._is_replayed = is_replayed
+        self._secrets = secrets_in_environment()
+        self._seen: dict[int, tuple[str, Any]] = {}  # holds each value, so that its id is not reused
+        self._states: dict[int, Any] = {}  # what a pickle would hold of each object, by its id
+
+    def digest(self, value: Any) -> str:
+        if type(value) in _SCALARS:
+            if type(value) is str:
+                value = self._secrets.get(value, value)
+                if self._root:
+                    value = self._moved(value)
+                elif os.sep in value:
+                    self.is_portable = False
+            # Python refuses to write a very long integer in decimal.
+            return syntax.short_hash(hex(value) if type(value) is int else ascii(value))
+        if id(value) not in self._seen:
+            self._seen[id(value)] = ("cycle", value)
+            try:
+                pieces = self._pieces(value)
+            except Exception:  # no pickle can hold it either, and pickling reports that
+                pieces = []
+            self._seen[id(value)] = (syntax.short_hash(type(value).__name__, *pieces), value)
+        return self._seen[id(value)][0]
+
+    def digest_attribute(self, name: str, value: Any) -> str:
+        """Of parsed arguments."""
+        self.is_portable = False
+        return "unread" if name in self._unread else self.digest(value)
+
+    def values_in(self, task: Any) -> dict[str, Any]:
+        """The named values that went into a callable's digest, which has been taken. Not those that a pickle omits."""
+        if isinstance(task, functools.partial):
+            return self.values_in(task.func) | captured_by(task)
+        if isinstance(task, types.FunctionType):
+            return captured_by(task)
+        state = self._states.get(id(task.__self__ if isinstance(task, types.MethodType) else task))
+        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # of a class with slots
+            state = state[1]
+        return state if isinstance(state, dict) else {}
+
+    def _moved(self, text: str) -> str:
+        return f"{text}{os.sep}".replace(f"{self._root}{os.sep}", "{project}") if str(self._root) in text else text
+
+    def _each(self, values: Iterable[Any]) -> list[str]:
+        return [self.digest(value) for value in values]
+
+    def _pieces(self, value: Any) -> list[str]:
+        if type(value) in (list, tuple):
+            return self._each(value)
+        if type(value) in (set, frozenset):
+            return sorted(self._each(value))
+        if type(value) is dict:
+            return sorted(self.digest(key) + self.digest(item) for key, item in value.items())
+        if isinstance(value, (PurePath, argparse.Namespace, types.SimpleNamespace)):
+            self.is_portable = False
+            if self._root and isinstance(value, PurePath):
+                return [self.digest(str(value))]
+            if self._root:
+                return [self.digest({key: item for key, item in vars(value).items() if key not in self._unread})]
+        if isinstance(value, types.ModuleType):
+            self.modules.add(value.__name__)
+            return [value.__name__]
+        if isinstance(value, types.CodeType):
+            return self._code(value)
+        if isinstance(value, (type, types.FunctionType)) or (callable(value) and is_found_by_name(value)):
+            return self._definition(value)
+        if value is os.environ or isinstance(value, logging.Logger):
+            return []
+        if isinstance(value, (set, frozenset)):
+            return [self.digest(type(value)), *sorted(self._each(value))]
+        return self._array(value) or self._object(value)  # `_array` gives nothing for other values
+
+    def _definition(self, value: Any) -> list[str]:
+        module, name = value.__module__, value.__qualname__
+        # Behind a decorator such as hydra.main too, the script's source speaks for it: bytecode varies with Python.
+        decorated: Any = vars(sys.modules["__main__"]).get(name)
+        if self._is_replayed(decorated) and inspect.unwrap(decorated) is value:
+            value = decorated
+        if module == "__main__" and is_found_by_name(value):
+            self.main_names.add(name.partition(".")[0])
+        if self._is_replayed(value) or (module != "__main__" and is_found_by_name(value)):
+            self.modules.add(module)
+            return [module, name]
+        if isinstance(value, type):
+            members = {key: item for key, item in vars(value).items() if key not in _IGNORED_CLASS_MEMBERS}
+            return [value.__name__, *self._each([value.__bases__, members])]
+        return self._function(value) if isinstance(value, types.FunctionType) else self._object(value)
+
+    def _function(self, function: types.FunctionType) -> list[str]:
+        code = function.__code__
+        self.modules |= syntax.modules_imported_by_code(code)
+        captured = captured_by(function)
+        if is_in_main(function):
+            self.main_names |= syntax.globals_read(code)
+            self.main_code.append(code)
+        else:
+            known = function.__globals__
+            captured |= {name: known[name] for name in sorted(syntax.globals_read(code)) if name in known}
+        self.named_values += captured.items()
+        return self._each([code, captured, function.__defaults__, function.__kwdefaults__])
+
+    def _code(self, code: types.CodeType) -> list[str]:
+        self.words.update(words_in(code))
+        pieces = [ascii((code.co_argcount, code.co_kwonlyargcount, code.co_varnames))]
+        for instruction in dis.get_instructions(code):
+            if instruction.opname not in ("NOP", "EXTENDED_ARG"):
+                is_constant = instruction.opcode in dis.hasconst
+                argument = code.co_consts[instruction.arg or 0] if is_constant else instruction.argval
+                pieces += [instruction.opname, self.digest(argument)]
+        return pieces
+
+    def _array(self, value: Any) -> list[str]:
+        if is_instance(value, "torch", "Tensor"):
+            torch = sys.modules["torch"]
+            pieces = [str(value.dtype), str(tuple(value.shape))]
+            if self.skip_weights and isinstance(value, torch.nn.Parameter):
+                return pieces
+            plain = value.detach().as_subclass(torch.Tensor).cpu().to_dense().contiguous()
+            return [*pieces, self.digest(plain.reshape(-1).view(torch.uint8).numpy())]
+        if is_instance(value, "pandas", "DataFrame"):
+            return self._each([list(value.columns), *(column.to_numpy() for _, column in value.items())])
+        if is_instance(value, "pandas", "Series"):
+            return self._each([value.to_numpy(), value.index.to_numpy()])
+        if isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                return [self.digest(value.tolist())]
+            content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return [str(value.dtype), str(value.shape), hashlib.sha256(content.data).hexdigest()]
+        return []
+
+    def _object(self, value: Any) -> list[str]:
+        if is_instance(value, "monai.data", "Dataset") and hasattr(value, "data"):
+            # Caches hold object ids and the order in which threads filled them.
+            return self._each([type(value), value.data, getattr(value, "transform", None)])
+        if is_instance(value, "monai.transforms", "Randomizable"):
+            # Compose seeds its transforms from the clock unless told otherwise.
+            return self._each([type(value), {key: item for key, item in vars(value).items() if key != "R"}])
+        reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [reduced]
+        maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if not isinstance(value, (argparse.Namespace, types.SimpleNamespace)):  # of those, some attributes may change
+            self._states[id(value)] = state
+        return self._each([maker, arguments, state, list(items or ()), dict(pairs or ())])

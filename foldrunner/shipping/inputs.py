@@ -1,0 +1,127 @@
+"""Stamps the files that trials depend on, and tells which inputs of an earlier attempt differ now."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from collections.abc import Iterable
+
+from foldrunner.core.system.project import stamp
+from foldrunner.shipping import sources
+from foldrunner.shipping.settings import SETTING, changed_settings
+from foldrunner.shipping.snapshot_file import Call
+from foldrunner.shipping.usage_files import FileSet, FileVersion, Inputs, InputStore, joined
+
+_SECONDS_TO_DIGEST = 5.0  # for each call and attempt; files that are left over are known by time and size alone
+_LARGEST_DIGESTED = 2**30
+_MOST_NAMED = 5
+
+
+class Places:
+    """Names a file from the data list's or the project's folder, so that it is found again after a move."""
+
+    def __init__(self, places: dict[str, str]) -> None:
+        self._folders = {f"{{{name}}}": os.path.join(folder, "") for name, folder in places.items()}
+
+    def name(self, path: str, is_relative: bool = False) -> str:
+        for place in ("{cwd}", "{data}", "{project}") if is_relative else ("{data}", "{project}"):
+            folder = self._folders.get(place)
+            if folder and path.startswith(folder):
+                return place + path[len(folder) :]
+        return path
+
+    def path(self, name: str) -> str:
+        place, brace, rest = name.partition("}")
+        return self._folders[place + brace] + rest if place + brace in self._folders else name
+
+
+def content_digest(path: str) -> str:
+    """Empty if it cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if path.endswith(sources.COMMENTED):
+                return sources.text_digest(path, file.read())
+            digest = hashlib.sha256()
+            if path.endswith(".gz"):  # it ends with a checksum of all its content, so the rest need not be read
+                digest.update(str(size := file.seek(0, os.SEEK_END)).encode())
+                file.seek(max(0, size - 4096))
+            while block := file.read(2**18):
+                digest.update(block)
+            return digest.hexdigest()[:16]
+    except OSError:
+        return ""
+
+
+def store_files(store: InputStore, places: Places, versions: list[FileVersion]) -> FileSet:
+    """Digests those that are new, smallest first, so that a copy of them can later be shown to be equal."""
+    deadline, added = time.monotonic() + _SECONDS_TO_DIGEST, []
+    for version in sorted(store.unknown(versions), key=lambda version: version.size):
+        is_cheap = 0 <= version.size <= _LARGEST_DIGESTED or version.name.endswith(".gz")
+        if not version.digest and is_cheap and time.monotonic() < deadline:
+            path = places.path(version.name)
+            digest = content_digest(path)
+            if stamp(path) == (version.time, version.size):  # else it is no longer what was read
+                version = version._replace(digest=digest)
+        added.append(version)
+    store.add_versions(added)
+    return store.set_of(versions)
+
+
+def store_listed(store: InputStore, places: Places, listed: Iterable[tuple[str, int, int]]) -> FileSet:
+    versions = [FileVersion(places.name(path, is_relative=False), time, size, "") for path, time, size in listed]
+    return store_files(store, places, versions)
+
+
+def changed_inputs(store: InputStore, call: Call, names: Iterable[str], between_trials: bool) -> dict[str, list[str]]:
+    """What differs now from each of these records, for those that differ at all.
+
+    Args:
+        between_trials: Look only at files of which the records hold several versions.
+    """
+    records = {name: store.read(name) for name in names}
+    read = {name: joined(record.read, record.listed) for name, record in records.items()}
+    written = {version.name for version in store.versions(joined(*(one.written for one in records.values())))}
+    versions = [version for version in store.versions(joined(*read.values())) if version.name not in written]
+    if between_trials:
+        first = {version.name: version for version in reversed(versions)}
+        several = {version.name for version in versions if version != first[version.name]}
+        versions = [version for version in versions if version.name in several]
+    places = Places(call.places)
+    outdated = store.set_of(version for version in versions if _differs(version, places.path(version.name)))
+    changes = {}
+    for name, record in records.items():
+        own = {page: f"{int(mask, 16) & int(read[name].get(page, '0'), 16):x}" for page, mask in outdated.items()}
+        labels = _changed_values(record, call) + _file_labels(list(store.versions(own)), places)
+        if labels:
+            changes[name] = labels
+    return changes
+
+
+def _differs(version: FileVersion, path: str) -> bool:
+    """A file that is gone has not changed a number: it may have been a cache, or on another machine's own disk."""
+    now = stamp(path)
+    if now is None or now == (version.time, version.size):
+        return False
+    if not version.digest or (now[1] != version.size and not path.endswith(sources.COMMENTED)):
+        return True
+    return content_digest(path) != version.digest
+
+
+def _file_labels(versions: list[FileVersion], places: Places) -> list[str]:
+    labels = {}
+    for version in versions[:_MOST_NAMED]:
+        path = places.path(version.name)
+        is_unproven = not version.digest and (stamp(path) or (0, -1))[1] == version.size
+        labels[path] = f"file {path}" + (" (by its time alone)" if is_unproven else "")
+    rest = [f"{len(versions) - _MOST_NAMED:,} more files"] if len(versions) > _MOST_NAMED else []
+    return [*labels.values(), *rest]
+
+
+def _changed_values(record: Inputs, call: Call) -> list[str]:
+    changed = [
+        label
+        for label, digests in record.values.items()
+        if not label.startswith(SETTING) and digests != [call.values.get(label, "")]
+    ]
+    return sorted(changed + changed_settings(record, call))

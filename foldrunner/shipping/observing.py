@@ -1,0 +1,350 @@
+"""Notes in the attempt's journal which code, files, variables and arguments a process really uses.
+
+The next call compares those, so nothing has to be guessed from source text. Each thing is noted once.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import inspect
+import os
+import re
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.system.project import installed_folders, is_installed, is_project_file, stamp
+from foldrunner.core.trial.imports import on_project_module
+from foldrunner.shipping import calls
+from foldrunner.shipping.usage_files import Journal
+
+# These read variables and arguments only because the project's code or config tells them to.
+_ON_BEHALF = {"omegaconf", "dotenv", "pydantic", "pydantic_settings", "decouple", "environs"}
+_ON_BEHALF |= {"argparse", "optparse", "click", "fire", "docopt", "absl", "jsonargparse", "tyro"}
+_GO_BETWEENS = {"os", "collections.abc", "_collections_abc", "posixpath", __name__}
+_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib", "/usr/share/", "/var/cache/")
+_STARTUP = os.path.join("core", "trial", "startup")  # on PYTHONPATH, it leads a Python to these hooks
+_ISOLATING = re.compile(r"python\S* -[IES]\b")
+_WRITING = os.O_WRONLY | os.O_RDWR
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class Recorder:
+    def __init__(self, attempt: AttemptFolder) -> None:
+        self.is_loading = False  # the script's top level and the task's modules are running
+        self.is_paused = False
+        self.on_destroying: Callable[[str], object] = lambda path: None
+        self._journal = Journal(attempt)
+        self._run, self._work = f"{attempt.run_path}{os.sep}", f"{attempt.trial.work}{os.sep}"
+        self._noted: set[tuple[str, str]] = set()
+        self._waiting: list[tuple[str, str, CodeType]] = []  # functions that have not run, with file and definition
+        self._done: list[CodeType] = []  # kept alive, as they are known by their ids
+        self._process: str | None = None
+        self._last_look = 0.0
+        self._is_broken = False
+        self.handlers: dict[str, Callable[..., None]] = {
+            "open": self._opened,
+            "exec": self._executed,
+            "os.rename": self._renamed,
+            "os.remove": self._removed,
+            "shutil.rmtree": self._removed,
+            "os.system": lambda line: self._started(None, [line]),
+            "os.exec": self._started,
+            "os.posix_spawn": self._started,
+            "subprocess.Popen": self._started,
+        }
+
+    def safely(self, step: Callable[..., object], *arguments: Any) -> None:
+        """A failure here must not reach the task. The parent then takes all the code for used."""
+        if self._is_broken or self.is_paused:
+            return
+        try:
+            step(*arguments)
+        except RecursionError:
+            pass  # the task's own stack is nearly full
+        except Exception as error:
+            self._is_broken = True
+            print(f"foldrunner: what this process uses is no longer recorded: {error!r}", file=sys.stderr)
+
+    def note(self, kind: str, name: str, *details: Any) -> None:
+        if (kind, name) not in self._noted:
+            self._noted.add((kind, name))
+            self._journal.add(kind, name, *details)
+
+    def has_written(self, path: str) -> bool:
+        return ("wrote", path) in self._noted
+
+    def catch_up(self) -> None:
+        """Loader workers start anew in each epoch, and would else note the same files again and again."""
+        self._noted.update((entry[0], entry[1]) for entry in self._journal.new_entries())
+
+    # Files
+
+    def _opened(self, file: Any, mode: Any, flags: int) -> None:
+        if not isinstance(file, (str, bytes, os.PathLike)):
+            return
+        given = os.fsdecode(file)
+        path = _absolute(given)
+        if flags & os.O_RDWR and not flags & (os.O_CREAT | os.O_TRUNC | os.O_APPEND):  # as np.memmap does to read
+            self._read(path, is_relative=not os.path.isabs(given))
+            if ("read", path) in self._noted:
+                self.note("may write", path)
+        elif flags & _WRITING:
+            if flags & os.O_TRUNC:
+                self._removed(path)
+            self._wrote(path)
+        elif ("read", path) not in self._noted and not (path.endswith(".py") and _is_for_a_traceback()):
+            self._read(path, is_relative=not os.path.isabs(given))
+
+    def _read(self, path: str, is_relative: bool) -> None:
+        if path.startswith(self._work):
+            if os.path.isfile(path):
+                self.note("own file", "")
+        elif self._may_be_input(path):
+            with contextlib.suppress(OSError, ValueError):
+                status = os.stat(path)
+                if stat.S_ISREG(status.st_mode):
+                    self.note("read", path, status.st_mtime_ns, status.st_size, is_relative)
+
+    def _may_be_input(self, path: str) -> bool:
+        if path.startswith((self._run, *_OF_THE_SYSTEM)) and not path.startswith(("/dev/shm/", "/run/media/")):
+            return False
+        return "__pycache__" not in path and not is_installed(path)
+
+    def _wrote(self, path: str) -> None:
+        if path.startswith(self._work):
+            # It may be a checkpoint, which outlives a kill, and depends on what has run so far.
+            if time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS:
+                self.note_functions()
+        elif self._may_be_input(path):
+            self.note("wrote", path)
+
+    def _renamed(self, source: Any, target: Any, *_: Any) -> None:
+        self._wrote(_absolute(os.fsdecode(target)))
+
+    def _removed(self, file: Any, folder_descriptor: int | None = None) -> None:
+        if self.is_loading and folder_descriptor in (None, -1):
+            path = _absolute(os.fsdecode(file))
+            if self._may_be_input(path) and not self.has_written(path):
+                self.on_destroying(path)
+
+    def _started(self, program: Any, arguments: Any, cwd: Any = None, env: Any = None) -> None:
+        """Another Python keeps the journal itself. A shell or R cannot, so the parent looks at what it was given."""
+        given = arguments if isinstance(arguments, (list, tuple)) else [arguments]
+        line = " ".join(map(str, given))
+        variables = next((one for one in (env, cwd) if isinstance(one, Mapping)), os.environ)  # exec has no cwd
+        is_cut_off = _STARTUP not in str(variables.get("PYTHONPATH")) or _ISOLATING.search(line)
+        if "python" in line and is_cut_off:
+            self.note("other python", "")
+        folder = os.fsdecode(cwd) if isinstance(cwd, (str, bytes, os.PathLike)) else ""
+        for argument in given:
+            if isinstance(argument, (str, bytes, os.PathLike)):
+                text = os.fsdecode(argument)
+                for word in {text, *text.translate(str.maketrans("=;&|\"'", "      ")).split()}:
+                    path = _absolute(os.path.join(folder, word))
+                    if self._may_be_input(path) and is_project_file(path):
+                        self.note("passed", path, *(stamp(path) or ()))
+
+    # Code
+
+    def _executed(self, code: Any) -> None:
+        if not isinstance(code, CodeType) or code.co_filename.startswith("<"):
+            return
+        path = _absolute(code.co_filename)
+        if not self._may_be_input(path):
+            return
+        self._begin()
+        self.note("code", path, *(stamp(path) or ()))
+        for definition in code.co_consts:
+            for inner in calls.nested_code(definition) if isinstance(definition, CodeType) else ():
+                if inner.co_flags & inspect.CO_NEWLOCALS:  # a class's body runs whether or not the class is used
+                    self._waiting.append((path, definition.co_name, inner))
+                    try:
+                        calls.watch(inner)
+                    except Exception:
+                        self.note("unseen", "")
+
+    def _begin(self) -> None:
+        """A process that begins and never ends may have run any function."""
+        if self._process is None:
+            self._process = os.urandom(6).hex()
+            self._journal.add("began", self._process)
+
+    def note_functions(self) -> None:
+        self._last_look = time.monotonic()
+        if ("unseen", "") in self._noted:
+            return
+        waiting, self._waiting = self._waiting, []
+        for path, definition, code in waiting:
+            if calls.has_run(code):
+                self._done.append(code)
+                kind = "ran while loading" if self.is_loading else "ran"
+                self.note(kind, f"{path}:{definition}:{code.co_firstlineno}", words_in(code))
+            else:
+                self._waiting.append((path, definition, code))
+
+    def end(self) -> None:
+        if self._process:
+            self.note_functions()
+            if calls.may_run_unseen():
+                self.note("unseen", "")
+            self._journal.add("ended", self._process)
+
+    def note_libraries(self) -> None:
+        found: dict[str, list[str]] = {}
+        for name in list(sys.modules):  # not their values, whose pages a fork would have to copy
+            if "." not in name and name not in sys.stdlib_module_names:
+                # Not by getattr, which a lazy module takes as its cue to load.
+                with contextlib.suppress(AttributeError, KeyError, TypeError):
+                    file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
+                    found.setdefault(file.rpartition(os.sep + name)[0], []).append(name)
+        self.note("python", sys.version.split()[0], found)
+
+    def after_fork(self) -> None:
+        if self._process:
+            self._process = None
+            self._begin()
+            if util := sys.modules.get("multiprocessing.util"):  # its children end without exit hooks
+                util.register_after_fork(self, lambda _: util.Finalize(None, self.safely, [self.end], exitpriority=-99))
+
+    # Variables and arguments
+
+    def asked_for(self, kind: str, name: str, reader: FrameType | None) -> None:
+        if reader and (kind, name) not in self._noted:
+            package = str(reader.f_globals.get("__name__")).partition(".")[0]
+            file = reader.f_code.co_filename
+            is_users = package == "__main__" or not (file.startswith("<") or is_installed(file))
+            if is_users or package in _ON_BEHALF:
+                self.note(kind, name)
+
+
+def words_in(code: CodeType) -> list[str]:
+    """The names, attributes and keys that it may use."""
+    return [*code.co_names, *(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())]
+
+
+def _absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except OSError:  # the working directory is gone
+        return path
+
+
+def _reader() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") in _GO_BETWEENS:
+        frame = frame.f_back
+    return frame
+
+
+def _is_for_a_traceback() -> bool:
+    reader = _reader()
+    return reader is not None and reader.f_globals.get("__name__") == "tokenize"
+
+
+def _is_being_compiled() -> bool:
+    """torch.compile follows calls into these hooks, and must find nothing there that it cannot trace."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return bool(getattr(compiler, "is_dynamo_compiling", bool)())
+
+
+def _watch_variables(recorder: Recorder) -> None:
+    copying: list[object] = [None]  # the instruction that last went through all variables, as dict(os.environ) does
+
+    def instruction(frame: FrameType | None) -> object:
+        return frame and (id(frame.f_code), frame.f_lasti)
+
+    def note(key: str) -> None:
+        reader = _reader()
+        if isinstance(key, str) and instruction(reader) != copying[0]:
+            recorder.asked_for("variable", key, reader)
+
+    class _Environ(type(os.environ)):  # type: ignore[misc]
+        def __getitem__(self, key: str) -> Any:
+            if not _is_being_compiled():
+                recorder.safely(note, key)
+            return super().__getitem__(key)
+
+        def __iter__(self) -> Iterator[str]:
+            if not _is_being_compiled():
+                copying[0] = instruction(_reader())
+            return super().__iter__()  # type: ignore[no-any-return]
+
+    os.environ.__class__ = _Environ
+
+
+def watch_arguments(recorder: Recorder) -> None:
+    """For a task, once it is loaded. What its top level makes of the arguments is compared by value."""
+
+    def note() -> None:
+        if not _is_being_compiled():
+            recorder.safely(lambda: recorder.asked_for("arguments", "", _reader()))
+
+    class _Arguments(list[str]):
+        def __getitem__(self, index: Any) -> Any:
+            if index != 0:  # the program's name
+                note()
+            return super().__getitem__(index)
+
+        def __iter__(self) -> Iterator[str]:
+            note()
+            return super().__iter__()
+
+        def __contains__(self, word: object) -> bool:
+            note()
+            return super().__contains__(word)
+
+        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+            return list, (self.copy(),)
+
+    plain, sys.argv = sys.argv, _Arguments(sys.argv)
+    names = vars(sys.modules["__main__"])
+    if names.get("argv") is plain:  # from sys import argv
+        names["argv"] = sys.argv
+
+
+_recorders: list[Recorder] = []
+
+
+def current_recorder() -> Recorder | None:
+    return _recorders[0] if _recorders else None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For a file that foldrunner reads for itself."""
+    _recorders[0].is_paused = True
+    try:
+        yield
+    finally:
+        _recorders[0].is_paused = False
+
+
+def start_recording(attempt: AttemptFolder) -> Recorder:
+    installed_folders()  # its first call imports modules, which must not lead back into it
+    recorder = Recorder(attempt)
+    _recorders.append(recorder)
+    recorder.safely(recorder.catch_up)
+    handlers = recorder.handlers
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in handlers:  # Python calls this very often, so all else comes after the test
+            recorder.safely(handlers[event], *arguments)
+
+    sys.addaudithook(hear)
+    on_project_module(functools.partial(recorder.safely, recorder.note, "module"))
+    _watch_variables(recorder)
+    atexit.register(recorder.safely, recorder.end)
+    atexit.register(recorder.safely, recorder.note_libraries)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=functools.partial(recorder.safely, recorder.catch_up),
+            after_in_child=functools.partial(recorder.safely, recorder.after_fork),
+        )
+    return recorder

@@ -1,0 +1,119 @@
+"""Takes the snapshot of a call: copies of the project's code and config files, and never of data."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from foldrunner.core.store.records import Code, CodePart
+from foldrunner.core.system.project import is_installed
+from foldrunner.shipping import sources
+from foldrunner.shipping.digest import is_secret_name, secrets_in_environment
+from foldrunner.shipping.snapshot_file import Copy
+
+LARGEST_FILE = 2**20
+LARGEST_SNAPSHOT = 32 * 2**20
+_MOST_ENTRIES = 20_000  # looked at in all
+_MOST_IN_A_FOLDER = 1_000  # a larger one holds data
+_CODE = (".py", ".sh", ".bash")
+_CONFIGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
+_CONFIGS_IF_NAMED = (".json", ".txt")  # most such files are data
+_NOT_THE_PROJECTS = {"pyvenv.cfg", "conda-meta", "foldrunner.json", "foldrunner.lock"}  # an environment, or a run
+_FILE_NAME = re.compile(rb"[\w.-]+\.(?:json|txt)\b")
+
+
+def is_config(path: str) -> bool:
+    return path.endswith(_CONFIGS + _CONFIGS_IF_NAMED)
+
+
+def copy_project(known: Iterable[str], folders: Iterable[str], arguments: Iterable[str]) -> dict[str, Copy]:
+    """The `known` files, and then those in `folders`, nearest first, as far as the limits allow."""
+    found = list(_files_in(folders))
+    copies: dict[str, Copy] = {}
+    room, secrets = LARGEST_SNAPSHOT, list(map(os.fsencode, secrets_in_environment()))
+
+    def add(paths: Iterable[str]) -> None:
+        nonlocal room
+        for path in paths:
+            if path in copies or (is_config(path) and is_secret_name(os.path.basename(path))):
+                continue
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                if status.st_size <= min(room, LARGEST_FILE):
+                    with open(path, "rb") as file:
+                        content = file.read()
+                    if not any(secret in content for secret in secrets):
+                        copies[path] = Copy(content, (status.st_mtime_ns, status.st_size))
+                        room -= status.st_size
+
+    add(known)
+    texts = [*(copy.content for copy in copies.values()), *map(os.fsencode, arguments)]
+    named = {
+        os.fsdecode(name) for text in texts if b".json" in text or b".txt" in text for name in _FILE_NAME.findall(text)
+    }
+    add(path for path in found if path.endswith(_CODE))
+    add(path for path in found if path.endswith(_CONFIGS) or os.path.basename(path) in named)
+    return copies
+
+
+def _files_in(folders: Iterable[str]) -> Iterator[str]:
+    queue, seen, budget = deque(folders), set(), _MOST_ENTRIES
+    while queue and budget > 0:
+        folder = queue.popleft()
+        if folder in seen or is_installed(os.path.join(folder, "_")):
+            continue
+        seen.add(folder)
+        with contextlib.suppress(OSError), os.scandir(folder) as listing:
+            entries = sorted(itertools.islice(listing, _MOST_IN_A_FOLDER), key=lambda entry: entry.name)
+            budget -= len(entries)
+            names = {entry.name for entry in entries}
+            if names & _NOT_THE_PROJECTS and not any(name.endswith(".py") for name in names):
+                continue
+            for entry in entries:
+                if entry.name.startswith((".", "__pycache__")):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    if len(entries) < _MOST_IN_A_FOLDER:
+                        queue.append(entry.path)
+                elif entry.name.endswith(_CODE + _CONFIGS + _CONFIGS_IF_NAMED) and entry.is_file():
+                    yield entry.path
+
+
+class CodeAtCall:
+    """Digests the project's files as a call found them. One that is not in its snapshot is read as it is now."""
+
+    def __init__(self, root: str, content: Callable[[str], bytes | None]) -> None:
+        self.root = root
+        self.content = content
+        self._parts: dict[tuple[str, str], CodePart] = {}
+
+    def part(self, label: str, path: str) -> CodePart:
+        if (label, path) not in self._parts:
+            content = self.content(path)
+            if content is None:
+                return self.part_on_disk(label, path)
+            self._parts[label, path] = self._placed(sources.content_part(label, path, content))
+        return self._parts[label, path]
+
+    def part_on_disk(self, label: str, path: str) -> CodePart:
+        return self._placed(sources.file_part(label, path))
+
+    def _placed(self, part: CodePart) -> CodePart:
+        return replace(part, within=os.path.relpath(part.path or "", self.root))
+
+    def pinned(self, code: Code) -> Code:
+        """A plan that is made later in the call has read files that may have been edited meanwhile."""
+        return {label: self.part(label, part.path) if part.path else part for label, part in code.items()}
+
+    def counterpart(self, part: CodePart) -> str:
+        """Where a file of an earlier call is now, as the project may have been moved or copied since."""
+        moved = os.path.normpath(os.path.join(self.root, part.within or ""))
+        return moved if os.path.isfile(moved) else part.path or ""
+
+    def refreshed(self, code: Code) -> Code:
+        return {label: self.part(label, self.counterpart(part)) if part.path else part for label, part in code.items()}

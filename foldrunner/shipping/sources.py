@@ -1,0 +1,174 @@
+"""The user's source files that a task depends on, found without importing any of them.
+
+Their digests tell a resume whether the code has changed. An import would run them, and load torch into the parent.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import hashlib
+import os
+import struct
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from foldrunner.core.store.records import Code, CodePart
+from foldrunner.core.system.processes import own_start_time
+from foldrunner.core.system.project import is_project_file
+from foldrunner.shipping import syntax
+
+_MODULE = "module "
+_MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
+COMMENTED = (".sh", ".bash", ".yaml", ".yml", ".toml", ".r", ".R", ".jl")  # a new line that starts with # is no change
+
+
+def module_label(name: str) -> str:
+    return _MODULE + name
+
+
+def is_project_module(name: str) -> bool:
+    """Of one that this process has imported."""
+    return is_project_file(getattr(sys.modules.get(name), "__file__", None))
+
+
+def parse(path: str, content: bytes | None = None) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(Path(path).read_bytes() if content is None else content, path)
+
+
+def _statements(label: str, tree: ast.Module) -> list[ast.stmt]:
+    if not label.startswith(_MODULE):
+        return tree.body
+    statements = []
+    for node in tree.body:
+        if isinstance(node, ast.If) and _is_false_on_import(node.test):
+            statements += node.orelse
+        else:
+            statements.append(node)
+    return statements
+
+
+def _is_false_on_import(test: ast.expr) -> bool:
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        return any(map(_is_false_on_import, test.values))
+    return ast.unparse(test) in _MAIN_TESTS
+
+
+def file_part(label: str, path: str) -> CodePart:
+    try:
+        return content_part(label, path, Path(path).read_bytes())
+    except OSError:
+        return CodePart("missing", path)
+
+
+@functools.lru_cache(maxsize=4096)
+def content_part(label: str, path: str, content: bytes) -> CodePart:
+    if path.endswith(".py"):
+        try:
+            statements = _statements(label, parse(path, content))
+            return CodePart(syntax.syntax_digest(statements), path, pieces=_pieces(statements))
+        except (SyntaxError, ValueError, RecursionError):
+            pass  # a command may be run by another version of Python
+    return CodePart(text_digest(path, content), path)
+
+
+def _pieces(statements: list[ast.stmt]) -> dict[str, str]:
+    """A function stands apart if nothing but running it can matter. A decorator may register it, for one."""
+    bound = Counter(name for statement in statements for name in syntax.bound_names(statement))
+    pieces, rest = {}, []
+    for node in statements:
+        is_plain = isinstance(node, ast.FunctionDef) and not node.decorator_list and not node.name.startswith("__")
+        name = getattr(node, "name", "")
+        if is_plain and bound[name] == 1 and "*" not in bound and not hasattr(builtins, name):  # it hides no other
+            pieces[name] = syntax.syntax_digest([node])
+        else:
+            rest.append(node)
+    return pieces | {"": syntax.syntax_digest(rest)}
+
+
+def text_digest(path: str, content: bytes) -> str:
+    if path.endswith(COMMENTED):
+        content = b"\n".join(
+            line for line in content.splitlines() if line.strip() and not line.lstrip().startswith(b"#")
+        )
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+_imported: dict[str, tuple[object, str | None]] = {}  # by module: its spec, and the digest of the text that it ran
+
+
+def is_edited_since_import(name: str, module: ModuleType) -> bool:
+    """A reload gives a module a new spec. When one is first seen, its .pyc tells which text was imported."""
+    now = file_part(module_label(name), str(module.__file__)).digest
+    if name not in _imported or _imported[name][0] is not module.__spec__:
+        _imported[name] = (module.__spec__, None if _has_older_bytecode(module) else now)
+    return _imported[name][1] != now
+
+
+def _has_older_bytecode(module: ModuleType) -> bool:
+    try:
+        with open(vars(module)["__cached__"], "rb") as file:
+            _, flags, time, size = struct.unpack("<4I", file.read(16))
+        status = os.stat(str(module.__file__))
+    except (OSError, KeyError, TypeError, struct.error):
+        return False
+    is_younger = status.st_ctime > own_start_time() and not sys.dont_write_bytecode
+    return is_younger and not flags and (time, size) != (int(status.st_mtime), status.st_size)
+
+
+class ModuleFinder:
+    """Finds modules as a trial's process would, on the import path that it will have."""
+
+    def __init__(self, import_path: Sequence[str]) -> None:
+        self._import_path = list(import_path)
+        self.find = functools.cache(self._find)
+
+    def _find(self, name: str) -> ModuleSpec | None:
+        parent, _, last = name.rpartition(".")
+        if parent:
+            package = self.find(parent)
+            if package is None or not package.submodule_search_locations:
+                return None
+            # By its last part alone, as a namespace package would otherwise look for its imported parent.
+            return PathFinder.find_spec(last, list(package.submodule_search_locations))
+        for finder in sys.meta_path:
+            search = self._import_path if finder is PathFinder else None
+            if name and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, search)):
+                return spec
+        return None
+
+    def project_code(self, names: Iterable[str]) -> Code:
+        """These modules and all that they import, as far as they are the user's own."""
+        code: Code = {}
+        queue, seen = list(names), {"__main__", ""}
+        while queue:
+            name = queue.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            top = self.find(name.partition(".")[0])
+            if top is None or (top.origin and not is_project_file(top.origin)):
+                continue
+            queue.append(name.rpartition(".")[0])
+            spec = self.find(name)
+            if spec and spec.origin and spec.origin.endswith(".py") and is_project_file(spec.origin):
+                label = module_label(name)
+                code[label] = file_part(label, spec.origin)
+                package = name if spec.submodule_search_locations else name.rpartition(".")[0]
+                queue += imports_of(label, spec.origin, package)
+        return code
+
+
+def imports_of(label: str, path: str, package: str | None = None) -> set[str]:
+    try:
+        return syntax.modules_imported(_statements(label, parse(path)), package)
+    except (OSError, SyntaxError, ValueError):
+        return set()

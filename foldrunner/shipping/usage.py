@@ -1,0 +1,278 @@
+"""Turns an attempt's journal into the two records that its result names: of its code, and of its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections import defaultdict
+from dataclasses import replace
+from time import time as clock
+from typing import Any
+
+from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import PATTERNS_LABEL, PREPARE, AttemptSpec, Code, CodePart, Result
+from foldrunner.core.system.project import stamp
+from foldrunner.core.system.provenance import installed_versions
+from foldrunner.shipping import sources, syntax
+from foldrunner.shipping.digest import is_secret_name
+from foldrunner.shipping.inputs import Places, store_files
+from foldrunner.shipping.script import OF_THE_SCRIPT
+from foldrunner.shipping.snapshot import CodeAtCall, is_config
+from foldrunner.shipping.snapshot_file import Snapshot
+from foldrunner.shipping.usage_files import FileVersion, Inputs, InputStore, Journal, joined
+from foldrunner.shipping.variables import ARGUMENTS, VARIABLE, is_of_the_place
+
+_SCRIPTS = (".py", ".sh", ".bash", ".r", ".R", ".jl", ".m", ".lua", ".pl", ".js")
+_CLOCK_SKEW_SECONDS = 60
+_SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
+_SHELL_WORD = re.compile(r"[\w./-]+\.\w+")
+
+Entries = dict[str, dict[str, list[Any]]]  # a journal by kind of entry, and then by name
+
+
+class StoredCall:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.call = snapshot.call()
+        self.code = CodeAtCall(self.call.places["project"], snapshot.content)
+        self.places = Places(self.call.places)
+
+
+class UsageRecords:
+    def __init__(self, folder: RunFolder) -> None:
+        self.store = InputStore(folder)
+        self._folder = folder
+        self.stored_call = functools.cache(lambda name: StoredCall(Snapshot(folder.payload_file(name))))
+
+    def settle(self, attempt: AttemptFolder) -> Result | None:
+        """Its result. If its parent was killed before it could complete that, this does."""
+        result, spec, journal = attempt.result(), attempt.spec_if_sound(), Journal(attempt)
+        if spec is None or not journal.exists() or (result and result.inputs):
+            return result
+        result = result or Result("cancelled", error="the run was killed while it was running")
+        result = replace(result, code=spec.code, overrides=spec.overrides, input_digest=spec.trial.input_digest)
+        with contextlib.suppress(OSError):
+            result = self.complete(attempt, spec, result)
+            attempt.write_result(result)
+            journal.remove()
+        return result
+
+    def variables(self, snapshot: str | None) -> dict[str, str]:
+        return self.stored_call(snapshot).call.variables if snapshot else {}
+
+    def store_result(self, attempt: AttemptFolder, spec: AttemptSpec, result: Result) -> Result:
+        with contextlib.suppress(OSError):
+            result = self.complete(attempt, spec, result)
+        attempt.write_result(result)
+        if result.inputs:
+            Journal(attempt).remove()
+        return result
+
+    def complete(self, attempt: AttemptFolder, spec: AttemptSpec, result: Result) -> Result:
+        if spec.snapshot is None:
+            return result
+        entries: Entries = defaultdict(dict)
+        for kind, name, *details in Journal(attempt).new_entries():
+            entries[kind].setdefault(name, details)
+        used = _Usage(entries, spec, self.stored_call(spec.snapshot), self._folder.code(spec.code))
+        code, inputs = used.code(), used.inputs(self.store)
+        prepared = self._folder.trial(PREPARE.id).attempts()[-1:] if spec.has_shared else []
+        earlier = [attempt.trial.attempt(spec.builds_on)] if spec.builds_on else []
+        for other in (*prepared, *earlier):
+            theirs = self.settle(other)
+            their_code = (theirs and theirs.code) or (other.spec_if_sound() or spec).code
+            code = _joined_code(code, self._folder.code(their_code), used.call.code)
+            if theirs and (other in prepared or entries["own file"]):
+                inputs = _joined_inputs(inputs, self.store.read(theirs.inputs))
+        return replace(result, code=self._folder.write_code(code), inputs=self.store.write(inputs))
+
+
+class _Usage:
+    def __init__(self, entries: Entries, spec: AttemptSpec, call: StoredCall, planned: Code) -> None:
+        self.call = call
+        self._entries, self._spec, self._planned = entries, spec, planned
+        self._shell_variables: set[str] = set()
+        self._code_files: set[str] = set(spec.task.script)
+        has_all_ended = entries["began"].keys() <= entries["ended"].keys()
+        # A Python that the hooks have not reached, as when a script sets PYTHONPATH anew, may have run anything.
+        is_unseen = any(path.endswith(".py") and path not in entries["code"] for path in entries["passed"])
+        self._has_other_python = (
+            is_unseen or bool(entries["other python"]) or not (entries["code"] or spec.task.payload)
+        )
+        self._saw_all = has_all_ended and not entries["unseen"] and not self._has_other_python
+
+    def _ran(self, *kinds: str) -> dict[str, set[str]]:
+        """The top-level definitions in which something ran, by file."""
+        ran = defaultdict(set)
+        for kind in kinds:
+            for place in self._entries[kind]:
+                path, definition, _ = place.rsplit(":", 2)
+                ran[path].add(definition)
+        return ran
+
+    def code(self) -> Code:
+        ran = self._ran("ran", "ran while loading")
+        code = self._parts_of_the_script()
+        for label, path in self._files().items():
+            part = self._as_it_ran(label, path)
+            if self._saw_all and part.pieces and path in self._entries["code"]:
+                part = replace(part, unused=sorted(part.pieces.keys() - ran[path] - {""}))
+            code[label] = part
+            self._code_files.add(path)
+        return code
+
+    def _parts_of_the_script(self) -> Code:
+        """What the plan has found, and the definitions that ran although nothing in the source leads to them."""
+        # What ran while loading has made values, and those that the task uses are compared themselves.
+        ran = self._ran("ran")
+        names = {name for file in self._spec.task.script for name in ran[file]}
+        code = {}
+        for label, part in self._planned.items():
+            plain = label.removesuffix(OF_THE_SCRIPT)
+            if not part.if_run:
+                code[label] = part
+            elif plain not in self._planned and (plain.partition(" ")[2] in names or part.pieces):
+                code[label] = replace(part, if_run=False)
+        return code
+
+    def _files(self) -> dict[str, str]:
+        """The paths of the project's code, by label."""
+        entries = self._entries
+        files = {label: part.path for label, part in self._planned.items() if part.path}
+        found = {sources.module_label(name): path for name, (path,) in entries["module"].items()}
+        scripts = [path for path in (*entries["read"], *entries["passed"]) if path.endswith(_SCRIPTS)]
+        others = [*entries["code"], *scripts]
+        others += self._named_by_shell_scripts([*files.values(), *others])
+        for path in others if self._has_other_python else ():
+            if path.endswith(".py") and path not in entries["code"]:
+                finder = sources.ModuleFinder([os.path.dirname(path), self._spec.task.cwd])
+                imported = finder.project_code(sources.imports_of("file", path))
+                found = {label: str(part.path) for label, part in imported.items()} | found
+        for path in sorted(set(others) - {*files.values(), *found.values(), *self._spec.task.script}):
+            found[f"file {os.path.relpath(path, self.call.code.root)}"] = path
+        # Libraries generate modules in temporary folders and caches.
+        for label, path in found.items():
+            if self.call.snapshot.stamp(path) or (os.path.isfile(path) and not self._was_written(path)):
+                files[label] = path
+        return files
+
+    def _named_by_shell_scripts(self, paths: list[str]) -> list[str]:
+        """A shell keeps no journal, so here its text has to do. The Pythons that it starts keep their own."""
+        queue = [path for path in paths if path.endswith((".sh", ".bash"))]
+        for script in queue:  # grows as it goes
+            if script.endswith(".py"):
+                continue
+            lines = (self.call.code.content(script) or b"").decode(errors="replace").splitlines()
+            text = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
+            self._shell_variables.update(_SHELL_VARIABLE.findall(text))
+            for word in _SHELL_WORD.findall(text):
+                # As in "$HERE/steps/prepare.sh", of which the path from the script's folder is left.
+                path = os.path.normpath(os.path.join(os.path.dirname(script), re.sub(r"^[A-Z_]*/", "", word)))
+                if path.endswith(_SCRIPTS) and path not in queue and os.path.isfile(path):
+                    queue.append(path)
+        return queue
+
+    def _as_it_ran(self, label: str, path: str) -> CodePart:
+        entries, at_call = self._entries, self.call.snapshot.stamp(path)
+        seen = entries["code"].get(path) or entries["read"].get(path) or entries["passed"].get(path)
+        then = tuple(seen[:2]) if seen else None
+        if then is None and (
+            self._has_other_python or not path.endswith(".py")
+        ):  # read by a program that keeps no journal
+            then = stamp(path)
+        if path in entries["served"] or then is None or then == at_call:
+            return self.call.code.part(label, path)
+        if then == stamp(path):
+            return self.call.code.part_on_disk(label, path)
+        return CodePart(syntax.short_hash("replaced", str(then)), path)
+
+    def _was_written(self, path: str) -> bool:
+        """By the attempt. Native code writes unseen, so a file younger than the attempt passes for its own."""
+        if path in self._entries["wrote"]:
+            return True
+        seen = self._entries["read"].get(path) or self._entries["code"].get(path) or self._entries["passed"].get(path)
+        if not seen:
+            return False
+        may_be_output = path in self._entries["may write"] or path in self._entries["passed"]
+        if may_be_output and stamp(path) != tuple(seen[:2]):
+            return True
+        return bool(self._spec.started < seen[0] / 1e9 < clock() + _CLOCK_SKEW_SECONDS) and not is_config(path)
+
+    def inputs(self, store: InputStore) -> Inputs:
+        """Call after `code`."""
+        entries, call, places = self._entries, self.call.call, self.call.places
+        passed = {path: [*seen, False] for path, seen in entries["passed"].items() if seen}
+        read, written = [], set(entries["wrote"])
+        for path, (time, size, is_relative) in (passed | entries["read"]).items():
+            if self._was_written(path):
+                written.add(path)
+            elif path not in self._code_files and not _is_in_a_cache(path) and os.path.exists(path):
+                version = FileVersion(places.name(path, is_relative), time, size, "")
+                content = self.call.snapshot.content(path) if path in entries["served"] else None
+                if content is not None:
+                    time, size = self.call.snapshot.stamp(path) or (0, 0)
+                    version = FileVersion(version.name, time, size, sources.text_digest(path, content))
+                read.append(version)
+        names = {places.name(path, one) for path in written if os.path.exists(path) for one in (True, False)}
+        variables = [name for name in (*entries["variable"], *self._shell_variables) if not is_of_the_place(name)]
+        if self._spec.trial.input_digest:  # a Hydra sweep reruns what has changed, and a new secret is no reason to
+            variables = [name for name in variables if not is_secret_name(name)]
+        labels = [VARIABLE + name for name in variables] + ([ARGUMENTS] if entries["arguments"] else [])
+        if self._spec.task.kind == "command":  # its line is part of its code
+            labels = [label for label in labels if label != ARGUMENTS]
+        labels += [label for label in call.values if label != ARGUMENTS and not label.startswith(VARIABLE)]
+        words = {word for kind in ("ran", "ran while loading") for (one,) in entries[kind].values() for word in one}
+        versions: dict[str, str] = {}
+        for python, (libraries,) in entries["python"].items():
+            versions |= {"python": python} | installed_versions(libraries)
+        has_test_cases = self._spec.trial.is_prepare or self._spec.split.stage == "refit"
+        return Inputs(
+            values={label: [call.values.get(label, "")] for label in sorted(labels)},
+            read=store_files(store, places, read),
+            written=store_files(store, places, [FileVersion(name, 0, -1, "") for name in sorted(names)]),
+            listed=joined(call.listed, call.listed_for_test) if has_test_cases else call.listed,
+            places=call.places,
+            versions=versions,
+            modules=sorted(entries["module"]),
+            words=sorted({*words, *call.words}) if self._saw_all else None,
+        )
+
+
+def _is_in_a_cache(path: str) -> bool:
+    """Libraries keep fonts, kernels and logins in the hidden folders of the home directory, and renew them at will."""
+    return path.startswith(os.path.join(os.path.expanduser("~"), "."))
+
+
+def _joined_code(own: Code, earlier: Code, at_call: CodeAtCall) -> Code:
+    """Of an attempt that goes on from what another left: a checkpoint, or the value of `prepare`."""
+    code = dict(own)
+    for label, part in earlier.items():
+        if part.if_run or label == PATTERNS_LABEL:  # those only read the log
+            continue
+        now = own.get(label) or (at_call.part(label, at_call.counterpart(part)) if part.path else part)
+        if part.differs_from(now):  # begun by one version and finished by another, so equal to neither
+            code[label] = CodePart(f"{part.digest[:16]}+", now.path, now.within)
+        elif now.pieces and part.pieces:
+            never_ran = {*(part.unused or ()), *(now.pieces.keys() - part.pieces.keys())}
+            unused = never_ran & set(now.unused or ()) if label in own else never_ran
+            code[label] = replace(now, unused=sorted(unused))
+        else:
+            code[label] = now
+    return code
+
+
+def _joined_inputs(own: Inputs, earlier: Inputs) -> Inputs:
+    labels = sorted({*own.values, *earlier.values})
+    knows_words = own.words is not None and earlier.words is not None
+    return replace(
+        own,
+        values={label: sorted({*own.values.get(label, ()), *earlier.values.get(label, ())}) for label in labels},
+        read=joined(own.read, earlier.read),
+        written=joined(own.written, earlier.written),
+        listed=joined(own.listed, earlier.listed),
+        modules=sorted({*own.modules, *earlier.modules}),
+        words=sorted({*(own.words or ()), *(earlier.words or ())}) if knows_words else None,
+    )

@@ -1,0 +1,153 @@
+"""What attempts used: the journal that their processes keep, and the record that the parent makes of it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foldrunner.core.store import files
+from foldrunner.core.store.attempts import DAMAGE, AttemptFolder
+from foldrunner.core.store.folder import RunFolder, content_name
+
+
+class Journal:
+    """A line for each thing, as it is first used, so that a kill loses nothing. An attempt's processes share it."""
+
+    def __init__(self, attempt: AttemptFolder) -> None:
+        self.path = os.path.join(attempt.path, "used.jsonl")
+        self._position = 0
+        self._descriptor: int | None = None
+
+    def add(self, *entry: Any) -> None:
+        if self._descriptor is None:  # kept open: on NFS, opening it for every file would cost a round trip
+            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            self._identity = os.fstat(self._descriptor)
+        elif not os.path.samestat(os.fstat(self._descriptor), self._identity):
+            raise OSError("the task has closed the journal, and its number is now another file's")
+        os.write(self._descriptor, json.dumps(entry).encode() + b"\n")
+
+    def add_once(self, *entry: Any) -> None:
+        """For the parent, which must not keep a descriptor for each attempt."""
+        self.add(*entry)
+        os.close(self._descriptor or -1)
+        self._descriptor = None
+
+    def new_entries(self) -> Iterator[list[Any]]:
+        """Those that this reader has not had yet."""
+        with contextlib.suppress(FileNotFoundError), open(self.path, "rb") as file:
+            file.seek(self._position)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._position += len(line)
+                    with contextlib.suppress(ValueError):  # a full disk cuts a line short
+                        yield json.loads(line)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def remove(self) -> None:
+        Path(self.path).unlink(missing_ok=True)
+
+
+class FileVersion(NamedTuple):
+    name: str  # its path, which starts with a place such as {project} if it lies in one
+    time: int
+    size: int
+    digest: str  # empty if reading it would have taken too long
+
+
+FileSet = dict[str, str]  # by page of the table: a hexadecimal number with a bit for each of its rows
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a result depends on beside its code. Attempts that go on from each other may have had several values."""
+
+    values: dict[str, list[str]] = field(default_factory=dict)
+    read: FileSet = field(default_factory=dict)
+    written: FileSet = field(default_factory=dict)
+    listed: FileSet = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)  # of Python and the libraries that it imported
+    modules: list[str] = field(default_factory=list)  # the project's that it imported
+    words: list[str] | None = None  # the names in the functions that ran, if those are known
+
+
+def joined(*sets: FileSet) -> FileSet:
+    masks: dict[str, int] = defaultdict(int)
+    for one in sets:
+        for page, mask in one.items():
+            masks[page] |= int(mask, 16)
+    return {page: f"{masks[page]:x}" for page in sorted(masks)}
+
+
+class InputStore:
+    """Holds each version of a file once, however many trials read it. Nothing in it is ever rewritten."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._path = folder.path / "inputs"
+        self._pages: dict[str, list[FileVersion]] = {}
+        self._rows: dict[tuple[str, int, int], tuple[str, int]] = {}
+        self._records: dict[str, Inputs] = {}
+
+    def _add(self, prefix: str, value: Any) -> str:
+        content = files.to_json(value)
+        name = prefix + content_name(content)
+        if not (self._path / f"{name}.json").exists():
+            self._path.mkdir(exist_ok=True)
+            files.publish(self._path / f"{name}.json", content, private=True)
+        return name
+
+    def write(self, inputs: Inputs) -> str:
+        return self._add("", asdict(inputs))
+
+    def read(self, name: str | None) -> Inputs:
+        """Empty for a result of release 0.1.0, which kept no such record."""
+        if name and name not in self._records:
+            with contextlib.suppress(OSError, *DAMAGE):
+                self._records[name] = Inputs(**files.read_json(self._path / f"{name}.json"))
+        return self._records.get(name or "", Inputs())
+
+    def _page(self, name: str) -> list[FileVersion]:
+        if name not in self._pages:
+            with contextlib.suppress(OSError, *DAMAGE):
+                self._index(name, [FileVersion(*row) for row in files.read_json(self._path / f"{name}.json")])
+        return self._pages.get(name, [])
+
+    def _index(self, name: str, page: list[FileVersion]) -> None:
+        self._pages[name] = page
+        for row, version in enumerate(page):
+            self._rows.setdefault(version[:3], (name, row))
+
+    def unknown(self, versions: Iterable[FileVersion]) -> list[FileVersion]:
+        """Those that are not in the table yet, by name, time and size."""
+        wanted = [version for version in versions if version[:3] not in self._rows]
+        if wanted:  # other schedulers may have added some
+            for path in sorted(self._path.glob("files-*.json")):
+                self._page(path.stem)
+        return [version for version in wanted if version[:3] not in self._rows]
+
+    def add_versions(self, versions: list[FileVersion]) -> None:
+        if versions:
+            self._index(self._add("files-", versions), versions)
+
+    def set_of(self, versions: Iterable[FileVersion]) -> FileSet:
+        bits: dict[str, bytearray] = {}
+        for version in versions:
+            page, row = self._rows[version[:3]]
+            if page not in bits:
+                bits[page] = bytearray(b"0" * len(self._pages[page]))
+            bits[page][-1 - row] = ord("1")
+        return {page: f"{int(bits[page], 2):x}" for page in sorted(bits)}
+
+    def versions(self, chosen: FileSet) -> Iterator[FileVersion]:
+        for page, mask in chosen.items():
+            for version, bit in zip(self._page(page), reversed(f"{int(mask, 16):b}"), strict=False):
+                if bit == "1":
+                    yield version

@@ -1,0 +1,278 @@
+"""On a node: one array task runs the scheduler on its trials, and then ends or goes back into the queue."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from foldrunner.core.options.run_options import Options
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.units import plural
+from foldrunner.core.scheduler.events import Observer, Observers
+from foldrunner.core.scheduler.gpu_pool import GpuPool, open_pool
+from foldrunner.core.scheduler.launch import Launcher
+from foldrunner.core.scheduler.loop import Scheduler
+from foldrunner.core.scheduler.process_pool import ProcessPool
+from foldrunner.core.scheduler.recovery import Job
+from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import PREPARE, Result, TrialRef
+from foldrunner.core.store.states import read_states
+from foldrunner.core.system.locks import FileLock
+from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, SlurmError
+from foldrunner.results.publishing import publish_results
+from foldrunner.results.terminal.progress import Progress
+from foldrunner.results.view import RunView
+from foldrunner.slurm import programs
+from foldrunner.slurm.jobs import remaining_job
+from foldrunner.slurm.submissions import Ending, Stop, SubmissionFolder
+from foldrunner.slurm.tasks import LATE_FILES_SECONDS, tasks_of
+from foldrunner.slurm.throttle import Throttle
+from foldrunner.wiring import PARTS
+
+_WARNED = "its SLURM job was near its time limit or preempted"
+_REQUEUE_SECONDS = 10.0  # kept back from the time limit, to stop trials and ask for the requeue
+_SIGNAL_SPREAD_SECONDS = 2.0  # SLURM signals a job's processes one after another, in no set order
+_TERMINATED = 128 + signal.SIGTERM
+
+
+def run_task(path: str, number: int, array: int) -> int:
+    """The exit status."""
+    own, folder = programs.OwnTask.from_environment(), RunFolder(path)
+    _wait_for(lambda: any(one.number == number for one in tasks_of(folder).submissions.all()))
+    submission = tasks_of(folder).submissions[number]
+    task = submission.record.arrays[array][own.index]
+    if task in submission.endings():
+        print("This task was given up, and its trials may be another's by now. It runs nothing.")
+        return 0
+    return _Task(_TaskFolder(path, submission, task), submission, task, own).run()
+
+
+def _wait_for(condition: Callable[[], bool]) -> None:
+    """For files of another host. The caller meets their absence if they never come."""
+    deadline = time.monotonic() + LATE_FILES_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
+class _TaskFolder(RunFolder):
+    """The run folder as one of many schedulers sees it: what it says of itself goes to a file of its own."""
+
+    def __init__(self, path: str, submission: SubmissionFolder, task: int) -> None:
+        super().__init__(path)
+        self.notices: list[str] = []
+        tasks_of(self).as_task = True
+        self._submission, self._task = submission, task
+
+    def write_writer(self, state: dict[str, Any]) -> None:
+        self.notices = list(dict.fromkeys([*self.notices, *state.get("notices", [])]))
+        self._submission.write_state(self._task, state | {"notices": self.notices})
+
+    def cancel_requested(self, writer: str) -> bool:
+        return False  # the task looks for a request to stop itself, to pass on its reason
+
+
+class _Failures(Observer):
+    """Notes when attempts broke, as that may turn out to be SLURM's doing."""
+
+    def __init__(self) -> None:
+        self.seen: list[tuple[float, TrialRef, AttemptFolder, Result]] = []
+
+    def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
+        if attempt and result.status in ("crashed", "error"):
+            self.seen.append((time.monotonic(), trial, attempt, result))
+
+
+class _Task:
+    def __init__(self, folder: _TaskFolder, submission: SubmissionFolder, number: int, own: programs.OwnTask) -> None:
+        self._folder, self._submission, self._number, self._own = folder, submission, number, own
+        self._record = submission.record
+        self._given = submission.record.tasks[number]
+        self._manifest = submission.manifest()
+        self._options = replace(Options(**self._manifest.options), n_jobs=self._record.trials_at_once)
+        self._failures = _Failures()
+        self._log = Observers([self._failures, Progress(shown=True)])  # its stderr is the task's log
+        self._scheduler: Scheduler | None = None
+        self._terminated: float | None = None
+        self._has_heard = False
+
+    def run(self) -> int:
+        signal.signal(signal.SIGTERM, self._on_terminate)
+        self._folder.write_writer({})
+        try:
+            ending = self._work()
+        except FoldrunnerError as error:
+            ending = Ending("error", f"its SLURM job {self._own.id} could not run it: {error}")
+            self._stop_others_for(ending.reason)
+        if ending is None:  # SLURM has the last word, and the queue tells readers what it was
+            return _TERMINATED
+        print(f"End of task {self._own.id}: {ending.reason}.", flush=True)
+        self._end(ending)
+        return int(ending.status in ("error", "timeout"))
+
+    def _jobs(self) -> list[Job]:
+        trials = {trial.id: trial for trial in (PREPARE, *self._manifest.trials())}
+        dropped, jobs = self._folder.dropped(), []
+        for trial, stored in self._given.items():
+            job = remaining_job(trials[trial], stored, self._folder.trial(trial), self._options)
+            if job and trial not in dropped:
+                jobs.append(job)
+        return jobs
+
+    def _work(self) -> Ending | None:
+        jobs, requeues = self._jobs(), self._record.max_requeues
+        if jobs and self._own.restarts > requeues:  # SLURM requeued it, unasked
+            return self._out_of_requeues()
+        if jobs and not self._submission.stop() and self._is_prepared():
+            self._schedule(jobs)
+        if stop := self._submission.stop():
+            return Ending("cancelled", stop.reason)
+        if not self._jobs():
+            return Ending("cancelled", "its SLURM job has finished")
+        if self._terminated is not None:
+            return None
+        stopped = self._scheduler.stopped if self._scheduler else None
+        if stopped != _WARNED:
+            return Ending("cancelled", stopped or "its SLURM job stopped")
+        return self._out_of_requeues() if self._own.restarts >= requeues else self._requeue()
+
+    def _is_prepared(self) -> bool:
+        if self._manifest.prepare is None or PREPARE.id in self._given:
+            return True
+
+        def standing() -> Result:
+            return read_states(self._folder, self._manifest, as_writer=True, only=[PREPARE])[0].result
+
+        _wait_for(lambda: self._terminated is not None or standing().status not in ("pending", "running"))
+        result = standing()
+        if result.status != "done" and self._terminated is None:
+            self._stop_all(f"prepare failed: {result.error or result.status}")
+        return result.status == "done"
+
+    def _schedule(self, jobs: list[Job]) -> None:
+        with contextlib.ExitStack() as stack:
+            was_warned = stack.enter_context(programs.lookout())
+            os.environ.pop("SUBMITIT_EXECUTOR", None)  # trials are not submitit's jobs
+            pool = self._open_pool(stack)
+            no_lock = stack.enter_context(FileLock(Path(os.devnull)))  # the queue says who is alive
+            writer = self._submission.writer(self._number)
+            processes = stack.enter_context(contextlib.closing(ProcessPool(self._options.start_method)))
+            launcher = Launcher(self._folder, self._manifest, self._options, writer, no_lock, processes, PARTS)
+            self._scheduler = scheduler = Scheduler(launcher, pool, self._log)
+            self._log.planned(self._manifest, [job.trial for job in jobs], [])
+            self._log.began(self._folder.path, scheduler.describe_place())
+            scheduler.submit(jobs)
+            scheduler.run(lambda: self._listen(scheduler, was_warned))
+        if self._terminated is not None:
+            self._excuse_victims(self._terminated)
+        elif scheduler.fatal and scheduler.stopped:
+            self._stop_all(scheduler.stopped)
+
+    def _open_pool(self, stack: contextlib.ExitStack) -> GpuPool | None:
+        with warnings.catch_warnings(record=True) as caught:  # nobody reads a node's stderr
+            warnings.simplefilter("always", FoldrunnerWarning)
+            pool = stack.enter_context(open_pool(self._options))
+        self._folder.notices += [str(one.message) for one in caught if one.category is FoldrunnerWarning]
+        if pool is None and self._options.gpus is None:
+            self._folder.notices.append(
+                "A job asked SLURM for a GPU, but found no NVIDIA card on its node, so its trials ran on the CPU. "
+                f"Pass {spell('gpus', 0)} to ask for none, or {spell('gpus', 1)} to make this an error."
+            )
+        return pool
+
+    # Being told to stop
+
+    def _listen(self, scheduler: Scheduler, was_warned: Callable[[], bool]) -> None:
+        stop = self._submission.stop()
+        if stop or self._terminated is not None:
+            scheduler.stop(stop.reason if stop else "its SLURM job was ended")
+        elif not self._has_heard and was_warned():
+            self._has_heard = True
+            left = programs.seconds_left(self._own.id)
+            if left is None:  # SIGTERM follows, and a requeue would undo a cancellation
+                return
+            seconds = min(self._record.warning_seconds, max(left / 2, left - _REQUEUE_SECONDS))
+            self._log.notice(f"SLURM will end this job. Trials stop at their next checkpoint, or in {seconds:.0f} s.")
+            scheduler.drain(_WARNED, seconds)
+
+    def _on_terminate(self, *_: object) -> None:
+        self._terminated = self._terminated or time.monotonic()
+        if self._scheduler:
+            self._scheduler.stop("its SLURM job was ended")
+
+    def _excuse_victims(self, terminated: float) -> None:
+        """SLURM's SIGTERM reaches the trials too. Dying of it is no failure of theirs."""
+        for ended, trial, attempt, result in self._failures.seen:
+            head_start = _SIGNAL_SPREAD_SECONDS if "SIGTERM" in (result.error or "") else 0
+            if ended >= terminated - head_start:
+                attempt.write_result(replace(result, status="cancelled", error="its SLURM job was ended"))
+                self._log.notice(f"That was SLURM's doing, so {trial.id} does not count as failed.")
+
+    def _stop_others_for(self, failure: str) -> None:
+        if PREPARE.id in self._given:
+            self._stop_all(f"prepare failed: {failure}")
+        elif self._options.fail_fast:
+            self._stop_all(f"fail_fast stopped the run when {next(iter(self._given))} failed")
+
+    def _stop_all(self, reason: str) -> None:
+        with contextlib.suppress(SlurmError):  # then waiting tasks start, find the request and end
+            tasks_of(self._folder).stop(Stop(reason, fatal=True), only_pending=True)
+
+    # Ending
+
+    def _out_of_requeues(self) -> Ending:
+        return Ending(
+            "timeout",
+            f"its SLURM job {self._own.id} reached its time limit or was preempted after "
+            f"{plural(self._record.max_requeues, 'requeue')}. "
+            f"Resume, with more {spell('time')}. A higher {spell('max_requeues')} helps only if it saves checkpoints",
+        )
+
+    def _requeue(self) -> Ending | None:
+        print(f"Requeueing: {self._own.restarts + 1} of at most {self._record.max_requeues}.", flush=True)
+        try:
+            programs.requeue(self._own.id)
+        except SlurmError as error:
+            if self._terminated is None:  # else the requeue has ended scontrol itself
+                return Ending("timeout", f"{_WARNED}, and could not be requeued: {error}")
+        return None
+
+    def _end(self, ending: Ending) -> None:
+        last = {}  # of each trial, the number of the last attempt that this task has closed
+        for trial, stored in self._given.items():
+            for attempt in self._folder.trial(trial).attempts()[-1:]:
+                result = attempt.result()
+                if attempt.number >= stored["attempt"] and result and result.code:
+                    last[trial] = attempt.number
+        ending = replace(ending, attempts=last, notices=self._folder.notices, time=time.time())
+        # Each task says that it ends before it looks for others, so one at least finds itself the last.
+        self._submission.write_ending(self._number, replace(ending, wrapping_up=True), own=True)
+        try:
+            self._pass_on_slot()
+            if self._is_last():
+                publish_results(RunView(self._folder, as_writer=True))
+        finally:
+            self._submission.write_ending(self._number, ending, own=True)
+
+    def _pass_on_slot(self) -> None:
+        n_jobs = self._folder.manifest().options.get("n_jobs")  # the latest call's
+        if n_jobs:
+            Throttle(n_jobs).fill_free_slots(tasks_of(self._folder).look())
+
+    def _is_last(self) -> bool:
+        """Waits for tasks that have left the queue but whose files may be late: none of them will look again."""
+
+        def others_go_on() -> bool:
+            tasks = tasks_of(self._folder)
+            live = tasks.live()
+            return any(task.queued and not task.queued.has_ended for task in live) or bool(live and tasks.queue_error())
+
+        _wait_for(lambda: others_go_on() or not tasks_of(self._folder).live())
+        return not tasks_of(self._folder).live()

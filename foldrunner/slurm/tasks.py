@@ -1,0 +1,288 @@
+"""Which SLURM tasks of a run are still to end. The files say; the queue is asked about those that left none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.logs import last_lines
+from foldrunner.core.store.records import Status
+from foldrunner.errors import SlurmError
+from foldrunner.slurm import programs
+from foldrunner.slurm.programs import QueuedTask
+from foldrunner.slurm.submissions import Ending, Stop, Submission, SubmissionFolder, Submissions
+
+_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 8.0
+_KILLED_FILES_SECONDS = 10.0  # for whatever a killed task still wrote
+LATE_FILES_SECONDS = 90.0  # for files that are known to exist: NFS caches a folder for up to a minute
+_VERDICTS: dict[str, tuple[Status, str]] = {
+    "CANCELLED": ("cancelled", "was cancelled"),
+    "PREEMPTED": ("cancelled", "was preempted and not requeued"),
+    "DEADLINE": ("cancelled", "missed its deadline"),
+    "TIMEOUT": ("timeout", "was killed at its time limit"),
+    "OUT_OF_MEMORY": ("ram_oom", "was killed for using more memory than it had asked for"),
+    "NODE_FAIL": ("crashed", "lost its node"),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """One array task at one moment. Without an `ending` it waits or runs."""
+
+    submission: SubmissionFolder
+    number: int
+    ending: Ending | None = None
+    queued: QueuedTask | None = None
+
+    @property
+    def trials(self) -> dict[str, dict[str, Any]]:
+        return self.submission.record.tasks[self.number]
+
+    @property
+    def writer(self) -> str:
+        return self.submission.writer(self.number)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.queued is not None and self.queued.is_waiting
+
+    @property
+    def code(self) -> str:
+        return self.submission.record.code
+
+    @property
+    def payloads(self) -> list[str]:
+        return self.submission.record.payloads
+
+    def diagnoses(self) -> dict[str, str]:
+        return dict(self.submission.state(self.number).get("diagnoses", {}))
+
+    def log(self) -> Path | None:
+        return self.submission.log(self.number)
+
+    @property
+    def job(self) -> str | None:
+        """Of its array."""
+        return self.queued.job if self.queued else self.submission.job(self.submission.place(self.number)[0])
+
+    @property
+    def id(self) -> str:
+        return f"{self.job}_{self.submission.place(self.number)[1]}"
+
+
+@dataclass
+class _Listing:
+    """One answer of the queue, by the name of an array's folder and a task's index."""
+
+    arrays: set[str]  # that SLURM had accepted before it was asked
+    interval: float
+    asked: float = field(default_factory=time.monotonic)
+    time: float = field(default_factory=time.time)
+    tasks: dict[tuple[str, int], QueuedTask] = field(default_factory=dict)
+    error: str | None = None
+    accounted: dict[str, str] | None = None
+
+
+class Tasks:
+    """SLURM as the store's `Queue`."""
+
+    name = "SLURM"
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.as_task = False  # a task that wraps up waits neither for itself nor for others that do
+        self.submissions = Submissions(folder.path)
+        self._folder = folder
+        self._listings: dict[tuple[int, str | None, str | None], _Listing] = {}
+        self._sites: dict[str | None, programs.Site] = {}
+        self._last_alive: dict[str, float] = {}
+        self._first_missed: dict[str, float] = {}
+        self._complete: set[str] = set()
+
+    def look(self, trials: Collection[str] | None = None) -> list[Task]:
+        """Oldest first. With `trials`, only the tasks that were given one of them."""
+        tasks = []
+        for submission in self.submissions.all():
+            endings, listing = submission.endings(), None
+            for number, given in enumerate(submission.record.tasks):
+                if trials is not None and not any(trial in trials for trial in given):
+                    continue
+                task = Task(submission, number, endings.get(number))
+                if task.ending is None or (task.ending.wrapping_up and not self.as_task):
+                    listing = listing or self._listing(submission)
+                    task = self._ask_queue(task, listing)
+                tasks.append(task if self._has_all_files(task) else replace(task, ending=None))
+        return tasks
+
+    def live(self) -> list[Task]:
+        return [task for task in self.look() if task.ending is None]
+
+    def had_the_last_call(self) -> bool:
+        return self.submissions.came_after(self._folder.local_writer().get("id"))
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        self.submissions.write_settings(settings, self._folder.local_writer().get("id"))
+
+    def settings(self) -> dict[str, Any]:
+        return self.submissions.settings()
+
+    def writer(self) -> dict[str, Any] | None:
+        tasks = self.look()
+        return self.as_writer(tasks) if tasks else None
+
+    def cancel(self, reason: str) -> None:
+        self.stop(Stop(reason))
+
+    def queue_error(self) -> str | None:
+        return next((listing.error for listing in self._listings.values() if listing.error), None)
+
+    def stop(self, stop: Stop, *, only_pending: bool = False) -> None:
+        """Tasks heed the request in the folder even if SLURM cannot be reached from here."""
+        for submission in {task.submission for task in self.live()}:
+            submission.request_stop(stop)
+        self._listings.clear()
+        jobs: dict[str | None, set[str]] = {}
+        for task in self.live():
+            if task.queued and not task.queued.has_ended:  # never an id that only a file holds
+                jobs.setdefault(task.submission.record.cluster, set()).add(task.queued.job)
+        for cluster, ids in jobs.items():
+            programs.cancel(sorted(ids), cluster, only_pending=only_pending)
+        self._listings.clear()
+
+    def _listing(self, submission: SubmissionFolder) -> _Listing:
+        record = submission.record
+        arrays = {submission.array_folder(at).name for at in range(len(record.arrays)) if submission.job(at)}
+        old = self._listings.get((record.user, record.cluster, record.site))
+        if old is None or not arrays <= old.arrays or old.time < record.created <= time.time():
+            new = _Listing(arrays | (old.arrays if old else set()), _FIRST_POLL_SECONDS)
+        elif time.monotonic() - old.asked >= old.interval:
+            new = _Listing(old.arrays, min(2 * old.interval, _SLOWEST_POLL_SECONDS))
+        else:
+            return old
+        try:
+            new.tasks = {
+                (os.path.basename(one.folder), one.index): one for one in programs.queue(record.user, record.cluster)
+            }
+            if not any(name in new.arrays for name, _ in new.tasks):
+                new.error = self._why_unseen(record)
+        except SlurmError as error:
+            new.error = str(error)
+        new.asked = time.monotonic()
+        self._listings[record.user, record.cluster, record.site] = new
+        return new
+
+    def _why_unseen(self, record: Submission) -> str | None:
+        """Why jobs may be alive although the queue shows none of them."""
+        site = self._sites.get(record.cluster) or programs.site(record.cluster)
+        if site.name is None:
+            return "scontrol does not say which cluster this is"
+        self._sites[record.cluster] = site
+        if record.site and site.name != record.site:  # clusters often share their file systems
+            return f"the jobs are on the cluster {record.site}, and this is {site.name}"
+        return (
+            "SLURM hides other users' jobs" if site.hides_jobs and programs.own_user() not in (0, record.user) else None
+        )
+
+    def _ask_queue(self, task: Task, listing: _Listing) -> Task:
+        array, index = task.submission.place(task.number)
+        queued = listing.tasks.get((task.submission.array_folder(array).name, index))
+        task = replace(task, queued=queued)
+        if queued and not queued.has_ended:
+            self._last_alive[task.writer] = listing.time
+            self._first_missed.pop(task.writer, None)
+            return replace(task, ending=None)
+        if task.ending:  # it was wrapping up
+            still_may = listing.error and time.time() - task.ending.time < LATE_FILES_SECONDS
+            return replace(task, ending=None) if still_may else task
+        if not self._is_lost(task, listing):
+            return task
+        ending = self._verdict(task, listing)
+        with contextlib.suppress(OSError):  # it outlasts SLURM's memory, but a reader may lack the right to write
+            task.submission.write_ending(task.number, ending, own=False)
+        return replace(task, ending=ending)
+
+    def _is_lost(self, task: Task, listing: _Listing) -> bool:
+        """Whether a task that the queue does not show alive has had its time to deliver an ending."""
+        submission, queued = task.submission, task.queued
+        if queued:
+            if queued.state == "CANCELLED" and not queued.node:
+                return True
+            missed = self._first_missed.setdefault(task.writer, listing.time)  # in case the clocks differ
+            patience = LATE_FILES_SECONDS if queued.state == "COMPLETED" else _KILLED_FILES_SECONDS
+            return listing.time - min(missed, queued.end or missed) >= patience
+        heard: float = submission.state(task.number).get("time", 0)
+        if listing.error:  # no answer is not an end, unless the user has given the task up
+            stop = submission.stop()
+            return stop is not None and time.time() - heard > LATE_FILES_SECONDS
+        if submission.array_folder(submission.place(task.number)[0]).name not in listing.arrays:
+            return listing.time - submission.record.created > LATE_FILES_SECONDS  # sbatch may be under way
+        alive = max(heard, self._last_alive.get(task.writer, 0)) if heard else 0
+        return listing.time - alive >= _KILLED_FILES_SECONDS
+
+    def _verdict(self, task: Task, listing: _Listing) -> Ending:
+        if stop := task.submission.stop():
+            return Ending("cancelled", stop.reason)
+        if task.job is None:
+            return Ending("cancelled", "the call was killed before it had submitted this trial")
+        log = task.log()
+        has_run = log is not None or bool(task.submission.state(task.number))
+        state = task.queued.state if task.queued else self._accounted(task, listing)
+        if state is None and not has_run:  # SLURM keeps no record of an array task that is cancelled as it waits
+            return Ending("cancelled", f"its SLURM job {task.id} left the queue without having started")
+        status, what = _VERDICTS.get(state or "", ("crashed", f"ended with no result ({state or 'cause unknown'})"))
+        reason = f"its SLURM job {task.id} {what}"
+        if status == "crashed" and log:
+            reason += "".join(f". Last line of {log}: {line}" for line in last_lines(log, 1))
+        elif status == "crashed" and not has_run:
+            reason += " and no log. Can the nodes write to the run folder?"
+        return Ending(status, reason)
+
+    def _accounted(self, task: Task, listing: _Listing) -> str | None:
+        if listing.accounted is None:
+            jobs = {one.job(at) for one in self.submissions.all() for at in range(len(one.record.arrays))}
+            listing.accounted = programs.accounted_states(sorted(filter(None, jobs)), task.submission.record.cluster)
+        return listing.accounted.get(task.id)
+
+    def _has_all_files(self, task: Task) -> bool:
+        """On NFS a task's ending can show before the results that it wrote first."""
+        if task.ending is None or task.writer in self._complete or time.time() - task.ending.time > LATE_FILES_SECONDS:
+            return True
+        for trial, number in task.ending.attempts.items():
+            seen = [one.result() for one in self._folder.trial(trial).attempts() if one.number == number]
+            if not (seen and seen[0] and seen[0].code):
+                return False
+        self._complete.add(task.writer)
+        return True
+
+    def as_writer(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        """What the tasks say of themselves, in the form of one writer's state."""
+        live = [task for task in tasks if task.ending is None]
+        started = {submission: submission.started() for submission in {task.submission for task in live}}
+        states = [task.submission.state(task.number) for task in live if task.number in started[task.submission]]
+        latest = [task for task in tasks if task.submission is tasks[-1].submission]
+        notices = [notice for task in latest if task.ending for notice in task.ending.notices]
+        reasons = {task.queued.reason for task in live if task.queued and task.queued.is_waiting} - {"None"}
+        waiting_for = f"SLURM: {', '.join(sorted(reasons))}" if reasons else None
+        if live and (error := self.queue_error()):
+            waiting_for = f"the tasks' files, since the queue cannot be read: {error}"
+        return {
+            "id": f"slurm-{tasks[-1].submission.record.token}",
+            "jobs": list(dict.fromkeys(task.job for task in live if task.job)),
+            "waiting_for": waiting_for,
+            "notices": list(dict.fromkeys(notices + [one for state in states for one in state.get("notices", [])])),
+            **{
+                part: {trial: value for state in states for trial, value in state.get(part, {}).items()}
+                for part in ("memory", "diagnoses")
+            },
+        }
+
+
+def tasks_of(folder: RunFolder) -> Tasks:
+    """The folder's own, which remembers the queue's last answer."""
+    assert isinstance(folder.queue, Tasks)
+    return folder.queue

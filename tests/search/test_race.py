@@ -1,0 +1,127 @@
+"""The statistics of pruning, without a process. benchmarks/pruning measures what it saves."""
+
+import math
+
+import numpy as np
+import pytest
+
+from foldrunner.search.curves import Curve
+from foldrunner.search.race import Race
+from foldrunner.search.scoreboard import Scoreboard
+
+SPLITS = list("01234")
+
+
+def race_after(scores):
+    race = Race(SPLITS)
+    for config, values in scores.items():
+        race.enter(config)
+        for split, value in zip(SPLITS, values, strict=False):
+            race.finish(config, split, value)
+    race.prune_by_folds()
+    return race
+
+
+def field(seed=0, splits=3):
+    """Eight equal configs, on splits that differ far more than they do."""
+    random = np.random.default_rng(seed)
+    return {f"c{n}": (np.array([0.5, 0.9, 0.7, 0.6])[:splits] + random.normal(0, 0.005, splits)) for n in range(8)}
+
+
+def test_a_config_that_is_behind_on_the_same_splits_is_pruned_though_the_splits_differ_more():
+    scores = field()
+    race = race_after(scores | {"behind": scores["c0"] - 0.05})
+    assert list(race.pruned) == ["behind"]
+    assert race.pruned["behind"].split == "2" and race.pruned["behind"].behind
+
+
+def test_one_pair_with_a_constant_difference_proves_nothing():
+    assert race_after({"a": [0.9, 0.5, 0.7, 0.6], "b": [0.899, 0.499, 0.699, 0.599]}).pruned == {}
+
+
+def test_configs_that_all_score_the_same_are_not_pruned():
+    assert race_after({str(n): [1.0, 1.0, 1.0] for n in range(8)}).pruned == {}
+
+
+def test_diverging_configs_do_not_hide_the_one_that_is_behind():
+    scores = field()
+    wild = {f"wild{n}": [0.5, 0.0, 0.7] for n in range(3)}
+    assert "behind" in race_after(scores | wild | {"behind": scores["c0"] - 0.05}).pruned
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_scale_and_offset_of_the_objective_change_nothing(seed):
+    random = np.random.default_rng(seed)
+    scores = {name: values + random.normal(0, 0.02) for name, values in field(seed).items()}
+    moved = {name: 1000 * values - 5000 for name, values in scores.items()}
+    assert race_after(scores).pruned == race_after(moved).pruned != {}
+
+
+def test_nan_never_wins_and_a_tie_goes_to_the_earlier():
+    race = race_after({"nan": [1, 1, 1, 1, math.nan], "b": [0.5] * 5, "a": [0.5] * 5, "short": [0.5] * 4})
+    assert (race.winner(["nan", "b", "a", "short"]), race.winner(["a", "b"]), race.winner(["nan"])) == ("b", "a", None)
+
+
+def test_a_standing_does_not_reward_having_only_easy_splits():
+    board = Scoreboard({"all": {"0": 0.9, "1": 0.5}, "easy": {"0": 0.8}})
+    assert board.best_first == ["all", "easy"]
+
+
+def rising(end, pace=3):
+    return [(step, end * (1 - math.exp(-(step + 1) / pace)) / (1 - math.exp(-20 / pace))) for step in range(20)]
+
+
+def race_with_curves():
+    race = Race(SPLITS)
+    for number, end in enumerate([0.80, 0.82, 0.81, 0.79, 0.805]):
+        race.enter(str(number))
+        race.finish(str(number), "0", end, Curve(rising(end, 2.5 + number / 4)))
+    race.enter("new")
+    return race
+
+
+def test_a_curve_is_pruned_at_the_same_step_however_often_it_is_looked_at():
+    at_once, stepwise, curve = race_with_curves(), race_with_curves(), Curve()
+    assert at_once.prune_by_steps("new", "0", Curve(rising(0.5)))
+    for point in rising(0.5):
+        curve.add(*point)
+        stepwise.prune_by_steps("new", "0", curve)
+    assert stepwise.pruned == at_once.pruned and at_once.pruned["new"].step < 8
+
+
+@pytest.mark.parametrize(("split", "points"), [("0", rising(0.9, pace=5)), ("1", rising(0.5))])
+def test_a_slow_starter_that_wins_and_a_curve_on_another_split_are_left_alone(split, points):
+    assert not race_with_curves().prune_by_steps("new", split, Curve(points))
+
+
+def test_a_curve_of_a_million_points_stays_small_and_true():
+    curve = Curve((step, step / 1e6) for step in range(1_000_000))
+    assert len(curve.steps) < 600
+    assert curve.level(500_000, 20_000) == pytest.approx(0.49, abs=0.005)
+
+
+def schedule(top, epochs):
+    return Curve((epoch, top * (1 - math.exp(-5 * (epoch + 1) / epochs))) for epoch in range(epochs))
+
+
+@pytest.mark.parametrize(
+    ("others", "top", "is_pruned"),
+    [
+        ([10, 10, 10, 10], 0.9, False),  # nothing shows yet what epochs does
+        ([10, 20, 30, 40], 0.9, False),
+        ([10, 50, 10, 50], 0.9, False),
+        ([10, 50, 10, 50], 0.3, True),
+    ],
+)
+def test_a_longer_schedule_is_not_taken_for_a_worse_one(others, top, is_pruned):
+    race = Race(SPLITS)
+    for number, epochs in enumerate(others):
+        race.enter(str(number), {"top": 0.7 + number / 100, "epochs": epochs})
+        race.finish(str(number), "0", 0.7 + number / 100, schedule(0.7 + number / 100, epochs))
+    race.enter("new", {"top": top, "epochs": 50})
+    assert race.prune_by_steps("new", "0", schedule(top, 50)) == is_pruned
+
+
+def test_nan_prunes_a_config_only_where_another_has_a_number():
+    assert race_after({"a": [math.nan], "b": [math.nan]}).pruned == {}
+    assert list(race_after({"a": [math.nan], "b": [0.5]}).pruned) == ["a"]
