@@ -6,7 +6,7 @@ from foldrunner.commands.running import RunningCommand
 from foldrunner.core.scheduler.parts import Parts
 from foldrunner.memory import WATCHER
 from foldrunner.memory.recorder import Recorder
-from foldrunner.results.trackers.wandb_variables import wandb_variables
+from foldrunner.results.trackers import wandb_variables
 from foldrunner.shipping.usage import UsageRecords
 
 PARTS = Parts(

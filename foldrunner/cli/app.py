@@ -12,8 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from foldrunner import __version__
-from foldrunner.cli.arguments import require_task
-from foldrunner.cli.flags import as_flag, with_flags
+from foldrunner.cli.arguments import as_flag, require_task, with_flags
 from foldrunner.core.options.declaring import declared_in
 from foldrunner.core.options.run_options import Options, Policy, Scope, Splitting
 from foldrunner.core.options.selecting import Selecting
@@ -53,8 +52,7 @@ def _root(
 @app.command()
 def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -> None:
     """Cross-validate a MONAI UNet on generated volumes."""
-    from foldrunner.cli.demo.study import run_demo
-    from foldrunner.cli.running import finish
+    from foldrunner.cli.running import finish, run_demo
 
     finish(lambda: run_demo(out, gpu_memory), as_json)
 
@@ -91,8 +89,7 @@ def run(
 
     With --search, --param also takes ranges: dropout=0..0.5, depth=3..5 (integers), lr=log:1e-5..1e-2.
     """
-    from foldrunner.cli.parameters import read_params
-    from foldrunner.cli.running import start
+    from foldrunner.cli.running import read_params, start
 
     if test_marked and "test" in given:
         raise ArgumentError("Pass --test or --test-marked, not both.")
@@ -132,7 +129,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the attempt ends.")] = False,
 ) -> None:
     """Print a trial's log."""
-    from foldrunner.cli.logs import show_log
+    from foldrunner.cli.status import show_log
 
     show_log(folder, trial, attempt, tail, follow)
 
@@ -143,7 +140,7 @@ def debug(
     trial: Annotated[str | None, typer.Argument(help="A trial id, or a part of one. Default: one that failed.")] = None,
 ) -> None:
     """Repeat a trial in the foreground and a scratch folder, and open pdb where it fails."""
-    from foldrunner.cli.debug import debug_trial
+    from foldrunner.cli.running import debug_trial
 
     debug_trial(folder, trial)
 

@@ -16,8 +16,7 @@ from foldrunner.core.system.probe import context_on
 from foldrunner.core.system.processes import process_name
 from foldrunner.core.system.visibility import Card
 from foldrunner.errors import GpuError
-from foldrunner.results.terminal import plain, terminal
-from foldrunner.results.terminal.narrow_tables import Table
+from foldrunner.results.terminal import Table, plain, terminal
 from foldrunner.slurm.programs import sbatch_path
 
 _FULL = "NVML and allocator cap"

@@ -15,15 +15,22 @@ from foldrunner.core.options.safe_text import encodable, printable
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.output import write_text
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.results.across_runs import runs_table
 from foldrunner.results.caveats import caveats
-from foldrunner.results.export import LAYOUTS, readable_pooled, readable_runs, tables_to_export
-from foldrunner.results.pooled_scores import pooled_table
-from foldrunner.results.pooling import Pool
+from foldrunner.results.comparison import runs_table
+from foldrunner.results.export import (
+    FORMATS,
+    LAYOUTS,
+    Readable,
+    formatted,
+    readable_pooled,
+    readable_runs,
+    tables_to_export,
+)
+from foldrunner.results.pooling import Pool, pooled_table
 from foldrunner.results.report import write_report
-from foldrunner.results.table_formats import FORMATS, Readable, formatted
 from foldrunner.results.tables import Table, summary_table
-from foldrunner.results.terminal import narrow_tables, terminal
+from foldrunner.results.terminal import Table as TerminalTable
+from foldrunner.results.terminal import terminal
 from foldrunner.results.trackers import send_run
 from foldrunner.results.view import RunView
 
@@ -126,7 +133,7 @@ def _put_out(in_full: Table, readable: Readable, document: dict[str, Any], file_
         headers = [encodable(header) for header in readable.headers]
         rows = [[encodable(str(cell)) for cell in row] for row in readable.rows]
         headings = [header for header in headers[: readable.text_columns] if header in ("a", "b", "config")]
-        terminal().print(narrow_tables.Table(headers, rows, headings=headings))
+        terminal().print(TerminalTable(headers, rows, headings=headings))
         return
     text = json_text(document) if file_format == "json" else formatted(file_format, in_full, readable)
     _print(text if out is None else f"Wrote {write_text(out, text)}\n")

@@ -1,34 +1,45 @@
-"""`run` and `resume`, up to their table and exit status."""
+"""The commands that run trials: `run`, `resume`, `debug` and `demo`."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from foldrunner.api import run_folds
-from foldrunner.cli.arguments import TASK_NAME, named
-from foldrunner.cli.flags import flag_of
+from foldrunner.cli.arguments import TASK_NAME, flag_of, named, parse_values
 from foldrunner.cli.json_output import as_document, print_json
+from foldrunner.cli.status import choose_trial
 from foldrunner.commands.command import Command
 from foldrunner.core.options.declaring import declared_in, take
 from foldrunner.core.options.run_options import Options, Policy, Scope
+from foldrunner.core.options.safe_text import printable
 from foldrunner.core.options.selecting import refuse_what_hinders_choosing
+from foldrunner.core.options.units import format_metrics
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.errors import ArgumentError, RunFailed
+from foldrunner.core.store.records import FAILED, PREPARE
+from foldrunner.core.store.states import TrialState, read_states
+from foldrunner.errors import ArgumentError, FolderError, RunFailed
 from foldrunner.results.run import Run
 from foldrunner.results.terminal import terminal
 from foldrunner.results.terminal.summary import summary_view
 from foldrunner.results.view import RunView
+from foldrunner.search.search import Search
 from foldrunner.search.tpe import require_optuna
+from foldrunner.session.debugging import new_scratch_folder, repeat_stored_trial
 from foldrunner.session.session import open_session
 from foldrunner.slurm.settings import Slurm
 from foldrunner.slurm.stored import from_stored
+
+_BOUND = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
+_RANGE = re.compile(rf"(log:)?\s*({_BOUND})\s*\.\.\s*({_BOUND})")
+_MEANT_AS_RANGE = re.compile(r"log:.*|[-+.\d][-+.\deE]*\.\.[-+.\deE]*")
 
 
 def start(task: list[str], metrics: list[str], on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:
@@ -98,3 +109,79 @@ def finish(work: Callable[[], Run], as_json: bool, executor: Slurm | None = None
         terminal().print(summary_view(view))
     is_well = (view.ok or is_under_way) and not has_failed
     raise typer.Exit(0 if is_well else 1)
+
+
+def read_params(axes: Sequence[str], count: int | None, sampler: Any) -> dict[str, Any] | Search:
+    texts = named(axes, "--param", "lr=1e-3,1e-4")
+    if count is None:
+        if sampler is not None:
+            raise ArgumentError("--sampler needs --search, with the number of configs.")
+        return {name: parse_values(text, name) for name, text in texts.items()}
+    if not texts:
+        raise ArgumentError("--search needs something to vary, as in --param lr=log:1e-5..1e-2")
+    space = {name: _dimension(name, text.strip()) for name, text in texts.items()}
+    return Search(space, count, sampler=sampler or "random")
+
+
+def _dimension(name: str, text: str) -> Any:
+    found = _RANGE.fullmatch(text)
+    if found is None:
+        if any(_MEANT_AS_RANGE.fullmatch(part.strip()) for part in text.split(",")):
+            raise ArgumentError(
+                f"--param {name}={text} is not one range, as 0..0.5, 3..5 and log:1e-5..1e-2 are. "
+                "If it is text, put it in double quotes."
+            )
+        return parse_values(text, name)
+    is_log, low, high = bool(found[1]), float(found[2]), float(found[3])
+    if not (low < high and math.isfinite(high - low)) or (is_log and low <= 0):
+        raise ArgumentError(f"--param {name}={text} needs the lower bound first{', and above 0' if is_log else ''}.")
+    if not is_log and all(bound.lstrip("+-").isdigit() for bound in (found[2], found[3])):
+        return range(int(found[2]), int(found[3]) + 1)
+    from scipy import stats
+
+    return stats.loguniform(low, high) if is_log else stats.uniform(low, high - low)
+
+
+def debug_trial(path: Path, wanted: str | None) -> None:
+    folder = RunFolder(path)
+    state = _trial_to_debug(folder, wanted)
+    scratch = new_scratch_folder()
+    print(printable(f"Repeating {state.trial.describe()} in {scratch.path}"), file=sys.stderr)
+    result = repeat_stored_trial(folder, state, scratch)
+    if result.status != "done":
+        print(printable(f"It ended as {result.status}: {result.error}"), file=sys.stderr)
+        raise typer.Exit(1)
+    print(printable(f"It is done, and the run stays as it was. {format_metrics(result.metrics)}"), file=sys.stderr)
+
+
+def _trial_to_debug(folder: RunFolder, wanted: str | None) -> TrialState:
+    manifest = folder.manifest()
+    trials = [PREPARE, *manifest.trials()] if manifest.prepare else manifest.trials()
+    states = read_states(folder, manifest, only=trials)
+    if wanted is None and not any(state.status in FAILED for state in states):
+        raise ArgumentError(
+            f"No trial of {folder.path} has failed. Name the one to repeat, as in: "
+            f"foldrunner debug {folder.path} {trials[-1].id}"
+        )
+    return choose_trial(states, wanted)
+
+
+def run_demo(out: Path | None, gpu_memory: str | None) -> Run:
+    """Runs the demo. Its task goes by name, so that this process imports neither torch nor MONAI."""
+    from foldrunner.cli.demo.volumes import write_volumes
+
+    folder = (out.absolute().parent if out else Path("runs").absolute()) / "foldrunner-demo-volumes"
+    try:
+        cases = write_volumes(folder)
+    except OSError as error:
+        raise FolderError(f"Cannot write the demo's volumes to {folder}: {error.strerror}.") from None
+    return run_folds(
+        "foldrunner.cli.demo.training:train",
+        cases,
+        cv=3,
+        groups="patient",
+        params={"lr": [1e-2, 1e-3], "epochs": 20},
+        gpu_memory=gpu_memory,
+        n_jobs=2,
+        out=out,
+    )

@@ -13,8 +13,7 @@ from foldrunner.core.options.units import plural
 from foldrunner.data.datalists import paths
 from foldrunner.data.split_export import choose_format, export_splits
 from foldrunner.errors import ArgumentError
-from foldrunner.results.terminal import plain, terminal
-from foldrunner.results.terminal.narrow_tables import Table
+from foldrunner.results.terminal import Table, plain, terminal
 from foldrunner.session.plan import SplitData, split_data
 
 

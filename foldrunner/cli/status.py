@@ -1,7 +1,9 @@
-"""`status` and `cancel`. They start from the folder alone, so they work from any terminal."""
+"""The commands `status`, `cancel` and `logs`. They need only the run folder, so they work from any terminal."""
 
 from __future__ import annotations
 
+import shutil
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,16 +17,15 @@ from foldrunner.cli.json_output import as_document, print_json
 from foldrunner.core.options.units import format_duration, format_memory, format_metrics
 from foldrunner.core.scheduler.recovery import names_a_fault
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY
-from foldrunner.core.store.states import TrialState
-from foldrunner.errors import listing
+from foldrunner.core.store.logs import last_lines
+from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, PREPARE
+from foldrunner.core.store.states import TrialState, read_states
+from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.results.caveats import caveats
-from foldrunner.results.labels import Labels
 from foldrunner.results.run import load_run
-from foldrunner.results.terminal import plain, status_text, terminal
-from foldrunner.results.terminal.narrow_tables import Table
+from foldrunner.results.terminal import Table, plain, status_text, terminal
 from foldrunner.results.terminal.summary import summary_view
-from foldrunner.results.view import RunView
+from foldrunner.results.view import Labels, RunView
 from foldrunner.search.earlier_selection import absent_objective
 
 _MOST_ROWS = 40
@@ -117,3 +118,56 @@ def cancel_run(path: Path) -> None:
         return
     run.cancel()
     print(f"Cancelled. To go on: foldrunner resume {run.dir}")
+
+
+def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
+    if wanted is None:
+        return min(states, key=lambda state: (state.status not in FAILED, state.status != "running", not state.latest))
+    exact = [state for state in states if wanted == state.trial.id]
+    matches = exact or [state for state in states if wanted in state.trial.id]
+    if not matches:
+        raise ArgumentError(f"There is no trial {wanted!r}. {suggest(wanted, (state.trial.id for state in states))}")
+    matches = [state for state in matches if not state.trial.is_prepare] or matches  # its id ends in r0f0 too
+    if len(matches) > 1:
+        raise ArgumentError(f"{wanted!r} fits several trials: {listing(state.trial.id for state in matches)}.")
+    return matches[0]
+
+
+def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> None:
+    """Of a trial without an attempt. Its job in a queue may have failed before it, as in a set-up line."""
+    tasks = folder.queue.look([state.trial.id])
+    log = tasks[-1].log() if tasks else None
+    if log is None:
+        raise ArgumentError(f"{state.trial.id} has not started, so it has no log.")
+    print(f"{state.trial.describe()} has not started. The log of its {folder.queue.name} job: {log}", file=sys.stderr)
+    print("\n".join(last_lines(log, tail, width=None)) if tail else log.read_text(errors="replace").rstrip())
+
+
+def show_log(path: Path, trial: str | None, number: int | None, tail: int | None, follow: bool) -> None:
+    folder = RunFolder(path)
+    view = RunView(folder)
+    prepared = read_states(folder, view.manifest, only=[PREPARE]) if view.manifest.prepare else []
+    state = choose_trial(view.states + prepared, trial)
+    if state.latest is None:
+        _show_job_log(folder, state, tail)
+        return
+    attempt = state.latest if number is None else state.folder.attempt(number)
+    if not attempt.exists:
+        raise ArgumentError(f"{state.trial.id} has no attempt {number}; its latest is {state.attempts}.")
+    if not attempt.log.is_file():
+        raise FolderError(f"The log {attempt.log} has been removed.")
+    print(f"{state.trial.describe()}: {attempt.log}", file=sys.stderr)
+    with open(attempt.log, "rb") as log:
+        if tail:
+            log.seek(0, 2)
+            print(*last_lines(attempt.log, tail, width=None), sep="\n", flush=True)
+        while True:
+            result = attempt.result()
+            going_on = (
+                follow and folder.has_writer() and attempt.number == state.attempts and not (result and result.code)
+            )
+            shutil.copyfileobj(log, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            if not going_on:
+                return
+            time.sleep(0.2)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from foldrunner.commands.curves import CommandCurves
-from foldrunner.commands.metrics import command_result
+from foldrunner.commands.metrics import CommandCurves, command_result
 from foldrunner.core.options.run_options import Policy
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural

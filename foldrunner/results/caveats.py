@@ -10,7 +10,7 @@ from foldrunner.core.options.spelling import spell
 from foldrunner.core.store.records import FAILED
 from foldrunner.core.store.states import TrialState
 from foldrunner.errors import listing
-from foldrunner.results.history import joined_reports
+from foldrunner.results.tables import joined_reports
 from foldrunner.results.view import RunView
 
 

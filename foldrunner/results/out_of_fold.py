@@ -1,27 +1,33 @@
-"""Out-of-fold predictions, gathered from the done trials, and how well they cover the cases.
+"""Reads what there is for each case: its out-of-fold predictions, the numbers in them, and its columns in the data.
 
 A score over predictions that miss or repeat cases would mislead, so each gap is named.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.core.store.case_table import read_case_table
+from foldrunner.core.options.matching import matching_column, natural_order
+from foldrunner.core.options.spelling import spell
+from foldrunner.core.store.case_table import CaseTable, read_case_table
 from foldrunner.core.store.predictions import RawArray, read_predictions
 from foldrunner.core.store.states import TrialState
-from foldrunner.errors import FoldrunnerError, listing
+from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest
 from foldrunner.results.view import RunView
 
 _EXAMPLES = 3
 NONE_SAVED = "No done trial has saved predictions. Call trial.save_predictions(values) in the task."
+BARE = "prediction"  # the key of a number that was saved without one, as its column in predictions() is called
+MOST_ARRAY_BYTES = 1024  # a larger array is a mask or a map, and holds no scores
 
 
 @dataclass(frozen=True)
@@ -98,3 +104,109 @@ def _gaps(repeat: Repeat, count: int) -> Iterator[str]:
         yield f"{len(missing):,} of {count:,} cases have none ({cause}): {listing(missing, _EXAMPLES)}"
     if repeated:
         yield f"{len(repeated):,} of {count:,} cases have several, as splits overlap: {listing(repeated, _EXAMPLES)}"
+
+
+def named_numbers(value: Any, name: str | None = None) -> Iterator[tuple[str, float]]:
+    """Of one case, named as metrics are: `dice`, or `dice.0` and `dice.1` for a list."""
+    if isinstance(value, np.ndarray):
+        value = value.ravel().tolist() if value.dtype.kind != "c" else None
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from named_numbers(item, str(key) if name is None else f"{name}.{key}")
+    elif isinstance(value, list) and len(value) == 1:
+        yield from named_numbers(value[0], name)
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield from named_numbers(item, f"{name or BARE}.{position}")
+    elif isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max):
+        yield name or BARE, value
+
+
+def numbers_under(key: str, values: Sequence[Any]) -> NDArray[np.float64] | None:
+    """NaN for a case without a number there, and `None` if no case has one."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):  # the usual layout, without a walk through each
+        numbers = np.array([value[key] for value in values])
+        if numbers.ndim == 1 and numbers.dtype.kind in "biuf":
+            return numbers.astype(float)
+    found = [dict(named_numbers(value)).get(key) for value in values]
+    if all(number is None for number in found):
+        return None
+    return np.array([math.nan if number is None else number for number in found], float)
+
+
+def as_array(values: Sequence[Any]) -> NDArray[Any]:
+    """As a metric's argument. Mappings become a structured array, so that `y_pred["risk"]` is a column."""
+    if not all(isinstance(value, dict) for value in values):
+        return _stacked(values)
+    keys = dict.fromkeys(key for value in values for key in value)
+    columns = {str(key): _stacked([value.get(key) for value in values]) for key in keys}
+    if "" in columns:
+        raise ArgumentError("A prediction has an empty key, which cannot name a column. Give it a name.")
+    array = np.empty(len(values), [(key, column.dtype, column.shape[1:]) for key, column in columns.items()])
+    for key, column in columns.items():
+        array[key] = column
+    return array
+
+
+def _stacked(values: Sequence[Any]) -> NDArray[Any]:
+    try:
+        return np.array(values)
+    except ValueError:  # their shapes differ
+        array = np.empty(len(values), object)
+        for position, value in enumerate(values):
+            array[position] = value
+        return array
+
+
+def per_case(given: Any, argument: str, table: CaseTable, count: int) -> list[Any]:
+    """A missing value is `None`."""
+    if isinstance(given, str):
+        return table.columns[_column_named(given, argument, table)]
+    if not isinstance(given, Iterable) or isinstance(given, (Mapping, Set, bytes)) or getattr(given, "ndim", 1) == 0:
+        raise ArgumentError(
+            f"{argument} must be the name of a column, or a sequence with a value per case, not a "
+            f"{type(given).__name__}."
+        )
+    values = given.to_numpy() if hasattr(given, "to_numpy") else given
+    values = [_plain(value) for value in values]
+    if len(values) != count:
+        raise ArgumentError(f"{argument} has {len(values):,} values, but the run's data has {count:,} cases.")
+    return values
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    is_missing = (isinstance(value, float) and value != value) or type(value).__name__ in ("NAType", "NaTType")
+    return None if is_missing else value
+
+
+def _column_named(name: str, argument: str, table: CaseTable) -> str:
+    column: str | None = matching_column(name, table.columns)
+    if column is not None:
+        return column
+    given, instead = spell(argument, name), "From Python, pass a sequence with a value per case."
+    if table.why_absent:
+        raise ArgumentError(f"{given} names a column. {table.why_absent} {instead}")
+    if name in table.left_out:
+        raise ArgumentError(f"{given} is a column that runs do not store: too large, or not of plain values. {instead}")
+    if not table.columns:
+        raise ArgumentError(f"{given} names a column, but the cases have none. {instead}")
+    raise ArgumentError(f"{given} is not a column of the data. {suggest(name, table.columns)}")
+
+
+def case_name(table: CaseTable, index: int) -> str:
+    """As the data list calls it, or else by its position."""
+    names = [str(table.columns[column][index]) for column in table.naming]
+    return ", ".join(names) or f"case {index}"
+
+
+def in_order(values: Iterable[Any]) -> list[Any]:
+    """The distinct ones: numbers, then texts with `site2` before `site10`, then the missing."""
+
+    def key(value: Any) -> tuple[int, Any]:
+        if isinstance(value, (int, float)):
+            return 0, value
+        return 2 if value is None else 1, natural_order(value)
+
+    return sorted(set(values), key=key)

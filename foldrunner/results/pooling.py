@@ -1,6 +1,7 @@
-"""Pools the out-of-fold predictions of each complete config, and makes a scorer of them for any part of the cases.
+"""Scores each config on all its out-of-fold predictions at once, and corrects the best score for its optimism.
 
-Configs share their splits, so their predictions line up in rows: one per case and repeat.
+A mean over five folds rests on five numbers. A pooled score rests on every case, or on every patient. Configs share
+their splits, so their predictions line up in rows: one per case and repeat.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,24 @@ from foldrunner.core.options.safe_text import printable
 from foldrunner.core.store.case_table import read_case_table
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest, warn
 from foldrunner.results import bootstrap
-from foldrunner.results.bootstrap import Function, Integers
-from foldrunner.results.case_columns import case_name, in_order, per_case
-from foldrunner.results.case_values import MOST_ARRAY_BYTES, as_array, named_numbers, numbers_under
-from foldrunner.results.out_of_fold import NONE_SAVED, Repeat, read_repeats
+from foldrunner.results.bootstrap import Bootstrapped, Function, Integers, corrected_best, intervals
+from foldrunner.results.out_of_fold import (
+    MOST_ARRAY_BYTES,
+    NONE_SAVED,
+    Repeat,
+    as_array,
+    case_name,
+    in_order,
+    named_numbers,
+    numbers_under,
+    per_case,
+    read_repeats,
+)
+from foldrunner.results.tables import Table, param_columns
 from foldrunner.results.view import RunView
 
 _EXAMPLES = 3
+_COLUMNS = ("value", "ci_low", "ci_high", "n", "n_groups", "dropped_draws")
 
 
 class Pool:
@@ -214,3 +227,78 @@ def _had_groups(view: RunView) -> bool:
 
 def _is_of_sklearn(function: object, name: str) -> bool:
     return function is getattr(sys.modules.get("sklearn.metrics"), name, None)
+
+
+@dataclass(frozen=True)
+class ScoreOfBest:
+    """`naive` is the best config's pooled score, and `value` what can be expected of a config chosen that way."""
+
+    config: str
+    params: dict[str, Any]
+    naive: float
+    value: float
+    ci_low: float
+    ci_high: float
+
+
+def by_column(by: Any) -> str:
+    """What the table calls the column of `by`."""
+    name = by if isinstance(by, str) else getattr(by, "name", None)
+    if not isinstance(name, str):
+        return "by"
+    return f"case.{name}" if name in ("config", *_COLUMNS) or name.startswith("params.") else name
+
+
+def pooled_table(view: RunView, pool: Pool, by: Any = None, *, with_intervals: bool = True) -> Table:
+    """Adds to the pool's doubts."""
+    parts: list[tuple[Any, Integers]] = [(None, np.arange(len(pool.indices)))]
+    by_columns = []
+    if by is not None:
+        parts = list(pool.parts(pool.values_of(by, "by"))) or parts
+        by_columns = [by_column(by)]
+    scored = [(level, _score_part(view, pool, rows, with_intervals)) for level, rows in parts]
+    rows = []
+    for config in view.configs:
+        for level, scores in scored:
+            figures = scores.get(config.id) or {**vars(Bootstrapped()), "n": 0, "n_groups": math.nan}
+            levels = dict.fromkeys(by_columns, level)
+            rows.append({"config": config.id, **levels, **figures, **param_columns(view.params(config))})
+    undefined = [level for level, scores in scored if any(math.isnan(one["value"]) for one in scores.values())]
+    if undefined and not pool.doubts:
+        where = f" where {by_columns[0]} is {listing(map(repr, undefined))}" if by_columns else ""
+        pool.doubts.append(f"The metric is undefined{where}, as an AUC is on cases of one class.")
+    return Table(["config", *by_columns, *_COLUMNS, *(f"params.{name}" for name in view.param_names)], rows)
+
+
+def _score_part(view: RunView, pool: Pool, rows: Integers, with_intervals: bool) -> dict[str, dict[str, Any]]:
+    if not pool.configs:
+        return {}
+    scorer = pool.scorer(rows)
+    if pool.knows_its_units and with_intervals:
+        scores = intervals(scorer, view.manifest.seed)
+    else:
+        scores = [Bootstrapped(value) for value in scorer.plain_scores().tolist()]
+    sizes = {
+        "n": len(np.unique(pool.indices[rows])),
+        "n_groups": math.nan if pool.table.groups is None else scorer.unit_count,
+    }
+    return {config: vars(score) | sizes for config, score in zip(pool.configs, scores, strict=True)}
+
+
+def score_of_best(view: RunView, pool: Pool, mode: str) -> ScoreOfBest:
+    if not pool.knows_its_units:
+        raise FoldrunnerError(f"The correction has to draw whole groups. {pool.table.why_absent}")
+    scorer, sign = pool.scorer(), 1 if mode == "max" else -1
+    naive = scorer.plain_scores().tolist() if pool.configs else []
+    competing = [position for position, value in enumerate(naive) if math.isfinite(value)]
+    if not competing:
+        raise FoldrunnerError(" ".join(["No config has a pooled score from every split.", *pool.doubts]))
+    best = max(competing, key=lambda position: sign * naive[position])
+    if len(competing) == 1:  # nothing was chosen
+        corrected = intervals(scorer, view.manifest.seed)[best]
+    else:
+        corrected = corrected_best(scorer, competing, sign, view.manifest.seed)
+    config = next(config for config in view.configs if config.id == pool.configs[best])
+    return ScoreOfBest(
+        config.id, view.params(config), naive[best], corrected.value, corrected.ci_low, corrected.ci_high
+    )

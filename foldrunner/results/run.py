@@ -12,17 +12,14 @@ from foldrunner.core.options.declaring import public
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.output import write_text
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.results.across_runs import runs_table
 from foldrunner.results.caveats import caveats, uncovered
 from foldrunner.results.choices import Best, Final, best_config, direction, final_model, refuse_nested, selected_table
-from foldrunner.results.comparison import comparison_table
+from foldrunner.results.comparison import comparison_table, runs_table
 from foldrunner.results.export import export_table
-from foldrunner.results.history import history_table
 from foldrunner.results.out_of_fold import predictions_table
-from foldrunner.results.pooled_scores import ScoreOfBest, pooled_table, score_of_best
-from foldrunner.results.pooling import Pool
+from foldrunner.results.pooling import Pool, ScoreOfBest, pooled_table, score_of_best
 from foldrunner.results.report import notebook_table, write_report
-from foldrunner.results.tables import Table, summary_table, trials_table
+from foldrunner.results.tables import Table, history_table, summary_table, trials_table
 from foldrunner.results.view import RunView
 
 if TYPE_CHECKING:

@@ -1,15 +1,19 @@
-"""The rows of a run's tables. They are plain values, so that the terminal, JSON and the report need no pandas."""
+"""Builds the tables of trials, of means and of reported values, and finds the configs that can be ranked.
+
+The rows are plain values, so that the terminal, JSON and the report need no pandas.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foldrunner.core.store.attempts import AttemptFolder, inherited_reports
 from foldrunner.core.store.case_table import read_fold_names
-from foldrunner.core.store.records import Config
-from foldrunner.results.interval_notes import interval_note
+from foldrunner.core.store.records import Config, Report
+from foldrunner.results.metric_names import interval_note
 from foldrunner.results.statistics import estimate, overlap
 from foldrunner.results.view import RunView
 
@@ -122,3 +126,35 @@ def rankable_rows(view: RunView, rows: Sequence[dict[str, Any]]) -> list[dict[st
     complete = complete_rows(rows)
     splits = {state.trial.split.name for row in complete for state in view.by_config[row["config"]]}
     return [row for row in complete if row["done"] == len(splits)]
+
+
+def joined_reports(attempt: AttemptFolder) -> Iterator[Report]:
+    yield from inherited_reports(attempt)
+    yield from attempt.reports()
+
+
+def history_table(view: RunView) -> dict[str, list[Any]]:
+    """By column, as it can have millions of rows. Of a metric that was reported twice at a step, the last counts."""
+    names = ["trial", "config", "repeat", "fold", "step", "metric", "value", "stage", "inner_fold"]
+    columns: dict[str, list[Any]] = {name: [] for name in [*names, *(f"params.{name}" for name in view.param_names)]}
+    for state in view.states:
+        points = {}
+        for report in joined_reports(state.latest) if state.latest else ():
+            for metric, value in report.metrics.items():
+                points[report.step, metric] = value
+        columns["step"] += [step for step, _ in points]
+        columns["metric"] += [metric for _, metric in points]
+        columns["value"] += points.values()
+        trial = state.trial
+        constant = {
+            "trial": trial.id,
+            "config": trial.config.id,
+            "repeat": trial.split.repeat,
+            "fold": trial.split.fold,
+            "stage": trial.split.stage,
+            "inner_fold": trial.split.inner_fold,
+        }
+        constant |= param_columns(dict.fromkeys(view.param_names, math.nan) | state.params)
+        for name, shared in constant.items():
+            columns[name] += [shared] * len(points)
+    return columns

@@ -1,16 +1,19 @@
-"""A run as its files show it at one moment. The trials are read once, so that tables agree while the run goes on."""
+"""Reads a run's files at one moment, and names its configs and splits.
+
+The trials are read once, so that tables agree with each other while the run goes on.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Config, Result, SplitInfo, TrialRef, changed_parts
 from foldrunner.core.store.states import TrialState, read_states, with_standing_result
 from foldrunner.errors import ArgumentError, suggest
-from foldrunner.results.labels import Labels
 from foldrunner.results.metric_names import is_cost
 
 SELECTED = Config("selected", {})  # in a nested run, whichever config each outer split has chosen
@@ -154,3 +157,34 @@ class RunView:
         if self.is_nested and any(config.requested and config.id in mixed for config in self.manifest.configs):
             mixed.add(SELECTED.id)
         return mixed
+
+
+class Labels:
+    """A config is named by the parameters that vary in the run, or by all if none of its own does."""
+
+    def __init__(self, configs: Sequence[Config], splits: Sequence[SplitInfo]) -> None:
+        first = configs[0].params if configs else {}
+        names = {name for config in configs for name in config.params}
+
+        def varies(name: str) -> bool:
+            # By repr, as 1 equals True and 1.0. The ellipsis stands for a parameter that a config lacks.
+            return any(repr(config.params.get(name, ...)) != repr(first.get(name, ...)) for config in configs)
+
+        self._varying = set(filter(varies, names))
+        self._repeated = any(split.repeat for split in splits)
+
+    def config(self, config: Config) -> str:
+        names = [name for name in config.params if name in self._varying] or config.params
+        return " ".join(f"{name}={config.params[name]}" for name in names)
+
+    def name(self, config: Config) -> str:
+        """Never empty: a config without parameters is the task with its defaults."""
+        return self.config(config) or ("selected" if config.id == "selected" else "default")
+
+    def split(self, split: SplitInfo) -> str:
+        if split.stage == "refit":
+            return "refit"
+        if split.is_of_refit:
+            return f"refit inner {split.inner_fold}"
+        name = f"{split.repeat}/{split.fold}" if self._repeated else str(split.fold)
+        return name if split.inner_fold is None else f"{name} inner {split.inner_fold}"

@@ -14,7 +14,7 @@ from support.stored import StoredRun, scored
 from foldrunner import FoldrunnerWarning, run_folds
 from foldrunner.core.store.records import Report
 from foldrunner.errors import ArgumentError
-from foldrunner.memory.timeline import Timeline
+from foldrunner.memory.timeline import Timeline, write_timeline
 from foldrunner.results.metric_names import is_cost
 from foldrunner.results.report import write_report
 from foldrunner.results.report.charts import Axis, thinned
@@ -91,7 +91,7 @@ def test_memory_is_drawn_against_the_budget_with_its_diagnosis():
         timeline = Timeline(gpu_budget=4 * GIB)
         for second in range(5):
             timeline.add_outside(second, {"gpu": second * GIB if leaking else GIB})
-        stored.attempt(0, fold, **leaking).write_timeline(timeline)
+        write_timeline(stored.attempt(0, fold, **leaking), timeline)
     memory = sections(stored.run).memory
     assert paths(memory, "used")[0][-1] == paths(memory, "budget")[0][-1]
     assert paths(memory, "used")[1][-1][1] > paths(memory, "budget")[1][-1][1]
@@ -105,7 +105,7 @@ def test_memory_is_not_drawn_to_plunge_as_the_process_exits(readings, drawn):
     stored, timeline = StoredRun([{}], folds=1), Timeline()
     for position, size in enumerate(readings):
         timeline.add_outside(position / 10, {"ram": size * GIB})
-    stored.attempt(0, 0).write_timeline(timeline)
+    write_timeline(stored.attempt(0, 0), timeline)
     memory = sections(stored.run).memory
     assert sum(map(len, paths(memory, "used"))) == drawn
     assert ("<h3>default <small>" in memory) == bool(drawn)

@@ -24,7 +24,7 @@ from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import FAILED, Config, Report, Result, TrialRef, encode_metrics
 from foldrunner.core.store.tracking import tracking_id, training_number
 from foldrunner.results.tables import complete_rows, summary_table
-from foldrunner.results.trackers.feed import whole_step
+from foldrunner.results.trackers import whole_step
 from foldrunner.results.view import RunView
 
 _LONGEST_NAME = 240

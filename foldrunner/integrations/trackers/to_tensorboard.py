@@ -21,7 +21,7 @@ from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Report, Result, TrialRef
 from foldrunner.core.store.tracking import tensorboard_folder
-from foldrunner.results.trackers.feed import whole_step
+from foldrunner.results.trackers import whole_step
 from foldrunner.results.view import RunView
 
 _ENDING = ".foldrunner"  # so that files which a task puts here are left alone

@@ -1,19 +1,34 @@
-"""The HTML report and the notebook table. Every run ends with a report, so each section bounds its work."""
+"""Writes the HTML report and the notebook's table.
+
+Every run ends with a report, so each section bounds its work. Failures and the best configs come first, since long
+lists are cut short.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
+import time
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foldrunner.core.options.safe_text import printable, storable
-from foldrunner.core.options.units import format_duration, format_number, format_size, plural
+from foldrunner.core.options.units import format_duration, format_metrics, format_number, format_size, plural
+from foldrunner.core.store.logs import last_lines
 from foldrunner.core.store.output import write_text
+from foldrunner.core.store.records import FAILED
+from foldrunner.core.store.states import TrialState
+from foldrunner.results.caveats import caveats
 from foldrunner.results.export import readable_summary
-from foldrunner.results.report.page import headline, page_content
+from foldrunner.results.metric_names import note_on_intervals
+from foldrunner.results.report.cases import case_scores
+from foldrunner.results.report.ranking import rankings, search_section
+from foldrunner.results.report.timelines import learning_curves, memory_timelines, schedule
 from foldrunner.results.tables import summary_table
 from foldrunner.results.view import RunView
 
@@ -21,6 +36,10 @@ if TYPE_CHECKING:
     import jinja2
 
 _MOST_NOTEBOOK_ROWS = 60
+_MOST_FAILURES = 30
+_MOST_TRIAL_ROWS = 1000
+_LOG_LINES = 25
+_COLOURS = 8  # as many as the style sheet has
 
 
 @functools.cache
@@ -56,3 +75,64 @@ def notebook_table(view: RunView) -> str:
     template = _templates().get_template("notebook.html")
     page = template.render(headline(view), table=readable_summary(view, summary_table(view)), most=_MOST_NOTEBOOK_ROWS)
     return storable(page)
+
+
+@dataclass(frozen=True)
+class Failure:
+    state: TrialState
+    log_tail: str
+
+
+def headline(view: RunView) -> dict[str, Any]:
+    """What nobody should read a score without."""
+    return {
+        "name": view.folder.path.name,
+        "counts": Counter(state.status for state in view.states),
+        "leaks": view.manifest.audit.get("leaks", []),
+        "caveats": list(caveats(view)),
+    }
+
+
+def page_content(view: RunView, by: str | None) -> dict[str, Any]:
+    manifest = view.manifest
+    ranked = rankings(view)
+    configs = ranked[0].order if ranked else list(view.by_config)  # best first, by the first metric
+    failed = _varied_first([state for state in view.states if state.status in FAILED])
+    others = [state for config in configs for state in view.by_config[config] if state.status not in FAILED]
+    rest = [state for state in view.states if state.trial.split.stage in ("inner", "refit")]
+    rest.sort(key=lambda state: state.trial.split.stage != "refit")
+    ordered = [*failed, *others, *(state for state in rest if state.status not in FAILED)]
+    coloured = list(dict.fromkeys(filter(None, view.selection.chosen.values()))) if view.is_nested else configs
+    colours = {config: str(position) for position, config in enumerate(coloured[:_COLOURS])}
+    return headline(view) | {
+        "view": view,
+        "manifest": manifest,
+        "split_count": len(view.splits),
+        "notices": view.folder.writer().get("notices", []),
+        "colours": colours,
+        "rankings": ranked,
+        "interval_note": note_on_intervals([row.summary for ranking in ranked for row in ranking.rows]),
+        "search": search_section(view, colours),
+        "cases": case_scores(view, configs, by),
+        "curves": learning_curves(ordered, colours),
+        "memory": memory_timelines(ordered),
+        "schedule": schedule(view.states, colours),
+        "failed_count": len(failed),
+        "failures": [Failure(state, _log_tail(state)) for state in failed[:_MOST_FAILURES]],
+        "trials": [(state, format_metrics(state.result.metrics, 4)) for state in ordered[:_MOST_TRIAL_ROWS]],
+        "provenance": {"foldrunner": manifest.version, **manifest.provenance},
+        "written": time.strftime("%Y-%m-%d %H:%M %Z"),
+    }
+
+
+def _log_tail(state: TrialState) -> str:
+    return "\n".join(last_lines(state.latest.log, _LOG_LINES)) if state.latest else ""
+
+
+def _varied_first(failed: list[TrialState]) -> list[TrialState]:
+    """One of each kind in turn, so that a thousand equal failures do not hide a different one."""
+    kinds: dict[tuple[str, str], list[TrialState]] = {}
+    for state in failed:
+        error_name = (state.result.error or "").partition(":")[0][:20]
+        kinds.setdefault((state.status, error_name), []).append(state)
+    return [state for turn in zip_longest(*kinds.values()) for state in turn if state]

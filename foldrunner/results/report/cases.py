@@ -13,12 +13,9 @@ import numpy as np
 
 from foldrunner.core.store.case_table import CaseTable
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.results.case_columns import case_name
-from foldrunner.results.case_values import MOST_ARRAY_BYTES, named_numbers
 from foldrunner.results.metric_names import is_cost, is_share
-from foldrunner.results.out_of_fold import read_repeats
-from foldrunner.results.pooled_scores import pooled_table
-from foldrunner.results.pooling import Pool
+from foldrunner.results.out_of_fold import MOST_ARRAY_BYTES, case_name, named_numbers, read_repeats
+from foldrunner.results.pooling import Pool, pooled_table
 from foldrunner.results.report.charts import Axis, drawable
 from foldrunner.results.view import RunView
 

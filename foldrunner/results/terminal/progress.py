@@ -1,35 +1,41 @@
-"""The observer that shows a run on stderr: lines, and below them a live table where there is a terminal."""
+"""Shows a run's progress on stderr: a line per event, and below the lines a live table in a terminal or a notebook."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import statistics
+import sys
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from rich.console import RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 
+from foldrunner.core.options.safe_text import printable
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import format_budget, format_duration, format_memory, format_metrics, plural
 from foldrunner.core.scheduler.events import Observer, Running
 from foldrunner.core.scheduler.recovery import Job
 from foldrunner.core.store.attempts import AttemptFolder
-from foldrunner.core.store.records import FAILED, Manifest, Result, SplitInfo, TrialRef
+from foldrunner.core.store.logs import last_lines
+from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, Manifest, Result, SplitInfo, TrialRef
 from foldrunner.core.store.states import TrialState
-from foldrunner.results.labels import Labels
-from foldrunner.results.terminal import event_texts, plain, status_text
-from foldrunner.results.terminal.narrow_tables import Table
-from foldrunner.results.terminal.stream import Stream
+from foldrunner.results.terminal import Table, plain, status_text
+from foldrunner.results.view import Labels
 
 _REDRAW_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 300.0  # of a log, which has no table
 _RECENT = 20
 _MOST_REMOTE_ROWS = 20
 _STARTUP_WORTH_A_WORD = 3.0  # seconds
+_TAIL_LINES = 15
+_NOTEBOOK_WIDTH = 110
 
 
 class Progress(Observer):
@@ -38,7 +44,7 @@ class Progress(Observer):
     def __init__(self, *, shown: bool) -> None:
         self._shown = shown
         self._stream = Stream()
-        self._failures = event_texts.Failures(self._stream)
+        self._failures = Failures(self._stream)
         self._counts: Counter[str] = Counter()
         self._trials: dict[str, TrialRef] = {}
         self._pruned: set[tuple[str, str]] = set()  # the races and configs that have been told of
@@ -89,12 +95,12 @@ class Progress(Observer):
         self._is_queued = place is None
         if not self._shown:
             return
-        self._stream.say(f"{event_texts.grid_text(self._trials.values())} in {folder}", "bold")
+        self._stream.say(f"{grid_text(self._trials.values())} in {folder}", "bold")
         if kept := self._counts.total():
             self._stream.say(f"Resuming: {self._counts['done']:,} done already, {len(self._trials) - kept:,} to run.")
         if earlier := sum(not config.requested for config in self._manifest.configs):
             self._stream.say(f"The tables also keep the results of {plural(earlier, 'config')} from earlier calls.")
-        if later := event_texts.later_text(self._manifest):
+        if later := later_text(self._manifest):
             self._stream.say(later)
         if place:
             self._stream.say(place)
@@ -126,7 +132,7 @@ class Progress(Observer):
             if again:
                 self._stream.say("  It will be tried again.")
         elif result.status == "done":
-            self.remark(event_texts.done_text(trial, result))
+            self.remark(done_text(trial, result))
         elif result.status == "pruned" and (trial.split.race, trial.config.id) not in self._pruned:
             self._pruned.add((trial.split.race, trial.config.id))
             self.remark(f"pruned {self._labels.name(trial.config)}{_in_which_search(trial.split)}")
@@ -203,7 +209,7 @@ class Progress(Observer):
         return max(0.0, statistics.fmean(known) - running.seconds) if known else None
 
     def _tally(self) -> str:
-        return event_texts.tally_text(self._counts, len(self._trials))
+        return tally_text(self._counts, len(self._trials))
 
 
 def _in_which_search(split: SplitInfo) -> str:
@@ -228,3 +234,122 @@ def _sequel_text(attempt: AttemptFolder, result: Result, again: Job) -> str:
 def _step_and_metrics(attempt: AttemptFolder) -> tuple[str, str]:
     report = attempt.last_report()
     return (str(report.step), format_metrics(report.metrics)) if report else ("-", "-")
+
+
+def grid_text(trials: Collection[TrialRef]) -> str:
+    configs, splits = len({trial.config.id for trial in trials}), len({trial.split.name for trial in trials})
+    grid = f"{plural(configs, 'config')} x {plural(splits, 'split')} = " if configs * splits == len(trials) else ""
+    return grid + plural(len(trials), "trial")
+
+
+def later_text(manifest: Manifest) -> str | None:
+    """The trials that results have yet to decide."""
+    selection, later = manifest.selection, []
+    if selection.search and not selection.is_search_over:
+        later.append(f"further configs, up to {selection.search.n:,}")
+    undecided = [split for split in manifest.splits_of_winners() if selection.race_for(split) not in selection.chosen]
+    if manifest.only_folds is not None:  # the refit's fold is never among them
+        undecided = [split for split in undecided if split.fold in manifest.only_folds]
+    if outer := sum(split.stage == "outer" for split in undecided):
+        later.append(plural(outer, "outer trial"))
+    if selection.refit in undecided:
+        later.append("the refit")
+    return f"To follow: {'; '.join(later)}." if later else None
+
+
+def tally_text(counts: Counter[str], total: int) -> str:
+    others = [f", {count:,} {status}" for status, count in counts.items() if status != "done"]
+    return f"{counts['done']:,} of {total:,} done{''.join(others)}"
+
+
+def done_text(trial: TrialRef, result: Result) -> str:
+    took = format_duration(result.seconds or 0)
+    return f"done {trial.describe()} in {took} {format_metrics(result.metrics, 4)}".rstrip()
+
+
+class Failures:
+    """A mistake in the task fails every trial alike, so a log's end is not shown twice in a row."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._last_tail: list[str] = []
+
+    def tell(self, trial: TrialRef, result: Result, attempt: AttemptFolder | None) -> None:
+        number = f", attempt {attempt.number}" if attempt else ""
+        self._stream.say(f"{result.status} {trial.describe()}{number}: {result.error}", "red")
+        if result.diagnosis and (result.status in OUT_OF_MEMORY or result.diagnosis.startswith("leak")):
+            self._stream.say(f"  {result.diagnosis}", "yellow")
+        if attempt is None:
+            return
+        tail = last_lines(attempt.log, _TAIL_LINES)
+        if tail and tail == self._last_tail:
+            self._stream.say(f"  log, which ends like the last: {attempt.log}")
+        else:
+            self._stream.say("\n".join([*(f"  | {line}" for line in tail), f"  log: {attempt.log}"]))
+        self._last_tail = tail
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit
+
+
+class Stream:
+    """A closed terminal never ends the run."""
+
+    def __init__(self) -> None:
+        self._console = _Console(stderr=True, highlight=False, force_jupyter=False)
+        self._live: Live | None = None
+        self._notebook: Any = None
+
+    @property
+    def has_table(self) -> bool:
+        return bool(self._live or self._notebook)
+
+    def open_table(self) -> None:
+        """Does nothing in a log."""
+        if Console().is_jupyter:
+            from IPython.display import display  # type: ignore[import-not-found,unused-ignore]
+
+            self._notebook = display(plain(""), display_id=True)  # type: ignore[no-untyped-call,unused-ignore]
+        elif self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._live = Live(
+                console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._live.start()
+
+    def close_table(self) -> None:
+        with _despite_closed_terminal():
+            if self._live:
+                self._live.stop()
+            if self._notebook:
+                self._notebook.update(plain(""))
+
+    def draw(self, *parts: RenderableType) -> None:
+        """In place of the last table, or in a log after it."""
+        with _despite_closed_terminal():
+            if self._live:
+                self._live.update(Group(*parts), refresh=True)
+            elif self._notebook:
+                self._notebook.update(_NotebookView(*parts))
+            else:
+                self._console.print(Group(*parts))
+
+    def say(self, text: str, style: str = "") -> None:
+        with _despite_closed_terminal():
+            if self._console.is_terminal:
+                self._console.print(plain(text, style), soft_wrap=True)
+            elif sys.stderr:
+                print(printable(text), file=sys.stderr, flush=True)
+
+
+class _NotebookView(Group):
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None, **_: Any) -> dict[str, str]:
+        console = Console(width=_NOTEBOOK_WIDTH, color_system=None, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(self)
+        return {"text/plain": capture.get()}
+
+
+def _despite_closed_terminal() -> contextlib.suppress:
+    return contextlib.suppress(OSError, ValueError)

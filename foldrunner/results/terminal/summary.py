@@ -9,10 +9,9 @@ from rich.console import Group, RenderableType
 
 from foldrunner.core.options.units import format_metrics, format_number
 from foldrunner.results.choices import pruning_note, selected_table
-from foldrunner.results.interval_notes import note_on_intervals
+from foldrunner.results.metric_names import note_on_intervals
 from foldrunner.results.tables import summary_table
-from foldrunner.results.terminal import plain
-from foldrunner.results.terminal.narrow_tables import Table
+from foldrunner.results.terminal import Table, plain
 from foldrunner.results.view import SELECTED, RunView
 
 _MOST_PRUNED_ROWS = 10
