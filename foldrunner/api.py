@@ -121,5 +121,5 @@ def run_folds(
         return debug_first_trial(plan, task, prepare, options)
     refuse_what_hinders_choosing(plan.selection.is_tpe, bool(plan.selection.prune), executor, plan.only_folds)
     with open_session(out, options, policy, executor=executor) as session:
-        session.run(session.source_for(plan))
+        session.run_plan(plan)
         return session.conclude()

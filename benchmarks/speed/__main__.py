@@ -16,7 +16,7 @@ from contenders import CONTENDERS, TRIALS
 
 from foldrunner import load_run, run_folds
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.search.prunings import read_prunings
+from foldrunner.search.stored import read_prunings
 
 HERE = Path(__file__).absolute().parent
 ROUNDS = 3

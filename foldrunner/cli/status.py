@@ -26,7 +26,7 @@ from foldrunner.results.run import load_run
 from foldrunner.results.terminal import Table, plain, status_text, terminal
 from foldrunner.results.terminal.summary import summary_view
 from foldrunner.results.view import Labels, RunView
-from foldrunner.search.earlier_selection import absent_objective
+from foldrunner.search.stored import absent_objective
 
 _MOST_ROWS = 40
 _WATCH_SECONDS = 1.0

@@ -17,7 +17,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +28,8 @@ from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBa
 
 from foldrunner.core.options.declaring import declared_in, refuse_unknown
 from foldrunner.core.options.run_options import Options, Policy, Splitting
-from foldrunner.core.run.source import Source
+from foldrunner.core.run.source import Request, Source
+from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Result, TrialRef
 from foldrunner.core.store.states import TrialState
@@ -191,7 +192,7 @@ class _Closed(Exception):
     """Leaves the scheduler, which ends its processes on the way out."""
 
 
-class _Run(Source):
+class _Run(Source[Plan]):
     """The calls of one `Parallel`, as a source of the folds of one config. The session has a thread of its own."""
 
     def __init__(self, settings: _Settings, temp_folder: str | None) -> None:
@@ -253,19 +254,19 @@ class _Run(Source):
         finally:
             self._clean_up()
 
-    def more(self) -> Plan | None:
+    def ask(self, running: Mapping[str, AttemptFolder]) -> Request[Plan]:
         if self._closed:
             raise _Closed
         calls = [self._waiting.get() for _ in range(self._waiting.qsize())]
         if not calls:
-            return None
+            return Request()
         splits = [split.info(self._plan.seed) for split, _ in calls]
         # No call is ever resumed, so its place stands in for a digest of it.
         config = replace(self._plan.configs[0], inputs={split.name: split.name for split in splits})
         inputs = {TrialRef(config, split).id: packed for split, (_, packed) in zip(splits, calls, strict=True)}
-        return replace(self._plan, configs=[config], splits=[split for split, _ in calls], inputs=inputs)
+        return Request(replace(self._plan, configs=[config], splits=[split for split, _ in calls], inputs=inputs))
 
-    def ended(self, trial: TrialRef, result: Result) -> None:
+    def tell(self, trial: TrialRef, result: Result) -> None:
         if self._closed or result.status == "cancelled":
             return
         folder, future = self._folder.trial(trial.id), self._futures.pop(trial.split.fold)

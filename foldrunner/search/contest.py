@@ -66,6 +66,9 @@ class Contest:
     def open_trials(self) -> list[TrialRef]:
         return [trial for entry in self._entries.values() for trial in entry.open.values()]
 
+    def open_trial(self, trial_id: str) -> TrialRef | None:
+        return next((entry.open[trial_id] for entry in self._entries.values() if trial_id in entry.open), None)
+
     def is_open(self, trial: TrialRef) -> bool:
         return trial.split.is_in_a_race and trial.id in self._entries[trial.split.race].open
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from foldrunner.search.curves import Curve, Finished, Forecast, Span, forecast
 from foldrunner.search.lengths import Params, foreseen_last_step
-from foldrunner.search.prunings import Pruning
 from foldrunner.search.scoreboard import Noise, Scoreboard
+from foldrunner.search.stored import Pruning
 
 # How sure it must be that one rival ends ahead. benchmarks/pruning measures what these cost and save.
 _SURE_BY_FOLDS = 0.9993

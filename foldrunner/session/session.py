@@ -14,7 +14,7 @@ from foldrunner.core.options.run_options import Options, Policy
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.run.earlier_attempts import clear_the_way
 from foldrunner.core.run.executor import Outcome, Runner, Work
-from foldrunner.core.run.source import Further, Grid, Source
+from foldrunner.core.run.source import Grid, MoreTrials, Source
 from foldrunner.core.scheduler.events import Observer, Observers
 from foldrunner.core.scheduler.recovery import Job
 from foldrunner.core.store.attempts import AttemptFolder
@@ -35,9 +35,8 @@ from foldrunner.results.run import Run
 from foldrunner.results.terminal.progress import Progress
 from foldrunner.results.trackers import check_trackers, live_trackers
 from foldrunner.results.view import RunView
-from foldrunner.search.choosing import Choosing
-from foldrunner.search.earlier_selection import absent_objective, with_earlier_selection
-from foldrunner.search.prunings import forget_prunings
+from foldrunner.search.source import SearchSource
+from foldrunner.search.stored import absent_objective, forget_prunings, with_earlier_selection
 from foldrunner.session.executors import open_runner
 from foldrunner.session.findings import versions_that_ran, with_findings
 from foldrunner.session.plan import Plan
@@ -101,9 +100,10 @@ def open_session(
 class _UnderWay(Observer):
     """Knows which trials the executor has, and tells their source as each ends."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source[Plan | MoreTrials]) -> None:
+        self.source = source
         self.trials: set[str] = set()
-        self._source = source
+        self.running: dict[str, AttemptFolder] = {}
 
     def planned(self, manifest: Manifest, to_run: Sequence[TrialRef], kept: Sequence[TrialState]) -> None:
         self.trials.update(trial.id for trial in to_run)
@@ -111,13 +111,15 @@ class _UnderWay(Observer):
             self.ended(state.trial, state.latest, state.result, None)
 
     def started(self, trial: TrialRef, attempt: AttemptFolder) -> None:
-        self._source.started(trial, attempt)
+        if not trial.is_prepare:
+            self.running[trial.id] = attempt
 
     def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
         if again is None:
             self.trials.discard(trial.id)
+            self.running.pop(trial.id, None)
             if not trial.is_prepare:
-                self._source.ended(trial, result)
+                self.source.tell(trial, result)
 
 
 class Session:
@@ -146,29 +148,35 @@ class Session:
         self._call = ThisCall(folder, reruns_for_inputs=policy.on_change == "rerun")
         if continues and self._manifest and self._manifest.snapshot:
             self._call.go_on(self._manifest.snapshot)
-        self._source = Source()
-        self._under_way = _UnderWay(self._source)
+        self._under_way = _UnderWay(Source())
         self._outcome = Outcome()
         self._datalist: DataList | None = None
 
-    def source_for(self, plan: Plan) -> Source:
-        if plan.selection.follows_results:
-            return Choosing(plan, self.folder, self._policy, self._runner.most_at_once)
-        return Grid(plan)
+    def run(self, source: Source[Plan | MoreTrials]) -> Outcome:
+        """Runs trials until the source asks for no more and all have ended, or the run is stopped."""
+        self._under_way = _UnderWay(source)
+        first = source.ask({}).start
+        return Outcome() if first is None else self._execute(self._admit(first))
 
-    def run(self, source: Source) -> Outcome:
-        """Until the source has nothing more and its trials have ended, or the run is stopped."""
-        self._source, self._under_way = source, _UnderWay(source)
-        plan = source.more()
-        return Outcome() if plan is None else self._execute(self._admit(plan))
+    def run_plan(self, plan: Plan) -> Outcome:
+        """Runs a plan as a grid, or as a search if results decide which trials there are."""
+        if plan.selection.follows_results:
+            return self._search(self._work_for_plan(plan), plan)
+        return self.run(Grid(plan))
+
+    def _search(self, work: Work, plan: Plan | None = None) -> Outcome:
+        """Runs a search. It starts from the comparison with the folder, whose kept results its decisions build on."""
+        search = SearchSource(work, self.folder, self._policy, self._runner.most_at_once)
+        self._under_way = _UnderWay(search)
+        return self._execute(self._store(search.first_work, plan))
 
     def _execute(self, work: Work) -> Outcome:
         observer = Observers([Progress(shown=self._policy.progress), *self._observers, self._under_way])
 
         def more() -> Work | None:
-            self.folder.drop(self._under_way.trials.intersection(self._source.to_drop()))
-            plan = self._source.more()
-            return None if plan is None else self._announce(self._admit(plan), observer)
+            request = self._under_way.source.ask(self._under_way.running)
+            self.folder.drop(self._under_way.trials.intersection(request.stop))
+            return None if request.start is None else self._announce(self._admit(request.start), observer)
 
         self._outcome = self._runner.run(self.folder, self._lock, self._announce(work, observer), more, observer)
         return self._outcome
@@ -200,10 +208,8 @@ class Session:
         self._call.begin_resume(old)
         code = self._call.code.refreshed(self.folder.code(old.code))
         prepare_code = self._call.code.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
-        if old.selection.follows_results:
-            self._source = Choosing(None, self.folder, self._policy, self._runner.most_at_once)
-            self._under_way = _UnderWay(self._source)
-        return self._execute(self._store(self._find_work(old, new, code, prepare_code)))
+        work = self._find_work(old, new, code, prepare_code)
+        return self._search(work) if old.selection.follows_results else self._execute(self._store(work))
 
     def publish(self) -> RunView:
         """Writes the tables and the report, with what this call has found out about its trials' inputs."""
@@ -252,7 +258,7 @@ class Session:
                 raise ArgumentError(message)
         if live and old:
             work = self._leave_to(live, work, old)
-        return self._source.sift(_without(self._under_way.trials, work))
+        return _without(self._under_way.trials, work)
 
     def _leave_to(self, live: Sequence[QueueTask], work: Work, old: Manifest) -> Work:
         """Takes the trials that a queue's tasks already have out of the work."""
@@ -280,10 +286,13 @@ class Session:
             prepare=None if PREPARE.id in taken else work.prepare,
         )
 
-    def _admit(self, plan: Plan | Further) -> Work:
+    def _admit(self, trials: Plan | MoreTrials) -> Work:
+        if isinstance(trials, MoreTrials):
+            return self._store(self._work_for_more(trials))
+        return self._store(self._work_for_plan(trials), trials)
+
+    def _work_for_plan(self, plan: Plan) -> Work:
         self._take_turn()
-        if isinstance(plan, Further):
-            return self._admit_further(plan)
         old, new = self._manifest, self._manifest_of(plan)
         self._datalist = plan.cases.datalist if plan.cases else None
         if old and plan.splits_may_grow and not old.data:
@@ -299,17 +308,19 @@ class Session:
             raise TaskError("A further plan has another task, which the trials that wait would then run.")
         prepare_code = self._call.code.pinned(plan.prepare.code) if plan.prepare else {}
         code = self._call.code.pinned(plan.task.code) | prepare_code
-        return self._store(self._find_work(old, new, code, prepare_code), plan)
+        return self._find_work(old, new, code, prepare_code)
 
-    def _admit_further(self, further: Further) -> Work:
+    def _work_for_more(self, more: MoreTrials) -> Work:
+        self._take_turn()
         old = self._manifest
         assert old
         if old.snapshot:  # another call's, if that has taken over while this one waited for a queue
             self._call.go_on(old.snapshot)
-        configs = {trial.config.id: trial.config for trial in further.trials}
-        new = replace(old, configs=list(configs.values()), selection=further.selection)
+        configs = {trial.config.id: trial.config for trial in more.trials}
+        new = replace(old, configs=list(configs.values()), selection=more.selection)
         prepare_code = self.folder.code(old.prepare_code) if old.prepare_code else {}
-        return self._store(self._find_work(old, new, self.folder.code(old.code), prepare_code, further.trials))
+        work = self._find_work(old, new, self.folder.code(old.code), prepare_code, more.trials)
+        return replace(work, jobs=sorted(work.jobs, key=lambda job: more.turn(job.trial)), turn=more.turn)
 
     def _manifest_of(self, plan: Plan) -> Manifest:
         known = self._manifest.provenance if self._manifest and self._has_stored else None

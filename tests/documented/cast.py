@@ -23,6 +23,7 @@ NAMES = {
     "torch": "import torch",
     "loguniform": "from scipy.stats import loguniform",
     "Observer": "from foldrunner.core.scheduler.events import Observer",
+    "Request": "from foldrunner.core.run.source import Request",
     "Source": "from foldrunner.core.run.source import Source",
     "Race": "from foldrunner.search.race import Race",
     "Scoreboard": "from foldrunner.search.scoreboard import Scoreboard",

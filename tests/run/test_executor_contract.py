@@ -14,7 +14,7 @@ from support.slurm_trials import seeded
 
 from foldrunner import FoldrunnerWarning, RunFailed, Search, Slurm, load_run, run_folds
 from foldrunner.core.options.run_options import Options, Policy, Splitting
-from foldrunner.core.run.source import Source
+from foldrunner.core.run.source import Request, Source
 from foldrunner.core.scheduler.events import Observer
 from foldrunner.session.plan import make_plan
 from foldrunner.session.session import open_session
@@ -112,10 +112,15 @@ class Toy(Source):
     def __init__(self, task, *waiting):
         self.task, self.waiting, self.heard = task, list(waiting), []
 
-    def more(self):
-        return make_plan(self.task, None, Splitting(), params={"scale": self.waiting.pop(0)}) if self.waiting else None
+    def ask(self, running):
+        if not self.waiting:
+            return Request(stop=self.unwanted(running))
+        return Request(make_plan(self.task, None, Splitting(), params={"scale": self.waiting.pop(0)}))
 
-    def ended(self, trial, result):
+    def unwanted(self, running):
+        return ()
+
+    def tell(self, trial, result):
         self.heard.append((trial.config.params["scale"], result.status))
 
 
@@ -127,8 +132,8 @@ def session_on(executor, observers=(), **options):
 
 def test_a_source_adds_trials_after_seeing_results(executor):
     class Climbing(Toy):
-        def ended(self, trial, result):
-            super().ended(trial, result)
+        def tell(self, trial, result):
+            super().tell(trial, result)
             if trial.config.params["scale"] == 2:
                 self.waiting.append([3])
 
@@ -144,7 +149,7 @@ def test_a_source_adds_trials_after_seeing_results(executor):
 
 def test_added_trials_take_each_slot_that_falls_free_and_no_more(executor):
     class Adding(Toy):
-        def ended(self, trial, result):
+        def tell(self, trial, result):
             if trial.config.params["scale"] in (2, 3):
                 self.waiting.append([3, 4] if trial.config.params["scale"] == 2 else [5])
 
@@ -167,8 +172,8 @@ def test_added_trials_take_each_slot_that_falls_free_and_no_more(executor):
 
 def test_a_run_that_is_stopped_asks_its_source_for_no_more(executor):
     class Stubborn(Toy):
-        def ended(self, trial, result):
-            super().ended(trial, result)
+        def tell(self, trial, result):
+            super().tell(trial, result)
             if result.status == "cancelled":
                 self.waiting.append([len(self.heard) + 10])
 
@@ -190,8 +195,9 @@ def slow_unless_first(trial):
 @pytest.mark.parametrize("trials_per_job", [1, 3])
 def test_a_source_drops_trials_that_run_and_that_wait_and_observers_hear_each_event_once(executor, trials_per_job):
     class Impatient(Toy):
-        def to_drop(self):
-            has_one_to_beat = (1, "done") in self.heard and marked("began-2")
+        def unwanted(self, running):
+            has_one_to_beat = (1, "done") in self.heard and marked("began-2") and listener.planned_ids[1] in running
+            assert not (has_one_to_beat and listener.planned_ids[0] in running)
             return listener.planned_ids if has_one_to_beat else ()
 
     class Listener(Observer):
@@ -221,16 +227,10 @@ def test_a_source_drops_trials_that_run_and_that_wait_and_observers_hear_each_ev
 
 def test_trials_that_wait_beside_a_dropped_one_still_run(executor):
     class DropsTheLast(Toy):
-        last = ()
-
-        def sift(self, work):
-            self.last = [work.jobs[-1].trial.id]
-            return work
-
-        def to_drop(self):
+        def unwanted(self, running):
             if (3, "pruned") in self.heard:
                 mark("dropped")
-            return self.last
+            return [session.folder.manifest().trials()[-1].id]
 
     executor = executor and dataclasses.replace(executor, trials_per_job=1)
     with session_on(executor, n_jobs=1) as session:

@@ -33,7 +33,6 @@ def test_configs_that_are_behind_are_pruned_without_a_warning_and_are_not_ranked
     summary = run.summary().query("metric == 'dice'")
     assert summary["params.x"].tolist()[:2] == [0.9, 0.895] and summary["pruned"].tolist() == [False] * 2 + [True] * 5
     assert len(run.compare("dice")) == 1
-    assert json.loads((run.dir / "foldrunner.json").read_text())["format"] == 2
     assert "5 of 7 configs were pruned" in (run.dir / "report.html").read_text()
     with pytest.raises(FoldrunnerError, match="Only the objective has a default"):
         run.best("loss")
@@ -60,10 +59,9 @@ def test_a_pruned_config_comes_back_when_those_that_beat_it_fail():
     assert run.best().params == {"x": 0.5}
 
 
-def test_an_objective_alone_ranks_and_leaves_the_folder_at_format_1():
+def test_an_objective_alone_ranks_and_may_change():
     run = race(prune=False, cv=2, maximize=None, minimize="dice")
     assert run.best().params == {"x": 0.1} and run.summary()["params.x"].iloc[0] == 0.1
-    assert json.loads((run.dir / "foldrunner.json").read_text())["format"] == 1
     assert race(prune=False, cv=2).best().params == {"x": 0.9}
     assert set(run.trials()["attempts"]) == {1}
 

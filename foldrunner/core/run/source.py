@@ -1,66 +1,72 @@
-"""A source of trials: what decides which trials a run has. The session asks it, and nothing below knows of it."""
+"""A source decides which trials a run has. The session asks it for trials and tells it their results."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
-from foldrunner.core.run.executor import Work
+from foldrunner.core.scheduler.loop import Turn
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.records import Result, Selection, TrialRef
 
-if TYPE_CHECKING:
-    from foldrunner.session.plan import Plan
+# How a source describes new trials: by a whole plan, which the core hands on unread, or as `MoreTrials`.
+Trials = TypeVar("Trials", covariant=True)
 
 
 @dataclass(frozen=True)
-class Further:
-    """More trials of the plan that is stored, with the decisions that led to them."""
+class MoreTrials:
+    """Adds trials to the plan that is already stored, with the decisions that led to them."""
 
     trials: list[TrialRef]
     selection: Selection
+    turn: Turn  # sorts all trials that wait: the lowest starts first
 
 
-class Source:
-    """Is asked on every round of the executor. The run ends once it has nothing more and no trial is left.
+@dataclass(frozen=True)
+class Request(Generic[Trials]):
+    """Holds what a source wants now.
+
+    Attributes:
+        start: The trials to add. A trial that already waits or runs is not started twice.
+        stop: The ids of trials that the source no longer wants. They end as `pruned`, whether they run or wait.
+    """
+
+    start: Trials | None = None
+    stop: Collection[str] = ()
+
+
+class Source(Generic[Trials]):
+    """Feeds a run with trials. The run ends once the source asks for nothing and no trial is left.
 
     Example:
         >>> class UntilGoodEnough(Source):
         ...     def __init__(self, plans):
         ...         self.plans, self.may_go_on = list(plans), True
-        ...     def more(self):
+        ...     def ask(self, running):
         ...         may_go_on, self.may_go_on = self.may_go_on, False
-        ...         return self.plans.pop(0) if may_go_on and self.plans else None
-        ...     def ended(self, trial, result):
+        ...         return Request(self.plans.pop(0) if may_go_on and self.plans else None)
+        ...     def tell(self, trial, result):
         ...         self.may_go_on = result.metrics.get("dice", 0) < 0.9
     """
 
-    def more(self) -> Plan | Further | None:
-        """Further trials, or `None` for now. One that is under way already is not started twice."""
-        return None
+    def ask(self, running: Mapping[str, AttemptFolder]) -> Request[Trials]:
+        """Returns the trials to start and to stop. It is called on every round of the executor.
 
-    def sift(self, work: Work) -> Work:
-        """Sees what the session makes of its trials before that is stored, and may reorder them or hold some back."""
-        return work
+        `running` has the latest attempt of each trial that has started and not ended, by the trial's id.
+        """
+        return Request()
 
-    def started(self, trial: TrialRef, attempt: AttemptFolder) -> None:
-        """The attempt's folder gathers its reports."""
-
-    def ended(self, trial: TrialRef, result: Result) -> None:
-        """For each trial that it gave: after its last attempt, or at once if an earlier result stands."""
-
-    def to_drop(self) -> Collection[str]:
-        """The ids of trials that it no longer wants. They end as `pruned`, whether they run or wait."""
-        return ()
+    def tell(self, trial: TrialRef, result: Result) -> None:
+        """Takes a trial's result: after its last attempt, or at once if an earlier call's result is kept."""
 
 
-class Grid(Source):
-    """Every config on every split, all at once."""
+class Grid(Source[Trials]):
+    """Asks for all trials of one plan at once."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan: Plan | None = plan
+    def __init__(self, plan: Trials) -> None:
+        self._request = Request(plan)
 
-    def more(self) -> Plan | None:
-        plan, self._plan = self._plan, None
-        return plan
+    def ask(self, running: Mapping[str, AttemptFolder]) -> Request[Trials]:
+        request, self._request = self._request, Request()
+        return request

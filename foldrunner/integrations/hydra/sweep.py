@@ -28,7 +28,6 @@ from foldrunner.integrations.hydra.settings import Settings, as_key
 from foldrunner.results.caveats import caveats, unfinished
 from foldrunner.results.terminal import terminal
 from foldrunner.results.terminal.summary import summary_view
-from foldrunner.session.plan import Plan
 from foldrunner.session.session import Session, open_session
 
 log = logging.getLogger(__name__)
@@ -43,18 +42,11 @@ def reported_briefly() -> Iterator[None]:
         raise LauncherError(f"foldrunner: {error}") from None
 
 
-class _Batch(Grid):
-    """The source for one call of the sweeper, which proposes no further jobs until all of these have ended."""
-
-    def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        super().__init__(plan)
-        self._folder = folder
-
-    def states(self, asked: set[str]) -> dict[str, TrialState]:
-        """From the files, which also say how the trials of a stopped run stand."""
-        manifest = self._folder.manifest()
-        trials = [trial for trial in manifest.trials() if trial.id in asked]
-        return {state.trial.id: state for state in read_states(self._folder, manifest, as_writer=True, only=trials)}
+def _states_of(jobs: Sequence[Job], folder: RunFolder) -> dict[str, TrialState]:
+    """Reads the states of the jobs' trials from the files, which also cover the trials of a stopped run."""
+    manifest, asked = folder.manifest(), {trial.id for job in jobs for trial in job.trials}
+    trials = [trial for trial in manifest.trials() if trial.id in asked]
+    return {state.trial.id: state for state in read_states(folder, manifest, as_writer=True, only=trials)}
 
 
 class Sweep:
@@ -94,10 +86,9 @@ class Sweep:
         jobs = [self._composer.job(overrides) for overrides in job_overrides]
         session = self._hold.session or self._open(sweep_dir)
         self._number(jobs, Numbering(session.folder), first_number)
-        batch = _Batch(self._planner.plan(jobs), session.folder)
-        outcome = session.run(batch)
+        outcome = session.run(Grid(self._planner.plan(jobs)))  # a sweeper proposes no more until these have ended
         self._has_run_a_batch = True
-        states = batch.states({trial.id for job in jobs for trial in job.trials})
+        states = _states_of(jobs, session.folder)
         if outcome.stopped:  # raised, since a sweeper that puts up with failed jobs would go on
             self._hold.conclude()
             raise FoldrunnerError(f"{outcome.stopped}. {unfinished(list(states.values()))}")

@@ -14,7 +14,7 @@ from foldrunner.results.choices import mean_objective, pruning_note, racing_stat
 from foldrunner.results.report.charts import Axis, drawable
 from foldrunner.results.tables import competing_rows, rankable_rows, summary_table
 from foldrunner.results.view import RunView
-from foldrunner.search.prunings import Pruning, read_prunings
+from foldrunner.search.stored import Pruning, read_prunings
 
 _MOST_METRICS = 12
 _MOST_ROWS = 1000  # over all metrics

@@ -1,18 +1,57 @@
-"""What a call takes over from the choosing that earlier calls have done, and which objective it may have."""
+"""What a search keeps in the run folder, and what a later call takes over: prunings, proposals and the objective."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 
 from foldrunner.core.options.selecting import lacks_objective
 from foldrunner.core.options.spelling import spell
+from foldrunner.core.store import files
+from foldrunner.core.store.attempts import DAMAGE
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Manifest, Selection
 from foldrunner.core.store.states import TrialState
 from foldrunner.errors import FolderError
-from foldrunner.search.prunings import read_prunings
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """Why a config left a race: after a split, or at a step of it. If it is `behind` nobody, it gave NaN there."""
+
+    behind: list[str]  # the configs that beat it
+    split: str
+    step: float | None = None
+    code: str | None = None  # of the call that decided
+
+
+@dataclass(frozen=True)
+class RaceRecord:
+    pruned: dict[str, Pruning]  # by config
+    weighed_until: float  # the start of the latest trial whose curve has been judged to its end
+
+
+def read_prunings(folder: RunFolder) -> dict[str, RaceRecord]:
+    """By the name of the race. If the record is lost, so are only the decisions, and they are made again."""
+    races = {}
+    with contextlib.suppress(*DAMAGE):
+        for name, race in files.read_json_if_sound(folder.prunings_file).items():
+            pruned = {config: Pruning(**pruning) for config, pruning in race["pruned"].items()}
+            races[name] = RaceRecord(pruned, race["weighed_until"])
+    return races
+
+
+def write_prunings(folder: RunFolder, races: Mapping[str, RaceRecord]) -> None:
+    try:
+        files.publish_json(folder.prunings_file, {name: asdict(race) for name, race in races.items()})
+    except OSError as error:
+        raise FolderError(f"Cannot write {folder.prunings_file}: {error.strerror}.") from None
+
+
+def forget_prunings(folder: RunFolder) -> None:
+    folder.prunings_file.unlink(missing_ok=True)
 
 
 def with_earlier_selection(folder: RunFolder, old: Manifest, new: Manifest) -> Manifest:

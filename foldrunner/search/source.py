@@ -5,14 +5,13 @@ It keeps no state but what the folder holds, so a call after a kill goes on as t
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from foldrunner.core.options.run_options import Policy
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.run.executor import Work
-from foldrunner.core.run.source import Further, Source
+from foldrunner.core.run.source import MoreTrials, Request, Source
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Result, TrialRef, changed_parts
@@ -21,42 +20,36 @@ from foldrunner.errors import warn
 from foldrunner.search.contest import Contest
 from foldrunner.search.curve_reader import CurveReader
 from foldrunner.search.curves import Curve
-from foldrunner.search.prunings import Pruning, RaceRecord, read_prunings, write_prunings
-
-if TYPE_CHECKING:
-    from foldrunner.session.plan import Plan
+from foldrunner.search.stored import Pruning, RaceRecord, read_prunings, write_prunings
 
 _TRIALS_BEFORE_A_WARNING = 3
 
 
-class Choosing(Source):
-    """Without a `plan` it goes on with the stored one. `slots` is how many trials run at once, if that is known."""
+class SearchSource(Source[MoreTrials]):
+    """`slots` is how many trials run at once, if that is known."""
 
-    def __init__(self, plan: Plan | None, folder: RunFolder, policy: Policy, slots: int | None) -> None:
-        self._plan, self._folder, self._policy, self._slots = plan, folder, policy, slots
-        self._has_begun = False
-        self._running: dict[str, TrialRef] = {}
+    def __init__(self, work: Work, folder: RunFolder, policy: Policy, slots: int | None) -> None:
+        self._folder, self._policy, self._slots = folder, policy, slots
         self._readers: dict[str, CurveReader] = {}  # by trial
         self._replacements: set[str] = set()  # of done results, which would else stand though they are outdated
         self._weighed_until: dict[str, float] = {}  # by race
         self._of_other_configs: dict[str, dict[str, Pruning]] = {}  # by race; they stand for a call that asks again
         self._stored: dict[str, RaceRecord] | None = None
         self._without_curve: int | None = 0  # how many done trials had none; `None` once that is settled
+        self.first_work = self._without_pruned(self._begin(work))
 
-    def more(self) -> Plan | Further | None:
-        if self._plan:
-            plan, self._plan = self._plan, None
-            return plan
+    def ask(self, running: Mapping[str, AttemptFolder]) -> Request[MoreTrials]:
+        if "steps" in self._manifest.selection.prune:
+            self._watch(running)
+        self._store_prunings()
+        stop = set(self._contest.unwanted()) - self._replacements
         before = self._contest.selection
-        trials = self._contest.further(self._slots, len(self._running))
+        trials = self._contest.further(self._slots, len(running))
         if trials or self._contest.selection is not before:
-            return Further(trials, self._contest.selection)
-        return None
+            return Request(MoreTrials(trials, self._contest.selection, self._contest.turn), stop)
+        return Request(stop=stop)
 
-    def sift(self, work: Work) -> Work:
-        if not self._has_begun:
-            self._has_begun = True
-            work = self._begin(work)
+    def _without_pruned(self, work: Work) -> Work:
         jobs, withheld = [], []
         for job in work.jobs:
             if self._contest.is_pruned(job.trial) and job.trial.id not in self._replacements:
@@ -69,27 +62,23 @@ class Choosing(Source):
         prepare = work.prepare if jobs else None
         return replace(work, jobs=jobs, kept=work.kept + pruned, prepare=prepare, turn=self._contest.turn)
 
-    def started(self, trial: TrialRef, attempt: AttemptFolder) -> None:
-        if trial.is_prepare:
-            return
-        self._running[trial.id] = trial
-        if self._has_curve(trial):
-            self._readers[trial.id] = CurveReader(attempt, self._manifest)
-
-    def ended(self, trial: TrialRef, result: Result) -> None:
-        self._running.pop(trial.id, None)
+    def tell(self, trial: TrialRef, result: Result) -> None:
         was_open = self._contest.is_open(trial)
         self._tell(trial, result)
         if was_open and result.status != "pruned":
             self._contest.review(trial.split.race)
             self._store_prunings()
 
-    def to_drop(self) -> Collection[str]:
-        for trial_id, reader in self._readers.items():
+    def _watch(self, running: Mapping[str, AttemptFolder]) -> None:
+        for trial_id, attempt in running.items():
+            trial = self._contest.open_trial(trial_id)
+            if trial is None:
+                continue
+            reader = self._readers.get(trial_id)
+            if reader is None or reader.attempt.number != attempt.number:
+                reader = self._readers[trial_id] = CurveReader(attempt, self._manifest)
             if curve := reader.curve():
-                self._contest.watch(self._running[trial_id], curve)
-        self._store_prunings()
-        return set(self._contest.unwanted()) - self._replacements
+                self._contest.watch(trial, curve)
 
     def _has_curve(self, trial: TrialRef) -> bool:
         return "steps" in self._manifest.selection.prune and self._contest.is_open(trial)
