@@ -90,8 +90,9 @@ def test_the_card_that_ran_out_is_the_one_explained(project):
     [
         ("total = 0\n    while True:\n        total += model(batch()).mean()", r"`total`.*train.py:21.*no_grad"),
         ("outputs = []\n    while True:\n        outputs.append(model(batch()).detach())", r"`outputs`.*train.py:21"),
+        ("by_case = {}\n    while True:\n        by_case[len(by_case)] = tensor(60 * MIB)", "`by_case`"),
     ],
-    ids=["graph", "list"],
+    ids=["graph", "list", "dict"],
 )
 def test_a_pile_that_fills_the_budget_between_two_readings_is_named(project, validation, expected):
     script = f"\n    model, sgd = new_model()\n    fit(model, sgd)\n    {validation}"
@@ -157,6 +158,19 @@ def test_a_pile_that_fills_the_budget_between_two_readings_is_named(project, val
 )
 def test_what_only_looks_like_a_pile_is_no_leak(project, script, verdict):
     assert diagnose(project, script).startswith(f"{verdict}: ")
+
+
+@pytest.mark.parametrize(("taken_each_step", "is_leak"), [(0, False), (16, True)])
+def test_cache_that_swings_beside_a_library_is_no_leak_and_hides_none(project, taken_each_step, is_leak):
+    script = f"""
+    (model, sgd), _ = new_model(), take_outside_torch(900 * MIB)
+    for step in range(60):
+        fit(model, sgd, 1)
+        tensor((300 + 12 * step) * MIB)
+        take_outside_torch({taken_each_step} * MIB)
+        time.sleep(0.1)
+    """
+    assert diagnose(project, script, "4GiB", 0).startswith("leak: ") == is_leak
 
 
 PROBING = """

@@ -13,6 +13,7 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 from ignite.metrics import Metric
 
+from foldrunner.core.options.checks import is_instance
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.trial.generators import Held, generators_in, set_state, state_of
 from foldrunner.errors import ArgumentError, FoldrunnerError
@@ -87,6 +88,8 @@ class EngineState:
 
     def _restore_part(self, name: str, state: Any) -> None:
         part = self._parts[name]
+        if is_instance(part, "torch.optim", "Optimizer"):
+            part.state.clear()  # or the old state and the new would both be on the card for a moment
         part.load_state_dict(state)
         if isinstance(part, Checkpoint):
             _forget_deleted_models(part)

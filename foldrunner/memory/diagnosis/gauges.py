@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -171,7 +172,7 @@ class Memory:
         if self.kind == "host":
             return Gauge("host memory", shape, unit, self.limit, self.limit_name, unseen)
         cap = self.timeline.allocator_cap
-        limit, name = (cap, "torch's share of the budget") if cap else (self.limit, self.limit_name)
+        limit, name = (cap, "torch's cap") if cap else (self.limit, self.limit_name)
         return Gauge(f"GPU memory allocated by torch{self._where}", shape, unit, limit, name, unseen)
 
     def _allocator_explains_the_rest(self) -> bool:
@@ -180,7 +181,11 @@ class Memory:
         if not (reserved and whole):
             return False
         rise = Shape(whole).rise_since(0)
-        return rise > 0 and reserved.record_since(0) >= rise / 2
+        if rise > 0 and reserved.record_since(0) >= rise / 2:
+            return True
+        # At its cap the cache sets no records, and swings. What counts then is whether the gap above it has widened.
+        cache_swings = any(later.low < earlier.high for earlier, later in itertools.pairwise(reserved.buckets))
+        return cache_swings and _typical_rise(whole) - _typical_rise(reserved.buckets) < rise / 2
 
 
 def count_steps(timeline: Timeline) -> int:
@@ -211,6 +216,13 @@ def _before_the_fall(buckets: Sequence[Bucket]) -> Sequence[Bucket]:
 
 def _buckets(series: Series | None) -> Sequence[Bucket]:
     return series.buckets if series else ()
+
+
+def _typical_rise(buckets: Sequence[Bucket]) -> float:
+    """Returns how far the last third of a series lies above its first third, by their medians."""
+    third = len(buckets) // 3
+    first, last = (statistics.median(one.low for one in part) for part in (buckets[:third], buckets[-third:]))
+    return last - first
 
 
 def _usual_excess(upper: Sequence[Bucket], lower: Sequence[Bucket]) -> int:

@@ -55,6 +55,7 @@ class Holding:
     is_cut: bool = False  # those graphs are longer than a walk goes
     viewed: float = 0  # the bytes that its tensors show, of the storages that they keep alive
     stored: float = 0
+    buffers: float = 0  # the storages and arrays in it
     items: int = 0
     identity: tuple[type, int] = (object, 0)  # the type and id of what has this name
     most_items: int | None = None
@@ -71,6 +72,7 @@ class Holding:
         self.is_cut |= part.is_cut
         self.viewed += part.viewed * weight
         self.stored += part.stored * weight
+        self.buffers += part.buffers * weight
         self.origin = max(self.origin, part.origin)
 
     def since(self, earlier: Holding) -> Holding:
@@ -246,6 +248,7 @@ class Walk:
             return 0
         self._buffers[buffer.address] = buffer.owner
         holding.stored += buffer.size
+        holding.buffers += 1
         if buffer.memory == "GPU":
             holding.gpu += buffer.size
         else:

@@ -258,7 +258,8 @@ class Inspector:
             return
         with contextlib.suppress(Exception), collector_paused(), plain_tensors():
             look = Look(frames, None, Walk(is_post_mortem=True))
-            if not look.dataset_being_built() and (pile := look.pile(kind, before, after - before)):
+            is_setting_up = look.dataset_being_built() or (kind == "GPU" and look.model_being_set_up(after))
+            if not is_setting_up and (pile := look.pile(kind, before, after - before)):
                 self._figures, self._holders = now, [pile]
                 self._others = [finding for finding in self._others if finding.kind == "largest"]
 

@@ -202,9 +202,11 @@ class Look:
             if place.function == "forward" or not names.is_users(place.file):  # it lasts for one step
                 continue
             is_graph = holding.passes >= _FEWEST_OF_A_PILE
-            is_long_list = issubclass(holding.identity[0], list | deque) and holding.items >= _FEWEST_OF_A_PILE
-            # A list may have held all that there was before, as one of cached cases does.
-            if is_graph or (is_long_list and not holding.nodes and sizes[place] - before >= grown / 4):
+            is_collection = (
+                issubclass(holding.identity[0], list | deque | dict) and holding.buffers >= _FEWEST_OF_A_PILE
+            )
+            # A collection may have held all that there was before, as one of cached cases does.
+            if is_graph or (is_collection and not holding.nodes and sizes[place] - before >= grown / 4):
                 return self._holder(place, kind, min(sizes[place], grown), others, is_graph=is_graph)
         return None
 
