@@ -112,7 +112,7 @@ def scale() -> None:
 def watching() -> None:
     call = "run_folds('idle:report_slowly', cv=8, params={'seconds': 30}, n_jobs=8, gpus=0, out='watched')"
     with psutil.Popen([sys.executable, "-c", f"from foldrunner import *; {call}"], stderr=subprocess.DEVNULL) as parent:
-        while len(list(Path("watched").glob("trials/*/*/reports.jsonl"))) < 8:
+        while len(list(Path("watched").glob("trials/*/*/events.jsonl"))) < 8:
             time.sleep(0.2)
         watchers = [psutil.Process(parent.pid), *parent.children()]  # and the supervisors
         before = sum(sum(process.cpu_times()[:2]) for process in watchers)

@@ -60,7 +60,7 @@ def find_leftovers(folder: RunFolder, *, as_writer: bool = False) -> Leftovers:
         if state.status != "done" or state.latest is None or state.latest.number != attempts[-1].number:
             continue
         found.checkpoints |= _sizes(_checkpoint_files(state.folder, state.folder.work))
-        continued = {attempt.number for attempt in state.latest.with_forerunners()}  # their reports are its curve
+        continued = {attempt.number for attempt in state.latest.lineage()}  # their reports are its curve
         if manifest.task.kind == "command":  # it may have gone on from a checkpoint of its own, unseen
             continued.update(range(training_number(state.latest), state.attempts))
         for attempt in attempts:

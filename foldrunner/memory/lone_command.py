@@ -21,8 +21,8 @@ from foldrunner.core.scheduler.launch import with_startup_hooks
 from foldrunner.core.scheduler.parts import MemoryLimits
 from foldrunner.core.scheduler.placement import allocator_cap
 from foldrunner.core.scheduler.watch import HostWatch, Watch
-from foldrunner.core.store.allocators import AllocatorFiles, Orders, may_have_ended_by_an_error
 from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.events import may_have_ended_by_an_error
 from foldrunner.core.store.records import ATTEMPT_VARIABLE, DIAGNOSE_VARIABLE, Status
 from foldrunner.core.system.foreground_tree import ForegroundTree
 from foldrunner.core.system.host_memory import available_bytes, kills_by_the_system
@@ -73,7 +73,7 @@ class _Command:
         if status := self.recorder.error_that_ended_it():
             return status
         # A script may catch the error and exit, as Hydra does.
-        return "gpu_oom" if may_have_ended_by_an_error(AllocatorFiles(self.folder.path).accounts()) else "error"
+        return "gpu_oom" if may_have_ended_by_an_error(self.folder.accounts()) else "error"
 
 
 def watch_command(
@@ -126,7 +126,7 @@ def _start(
     environment[DIAGNOSE_VARIABLE] = str(folder.path)
     cards = None
     if driver.cards:
-        AllocatorFiles(folder.path).write_orders(Orders([card.uuid for card in driver.cards], limits.allocator_cap))
+        folder.update_control(cards=[card.uuid for card in driver.cards], cap=limits.allocator_cap)
         cards = CardUse(driver.cards, gpu_memory, {card.uuid: driver.read(card) for card in driver.cards})
     recorder = Recorder(folder, limits, time.time(), is_trial=False)
     return _Command(folder, ForegroundTree(argv, environment), recorder, cards)

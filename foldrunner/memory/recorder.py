@@ -15,8 +15,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from foldrunner.core.scheduler.parts import MemoryLimits
-from foldrunner.core.store.allocators import Account, AllocatorFiles, lowest_cap, on_card
 from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.events import Account, lowest_cap, on_card
 from foldrunner.core.store.records import OUT_OF_MEMORY, Status, figure_name
 from foldrunner.core.system.host_memory import available_bytes
 from foldrunner.memory.diagnosis.verdict import Diagnosis, diagnose
@@ -133,7 +133,7 @@ class Recorder:
             with contextlib.suppress(OSError):
                 write_timeline(self._folder, whole)
         cards = whole.cards()
-        accounts = AllocatorFiles(self._folder.path).accounts() if cards else []
+        accounts = self._folder.accounts() if cards else []
         cards = sorted({*cards, *(one.card for account in accounts for one in account.cards)})
         if len(cards) <= 1:
             self.diagnosis = diagnose(_of_card(whole, min(cards, default=0), accounts), status)

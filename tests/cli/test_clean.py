@@ -42,9 +42,9 @@ def test_only_checkpoints_of_done_trials_and_superseded_output_go(project, recwa
     project.cli("clean", "run", "--yes")
     assert set(map(str, before - files())) == {*shown["checkpoints"], *shown["superseded"]}
     assert sorted(str(path).rpartition("-r0")[2] for path in before - files()) == [
+        "f0/attempt-1/events.jsonl",
         "f0/attempt-1/files/checkpoint.foldrunner",
         "f0/attempt-1/output.log",
-        "f0/attempt-1/reports.jsonl",
         "f0/files/checkpoint.foldrunner",
         "f1/files/checkpoint.foldrunner",
     ]

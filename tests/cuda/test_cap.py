@@ -231,6 +231,20 @@ def test_auto_learns_the_need_and_not_the_cache(project, monkeypatch):
     assert project.column("peak_gpu_bytes")[0] > 6 * GIB
 
 
+def test_auto_learns_what_libraries_hold_although_nvml_misses_the_peak(project):
+    body = """
+        def train(trial):
+            take_outside_torch(1.5 * GIB)
+            wait_for(lambda: any(one.cards and one.cards[0].outside_torch > GIB for one in trial._folder.accounts()))
+            for step in range(8):
+                tensor((250 + 50 * step) * MIB)
+            sys.modules["torch"].cuda.empty_cache()
+            return trial._spec.gpu_budget or 0
+    """
+    project.study(body, "cv=2, gpu_memory='auto'")
+    assert project.column("metrics.score")[1] > 1.5 * GIB + CONTEXT + 600 * MIB
+
+
 def test_a_refusal_that_no_python_code_caught_neither_warns_nor_trains_again(project):
     body = """
         def train(trial):

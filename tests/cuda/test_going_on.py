@@ -25,7 +25,7 @@ def test_what_does_not_pile_up_restarts_nothing(project, epoch):
             import torch
             for epoch in range(trial.load_checkpoint() or 0, 12):
                 {epoch}
-                wait_for(lambda: trial._folder.peaks().get("gpu", 0) >= torch.cuda.memory_reserved())
+                wait_for(lambda: trial._folder.control().peaks.get("gpu", 0) >= torch.cuda.memory_reserved())
                 trial.save_checkpoint(epoch + 1)
             return 1
     """
@@ -112,10 +112,10 @@ MONAI_TRAINER = """
     from foldrunner.integrations.monai import TrialHandler
 
     def new_trainer(device, lr, epochs, handlers=()):
-        unet = UNet(3, 1, 2, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2).to(device)
+        unet = UNet(3, 1, 2, channels=(16, 32, 64, 256), strides=(2, 2, 2), num_res_units=2).to(device)
         cases = [{"image": torch.zeros(1, 32, 32, 32), "label": torch.zeros(1, 32, 32, 32)}] * 8
         loader = torch.utils.data.DataLoader(cases, batch_size=2)
-        adam, loss = torch.optim.Adam(unet.parameters(), lr), DiceLoss(sigmoid=True, to_onehot_y=True)
+        adam, loss = torch.optim.Adam(unet.parameters(), lr, fused=True), DiceLoss(sigmoid=True, to_onehot_y=True)
         return SupervisedTrainer(device, epochs, loader, unet, adam, loss, train_handlers=handlers)
 """
 

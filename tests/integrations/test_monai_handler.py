@@ -45,7 +45,9 @@ def train(trial):
     unbroken[0].run()
     trainer, evaluator = supervised([TrialHandler()])
     trainer.add_event_handler(Events.EXCEPTION_RAISED, lambda engine, error: print("swallowed"))
-    trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: trial._folder.request_restart("it was asked to"))
+    trainer.add_event_handler(
+        Events.EPOCH_STARTED(once=2), lambda: trial._folder.update_control(restart="it was asked to")
+    )
     trainer.run()
     return outcome(trainer, evaluator) | {f"unbroken_{name}": value for name, value in outcome(*unbroken).items()}
 

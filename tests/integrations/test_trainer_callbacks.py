@@ -35,12 +35,12 @@ class Troubled(nn.Sequential):
         super().__init__(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 1))
         self.leak, self.kept = trial.params["trouble"] == "leak", []
         if trial.params["trouble"] == "restarts":
-            trial._folder.request_restart("the test asks for it")
+            trial._folder.update_control(restart="the test asks for it")
     def loss(self, features, labels):
         trial = current_trial()
         if trial.params["trouble"] == "warning" and trial.attempt == 1:
             mark("training", own_task())
-            wait_for(trial._folder.restart_request)
+            wait_for(lambda: trial._folder.control().restart)
         if self.leak and self.training:
             self.kept.append(torch.ones(4 * MIB))
         return nn.functional.mse_loss(self(features), labels)

@@ -200,7 +200,7 @@ def test_a_host_spike_beside_two_steady_cards(project, gpus):
     body = """
         def train(trial):
             hold(GIB, card=0), hold(2 * GIB, card=1)
-            wait_for(lambda: trial._folder.peaks().get("gpu:1") == 2 * GIB)
+            wait_for(lambda: trial._folder.control().peaks.get("gpu:1") == 2 * GIB)
             for step in range(20):
                 trial.report(step)
             batch = b"x" * 300 * MIB

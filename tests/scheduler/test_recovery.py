@@ -58,7 +58,7 @@ def test_gpu_memory_seen_from_outside_causes_a_restart(project, gpus):
         def train(trial):
             for held, epoch in enumerate(range(trial.load_checkpoint() or 0, 5), start=1):
                 hold(held * GIB)
-                wait_for(lambda: trial._folder.peaks().get("gpu") == held * GIB)
+                wait_for(lambda: trial._folder.control().peaks.get("gpu") == held * GIB)
                 trial.save_checkpoint(epoch + 1)
             return 1
     """

@@ -191,7 +191,7 @@ def test_a_million_reports_fit_in_the_parent_and_in_the_report(project):
         # Not ru_maxrss, which starts at the size of the process that started this one.
         atexit.register(lambda: print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]))
         def train(trial):
-            with open(trial.dir.parent / "attempt-1" / "reports.jsonl", "w") as file:
+            with open(trial.dir.parent / "attempt-1" / "events.jsonl", "w") as file:
                 for step in range(1_000_000):
                     print({json.dumps(line)!r}.replace("0", str(step), 1), file=file)
     """

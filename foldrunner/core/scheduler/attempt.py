@@ -76,12 +76,11 @@ class Attempt:
             self.command.follow()
         peaks = {figure_name("gpu", card): peak for card, peak in self.usage.peaks_by_card.items()}
         peaks["ram"] = self.usage.peak_ram or 0
-        if self.spec.restart_limits and any(
-            peak > 1.002 * self.peaks_told.get(name, 0) for name, peak in peaks.items()
-        ):
+        has_risen = any(peak > 1.002 * self.peaks_told.get(name, 0) for name, peak in peaks.items())
+        if has_risen and (self.spec.restart_limits or self.spec.cards):
             self.peaks_told = peaks
             with contextlib.suppress(OSError):
-                self.folder.write_peaks(peaks)
+                self.folder.update_control(peaks=peaks)
 
     def stop(self, status: Status, reason: str, *, at_once: bool = False) -> None:
         """The first reason stands. One that is out of memory gets no time to clean up: it endangers others."""

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from foldrunner.core.options.units import format_budget, format_size
 from foldrunner.core.scheduler.attempt import Attempt
-from foldrunner.core.store.allocators import Account, AllocatorFiles, lowest_cap, may_have_ended_by_an_error, on_card
 from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.events import Account, lowest_cap, may_have_ended_by_an_error, on_card
 from foldrunner.core.store.logs import last_lines, memory_failure, with_remedy
 from foldrunner.core.store.records import FAILED, RESTART_STATUS, Result
 from foldrunner.core.system.host_memory import kills_by_the_system
@@ -26,7 +26,7 @@ _SIGNAL_HINTS = {
 
 
 def judge(attempt: Attempt, ended: Exit) -> Result:
-    accounts = AllocatorFiles(attempt.folder.path).accounts() if attempt.spec.cards else []
+    accounts = attempt.folder.accounts() if attempt.spec.cards else []
     result = _outcome(attempt, ended, accounts)
     restart = attempt.folder.checkpoint_state().restart
     if restart and (result.status == "cancelled" or ended.returncode == RESTART_STATUS):
@@ -72,6 +72,8 @@ def gpu_peak_and_need(peaks_by_card: Mapping[int, int], accounts: Sequence[Accou
         peak = max([peaks_by_card.get(card, 0), *(one.peak_reserved for one in processes)])
         cache = sum(one.peak_reserved - one.peak_allocated for one in processes)
         highest = max(highest, peak)
+        if len(processes) == 1:  # of several, each one's figure includes the others' cache
+            needed = max(needed, processes[0].peak_allocated + processes[0].outside_torch)
         needed = max([needed, peak - cache, *(one.peak_allocated for one in processes)])
     return highest or None, needed or None
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from foldrunner.core.options.units import MIB, format_budget, format_size
 from foldrunner.core.scheduler.gpu_pool import CardUse, Notify
 from foldrunner.core.scheduler.placement import CONTEXT_ALLOWANCE
 from foldrunner.core.scheduler.watch import Watch, Watched
-from foldrunner.core.store.allocators import Account, AllocatorFiles, Orders, lowest_cap, on_card
+from foldrunner.core.store.events import Account, lowest_cap, on_card
 from foldrunner.core.store.records import figure_name
 from foldrunner.core.system.nvml import CardReading, Driver
 from foldrunner.core.system.processes import process_name
@@ -31,7 +31,8 @@ class _State:
 
     blind_since: float | None = None
     over_since: float | None = None
-    asked: Orders | None = None  # a request for cache that not every process has carried out
+    requests: int = 0  # for torch's cache
+    excess: list[int] | None = None  # at the latest request, until every process has carried it out
 
 
 def cache_explains(excess: Sequence[int], accounts: Sequence[Account]) -> bool:
@@ -89,7 +90,7 @@ class GpuWatch(Watch):
             held = with_contexts = {number: sum(filter(None, figures)) for number, figures in listed.items()}
             usage.gpu_by_own_account = {}
         else:
-            accounts = AllocatorFiles(attempt.folder.path).accounts(pids)
+            accounts = attempt.folder.accounts(pids)
             held, with_contexts = {}, {}
             for number in range(len(grant.cards)):
                 if processes := on_card(accounts, number):
@@ -113,24 +114,23 @@ class GpuWatch(Watch):
         self, attempt: Watched, budget: int, pids: set[int], readings: _Readings, held: dict[int, int]
     ) -> None:
         """Asks an attempt that is over its budget for torch's idle cache, and stops it if that is not enough."""
-        state, files = self._states[attempt.tree.root], AllocatorFiles(attempt.folder.path)
+        state = self._states[attempt.tree.root]
         excess = [max(0, held.get(number, 0) - budget) for number in range(len(readings))]
         is_over = any(excess)
         state.over_since = (state.over_since or attempt.seconds) if is_over else None
-        if not (is_over or state.asked):
+        if not (is_over or state.excess):
             return
-        accounts = files.accounts(pids)
+        accounts = attempt.folder.accounts(pids)
         can_give_way = bool(accounts) and attempt.seconds - (state.over_since or 0) < _RELEASE_PATIENCE_SECONDS
-        if state.asked:
+        if state.excess:
             # No new request in this round, whose reading may be from before the answers.
-            if all(account.request >= state.asked.request for account in accounts):
-                can_give_way = can_give_way and cache_explains(state.asked.excess, accounts)
-                state.asked = None
+            if all(account.request >= state.requests for account in accounts):
+                can_give_way = can_give_way and cache_explains(state.excess, accounts)
+                state.excess = None
         elif can_give_way:
-            orders = files.orders()
-            state.asked = replace(orders, request=orders.request + 1, excess=excess)
+            state.requests, state.excess = state.requests + 1, excess
             with contextlib.suppress(OSError):  # then no answer comes
-                files.write_orders(state.asked)
+                attempt.folder.update_control(request=state.requests, excess=excess)
         if can_give_way or not is_over:
             return
         if any(reading and pids & reading.mps_clients for reading in readings.values()):

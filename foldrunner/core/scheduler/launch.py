@@ -17,7 +17,6 @@ from foldrunner.core.scheduler.parts import MemoryLimits, Parts, Shipment
 from foldrunner.core.scheduler.placement import allocator_cap
 from foldrunner.core.scheduler.process_pool import ProcessPool, Setting
 from foldrunner.core.scheduler.recovery import Job
-from foldrunner.core.store.allocators import AllocatorFiles, Orders
 from foldrunner.core.store.attempts import TrialFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import (
@@ -65,7 +64,7 @@ class Launcher:
 
     def start(self, job: Job, grant: Grant | None, port: int, setting: Setting) -> Attempt:
         trial = self.folder.trial(job.trial.id)
-        builds_on = self._make_way(job, trial)
+        continues = self._make_way(job, trial)
         budget = grant.budget if grant else None
         limits = MemoryLimits(
             gpu_budget=budget,
@@ -92,12 +91,13 @@ class Launcher:
             restart_limits=_restart_limits(limits, grant) if self.options.restarts else {},
             snapshot=self.manifest.snapshot,
             loader=self.parts.loader,
-            builds_on=builds_on,
+            continues=continues,
+            builds_on=continues if trial.has_files and not job.trial.is_prepare else None,
         )
         folder = trial.attempt(job.attempt)
         folder.create(spec)
         if spec.cards:
-            AllocatorFiles(folder.path).write_orders(Orders(spec.cards, spec.allocator_cap))
+            folder.update_control(cards=spec.cards, cap=spec.allocator_cap)
         own, lock = attempt_variables(folder.path, port), self.lock.descriptor
         own |= self.parts.tracker_variables(self.options.track, job.trial, folder)
         command = None
@@ -110,7 +110,7 @@ class Launcher:
         return Attempt(job, spec, folder, tree, port, setting, recorder, grant, command)
 
     def _make_way(self, job: Job, trial: TrialFolder) -> int | None:
-        """Puts in `trial.dir` what the attempt is to find. Gives the number of the attempt that left it."""
+        """Puts in `trial.dir` what the attempt is to find. Returns the number of the attempt that left it."""
         if job.attempt == 1:
             return None
         earlier = trial.attempt(job.attempt - 1)
@@ -121,7 +121,7 @@ class Launcher:
             trial.bring_back(earlier)
         if self.manifest.task.kind == "command":  # its metrics.json would pass for this attempt's
             trial.set_aside(trial.metrics_file, earlier)
-        return earlier.number if trial.has_files and not job.trial.is_prepare else None
+        return None if job.start_empty and not job.restores else earlier.number
 
     def record(self, attempt: Attempt, result: Result, notify: Notify) -> Result:
         result = replace(result, code=attempt.spec.code)

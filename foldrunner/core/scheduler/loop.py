@@ -168,9 +168,9 @@ class Scheduler:
 
     def _go_on_draining(self, deadline: float) -> None:
         for attempt in self._running:
-            if attempt.folder.restart_request() is None:
+            if attempt.folder.control().restart is None:
                 with contextlib.suppress(OSError):
-                    attempt.folder.request_restart(self._drain_reason)
+                    attempt.folder.update_control(restart=self._drain_reason)
         if not self._running or time.monotonic() > deadline:
             self.stop(self._drain_reason)
 
@@ -208,7 +208,7 @@ class Scheduler:
             self._publish()
 
     def _hear(self, attempt: Attempt) -> None:
-        for text in attempt.folder.notices():
+        for text in attempt.folder.events.values("notice"):
             self._notify(text, text)
 
     def _publish(self) -> None:
@@ -349,7 +349,7 @@ class Scheduler:
         job, budget, checkpoints = attempt.job, attempt.spec.gpu_budget, attempt.folder.checkpoint_state()
         config = job.trial.config.id
         self._hear(attempt)
-        if attempt.setting.libraries and (reason := attempt.folder.cold_start()):
+        for reason in attempt.folder.events.values("cold start"):
             self._processes.stop_preloading(reason)
         sequel = recovery.sequel(job, result, checkpoints, self._options, guessed=bool(self._auto_budget and budget))
         if self._auto_budget and budget and sequel == "more room":

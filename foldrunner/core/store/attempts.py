@@ -4,33 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import math
 import os
 import re
 import signal
-import weakref
-import zlib
+import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from foldrunner.core.store import files
+from foldrunner.core.store.events import APPENDING, Account, CardAccount, Control, EventFile, parse_report
+from foldrunner.core.store.events import DAMAGE as DAMAGE
 from foldrunner.core.store.records import (
     AttemptSpec,
     CheckpointState,
     Report,
     Result,
-    decode_metrics,
-    encode_metrics,
 )
 from foldrunner.errors import listing
 
-DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a damaged record raises
-_APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _MOST_WARNINGS = 20
+_MOST_EVENTS_AFTER_A_REPORT = 50
+_changing_control = threading.Lock()  # the scheduler's loop and its watches both do
 IGNORED_SPLIT = (
     "it read neither trial.train, trial.val, their indices nor {train}. An inner or refit trial must: a script "
     "that splits by the fold's number would train or choose on the wrong cases"
@@ -66,21 +64,30 @@ class AttemptFolder:
         return sorted(self.path.glob("rank-*.log"))
 
     def output_files(self) -> list[Path]:
-        """Its logs, reports and matches, whether it has them or not."""
-        return [self.log, *self.rank_logs(), self._reports, self._matches]
+        """Returns the paths of its logs, events and matches, whether it has them or not."""
+        return [self.log, *self.rank_logs(), self.events.path, self._matches.path]
 
     @functools.cached_property
     def _spec(self) -> Path:
         return self.path / "spec.json"
 
     @functools.cached_property
-    def _reports(self) -> Path:
-        return self.path / "reports.jsonl"
+    def _is_old(self) -> bool:
+        stored = files.read_json_if_sound(self._spec)
+        return "continues" not in stored if stored else (self.path / "reports.jsonl").exists()
 
     @functools.cached_property
-    def _matches(self) -> Path:
-        """What a command's patterns found in its output, in the form of reports. Written by the parent alone."""
-        return self.path / "matches.jsonl"
+    def events(self) -> EventFile:
+        if self._is_old:
+            from foldrunner.core.store.old_attempts import OldEvents
+
+            return OldEvents(self.path)
+        return EventFile(self.path / "events.jsonl")
+
+    @functools.cached_property
+    def _matches(self) -> EventFile:
+        """What the parent has found in a command's log, as reports. New patterns make it anew."""
+        return EventFile(self.path / "matches.jsonl")
 
     @property
     def number(self) -> int:
@@ -128,25 +135,17 @@ class AttemptFolder:
     def task_result(self) -> Result | None:
         return _read_result(self.task_result_file)
 
-    def append_report(self, *reports: Report) -> None:
-        os.write(self._reports_descriptor, _lines_of(reports))  # one write, so ranks do not interleave
+    # Reports
 
     def append_matches(self, matches: Iterable[Report]) -> None:
-        with open(self._matches, "ab") as file:
-            file.writelines(_lines_of([match]) for match in matches)
+        self._matches.add_reports(matches)
 
     def forget_matches(self) -> None:
-        self._matches.unlink(missing_ok=True)
-
-    @functools.cached_property
-    def _reports_descriptor(self) -> int:
-        """Kept open: on NFS, opening a file for every step costs a round trip."""
-        descriptor = os.open(self._reports, _APPENDING, 0o666)
-        weakref.finalize(self, os.close, descriptor).atexit = False  # an exit hook may still report
-        return descriptor
+        self._matches.path.unlink(missing_ok=True)
+        del self._matches  # with its descriptor
 
     def reports(self) -> Iterator[Report]:
-        """The task's own, and then a command's matches of the metrics that it did not report."""
+        """Yields the task's own reports, and then a command's matches of the metrics that it did not report."""
         reported: set[str] = set()
         for report, _ in self.reports_from(0):
             reported.update(report.metrics)
@@ -156,43 +155,19 @@ class AttemptFolder:
                 yield match
 
     def reports_from(self, offset: int) -> Iterator[tuple[Report, int]]:
-        """The task's own, each with the offset to go on from."""
-        return _read_reports(self._reports, offset)
+        """Yields the task's own reports, each with the offset to go on from."""
+        return self.events.reports_from(offset)
 
     def matches_from(self, offset: int) -> Iterator[tuple[Report, int]]:
-        return _read_reports(self._matches, offset)
+        return self._matches.reports_from(offset)
 
     def last_values(self) -> dict[str, float]:
-        """Of each reported metric. What an attempt did not have to redo was reported by those before it."""
+        """Returns the last value of each reported metric, which an earlier attempt of its lineage may have given."""
         values: dict[str, float] = {}
-        for attempt in self.with_forerunners():
+        for attempt in self.lineage():
             for report, _ in attempt.reports_from(0):
                 values |= report.metrics
         return values
-
-    def with_forerunners(self) -> list[AttemptFolder]:
-        """The attempts whose training this one continues, oldest first, and then itself."""
-        chain = [self]
-        for number in range(self.number - 1, 0, -1):
-            earlier = self.trial.attempt(number)
-            if earlier.had_its_files_set_aside:
-                break
-            if earlier.first_step() is None:  # it ended before it had trained
-                continue
-            if not chain[0]._continues(earlier):
-                break
-            chain.insert(0, earlier)
-        return chain
-
-    def _continues(self, earlier: AttemptFolder) -> bool:
-        if self.checkpoint_state().loaded:
-            return True
-        own, theirs = self.first_step(), earlier.first_step()  # the task may have checkpoints of its own
-        return own is not None and theirs is not None and own > theirs
-
-    @property
-    def had_its_files_set_aside(self) -> bool:
-        return (self.path / self.trial.work.name).exists()
 
     def first_step(self) -> float | None:
         return next((report.step for report, _ in self.reports_from(0)), None)
@@ -200,11 +175,48 @@ class AttemptFolder:
     def last_report(self) -> Report | None:
         from foldrunner.core.store.logs import last_lines  # late, as a trial's process has no use for it
 
-        lines = last_lines(self._reports, 2, width=None) or last_lines(self._matches, 2, width=None)
-        return next(_parse_reports(reversed(lines)), None)
+        for file in (self.events, self._matches):
+            for line in reversed(last_lines(file.path, _MOST_EVENTS_AFTER_A_REPORT, width=None)):
+                if report := parse_report(line):
+                    return report
+        return None
 
-    def note_split_read(self) -> None:
-        (self.path / "split-read").touch()
+    # Lineage
+
+    def continued(self) -> AttemptFolder | None:
+        """Returns the attempt whose `trial.dir` this one was given, or `None` if it began in an empty one."""
+        if self.number == 1:
+            return None
+        if self._is_old:
+            from foldrunner.core.store.old_attempts import continued_attempt
+
+            number = continued_attempt(self.path, self.number)
+        else:
+            number = files.read_json_if_sound(self._spec).get("continues")
+        return self.trial.attempt(number) if number else None
+
+    def lineage(self) -> list[AttemptFolder]:
+        """Returns the attempts whose training this one goes on with, oldest first, and then itself."""
+        chain, earlier = [self], self.continued()
+        while earlier:
+            their_first = earlier.first_step()
+            if their_first is not None:  # else it ended before it had trained
+                if not chain[0]._goes_on_after(their_first):
+                    break
+                chain.insert(0, earlier)
+            earlier = earlier.continued()
+        return chain
+
+    def _goes_on_after(self, step: float) -> bool:
+        """Whether it loaded a checkpoint, or began later than `step`, as it would from a checkpoint of its own."""
+        own_first = self.first_step()
+        return self.checkpoint_state().loaded or (own_first is not None and own_first > step)
+
+    @property
+    def had_its_files_set_aside(self) -> bool:
+        return (self.path / self.trial.work.name).exists()
+
+    # What its other events say
 
     def ignored_its_split(self, spec: AttemptSpec) -> bool:
         """Whether it cannot have trained on the cases that it was to, since only their list tells them."""
@@ -212,52 +224,68 @@ class AttemptFolder:
             return False
         if spec.task.kind == "command" and any("{train}" in word.replace("{{", "") for word in spec.task.argv):
             return False
-        return not any((attempt.path / "split-read").exists() for attempt in self.with_forerunners())
-
-    def write_checkpoint_state(self, state: CheckpointState) -> None:
-        files.publish_json(self.path / "checkpoints.json", asdict(state), durable=False)
+        return not any(attempt.events.values("split read") for attempt in self.lineage())
 
     def checkpoint_state(self) -> CheckpointState:
-        return CheckpointState(**files.read_json_if_sound(self.path / "checkpoints.json"))
-
-    def write_peaks(self, peaks: dict[str, int]) -> None:
-        """From the parent to the task: what only the parent can read."""
-        files.publish_json(self.path / "peaks.json", peaks, durable=False)
-
-    def peaks(self) -> dict[str, int]:
-        return files.read_json_if_sound(self.path / "peaks.json")
+        states = self.events.values("checkpoints")
+        return CheckpointState(**states[-1]) if states else CheckpointState()
 
     def leave_notice(self, text: str) -> None:
-        """From any process of the attempt, for the parent to show."""
-        key = zlib.crc32(text.encode(errors="replace"))
-        files.publish_json(self.path / f"notice-{key:x}.json", {"text": text}, durable=False)
-
-    def notices(self) -> list[str]:
-        return [text for one in self._per_process("notice-") if (text := one.get("text"))]
-
-    def leave_warnings(self, texts: Iterable[str]) -> None:
-        """From any process of the attempt, to be kept with its result. Replaces those that this process left."""
-        first = list(islice(texts, _MOST_WARNINGS))
-        files.publish_json(self.path / f"warnings-{os.getpid()}.json", {"texts": first}, durable=False)
+        """Has the parent show a sentence. Any process of the attempt may call this."""
+        self.events.add_once("notice", text)
 
     def warnings(self) -> list[str]:
-        """With those of the attempts whose training it continues."""
-        left = [one for attempt in self.with_forerunners() for one in attempt._per_process("warnings-")]
-        return [*dict.fromkeys(text for one in left for text in one.get("texts", [])), *self._of_unheard_metrics()]
-
-    def note_unheard(self, names: Iterable[str]) -> None:
-        """From a rank other than the first: the metrics that it has reported, and that were not stored."""
-        files.publish_json(self.path / f"unheard-{os.getpid()}.json", {"names": sorted(names)}, durable=False)
+        """Returns the warnings that stay with the result, with those of its lineage."""
+        texts = dict.fromkeys(text for attempt in self.lineage() for text in attempt.events.values("warning"))
+        return [*islice(texts, _MOST_WARNINGS), *self._of_unheard_metrics()]
 
     def _of_unheard_metrics(self) -> list[str]:
-        unheard = {name for one in self._per_process("unheard-") for name in one.get("names", [])}
+        unheard = set(self.events.values("unheard metric"))
         heard = self.last_values() if unheard else {}
         lost = [name for name in sorted(unheard) if not any(f"{one}.".startswith(f"{name}.") for one in heard)]
         return [f"Only rank 0's reports are kept, and it never reported {listing(map(repr, lost))}."] if lost else []
 
+    # Control
+
+    def control(self) -> Control:
+        return Control(**files.read_json_if_sound(self.path / "control.json"))
+
+    def update_control(self, *, durable: bool = False, **changes: Any) -> None:
+        with _changing_control:
+            files.publish_json(self.path / "control.json", asdict(replace(self.control(), **changes)), durable=durable)
+
+    def current_attempt(self) -> AttemptFolder | None:
+        """Returns an earlier attempt whose result counts again, since the edit that had outdated it was undone."""
+        if self._is_old and not (self.path / "control.json").exists():
+            from foldrunner.core.store.old_attempts import current_attempt
+
+            number = current_attempt(self.path, self.number)
+        else:
+            number = self.control().current_attempt
+        return self.trial.attempt(number) if number else None
+
+    # Files of their own
+
+    def write_account(self, account: Account) -> None:
+        files.publish_json(self.path / f"allocator-{os.getpid()}.json", asdict(account), durable=False)
+
+    def accounts(self, pids: Iterable[int] | None = None) -> list[Account]:
+        """Returns what torch's allocator says of itself in these processes, or in all that the attempt has had."""
+        if pids is None:
+            paths = list(self.path.glob("allocator-*.json"))
+        else:
+            paths = [self.path / f"allocator-{pid}.json" for pid in pids]
+        accounts = []
+        for path in paths:
+            with contextlib.suppress(OSError, *DAMAGE):
+                stored = files.read_json(path)
+                cards = [CardAccount(**card) for card in stored.pop("cards")]
+                accounts.append(Account(cards, **stored))
+        return accounts
+
     def open_signal_record(self) -> int:
-        """A descriptor to append to: a byte for each signal that the task has handled."""
-        return os.open(self.path / "signals", _APPENDING, 0o666)
+        """Returns a descriptor to which Python itself appends a byte for each signal that the task handles."""
+        return os.open(self.path / "signals", APPENDING, 0o666)
 
     def has_handled_sigterm(self) -> bool:
         try:
@@ -269,25 +297,6 @@ class AttemptFolder:
         """A file of the caller's, which the top level has started afresh."""
         (self.path / "overwritten").mkdir(exist_ok=True)
         files.publish(self.path / "overwritten" / name, content, durable=False, private=True)
-
-    def _per_process(self, prefix: str) -> Iterator[dict[str, Any]]:
-        with contextlib.suppress(OSError):
-            for name in sorted(name for name in os.listdir(self.path) if name.startswith(prefix)):
-                yield files.read_json_if_sound(self.path / name)
-
-    def note_cold_start(self, reason: str) -> None:
-        """From the task to the parent: its libraries must not be imported ahead of its code."""
-        files.publish_json(self.path / "cold-start.json", {"reason": reason}, durable=False)
-
-    def cold_start(self) -> str | None:
-        return files.read_json_if_sound(self.path / "cold-start.json").get("reason")
-
-    def request_restart(self, reason: str) -> None:
-        """From the parent to the task: end after the next save."""
-        files.publish_json(self.path / "restart.json", {"reason": reason}, durable=False)
-
-    def restart_request(self) -> str | None:
-        return files.read_json_if_sound(self.path / "restart.json").get("reason")
 
 
 def new_standby_log(run: Path) -> Path:
@@ -303,35 +312,6 @@ def _read_result(path: Path) -> Result | None:
         return None
     except DAMAGE:
         return Result("crashed", error=f"its result file is truncated or damaged: {path}")
-
-
-def _lines_of(reports: Iterable[Report]) -> bytes:
-    """Encoded as one list and then cut apart, in half the time. No text can hold the seam: its quotes are escaped."""
-    stored = [
-        {"step": step, "metrics": encode_metrics(metrics), "time": time, "pid": pid, "memory": memory}
-        for step, metrics, time, pid, memory in reports
-    ]
-    return files.to_json(stored)[1:-2].replace(b'},{"step":', b'}\n{"step":') + b"\n"
-
-
-def _read_reports(path: Path, offset: int) -> Iterator[tuple[Report, int]]:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        file.seek(offset)
-        for line in file:
-            if not line.endswith(b"\n"):  # it is being written, and the next look must start before it
-                return
-            offset += len(line)
-            for report in _parse_reports([line]):
-                yield report, offset
-
-
-def _parse_reports(lines: Iterable[str | bytes]) -> Iterator[Report]:
-    for line in lines:
-        with contextlib.suppress(*DAMAGE):  # a kill or a full disk cuts a line short
-            stored = json.loads(line)
-            yield Report(
-                stored["step"], decode_metrics(stored["metrics"]), stored["time"], stored["pid"], stored["memory"]
-            )
 
 
 class TrialFolder:
@@ -402,17 +382,11 @@ class TrialFolder:
         numbers = sorted(int(match[1]) for name in names if (match := re.fullmatch(r"attempt-(\d+)", name)))
         return [attempt for attempt in map(self.attempt, numbers) if attempt.exists]
 
-    def standing_attempt(self, latest: int) -> AttemptFolder | None:
-        """An earlier one whose result counts again, since the edit that had outdated it was undone."""
-        stored = files.read_json_if_sound(self.path / "standing.json") if latest > 1 else {}
-        return self.attempt(stored["attempt"]) if stored.get("latest") == latest else None
-
     def let_stand(self, attempt: int, latest: int) -> None:
-        """It holds until there is a further attempt."""
-        if attempt == latest:
-            (self.path / "standing.json").unlink(missing_ok=True)
-        else:
-            files.publish_json(self.path / "standing.json", {"attempt": attempt, "latest": latest})
+        """Makes this attempt's result the one that counts, until there is an attempt after the `latest`."""
+        folder = self.attempt(latest)
+        if attempt != (folder.current_attempt() or folder).number:
+            folder.update_control(durable=True, current_attempt=None if attempt == latest else attempt)
 
     def bring_back(self, owner: AttemptFolder) -> None:
         """Undoes `set_aside` of the whole folder, once the files that took its place are set aside in turn."""
@@ -430,7 +404,7 @@ def inherited_reports(attempt: AttemptFolder) -> Iterator[Report]:
 
     A command's matches are not among them: they count from 0 in each attempt, so no step tells what was redone.
     """
-    attempts = attempt.with_forerunners()
+    attempts = attempt.lineage()
     for position, earlier in enumerate(attempts[:-1]):
         later_starts = [later.first_step() for later in attempts[position + 1 :]]
         redone_from = min((step for step in later_starts if step is not None), default=math.inf)

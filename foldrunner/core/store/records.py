@@ -393,7 +393,8 @@ class AttemptSpec:
     restart_limits: dict[str, int] = field(default_factory=dict)  # by figure: gpu, allocated, ram
     snapshot: str | None = None
     loader: str = ""  # the module that loads the task in its process
-    builds_on: int | None = None  # the attempt that left the files which it finds in trial.dir
+    continues: int | None = None  # the attempt whose trial.dir it is given
+    builds_on: int | None = None  # the same, if that attempt has left any file there
 
     @property
     def trial(self) -> TrialRef:

@@ -73,8 +73,8 @@ def read_states(
         if trial.id in dropped:
             result = as_pruned(result)
         state = TrialState(trial, trial_folder, result, latest)
-        standing = None if last_attempts else trial_folder.standing_attempt(state.attempts)
-        states.append(as_of(state, standing) if standing else state)
+        current = latest.current_attempt() if latest and latest.number > 1 and not last_attempts else None
+        states.append(as_of(state, current) if current else state)
     return states
 
 

@@ -14,14 +14,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from foldrunner.core.options.units import MIB
-from foldrunner.core.store.allocators import Account, AllocatorFiles, CardAccount, Orders
 from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.events import Account, CardAccount, Control
 from foldrunner.core.store.records import ATTEMPT_VARIABLE, DIAGNOSE_VARIABLE, figure_name
 from foldrunner.core.system import torch_cuda
 from foldrunner.core.trial.imports import when_imported
@@ -42,6 +42,7 @@ class CardState:
     reserved: int = 0
     peak_allocated: int = 0
     peak_reserved: int = 0
+    outside_torch: int = 0
     refusals: int = 0
     freed: int = 0  # all that has gone back to the driver
     freed_at_last_release: int = 0
@@ -59,7 +60,7 @@ class CardState:
         self.refusals = statistics["num_ooms"]
 
     def account(self) -> CardAccount:
-        peaks = self.peak_reserved, self.peak_allocated
+        peaks = self.peak_reserved, self.peak_allocated, self.outside_torch
         return CardAccount(self.number, self.reserved, *peaks, self.lower_cap, self.refusals, self.idle)
 
     def most_reserved(self) -> int:
@@ -94,10 +95,6 @@ class AllocatorKeeper:
         if not self._is_installed:
             self._is_installed = True
             when_imported("torch", self._attach)
-
-    @functools.cached_property
-    def _files(self) -> AllocatorFiles:
-        return AllocatorFiles(watched_folder().path)
 
     def _attach(self, torch: Any) -> None:
         # Capping starts CUDA, which would break forked workers. This queue runs when torch starts it anyway.
@@ -134,6 +131,12 @@ class AllocatorKeeper:
     def has_met_an_error(self) -> bool:
         return self._errors > 0
 
+    def note_peaks(self, peaks: Mapping[str, int]) -> None:
+        """Takes the parent's peaks, which were read before now. What torch cannot have held of them lay outside it."""
+        for card in self.read_cards():
+            peak = peaks.get(figure_name("gpu", card.number), 0)
+            card.outside_torch = max(card.outside_torch, peak - card.peak_reserved)
+
     def note_save(self) -> None:
         """Tells the parent of every error that the checkpoint about to be saved comes after."""
         self._errors_survived = self._errors
@@ -147,7 +150,7 @@ class AllocatorKeeper:
             cards = [card.account() for card in self.read_cards()]
             account = Account(cards, self._errors, self._errors_survived, self._request)
             if account != self._written:
-                self._files.write_account(account)
+                watched_folder().write_account(account)
                 self._written = account
 
     def _count_error(self) -> None:
@@ -162,19 +165,19 @@ class AllocatorKeeper:
             self._errors_survived = errors
 
     def _start(self) -> None:
-        torch, orders = self._torch, self._files.orders()
-        if not orders.cards or torch.cuda.get_allocator_backend() == "pluggable":  # it has no cap and no figures
+        torch, control = self._torch, watched_folder().control()
+        if not control.cards or torch.cuda.get_allocator_backend() == "pluggable":  # it has no cap and no figures
             return
         try:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
             for device in range(torch._C._cuda_getDeviceCount()):
-                number = torch_cuda.card_number(device, orders.cards, visible)
-                self._cards[device] = CardState(device if number is None else number, orders.cap)
-            if orders.cap:
+                number = torch_cuda.card_number(device, control.cards, visible)
+                self._cards[device] = CardState(device if number is None else number, control.cap)
+            if control.cap:
                 self._start_capping()
         except Exception as error:  # NVML still enforces the budget, so let the training go on
             print(f"foldrunner: torch's allocator could not be capped: {error}", file=sys.stderr)
-        self._pid, self._request = os.getpid(), orders.request
+        self._pid, self._request = os.getpid(), control.request
         self.write_account()
         threading.Thread(target=self._keep_watch, name="foldrunner-allocator", daemon=True).start()
         atexit.register(self._stop)
@@ -232,22 +235,24 @@ class AllocatorKeeper:
             with self._turn, contextlib.suppress(Exception):  # such as a card that has failed
                 if not self._is_exiting:
                     self._cap_cards_in_use()
-                    self._carry_out(self._files.orders())
+                    control = watched_folder().control()
+                    self.note_peaks(control.peaks)
+                    self._carry_out(control)
                     self.write_account()
 
-    def _carry_out(self, orders: Orders) -> None:
-        if orders.request <= self._request:
+    def _carry_out(self, control: Control) -> None:
+        if control.request <= self._request:
             return
         most_reserved = {card.number: card.most_reserved() for card in self.read_cards()}
         for device, card in self._cards.items():
-            if card.number in most_reserved and any(orders.excess[card.number : card.number + 1]):
-                card.make_room(most_reserved[card.number], orders.excess[card.number])
+            if card.number in most_reserved and any(control.excess[card.number : card.number + 1]):
+                card.make_room(most_reserved[card.number], control.excess[card.number])
                 self._cap(device)
         torch_cuda.release_cache()
         for card in self.read_cards():
             card.idle = max(0, most_reserved.get(card.number, 0) - card.allocated)
             card.freed_at_last_release = card.freed
-        self._request = orders.request
+        self._request = control.request
 
     def _stop(self) -> None:
         with self._turn:

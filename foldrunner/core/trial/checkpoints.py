@@ -8,7 +8,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from foldrunner.core.options.checks import is_instance
@@ -93,7 +93,7 @@ class Checkpoints:
             warn(self._random.warning)
         if not self._state.advanced and self._is_progress(step):
             self._update(advanced=True)
-        reason = shortage or self._folder.restart_request()
+        reason = shortage or self._folder.control().restart
         if reason and self._state.resumable and self._state.advanced and _may_end_process():
             self._update(restart=reason)
             return True
@@ -112,7 +112,7 @@ class Checkpoints:
         if (state := replace(self._state, **changes)) != self._state:
             self._state = state
             if own_rank().is_first:
-                self._folder.write_checkpoint_state(state)
+                self._folder.events.add("checkpoints", asdict(state))
 
 
 def _may_end_process() -> bool:

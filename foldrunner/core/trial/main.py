@@ -90,7 +90,7 @@ def run_attempt(
     def start_over(reason: str) -> None:
         from foldrunner.core.system.interpreter import python_running
 
-        trial._folder.note_cold_start(reason)
+        trial._folder.events.add("cold start", reason)
         os.chdir(trial._spec.task.cwd)
         command = [*python_running(__name__), json.dumps(start | {"libraries": []})]
         os.execve(command[0], command, environment)

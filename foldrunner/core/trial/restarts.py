@@ -85,7 +85,7 @@ class Outlook:
             if figure == "gpu":
                 card = by_number.get(number) or CardState(number, cap)
                 # Within the room that the cap leaves, a rise may only be the parent's readings catching up.
-                outside_torch = max(peak - card.peak_reserved, limit - cap)
+                outside_torch = max(peak - card.peak_reserved, card.outside_torch, limit - cap)
                 yield Level(name, outside_torch, outside_torch + card.peak_allocated, limit)
 
 

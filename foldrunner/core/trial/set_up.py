@@ -15,7 +15,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Protocol, cast
 
-from foldrunner.core.store.allocators import AllocatorFiles
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.records import (
     ATTEMPT_VARIABLE,
@@ -169,7 +168,7 @@ def install_hooks() -> None:
         _join_the_attempt()
         return
     # Under `foldrunner diagnose` it is only watched.
-    if AllocatorFiles(watched_folder().path).orders().cards:
+    if watched_folder().control().cards:
         allocator.install()
     _start_watcher()
 

@@ -79,7 +79,7 @@ class Trial:
         self._spec = spec = folder.spec()
         self._unwritten: dict[str, float] = {}  # metrics whose last report met a full disk
         self._unheard: set[str] = set()  # metrics that this process reported as a rank other than the first
-        self._warnings: dict[str, str] = {}  # by topic
+        self._warned_of: set[str] = set()  # topics
         self._result_writer: int | None = None  # the pid of the attempt's own process, known only there
         self._step: float | None = None
         self._has_read_split = False
@@ -122,7 +122,7 @@ class Trial:
 
     def _side(self, side: str) -> Any:
         if self.stage in ("inner", "refit") and not self._has_read_split:
-            self._folder.note_split_read()
+            self._folder.events.add("split read")
             self._has_read_split = True
         return self._indices[side]
 
@@ -181,10 +181,10 @@ class Trial:
             raise MetricError(f"report() takes the step first, as in report(epoch, loss=0.3), not {step!r}.")
         self._step = int(position) if position.is_integer() else position
         if not own_rank().is_first:
-            if values.keys() - self._unheard:
-                self._unheard.update(values)
+            for name in values.keys() - self._unheard:
+                self._unheard.add(name)
                 with _despite_full_disk():
-                    self._folder.note_unheard(self._unheard)
+                    self._folder.events.add("unheard metric", name)
             return
         metrics = as_metrics(values)
         self._warn(metrics.warnings())
@@ -196,7 +196,7 @@ class Trial:
         latest = {name: number for report in reports for name, number in report.metrics.items()}
         self._unwritten |= latest
         with _despite_full_disk():
-            self._folder.append_report(*reports)
+            self._folder.events.add_reports(reports)
             for name in latest:
                 self._unwritten.pop(name, None)
 
@@ -213,7 +213,7 @@ class Trial:
         allocator.note_save()
         watcher = own_watcher()
         ram, peak_ram = watcher.read().get("ram", 0), watcher.peaks.get("ram", 0)
-        shortage = self._outlook.reason_to_restart(ram, peak_ram, allocator.read_cards(), self._folder.peaks())
+        shortage = self._outlook.reason_to_restart(ram, peak_ram, allocator.read_cards(), self._folder.control().peaks)
         if self._checkpoints.save(state, self._step, shortage, lambda text: self._warn({"generators": text})):
             raise Restart
 
@@ -252,12 +252,12 @@ class Trial:
         return self._folder.last_values() | self._unwritten
 
     def _warn(self, by_topic: dict[str, str]) -> None:
-        """The first word on a topic stands, so that a loop does not repeat it."""
-        fresh = {topic: text for topic, text in by_topic.items() if topic not in self._warnings}
-        if fresh:
-            self._warnings |= fresh
-            with _despite_full_disk():
-                self._folder.leave_warnings(self._warnings.values())
+        """Leaves the first warning on each topic with the result, so that a loop does not repeat it."""
+        for topic, text in by_topic.items():
+            if topic not in self._warned_of:
+                self._warned_of.add(topic)
+                with _despite_full_disk():
+                    self._folder.events.add("warning", text)
 
 
 @contextlib.contextmanager
