@@ -10,7 +10,7 @@ from foldrunner.cli.json_output import print_json
 from foldrunner.core.options.run_options import Splitting
 from foldrunner.core.options.safe_text import encodable
 from foldrunner.core.options.units import plural
-from foldrunner.data.datalists import paths
+from foldrunner.data.datalists.model import note_on_absent_images
 from foldrunner.data.split_export import choose_format, export_splits
 from foldrunner.errors import ArgumentError
 from foldrunner.results.terminal import Table, plain, terminal
@@ -59,7 +59,7 @@ def _print_audit(divided: SplitData, has_groups: bool) -> None:
         _say(f"No case {'or group ' if has_groups else ''}is on both sides of a split.", "green")
     for warning in audit["warnings"]:
         _say(f"Warning: {warning}", "yellow")
-    if note := paths.note_on_absent_images(divided.cases.datalist):
+    if note := note_on_absent_images(divided.cases.datalist):
         _say(f"Note: {note}")
 
 

@@ -17,7 +17,7 @@ from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.data.case_codes import Labels
 from foldrunner.data.cases import Cases
-from foldrunner.data.datalists import paths
+from foldrunner.data.datalists.model import absent_images, likely_root, root_advice
 from foldrunner.data.identity import fingerprints
 from foldrunner.data.names import quoted
 from foldrunner.data.overlap import Overlap
@@ -105,10 +105,10 @@ def find_leaks(
 
 def _images_elsewhere(cases: Cases) -> Iterator[str]:
     """Files that are nowhere nearby are no sign of a mistake: the task may add a folder, or run on another host."""
-    if cases.datalist and (images := paths.absent_images(cases.datalist)):
-        root = paths.likely_root(cases.datalist, images)
+    if cases.datalist and (images := absent_images(cases.datalist)):
+        root = likely_root(cases.datalist, images)
         if root or cases.datalist.data_root:
-            yield paths.root_advice(cases.datalist, images[0], root)
+            yield root_advice(cases.datalist, images[0], root)
 
 
 def _never_validated(cases: Cases, division: Division, is_marked_test: NDArray[np.bool_]) -> Iterator[str]:

@@ -25,7 +25,7 @@ from foldrunner.core.store.records import CASE_DIGEST_LENGTH
 from foldrunner.core.trial.subsets import take
 from foldrunner.data.alignment import align
 from foldrunner.data.datalists import DataList, read_datalist
-from foldrunner.data.datalists.paths import resolved_rows
+from foldrunner.data.datalists.model import resolved_rows
 from foldrunner.data.names import is_id_name, quoted
 from foldrunner.errors import DataError, suggest
 from foldrunner.shipping.digest import Digester

@@ -11,7 +11,7 @@ import numpy as np
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.trial.subsets import take
 from foldrunner.data.cases import Cases
-from foldrunner.data.datalists.paths import resolved_rows
+from foldrunner.data.datalists.model import resolved_rows
 from foldrunner.data.foldnames import marked_test_cases
 from foldrunner.data.names import is_fold_name, quoted
 from foldrunner.data.splits import Division, Indices, divide

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from foldrunner.data.cases import Cases
-from foldrunner.data.datalists import json_text, reading
+from foldrunner.data.datalists import reading
 from foldrunner.data.folds import Given
 from foldrunner.data.identity import possible_ids
 from foldrunner.data.names import quoted
@@ -22,8 +22,7 @@ _FORM = 'A splits file is JSON of the form [{"train": ["case_1", ...], "val": ["
 def read_splits_file(location: str | os.PathLike[str], cases: Cases) -> Given:
     path = Path(os.path.expanduser(location))
     text = reading.decode(path, reading.read_bytes(path))
-    is_json = path.suffix.lower() == ".json" or json_text.looks_like_json(text)
-    document = json_text.parse_json(path, text) if is_json else None
+    document = reading.parse_json(path, text) if reading.is_json(path, text) else None
     if not isinstance(document, list) or not document:
         raise DataError(f"{path} holds no list of splits. {_FORM} A list of cases with their folds goes in data.")
     splits = []

@@ -26,8 +26,7 @@ from foldrunner.core.store.records import ATTEMPT_VARIABLE, PREPARE, Code, Manif
 from foldrunner.core.store.states import TrialState
 from foldrunner.core.system.locks import FileLock
 from foldrunner.core.system.provenance import provenance
-from foldrunner.data.datalists.model import DataList
-from foldrunner.data.datalists.paths import note_on_absent_images
+from foldrunner.data.datalists.model import DataList, note_on_absent_images
 from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, listing, warn
 from foldrunner.results import caveats
 from foldrunner.results.publishing import publish_results

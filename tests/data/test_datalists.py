@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import time
-import warnings
 import zipfile
 
 import openpyxl
@@ -16,7 +15,7 @@ import pytest
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, run_folds
 from foldrunner.core.options.run_options import Splitting
-from foldrunner.data.datalists import json_text, read_datalist, reading
+from foldrunner.data.datalists import read_datalist, reading, tables
 from foldrunner.errors import DataError
 from foldrunner.session.plan import make_plan, split_data
 
@@ -54,11 +53,6 @@ def plan(data, **options):
     return make_plan("support.slurm_trials:seeded", data, Splitting(**options))
 
 
-@pytest.fixture
-def any_encoding():
-    warnings.filterwarnings("ignore", ".*read as Windows-1252")
-
-
 def validated(plan):
     return [split.val.tolist() for split in plan.splits]
 
@@ -74,7 +68,6 @@ SAVED_AS = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
-    "UTF-16 without a mark": CLEAN.encode("utf-16-le"),
     "UTF-32": CLEAN.encode("utf-32"),
     "the end mark of DOS": CLEAN + "\x1a",
     "CRLF": CLEAN.replace("\n", "\r\n"),
@@ -143,7 +136,7 @@ def test_small_tables(write, content, rows):
         (CLEAN.replace("Zürich", "Київ, Ќ").encode("cp1251"), "line 2.*Save the file as UTF-8"),
         (b"\xd0\xcf\x11\xe0" + bytes(50), "old or password-protected"),
         (b"PK\x03\x04 cut off", "damaged"),
-        (bytes(range(256)), "not text"),
+        (bytes(range(256)), "not UTF-8 text"),
         ("\n\n" + CLEAN.replace("100,", ","), "row 6 has no value for groups='patient'"),
         (CLEAN.replace("-3.5,0", "-3.5,n/a"), "row 4 has no value for cv='fold'"),
         (CLEAN.replace("-3.5,0", "-3.5,O"), "row 4 has 'O'"),
@@ -228,27 +221,25 @@ def test_note_of_several_lines_is_one_value(write):
     assert made.cases.rows[0]["note"] == "Clear.\nNo mass, no fluid."
 
 
-def test_windows_1252_reads_like_the_clean_one_and_says_how_it_was_read(write):
-    with pytest.warns(FoldrunnerWarning, match="read as Windows-1252, which gives 'Zürich'"):
-        assert repr(read_datalist(write(CLEAN.encode("cp1252"))).rows) == repr(ROWS)
-
-
 @pytest.mark.parametrize(
-    ("content", "shown"),
+    "content",
     [
-        (CLEAN.replace("Zürich", "Москва").encode("cp1251"), "'Ìîñêâà'"),
-        (CLEAN.replace("Zürich", "Łódź").encode("cp1250"), "'£ódŸ'"),
-        (CLEAN.encode() + "e.nii.gz,102,Zürich,1.5,0\n".encode("cp1252"), "'ZÃ¼rich', 'Zürich'"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("Zürich", "Москва").encode("cp1251"),
+        CLEAN.replace("Zürich", "Łódź").encode("cp1250"),
+        CLEAN.encode() + "e.nii.gz,102,Zürich,1.5,0\n".encode("cp1252"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.replace("ü", "u").encode("utf-16-le"),
+        CLEAN.encode("utf-16")[:-1],
     ],
-    ids=["Cyrillic", "Polish", "two encodings"],
+    ids=["Western", "Cyrillic", "Polish", "two encodings", "no mark", "no mark or accent", "cut off"],
 )
-def test_another_encoding_is_never_garbled_in_silence(write, content, shown):
-    with pytest.warns(FoldrunnerWarning, match=f"gives {shown}.*save the file as UTF-8"):
+def test_another_encoding_is_refused_with_how_to_save_the_file(write, content):
+    with pytest.raises(DataError, match=r"CSV UTF-8.*xlsx"):
         read_datalist(write(content))
 
 
-@pytest.mark.usefixtures("any_encoding")
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize(("name", "value"), [("fee", "5\u20ac"), ("BMI", "\u00c3"), ("ID3", "\u00df"), ("MZ", "x")])
 def test_text_that_could_pass_for_something_else_is_kept(write, encoding, name, value):
     for count in (1, 40):
@@ -259,6 +250,13 @@ def test_text_that_could_pass_for_something_else_is_kept(write, encoding, name, 
 def test_the_only_accent_may_come_at_the_end_of_a_long_list(write):
     content = "id,site\n" + "".join(f"{n},Bern\n" for n in range(30_000)) + "30000,Zürich\n"
     assert read_datalist(write(content)).rows[-1]["site"] == "Zürich"
+
+
+def test_no_row_is_lost_or_renumbered_between_the_pieces_of_a_long_table(write, monkeypatch):
+    monkeypatch.setattr(tables, "_CELLS_AT_A_TIME", 5)
+    made = read_datalist(write('A study\n\n\n\n\n\nid,note,y\n1,"a\nb",u\n\n2,"c, d, e",\n3,f,v\n'))
+    assert [list(row.values()) for row in made.rows] == [[1, "a\nb", "u"], [2, "c, d, e", None], [3, "f", "v"]]
+    assert [made.place(index) for index in range(3)] == ["row 8", "row 11", "row 12"]
 
 
 def test_wide_rows_above_the_header_are_not_left_out_silently(write):
@@ -406,13 +404,14 @@ def test_run_on_a_list_resumes_after_a_move(write, tmp_path):
     assert (list(trials["metrics.score"]), list(trials["attempts"])) == ([70.5, 1234.25], [1, 1])
 
 
-def test_list_with_folds_needs_no_heavy_import(write):
+@pytest.mark.parametrize(("content", "needed"), [(CLEAN, ["pandas"]), ({"training": ROWS}, [])], ids=["CSV", "JSON"])
+def test_list_with_folds_imports_only_its_reader(write, content, needed):
     code = (
-        "import sys; from foldrunner.api import Command, Splitting; from foldrunner.session.plan import make_plan;"
+        "import sys; from foldrunner import Command; from foldrunner.session.plan import Splitting, make_plan;"
         "make_plan(Command(['true']), sys.argv[1], Splitting());"
-        "print(sys.modules.keys() & {'pandas', 'sklearn', 'openpyxl', 'torch', 'monai'})"
+        "print(sorted(sys.modules.keys() & {'pandas', 'sklearn', 'openpyxl', 'torch', 'monai'}))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code, write(CLEAN)], text=True) == "set()\n"
+    assert subprocess.check_output([sys.executable, "-c", code, write(content)], text=True) == f"{needed}\n"
 
 
 def test_limits_are_quick_refusals(write, tmp_path):
@@ -446,12 +445,12 @@ def test_json_is_measured_as_it_would_parse(write, monkeypatch, seed):
         return rng.choice([items, dict(enumerate(items))])
 
     text = json.dumps([value(3), value(3)], ensure_ascii=False)
-    monkeypatch.setattr(json_text, "_PIECE", rng.randint(3, 40))
+    monkeypatch.setattr(reading, "_PIECE", rng.randint(3, 40))
     monkeypatch.setattr(reading, "MAX_CASES", max([2, *sizes]))
-    assert json_text.parse_json("list.json", text) == json.loads(text)
+    assert reading.parse_json("list.json", text) == json.loads(text)
     monkeypatch.setattr(reading, "MAX_CASES", reading.MAX_CASES - 1)
     with pytest.raises(DataError, match="has over"):
-        json_text.parse_json("list.json", text)
+        reading.parse_json("list.json", text)
 
 
 @pytest.mark.slow
@@ -485,7 +484,6 @@ def test_workbook_is_limited_by_its_unpacked_size(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.usefixtures("any_encoding")
 def test_random_table_survives_any_way_of_saving(write, seed):
     rng = random.Random(seed)
     makers = {
@@ -507,12 +505,11 @@ def test_random_table_survives_any_way_of_saving(write, seed):
     csv.writer(text, delimiter=separator, quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])).writerows(
         rng.choice([[], [["A study"]]]) + lines
     )
-    content = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+    content = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
     assert read_datalist(write(content)).rows == rows
 
 
 @pytest.mark.parametrize("sound", [CLEAN, GERMAN, json.dumps({"training": ROWS, "test": ["e.nii"]})], ids=len)
-@pytest.mark.usefixtures("any_encoding")
 def test_random_damage_gives_a_plan_or_a_message(write, sound):
     rng, refused = random.Random(0), 0
     for _ in range(300):

@@ -1,10 +1,15 @@
-"""From a column of text to values. A column has one type, so that `007` keeps `100` text too."""
+"""Gives each column of a table one type, and warns of numbers that can be read in two ways.
+
+pandas' own inference would turn the patient `007` into 7, and whole numbers beside an empty cell into floats. The
+values are also a run's identity, so they must not depend on the version of a library.
+"""
 
 from __future__ import annotations
 
 import math
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from foldrunner.data.names import is_file_name, is_id_name, quoted
@@ -18,7 +23,7 @@ _EXACT_IN_A_FLOAT = 2**53
 
 
 def _notation(mark: str, thousands: str) -> re.Pattern[str]:
-    """Numbers with this decimal mark. Thousands separators count only before it: alone, they are ambiguous."""
+    """Matches numbers with this decimal mark. Thousands separators count only before it: alone, they are ambiguous."""
     whole = rf"0|[1-9][0-9]{{0,17}}|[1-9][0-9]{{0,2}}([{thousands} '][0-9]{{3}})+(?=[{mark}])"
     return re.compile(rf"[-+]?(({whole})([{mark}][0-9]+)?|[{mark}][0-9]+)([eE][-+]?[0-9]{{1,3}})?|-?(?i:inf(inity)?)")
 
@@ -30,8 +35,10 @@ _ACCOUNTING = re.compile(r"\([0-9.,]+\)|[0-9.,]+-")  # (12.5) or 12.5-, for a ne
 
 
 class Doubt(NamedTuple):
+    """Names a cell that may not mean what it is read as."""
+
     case: int
-    reason: str
+    message: str
 
 
 def is_missing(text: str) -> bool:
@@ -44,14 +51,13 @@ def is_number(text: str) -> bool:
 
 
 def composed(text: str) -> str:
-    """Accents in one form, except in paths, which must match the disk byte for byte."""
+    """Writes accents in one form, except in paths, which must match the disk byte for byte."""
     return text if text.isascii() or "/" in text or is_file_name(text) else unicodedata.normalize("NFC", text)
 
 
-def read_column(name: str, cells: list[str], separator: str | None) -> tuple[list[Any], Doubt | None]:
-    """The values, and the reason if they stay text although they may be meant as numbers."""
-    texts = [text for text in dict.fromkeys(cells) if text not in _MISSING]
-    doubt = None
+def typed(cells: list[str], name: str, separator: str | None) -> list[Any]:
+    """Returns a column's values. `separator` is `None` for a workbook."""
+    texts = _distinct(cells)
     values: list[Any]
     if all(_WHOLE.fullmatch(text) for text in texts):
         values = [int(text.removesuffix(".0")) for text in texts]
@@ -61,32 +67,12 @@ def read_column(name: str, cells: list[str], separator: str | None) -> tuple[lis
         values = numbers
     else:
         values = [composed(text) for text in texts]
-        doubt = None if is_id_name(name) else _doubt(texts, cells)
     meaning = dict(zip(texts, values, strict=True))
-    return [meaning.get(cell) for cell in cells], doubt
+    return [meaning.get(cell) for cell in cells]
 
 
-def decimal_marks(cells: list[str]) -> set[str]:
-    """The marks that these cells can only mean as decimal marks, as in `0.125` or `12,5`."""
-    texts = {_plain_digits(text) for text in set(cells) - _MISSING}
-    marks = set()
-    for mark, notation in ((".", _WITH_POINT), (",", _WITH_COMMA)):
-        are_numbers = all(map(notation.fullmatch, texts))
-        if are_numbers and any(mark in text and not _MAYBE_THOUSANDS.fullmatch(text) for text in texts):
-            marks.add(mark)
-    return marks
-
-
-def maybe_thousands(cells: list[str]) -> int | None:
-    """The first cell such as `1.234`, unless another shows that its mark is a decimal mark."""
-    first = None
-    for case, text in enumerate(cells):
-        if "." in text or "," in text:
-            if not _MAYBE_THOUSANDS.fullmatch(_plain_digits(text)):
-                return None
-            if first is None:
-                first = case
-    return first
+def _distinct(cells: list[str]) -> list[str]:
+    return [text for text in dict.fromkeys(cells) if text not in _MISSING]
 
 
 def _plain_digits(text: str) -> str:
@@ -106,30 +92,72 @@ def _numbers(texts: list[str], separator: str | None) -> list[Any] | None:
 
 
 def _means_decimal_comma(texts: list[str], separator: str | None) -> bool:
-    """Semicolons go with decimal commas. Elsewhere 1,234 may be a thousand, and between commas 1,2 may be a list."""
+    """Tells whether the commas in a column are decimal marks.
+
+    Semicolons go with decimal commas. Elsewhere 1,234 may be a thousand, and between commas 1,2 may be a list.
+    """
     if separator in (";", ","):
         return separator == ";"
     return not all(_MAYBE_THOUSANDS.fullmatch(text) for text in texts if "," in text)
 
 
-def _doubt(texts: list[str], cells: list[str]) -> Doubt | None:
-    """The cell that keeps a column text, if the column seems to be meant as numbers."""
+def doubts(cells: dict[str, list[str]], values: dict[str, list[Any]], separator: str | None) -> Iterator[Doubt]:
+    """Yields the first doubtful cell of each column, given the columns as they were written and as they were read."""
+    marks: set[str] = set()
+    for column in cells.values():
+        marks |= _decimal_marks(_distinct(column))
+    if not marks and separator == ";":  # semicolons go with decimal commas
+        marks = {","}
+    for name, column in cells.items():
+        texts = _distinct(column)
+        if not texts or is_id_name(name):
+            continue
+        if isinstance(values[name][column.index(texts[0])], str):
+            if found := _why_text(texts):
+                text, reason = found
+                yield Doubt(column.index(text), f"column {quoted(name)} stays text, as {reason}")
+            continue
+        marked = [text for text in texts if "." in text or "," in text]
+        may_be_thousands = marked and all(_MAYBE_THOUSANDS.fullmatch(_plain_digits(text)) for text in marked)
+        # A workbook stores numbers, not their spelling.
+        if separator and may_be_thousands and any(mark not in marked[0] for mark in marks):
+            case = column.index(marked[0])
+            yield Doubt(
+                case,
+                f"{quoted(marked[0])} in column {quoted(name)} is read as {values[name][case]}, but in this file its "
+                "mark may separate thousands. Write numbers without thousands separators, and with one decimal mark "
+                "throughout.",
+            )
+
+
+def _decimal_marks(texts: list[str]) -> set[str]:
+    """Returns the marks that a column can only mean as decimal marks, as in `0.125` or `12,5`."""
+    texts = [_plain_digits(text) for text in texts]
+    marks = set()
+    for mark, notation in ((".", _WITH_POINT), (",", _WITH_COMMA)):
+        are_numbers = all(map(notation.fullmatch, texts))
+        if are_numbers and any(mark in text and not _MAYBE_THOUSANDS.fullmatch(text) for text in texts):
+            marks.add(mark)
+    return marks
+
+
+def _why_text(texts: list[str]) -> tuple[str, str] | None:
+    """Returns the cell that keeps a column text, and the reason, if the column seems to be meant as numbers."""
     others = [text for text in texts if not is_number(text)]
     if not others:
         pointed = [text for text in texts if "." in text and _MAYBE_THOUSANDS.fullmatch(text)]
         if pointed and any("," in text for text in texts):
-            reason = f"the point in {quoted(pointed[0])} may be a decimal mark or not. Use one mark in the column."
-            return Doubt(cells.index(pointed[0]), reason)
+            odd = pointed[0]
+            return odd, f"the point in {quoted(odd)} may be a decimal mark or not. Use one mark in the column."
         odd = next(text for text in texts if not _WITH_POINT.fullmatch(_plain_digits(text)))
-        reason = f"the comma in {quoted(odd)} may be a decimal mark or not. For numbers, write decimal points alone."
-        return Doubt(cells.index(odd), reason)
+        return odd, f"the comma in {quoted(odd)} may be a decimal mark or not. For numbers, write decimal points alone."
+    odd = others[0]
     if len(others) < len(texts) and all(_GROUPED.fullmatch(_plain_digits(text)) for text in others):
-        reason = f"{quoted(others[0])} seems to have thousands separators. For numbers, leave them out."
-        return Doubt(cells.index(others[0]), reason)
+        return odd, f"{quoted(odd)} seems to have thousands separators. For numbers, leave them out."
     # Whole numbers beside words are often codes, as in the stages 1, 2 and 3a. Fractions are measurements.
     if len(others) * 2 < len(texts) and (
         any(_ACCOUNTING.fullmatch(text) for text in others)
         or any(is_number(text) and re.search("[.,]", text) for text in texts)
     ):
-        return Doubt(cells.index(others[0]), f"{quoted(others[0])} is not a number. Correct it, or leave it empty.")
+        return odd, f"{quoted(odd)} is not a number. Correct it, or leave it empty."
     return None

@@ -1,21 +1,38 @@
-"""Finds a table's row of column names, and notices when it has none, which would cost it its first case."""
+"""Finds a table's row of column names, and notices a table without one, which would lose its first case."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from foldrunner.core.options.matching import simplified
 from foldrunner.data.datalists import columns
-from foldrunner.data.datalists.model import Line
-from foldrunner.data.names import is_file_name, is_fold_name, is_id_name
+from foldrunner.data.names import is_file_name, is_fold_name, is_id_name, quoted
 from foldrunner.errors import DataError
 
 MOST_TITLE_ROWS = 50
 SAMPLE_ROWS = 200
 MONAI_KEYS = ("image", "label")
+
+
+class Line(NamedTuple):
+    """Holds a row of a table, with the number under which the user finds it."""
+
+    number: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return len(self.cells) - self.cells.count("")
+
+    def cell(self, position: int) -> str:
+        return self.cells[position] if position < len(self.cells) else ""
+
+    def shown(self) -> str:
+        return quoted(", ".join(filter(None, self.cells)))
 
 
 def has_known_header(lines: list[Line]) -> bool:
@@ -35,7 +52,7 @@ def has_values(line: Line) -> bool:
 
 
 def find_header(lines: list[Line]) -> int:
-    """A title is narrower than the table. Of the wide rows without values, the fullest holds the names."""
+    """Returns the position of the column names: the fullest row without values. A title is narrower."""
     sample = lines[:SAMPLE_ROWS]
     # The median of the sample's second half, where no title is.
     width = sorted(line.filled for line in sample[len(sample) // 2 :])[len(sample) // 4]
@@ -57,12 +74,12 @@ def find_header(lines: list[Line]) -> int:
 
 
 def _is_indexed(line: Line) -> bool:
-    """pandas and R leave the name of their first column empty."""
+    """Tells whether only the first name is empty, as pandas and R leave that of their index."""
     return len(line.cells) > 1 and not line.cells[0] and all(line.cells[1:])
 
 
 def check_header(path: Path, header: Line, body: list[Line]) -> list[str]:
-    """Refuses a header that is surely a case, and gives a warning for one that may be."""
+    """Refuses a header that is surely a case, and returns a warning for a header that may be a case."""
     if header.cells == ["", *map(str, range(len(header.cells) - 1))]:  # what pandas calls unnamed columns
         return []
     finding = f"{path}, row {header.number} looks like a case, not like column names: {header.shown()}."
@@ -75,7 +92,7 @@ def check_header(path: Path, header: Line, body: list[Line]) -> list[str]:
 
 
 def _resembles_first_case(header: Line, first: Line) -> bool:
-    """Whether a name is a file like the one below it, or differs from the value below it only in its digits."""
+    """Tells whether a name is a file like the value below it, or differs from that value only in its digits."""
 
     def is_alike(name: str, value: str) -> bool:
         shape = re.sub(r"\d", "0", name)
@@ -87,7 +104,10 @@ def _resembles_first_case(header: Line, first: Line) -> bool:
 
 
 def _fits_among_cases(header: Line, sample: list[Line]) -> bool:
-    """Whether a cell is like the values below it, and none is a known name, or a word above numbers or files."""
+    """Tells whether a cell is like the values below it.
+
+    A known name, or a word above numbers or files, overrules that.
+    """
     if _is_indexed(header):
         return False
     are_numbers_names = _is_scale([cell for cell in header.cells if columns.is_number(cell)])
@@ -111,7 +131,7 @@ def _fits_among_cases(header: Line, sample: list[Line]) -> bool:
 
 
 def _is_scale(numbers: list[str]) -> bool:
-    """Numbers can name columns: years, wavelengths, or the 0, 1, 2 of pandas."""
+    """Tells whether numbers can be names of columns, as years, wavelengths, or the 0, 1, 2 of pandas are."""
     if not all(re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) for text in numbers):
         return False
     steps = np.diff([float(text) for text in numbers])
@@ -123,7 +143,7 @@ def _is_scale(numbers: list[str]) -> bool:
 
 
 def kind_of(cell: str) -> str:
-    """Coarse enough that the cells of one column are mostly of one kind."""
+    """Classifies a cell, coarsely enough that the cells of one column are mostly of one kind."""
     if columns.is_number(cell):
         return "number"
     if is_file_name(cell) or any(map(is_file_name, cell.split())):

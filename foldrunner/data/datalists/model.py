@@ -1,36 +1,31 @@
-"""A data list in the one form that every reader gives, so that other code need not know the file's format."""
+"""Defines the form in which every reader gives a data list, and resolves the paths in that list.
+
+Relative paths start at the list's folder, as in MONAI's `load_decathlon_datalist`, or at its data root.
+"""
 
 from __future__ import annotations
 
+import itertools
+import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from foldrunner.data.names import quoted
+from foldrunner.data.names import is_file_name, is_id_name, quoted
 
 Row = dict[str, Any]
 
-
-class Line(NamedTuple):
-    """A row of a table, with the number under which the user finds it."""
-
-    number: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return len(self.cells) - self.cells.count("")
-
-    def cell(self, position: int) -> str:
-        return self.cells[position] if position < len(self.cells) else ""
-
-    def shown(self) -> str:
-        return quoted(", ".join(filter(None, self.cells)))
+# Few, as each access to a network disk is slow.
+_PROBED_CASES = 5
+_PROBED_FOLDERS = 100
 
 
 @dataclass(frozen=True)
 class DataList:
+    """Holds the cases of a file, with the splits and test cases that the file gives."""
+
     path: Path
     format: Literal["csv", "json"]
     rows: list[Row]  # with paths as they are listed, so that moving the files changes nothing here
@@ -49,3 +44,71 @@ class DataList:
     @property
     def root(self) -> Path:
         return (self.data_root or self.path.parent).absolute()
+
+
+def resolved_rows(datalist: DataList) -> list[Row]:
+    """Returns the cases with absolute paths."""
+    folder = os.path.abspath(datalist.root)
+
+    def resolve(key: str, value: Any) -> Any:
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return [resolve(key, item) for item in value]
+        # MONAI would also make a path of the class "tumour" or the patient "007", if a folder has that name.
+        if not (isinstance(value, str) and value and (key == "image" or "/" in value or is_file_name(value))):
+            return value
+        if "://" in value:
+            return value
+        path = os.path.normpath(os.path.join(folder, value))
+        if key == "image" or (key == "label" and is_file_name(value)):
+            return path
+        may_be_path = is_file_name(value) or not is_id_name(key)
+        return path if may_be_path and os.path.exists(path) else value
+
+    return [{key: resolve(key, value) for key, value in row.items()} for row in datalist.rows]
+
+
+def absent_images(datalist: DataList) -> list[str]:
+    """Returns the relative paths of the first few images, if none of them leads to a file."""
+    images = []
+    for row in datalist.rows[:_PROBED_CASES]:
+        image = row.get("image")
+        if isinstance(image, list) and image:
+            image = image[0]
+        if isinstance(image, str) and is_file_name(image) and not os.path.isabs(image) and "://" not in image:
+            images.append(image)
+    return [] if any(os.path.exists(datalist.root / image) for image in images) else images
+
+
+def likely_root(datalist: DataList, images: list[str]) -> Path | None:
+    """Returns a folder nearby that has these images."""
+    folder = datalist.root
+    nearby = [Path(), folder.parent]
+    for parent in (folder, folder.parent):
+        nearby += itertools.islice(parent.glob("*"), _PROBED_FOLDERS)
+    for root in nearby:
+        if all(os.path.exists(root / image) for image in images):
+            return root.absolute()
+    return None
+
+
+def root_advice(datalist: DataList, image: str, root: Path | None) -> str:
+    """Says where the image was expected, and how to name another folder."""
+    finding = f"The image {quoted(image)} is not in {datalist.root}, where the list's relative paths start"
+    finding += f", but it is in {root}." if root else "."
+    if datalist.format == "csv":
+        return f"{finding} Move the list to the images' folder, or make its paths absolute."
+    task = {"datalist": str(datalist.path.absolute()), "dataroot": str(root or "/the/images/folder")}
+    return f"{finding} Pass Auto3DSeg's task file as data: a YAML or JSON file with {json.dumps(task)}."
+
+
+def note_on_absent_images(datalist: DataList | None) -> str | None:
+    """Returns advice for a JSON list whose images are nowhere nearby, which the audit does not warn of.
+
+    Auto3DSeg's lists often lie apart from their images.
+    """
+    if datalist is None or datalist.format != "json" or datalist.data_root:
+        return None
+    images = absent_images(datalist)
+    if images and not likely_root(datalist, images):
+        return root_advice(datalist, images[0], None)
+    return None

@@ -1,20 +1,32 @@
-"""From a path to bytes and text, within the limits that keep a wrong file from filling the memory."""
+"""Turns a file into bytes, text or a JSON document, within limits that keep a wrong file from filling the memory."""
 
 from __future__ import annotations
 
-import itertools
+import codecs
+import json
 import re
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from foldrunner.data.names import quoted
-from foldrunner.errors import DataError, listing, suggest_file, warn
+from foldrunner.errors import DataError, suggest_file
 
 MAX_BYTES = 256 * 2**20
 MAX_CASES = 2_000_000
+MAX_NESTING = 100
+_PIECE = 2**20  # characters that are measured at a time, which keeps the arrays small
 
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its mark starts like that of UTF-16
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+_HOW_TO_SAVE = 'Save the file as UTF-8: in Excel, as "CSV UTF-8" or as xlsx.'
 _DOS_END = "\x1a"  # of a file, as old programs mark it
-_ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV, without a password",
     b"\x1f\x8b": "compressed. Unpack it, if it is a list of cases",
@@ -53,39 +65,95 @@ def refuse_many(path: Path, count: int) -> None:
 
 
 def decode(path: Path, content: bytes) -> str:
-    """With every kind of line end as `\\n`."""
-    import chardet  # late, since a run without a data list has no use for it
-
+    """Decodes UTF-8, or what a byte-order mark says, and turns every kind of line end into `\\n`."""
     for start, description in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise DataError(f"{path} is {description}.")
-    body = content.rstrip(_DOS_END.encode())  # a control character would make a short file pass for binary
-    encoding = chardet.detect(body, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    encoding = next((name for marks, name in _BYTE_ORDER_MARKS.items() if content.startswith(marks)), "utf-8")
     try:
-        text = content.decode(encoding) if encoding else None
+        text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"{path}, line {line}: the encoding is not UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8."
-        ) from None
-    if text is None or "\0" in text:
-        raise DataError(f"{path} is not text. Save the list as xlsx, or as CSV, TSV or JSON in UTF-8.")
+        raise DataError(f"{path}, line {line} is not {encoding.upper()} text. {_HOW_TO_SAVE}") from None
+    if "\0" in text:
+        raise DataError(f"{path} is not {encoding.upper()} text: it holds null characters. {_HOW_TO_SAVE}")
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip(_DOS_END)
     if not text or text.isspace():
         raise DataError(f"{path} is empty. Export the list again.")
     if text.lstrip().startswith("```"):
         raise DataError(f"{path} starts with a Markdown code fence. Remove the lines of backticks.")
-    if encoding == "cp1252":
-        _show_accented_words(path, text)
     return text
 
 
-def _show_accented_words(path: Path, text: str) -> None:
-    """Nearly any bytes are valid Windows-1252, so only a reader can tell whether another encoding was meant."""
-    found = itertools.islice(_ACCENTED_WORD.finditer(text), 1000)
-    words = dict.fromkeys(quoted(word[0]) for word in found)
-    if words:
-        warn(
-            f"{path} is not UTF-8, and was read as Windows-1252, which gives {listing(words, 4)}. "
-            "If that is not what it says, save the file as UTF-8."
-        )
+def is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() == ".json" or bool(re.match(r'\s*(\{\s*"|\[\s*[\[{"])', text))
+
+
+def parse_json(path: Path, text: str) -> Any:
+    """Parses JSON. The text is measured first, since parsing takes many times the text's memory."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        entry = dict(pairs)
+        if len(entry) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise DataError(f"{path} has the key {quoted(key)} twice in {quoted(entry)}. Keep one of them.")
+        return entry
+
+    _refuse_past_limits(path, text)
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats, parse_constant=lambda _: None)
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}, line {error.lineno}, column {error.colno}: {_json_fault(error)}.") from None
+    except DataError:
+        raise
+    except ValueError:
+        raise DataError(f"{path} has a number with thousands of digits. Put it in quotes.") from None
+
+
+def _refuse_past_limits(path: Path, text: str) -> None:
+    """Finds the depth and the length of each list by counting brackets and commas, in arrays for speed."""
+    depth = 0
+    items: Counter[int] = Counter()  # in the list or object that is open at each depth
+    for marks in _punctuation(text):
+        opens = np.isin(marks, list(b"[{"))
+        depths = depth + np.cumsum(opens) - np.cumsum(np.isin(marks, list(b"]}")))
+        if depths.max() > MAX_NESTING:
+            raise DataError(f"{path} is nested over {MAX_NESTING} levels deep, so it is not a list of cases.")
+        starts_item = opens | (marks == ord(","))
+        for level in range(max(depths.min(), 1), depths.max() + 1):
+            # Each opening bracket starts a new count, and each comma at this level adds to the current one.
+            sizes = np.bincount(np.cumsum(opens[starts_item & (depths == level)]), minlength=1)
+            sizes[0] += items[level]  # the one that an earlier piece left open
+            refuse_many(path, sizes.max())
+            items[level] = sizes[-1]
+        depth = depths[-1]
+
+
+def _punctuation(text: str) -> Iterator[NDArray[np.uint8]]:
+    """Yields the brackets and commas outside of strings, a piece at a time."""
+    text = text.replace("\\\\", "").replace('\\"', "")  # so that every quotation mark left opens or closes a string
+    quotes = 0
+    for start in range(0, len(text), _PIECE):
+        piece = np.frombuffer(text[start : start + _PIECE].encode(), np.uint8)
+        marks = piece[np.isin(piece, list(b'[]{},"'))]
+        is_quote = marks == ord('"')
+        outside = marks[((quotes + np.cumsum(is_quote)) % 2 == 0) & ~is_quote]
+        quotes += int(is_quote.sum())
+        if outside.size:
+            yield outside
+
+
+def _json_fault(error: json.JSONDecodeError) -> str:
+    """Says what is wrong with the JSON, and how to correct it."""
+    before, rest = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 40]
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON allows no comments. Remove this one"
+    if re.match(r",\s*[\]}]", before + rest) or "trailing comma" in error.msg:
+        return "JSON allows no comma after the last item. Remove it"
+    if rest.startswith(("'", "\u201c")):
+        return "JSON needs straight double quotes. Replace these"
+    if error.msg == "Extra data":
+        return "more follows the end of the JSON. Put all the cases in one list"
+    if not rest.strip():
+        return "the JSON ends early. Export the file again"
+    return f"this is not JSON ({error.msg}). Correct it at {quoted(rest)}"
