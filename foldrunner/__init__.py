@@ -33,7 +33,7 @@ _HOMES = {
     "load_run": "results.run",
     "run_folds": "api",
 }
-_QUEUE = "foldrunner.slurm.tasks:Tasks"  # what `core/store/queue.py` opens
+_QUEUE = "foldrunner.slurm.tasks:SlurmQueue"  # what `core/store/queue.py` opens
 
 if TYPE_CHECKING:
     from foldrunner.api import run_folds

@@ -1,6 +1,8 @@
-"""Fills the scheduler's `Parts` from the packages that provide them."""
+"""Fills the parts that the scheduler and a SLURM node are handed, from the packages that provide them."""
 
 from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from foldrunner.commands.running import RunningCommand
 from foldrunner.core.scheduler.parts import Parts
@@ -8,6 +10,9 @@ from foldrunner.memory import WATCHER
 from foldrunner.memory.recorder import Recorder
 from foldrunner.results.trackers import wandb_variables
 from foldrunner.shipping.usage import UsageRecords
+
+if TYPE_CHECKING:
+    from foldrunner.slurm.node import NodeParts
 
 PARTS = Parts(
     loader="foldrunner.shipping.as_called",
@@ -17,3 +22,13 @@ PARTS = Parts(
     new_command=RunningCommand,
     tracker_variables=wandb_variables,
 )
+
+
+def node_parts() -> NodeParts:
+    """Returns what a SLURM job needs on its node. Imports late, since a local run needs none of this."""
+    from foldrunner.results.publishing import publish_results
+    from foldrunner.results.terminal.progress import Progress
+    from foldrunner.results.view import RunView
+    from foldrunner.slurm.node import NodeParts
+
+    return NodeParts(PARTS, Progress(shown=True), lambda folder: publish_results(RunView(folder, as_writer=True)))

@@ -34,8 +34,7 @@ from foldrunner.search.search import Search
 from foldrunner.search.tpe import require_optuna
 from foldrunner.session.debugging import new_scratch_folder, repeat_stored_trial
 from foldrunner.session.session import open_session
-from foldrunner.slurm.settings import Slurm
-from foldrunner.slurm.stored import from_stored
+from foldrunner.slurm.settings import Slurm, from_stored
 
 _BOUND = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"(log:)?\s*({_BOUND})\s*\.\.\s*({_BOUND})")

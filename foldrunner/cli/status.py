@@ -135,7 +135,7 @@ def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
 
 def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> None:
     """Of a trial without an attempt. Its job in a queue may have failed before it, as in a set-up line."""
-    tasks = folder.queue.look([state.trial.id])
+    tasks = folder.queue.tasks([state.trial.id])
     log = tasks[-1].log() if tasks else None
     if log is None:
         raise ArgumentError(f"{state.trial.id} has not started, so it has no log.")

@@ -1,4 +1,4 @@
-"""From resources and settings to a batch script."""
+"""Works out what a job requests from SLURM, and writes its batch script."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
-
-from submitit import SlurmExecutor
 
 from foldrunner.core.options.run_options import Options
 from foldrunner.core.options.units import MIB, parse_duration
@@ -29,19 +27,8 @@ _ON_FAILURE = (
 )
 
 
-class _ScriptWriter(SlurmExecutor):
-    """submitit lays out the script. Its own job entry is not used: it guesses at time-outs and waits on sacct."""
-
-    @classmethod
-    def affinity(cls) -> int:
-        return 1  # a dry run needs no cluster, and the script no srun
-
-    def script(self, command: str) -> str:
-        return self._make_submission_file_text(command, uid="")
-
-
-def given_options(settings: Slurm) -> dict[str, Any]:
-    """All sbatch options that the user set, but for the time."""
+def _given_options(settings: Slurm) -> dict[str, Any]:
+    """Returns the sbatch options that the user set, except the time."""
     named = {name: getattr(settings, name) for name in NAMED_OPTIONS if getattr(settings, name) is not None}
     return {**(settings.sbatch or {}), **named}
 
@@ -51,8 +38,8 @@ def _minutes(settings: Slurm) -> int | None:
 
 
 def warning_seconds(settings: Slurm) -> int:
-    """How long before the time limit trials are asked to stop."""
-    if given := warning_lead(given_options(settings).get("signal", "")):
+    """Returns how long before the time limit trials are asked to stop."""
+    if given := warning_lead(_given_options(settings).get("signal", "")):
         return given
     limit = _minutes(settings)
     if limit is None:
@@ -65,7 +52,7 @@ def _gpus_per_trial(options: Options) -> int:
 
 
 def _resources(listed: object) -> Counter[str]:
-    """Counts by name, from a list such as `gpu:a100:2,scratch` or `cpu=4,gres/gpu=2`."""
+    """Counts the resources by name, in a list such as `gpu:a100:2,scratch` or `cpu=4,gres/gpu=2`."""
     counts: Counter[str] = Counter()
     for entry in str(listed).split(","):
         name, *rest = re.split("[:=]", re.sub("^gres[:/]", "", entry.strip()))
@@ -74,7 +61,7 @@ def _resources(listed: object) -> Counter[str]:
 
 
 def _gpus_given(given: dict[str, Any]) -> int | None:
-    """How many cards the user's own options ask for, if they ask for any."""
+    """Returns how many cards the user's own options ask for, or `None` if they do not mention cards."""
     for option in ("gres", "tres-per-task"):
         counts = _resources(given.get(option, ""))
         if "gpu" in counts:
@@ -90,12 +77,12 @@ def _gpus_given(given: dict[str, Any]) -> int | None:
 
 
 def cluster_of(settings: Slurm) -> str | None:
-    return given_options(settings).get("clusters") or programs.default_cluster()
+    return _given_options(settings).get("clusters") or programs.default_cluster()
 
 
 def _cpus_per_job(settings: Slurm, options: Options, at_once: int) -> int | None:
-    """`None` leaves the number to the user's own options, or to the cluster."""
-    given = given_options(settings)
+    """Returns the CPUs to request, or `None` to leave that to the user's own options or to the cluster."""
+    given = _given_options(settings)
     if given.keys() & _CPU_OPTIONS or "cpu" in _resources(given.get("tres-per-task", "")):
         return None
     if options.cpus:
@@ -113,12 +100,12 @@ def _cpus_per_job(settings: Slurm, options: Options, at_once: int) -> int | None
 
 
 def trials_at_once(settings: Slurm, options: Options, trials: int) -> int:
-    """The most that one job runs side by side. Its cards decide how many really do."""
+    """Returns the most trials that one job runs side by side. The node's cards decide how many really do."""
     gpus = _gpus_per_trial(options)
     if not gpus:
         return 1
     most = min(trials, settings.trials_per_job, options.n_jobs or trials)
-    cards = _gpus_given(given_options(settings)) or gpus
+    cards = _gpus_given(_given_options(settings)) or gpus
     if options.gpu_memory is None:
         most = min(most, cards // gpus)
     elif str(options.gpu_memory).endswith("%"):
@@ -128,12 +115,14 @@ def trials_at_once(settings: Slurm, options: Options, trials: int) -> int:
 
 
 def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
-    """The sbatch options that all of a call's arrays share. The user's own beat those worked out here."""
-    given = given_options(settings)
+    """Returns the sbatch options that all arrays of a call share. The user's own beat those worked out here."""
+    given = _given_options(settings)
     made: dict[str, Any] = {
         "job-name": "foldrunner",
+        "nodes": 1,
         "time": _minutes(settings),
         "output": LOG_PATTERN,
+        "open-mode": "append",  # a requeued job keeps its log
         "signal": f"B:{WARNING_SIGNAL}@{warning_seconds(settings)}",
         "requeue": None if "no-requeue" in given else True,
         "cpus-per-task": _cpus_per_job(settings, options, at_once),
@@ -145,28 +134,23 @@ def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
     return {name: value for name, value in (made | given).items() if value is not None}
 
 
-def batch_script(
-    asked: dict[str, Any], setup: Sequence[str], cwd: str, argv: Sequence[str], array: str, after: Sequence[str]
+def script(
+    requested: dict[str, Any], setup: Sequence[str], cwd: str, argv: Sequence[str], array: str, after: Sequence[str]
 ) -> str:
-    """`after`: the jobs that must have ended first."""
-    directives = asked | {"array": array}
+    """Returns the script of an array that runs `argv` once the jobs in `after` have ended."""
+    directives = requested | {"array": array}
     if after:
-        conditions = [str(asked["dependency"])] if asked.get("dependency") else []
+        conditions = [str(requested["dependency"])] if requested.get("dependency") else []
         directives["dependency"] = ",".join([*conditions, programs.after_end_of(*after)])
-    lines = [f"trap '' {WARNING_SIGNAL}", f"cd {shlex.quote(cwd)} || exit"]
+    lines = ["#!/bin/bash", *(_directive(name, value) for name, value in sorted(directives.items())), ""]
+    lines += [f"trap '' {WARNING_SIGNAL}", f"cd {shlex.quote(cwd)} || exit"]
     if setup:
-        lines += [f"trap {shlex.quote(_ON_FAILURE)} ERR", *setup]
-    writer = _ScriptWriter(".")
-    writer.update_parameters(
-        time=None,
-        wckey=None,
-        job_name=None,
-        use_srun=False,
-        stderr_to_stdout=True,
-        setup=lines,
-        # sbatch reads a backslash as an escape even between single quotes.
-        additional_parameters={
-            name: value.replace("\\", "\\\\") if isinstance(value, str) else value for name, value in directives.items()
-        },
-    )
-    return writer.script(f"exec {shlex.join(argv)}")
+        lines += [f"trap {shlex.quote(_ON_FAILURE)} ERR", *setup, ""]  # the last line may end in a backslash
+    return "\n".join([*lines, f"exec {shlex.join(argv)}", ""])
+
+
+def _directive(name: str, value: object) -> str:
+    if value is True:
+        return f"#SBATCH --{name}"
+    escaped = str(value).replace("\\", "\\\\")  # sbatch reads a backslash as an escape even between single quotes
+    return f"#SBATCH --{name}={shlex.quote(escaped)}"

@@ -1,14 +1,19 @@
-"""On a node: one array task runs the scheduler on its trials, and then ends or goes back into the queue."""
+"""Runs one array task on its node: the scheduler runs the task's trials, and the task then ends or is requeued.
+
+Importing this module must start no thread, since that thread would swallow SLURM's warning signal.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import pkgutil
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +24,18 @@ from foldrunner.core.scheduler.events import Observer, Observers
 from foldrunner.core.scheduler.gpu_pool import GpuPool, open_pool
 from foldrunner.core.scheduler.launch import Launcher
 from foldrunner.core.scheduler.loop import Scheduler
+from foldrunner.core.scheduler.parts import Parts
 from foldrunner.core.scheduler.process_pool import ProcessPool
-from foldrunner.core.scheduler.recovery import Job
-from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.scheduler.recovery import Job, next_job
+from foldrunner.core.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import PREPARE, Result, TrialRef
 from foldrunner.core.store.states import read_states
 from foldrunner.core.system.locks import FileLock
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, SlurmError
-from foldrunner.results.publishing import publish_results
-from foldrunner.results.terminal.progress import Progress
-from foldrunner.results.view import RunView
 from foldrunner.slurm import programs
-from foldrunner.slurm.jobs import remaining_job
 from foldrunner.slurm.submissions import Ending, Stop, SubmissionFolder
-from foldrunner.slurm.tasks import LATE_FILES_SECONDS, tasks_of
-from foldrunner.slurm.throttle import Throttle
-from foldrunner.wiring import PARTS
+from foldrunner.slurm.tasks import LATE_FILES_SECONDS, queue_of
 
 _WARNED = "its SLURM job was near its time limit or preempted"
 _REQUEUE_SECONDS = 10.0  # kept back from the time limit, to stop trials and ask for the requeue
@@ -43,32 +43,66 @@ _SIGNAL_SPREAD_SECONDS = 2.0  # SLURM signals a job's processes one after anothe
 _TERMINATED = 128 + signal.SIGTERM
 
 
-def run_task(path: str, number: int, array: int) -> int:
-    """The exit status."""
-    own, folder = programs.OwnTask.from_environment(), RunFolder(path)
-    _wait_for(lambda: any(one.number == number for one in tasks_of(folder).submissions.all()))
-    submission = tasks_of(folder).submissions[number]
-    task = submission.record.arrays[array][own.index]
+@dataclass(frozen=True)
+class NodeParts:
+    """Holds what a node needs from the other packages."""
+
+    scheduler: Parts
+    log: Observer  # writes to stderr, which is the task's log
+    publish_results: Callable[[RunFolder], None]
+
+
+def main() -> None:
+    """Runs the array task whose batch script started this process."""
+    programs.block_warning_signal()
+    parts_name, path, number, array = sys.argv[1:]
+    own, queue = programs.OwnTask.from_environment(), queue_of(RunFolder(path))
+    _wait_for(lambda: any(one.number == int(number) for one in queue.submissions()))
+    submission = SubmissionFolder(queue.path / number)
+    task = submission.record.arrays[int(array)][own.index]
     if task in submission.endings():
         print("This task was given up, and its trials may be another's by now. It runs nothing.")
-        return 0
-    return _Task(_TaskFolder(path, submission, task), submission, task, own).run()
+        return
+    parts = pkgutil.resolve_name(parts_name)()
+    sys.exit(_Node(_TaskFolder(path, submission, task), submission, task, own, parts).run())
 
 
 def _wait_for(condition: Callable[[], bool]) -> None:
-    """For files of another host. The caller meets their absence if they never come."""
+    """Waits for files that another host wrote, and gives up silently after a while."""
     deadline = time.monotonic() + LATE_FILES_SECONDS
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.5)
 
 
+def _remaining_job(job: Job, folder: TrialFolder, options: Options) -> Job | None:
+    """Returns what is left of a submitted job after the attempts made since. Retries and `on_oom` keep their count."""
+    for attempt in folder.attempts():
+        if attempt.number < job.attempt:
+            continue
+        job, result = replace(job, attempt=attempt.number), _closed(attempt)
+        following = next_job(job, result, attempt.checkpoint_state(), options)
+        if following is None and result.status != "cancelled":
+            return None
+        job = following or replace(job, attempt=job.attempt + 1, start_empty=False, restores=None)
+    return job
+
+
+def _closed(attempt: AttemptFolder) -> Result:
+    """Completes the result of an attempt whose task was killed, so that it does not read as running again."""
+    result = attempt.result() or Result("cancelled", error="its SLURM job was killed and requeued")
+    if result.code is None and (spec := attempt.spec_if_sound()):
+        result = replace(result, code=spec.code, overrides=spec.overrides, input_digest=spec.trial.input_digest)
+        attempt.write_result(result)
+    return result
+
+
 class _TaskFolder(RunFolder):
-    """The run folder as one of many schedulers sees it: what it says of itself goes to a file of its own."""
+    """Gives one of many schedulers the run folder, but sends the scheduler's state to the task's own file."""
 
     def __init__(self, path: str, submission: SubmissionFolder, task: int) -> None:
         super().__init__(path)
         self.notices: list[str] = []
-        tasks_of(self).as_task = True
+        queue_of(self).as_task = True
         self._submission, self._task = submission, task
 
     def write_writer(self, state: dict[str, Any]) -> None:
@@ -76,11 +110,11 @@ class _TaskFolder(RunFolder):
         self._submission.write_state(self._task, state | {"notices": self.notices})
 
     def cancel_requested(self, writer: str) -> bool:
-        return False  # the task looks for a request to stop itself, to pass on its reason
+        return False  # `_listen` checks for a request to stop, and passes on its reason
 
 
 class _Failures(Observer):
-    """Notes when attempts broke, as that may turn out to be SLURM's doing."""
+    """Notes when attempts failed, since SLURM may turn out to have killed them."""
 
     def __init__(self) -> None:
         self.seen: list[tuple[float, TrialRef, AttemptFolder, Result]] = []
@@ -90,20 +124,25 @@ class _Failures(Observer):
             self.seen.append((time.monotonic(), trial, attempt, result))
 
 
-class _Task:
-    def __init__(self, folder: _TaskFolder, submission: SubmissionFolder, number: int, own: programs.OwnTask) -> None:
+class _Node:
+    """Takes one array task from its start to its ending or requeue."""
+
+    def __init__(
+        self, folder: _TaskFolder, submission: SubmissionFolder, number: int, own: programs.OwnTask, parts: NodeParts
+    ) -> None:
         self._folder, self._submission, self._number, self._own = folder, submission, number, own
-        self._record = submission.record
+        self._record, self._parts, self._queue = submission.record, parts, queue_of(folder)
         self._given = submission.record.tasks[number]
         self._manifest = submission.manifest()
         self._options = replace(Options(**self._manifest.options), n_jobs=self._record.trials_at_once)
         self._failures = _Failures()
-        self._log = Observers([self._failures, Progress(shown=True)])  # its stderr is the task's log
+        self._log = Observers([self._failures, parts.log])
         self._scheduler: Scheduler | None = None
         self._terminated: float | None = None
-        self._has_heard = False
+        self._was_warned = False
 
     def run(self) -> int:
+        """Runs the trials, and returns the job's exit status."""
         signal.signal(signal.SIGTERM, self._on_terminate)
         self._folder.write_writer({})
         try:
@@ -111,7 +150,7 @@ class _Task:
         except FoldrunnerError as error:
             ending = Ending("error", f"its SLURM job {self._own.id} could not run it: {error}")
             self._stop_others_for(ending.reason)
-        if ending is None:  # SLURM has the last word, and the queue tells readers what it was
+        if ending is None:  # SLURM requeues or ends the job, and readers learn which from the queue
             return _TERMINATED
         print(f"End of task {self._own.id}: {ending.reason}.", flush=True)
         self._end(ending)
@@ -121,7 +160,7 @@ class _Task:
         trials = {trial.id: trial for trial in (PREPARE, *self._manifest.trials())}
         dropped, jobs = self._folder.dropped(), []
         for trial, stored in self._given.items():
-            job = remaining_job(trials[trial], stored, self._folder.trial(trial), self._options)
+            job = _remaining_job(Job(trials[trial], **stored), self._folder.trial(trial), self._options)
             if job and trial not in dropped:
                 jobs.append(job)
         return jobs
@@ -130,9 +169,9 @@ class _Task:
         jobs, requeues = self._jobs(), self._record.max_requeues
         if jobs and self._own.restarts > requeues:  # SLURM requeued it, unasked
             return self._out_of_requeues()
-        if jobs and not self._submission.stop() and self._is_prepared():
+        if jobs and not self._submission.stop_request() and self._is_prepared():
             self._schedule(jobs)
-        if stop := self._submission.stop():
+        if stop := self._submission.stop_request():
             return Ending("cancelled", stop.reason)
         if not self._jobs():
             return Ending("cancelled", "its SLURM job has finished")
@@ -147,31 +186,31 @@ class _Task:
         if self._manifest.prepare is None or PREPARE.id in self._given:
             return True
 
-        def standing() -> Result:
+        def current() -> Result:
             return read_states(self._folder, self._manifest, as_writer=True, only=[PREPARE])[0].result
 
-        _wait_for(lambda: self._terminated is not None or standing().status not in ("pending", "running"))
-        result = standing()
+        _wait_for(lambda: self._terminated is not None or current().status not in ("pending", "running"))
+        result = current()
         if result.status != "done" and self._terminated is None:
             self._stop_all(f"prepare failed: {result.error or result.status}")
         return result.status == "done"
 
     def _schedule(self, jobs: list[Job]) -> None:
         with contextlib.ExitStack() as stack:
-            was_warned = stack.enter_context(programs.lookout())
-            os.environ.pop("SUBMITIT_EXECUTOR", None)  # trials are not submitit's jobs
+            was_warned = stack.enter_context(programs.watching_for_warning())
             pool = self._open_pool(stack)
             no_lock = stack.enter_context(FileLock(Path(os.devnull)))  # the queue says who is alive
             writer = self._submission.writer(self._number)
             processes = stack.enter_context(contextlib.closing(ProcessPool(self._options.start_method)))
-            launcher = Launcher(self._folder, self._manifest, self._options, writer, no_lock, processes, PARTS)
+            parts = self._parts.scheduler
+            launcher = Launcher(self._folder, self._manifest, self._options, writer, no_lock, processes, parts)
             self._scheduler = scheduler = Scheduler(launcher, pool, self._log)
             self._log.planned(self._manifest, [job.trial for job in jobs], [])
             self._log.began(self._folder.path, scheduler.describe_place())
             scheduler.submit(jobs)
             scheduler.run(lambda: self._listen(scheduler, was_warned))
         if self._terminated is not None:
-            self._excuse_victims(self._terminated)
+            self._excuse_failures(self._terminated)
         elif scheduler.fatal and scheduler.stopped:
             self._stop_all(scheduler.stopped)
 
@@ -190,11 +229,11 @@ class _Task:
     # Being told to stop
 
     def _listen(self, scheduler: Scheduler, was_warned: Callable[[], bool]) -> None:
-        stop = self._submission.stop()
+        stop = self._submission.stop_request()
         if stop or self._terminated is not None:
             scheduler.stop(stop.reason if stop else "its SLURM job was ended")
-        elif not self._has_heard and was_warned():
-            self._has_heard = True
+        elif not self._was_warned and was_warned():
+            self._was_warned = True
             left = programs.seconds_left(self._own.id)
             if left is None:  # SIGTERM follows, and a requeue would undo a cancellation
                 return
@@ -207,8 +246,8 @@ class _Task:
         if self._scheduler:
             self._scheduler.stop("its SLURM job was ended")
 
-    def _excuse_victims(self, terminated: float) -> None:
-        """SLURM's SIGTERM reaches the trials too. Dying of it is no failure of theirs."""
+    def _excuse_failures(self, terminated: float) -> None:
+        """Marks as cancelled the attempts that died of SLURM's SIGTERM, which reaches the trials too."""
         for ended, trial, attempt, result in self._failures.seen:
             head_start = _SIGNAL_SPREAD_SECONDS if "SIGTERM" in (result.error or "") else 0
             if ended >= terminated - head_start:
@@ -223,7 +262,7 @@ class _Task:
 
     def _stop_all(self, reason: str) -> None:
         with contextlib.suppress(SlurmError):  # then waiting tasks start, find the request and end
-            tasks_of(self._folder).stop(Stop(reason, fatal=True), only_pending=True)
+            self._queue.stop(Stop(reason, fatal=True), only_pending=True)
 
     # Ending
 
@@ -252,27 +291,23 @@ class _Task:
                 if attempt.number >= stored["attempt"] and result and result.code:
                     last[trial] = attempt.number
         ending = replace(ending, attempts=last, notices=self._folder.notices, time=time.time())
-        # Each task says that it ends before it looks for others, so one at least finds itself the last.
+        # Each task says that it ends before it checks for others, so at least one finds itself the last.
         self._submission.write_ending(self._number, replace(ending, wrapping_up=True), own=True)
         try:
-            self._pass_on_slot()
+            if n_jobs := self._folder.manifest().options.get("n_jobs"):  # the latest call's
+                self._queue.fill_free_slots(n_jobs, self._queue.tasks())
             if self._is_last():
-                publish_results(RunView(self._folder, as_writer=True))
+                self._parts.publish_results(self._folder)
         finally:
             self._submission.write_ending(self._number, ending, own=True)
 
-    def _pass_on_slot(self) -> None:
-        n_jobs = self._folder.manifest().options.get("n_jobs")  # the latest call's
-        if n_jobs:
-            Throttle(n_jobs).fill_free_slots(tasks_of(self._folder).look())
-
     def _is_last(self) -> bool:
-        """Waits for tasks that have left the queue but whose files may be late: none of them will look again."""
+        """Says whether all other tasks have ended. Waits for late files of those that have left SLURM's queue."""
 
-        def others_go_on() -> bool:
-            tasks = tasks_of(self._folder)
-            live = tasks.live()
-            return any(task.queued and not task.queued.has_ended for task in live) or bool(live and tasks.queue_error())
+        def is_settled() -> bool:
+            live = self._queue.live()
+            others_go_on = any(task.queued and not task.queued.has_ended for task in live)
+            return not live or others_go_on or bool(self._queue.queue_error())
 
-        _wait_for(lambda: others_go_on() or not tasks_of(self._folder).live())
-        return not tasks_of(self._folder).live()
+        _wait_for(is_settled)
+        return not self._queue.live()

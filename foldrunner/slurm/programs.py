@@ -1,4 +1,4 @@
-"""SLURM's programs, variables and signals. No other module knows how they are spelled."""
+"""Calls SLURM's programs, and reads its variables and signals."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ _DROPPED_PREFIXES = (
     *("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SQUEUE_", "SCANCEL_", "SACCT_", "SINFO_"),
     *("PMI_", "PMIX_"),
 )
-_DROPPED = {"CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT"}
+_DROPPED = {
+    *("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES"),
+    *("MASTER_ADDR", "MASTER_PORT", "SUBMITIT_EXECUTOR"),
+}
 # How the programs find the controller, and prove who calls.
 _KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", "SLURM_SACK_KEY", "SLURM_SACK_JWKS"}
 _PROFILE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint", "wckey")
@@ -40,7 +43,7 @@ _ROW_END = "|end\n"  # a folder's name may hold a line break
 
 @dataclass(frozen=True)
 class QueuedTask:
-    """An array task as the controller knows it, which is until some minutes after its end."""
+    """Describes an array task as the controller does, which forgets the task some minutes after its end."""
 
     job: str
     index: int
@@ -69,7 +72,7 @@ class QueuedTask:
 
 @dataclass(frozen=True)
 class Site:
-    """How a cluster is configured."""
+    """Holds the parts of a cluster's configuration that bear on a run."""
 
     name: str | None = None
     largest_array: int = 1001
@@ -78,7 +81,7 @@ class Site:
 
 @dataclass(frozen=True)
 class OwnTask:
-    """The array task that this process is."""
+    """Identifies the array task that this process runs."""
 
     id: str
     index: int
@@ -91,13 +94,13 @@ class OwnTask:
 
 
 def warning_lead(request: str) -> int | None:
-    """The seconds in a value of sbatch's --signal, if it asks for our warning."""
+    """Returns the seconds in a value of sbatch's --signal, or `None` if the value asks for another signal."""
     found = re.fullmatch(f"B:(?:SIG)?{WARNING_SIGNAL}@([1-9][0-9]*)", request)
     return int(found[1]) if found else None
 
 
 def after_end_of(*jobs: str) -> str:
-    """Not `afterok`, which would leave a job pending for ever."""
+    """Returns a dependency on the end of the jobs. With `afterok`, a failure would leave a job pending for ever."""
     return ":".join(["afterany", *jobs])
 
 
@@ -106,10 +109,9 @@ def sbatch_path() -> str | None:
 
 
 def own_user() -> int:
-    if sys.platform == "win32":
-        return -1
-    else:  # noqa: RET505
+    if sys.platform != "win32":
         return os.getuid()
+    return -1  # a dry run works anywhere
 
 
 def default_cluster() -> str | None:
@@ -120,57 +122,60 @@ def default_partition() -> str | None:
     return os.environ.get("SBATCH_PARTITION")
 
 
-def outside_environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    """`inherited` without the traces of an allocation."""
+def _outside_environment() -> dict[str, str]:
+    """Returns the environment without the variables of an allocation that the caller is in."""
     environment = {
         name: value
-        for name, value in inherited.items()
+        for name, value in os.environ.items()
         if name in _KEPT or not (name.startswith(_DROPPED_PREFIXES) or name in _DROPPED)
     }
-    job = inherited.get("SLURM_JOB_ID")
+    job = os.environ.get("SLURM_JOB_ID")
     if job and job in environment.get("TMPDIR", ""):  # it is removed when that job ends
         del environment["TMPDIR"]
     return environment
 
 
-def _call(*argv: str, cluster: str | None, script: str = "", patience: float | None = 30, **variables: str) -> str:
-    environment = outside_environment(os.environ) | variables | ({"SLURM_CLUSTERS": cluster} if cluster else {})
+def _call(*argv: str, cluster: str | None, script: str = "", timeout: float | None = 30, **variables: str) -> str:
+    environment = _outside_environment() | variables | ({"SLURM_CLUSTERS": cluster} if cluster else {})
     try:
         done = subprocess.run(
             argv,
             input=os.fsencode(script),
             capture_output=True,
             env=environment,
-            timeout=patience,
+            timeout=timeout,
             start_new_session=True,  # Ctrl-C must not cut a submission in half
         )
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{argv[0]} gave no answer in {patience} s") from None
+        raise SlurmError(f"{argv[0]} gave no answer in {timeout} s") from None
     except OSError as error:
         raise SlurmError(f"{argv[0]} cannot be run here: {error.strerror}") from None
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip()
-        raise SlurmError(said or f"{argv[0]} exited with status {done.returncode}")
+        output = done.stderr.decode(errors="replace").strip()
+        raise SlurmError(output or f"{argv[0]} exited with status {done.returncode}")
     return os.fsdecode(done.stdout)
 
 
 def submit(script: str, folder: Path, options: Mapping[str, object], cluster: str | None) -> str:
-    """The id of the new job, which starts in `folder`. `options` are those that the script sets."""
+    """Submits a script that starts in `folder`, and returns the job's id. `options` are those that the script sets."""
     # sbatch lets these variables beat the script, so they may only fill in what the script leaves open.
     unset = [f"SBATCH_{name.upper()}" for name in _PROFILE_DEFAULTS if name not in options]
     defaults = {name: os.environ[name] for name in unset if name in os.environ}
     argv = ["sbatch", "--parsable", f"--chdir={folder}"]
     if options.get("output") == LOG_PATTERN:  # SLURM would take a % in the folder's name for part of the pattern
         argv.append(f"--output={str(folder).replace('%', '%%')}/{LOG_PATTERN}")
-    said = _call(*argv, cluster=cluster, script=script, patience=None, **defaults)
-    ids: list[str] = re.findall(r"^(\d+)(?:;\S+)?$", said, re.MULTILINE)
+    output = _call(*argv, cluster=cluster, script=script, timeout=None, **defaults)
+    ids: list[str] = re.findall(r"^(\d+)(?:;\S+)?$", output, re.MULTILINE)
     if not ids:
-        raise SlurmError(f"sbatch named no job: {said.strip()}")
+        raise SlurmError(f"sbatch named no job: {output.strip()}")
     return ids[-1]
 
 
 def may_be_submit_limit(refusal: SlurmError) -> bool:
-    """One message covers the limits on number, size and time. Most versions name the limit on a line before it."""
+    """Says whether sbatch may have refused a job for the number of jobs.
+
+    One message covers the limits on number, size and time. Most versions name the limit on the line before.
+    """
     if "accounting/QOS policy" not in str(refusal):
         return False
     named = re.search(r"\b(?:Assoc|QOS|Max)[A-Z]\w+", str(refusal))
@@ -178,15 +183,15 @@ def may_be_submit_limit(refusal: SlurmError) -> bool:
 
 
 def queue(user: int, cluster: str | None) -> list[QueuedTask]:
-    """All array tasks of a user, in one request. Unlike sacct, this needs no accounting and does not lag."""
-    said = _call(
+    """Lists all array tasks of a user in one request. Unlike sacct, squeue needs no accounting and does not lag."""
+    output = _call(
         *("squeue", "--noheader", "--all", "--array", "--states=all", f"--user={user}"),
         f"--format=%F|%K|%T|%e|%N|%r|%E|%Z{_ROW_END.strip()}",
         cluster=cluster,
         SLURM_TIME_FORMAT="%s",
     )
     tasks = []
-    for row in re.sub(r"\ACLUSTER: .*\n", "", said).split(_ROW_END)[:-1]:
+    for row in re.sub(r"\ACLUSTER: .*\n", "", output).split(_ROW_END)[:-1]:
         job, index, state, end, node, reason, dependency, folder = row.split("|", 7)
         if index.isdigit():
             # From such as `afterany:12_*(unfulfilled),singleton(unfulfilled)`, or `(null)`.
@@ -197,11 +202,11 @@ def queue(user: int, cluster: str | None) -> list[QueuedTask]:
 
 
 def accounted_states(jobs: Collection[str], cluster: str | None) -> dict[str, str]:
-    """How tasks ended that the controller has forgotten, by id. Empty on a cluster without accounting."""
+    """Returns the final states of the jobs' tasks by id, from sacct. A cluster without accounting gives none."""
     with contextlib.suppress(SlurmError):
         argv = ("sacct", "--noheader", "--allocations", "--parsable2", "--format=JobID,State")
-        said = _call(*argv, f"--jobs={','.join(jobs)}", cluster=cluster, patience=5)
-        found = re.findall(r"^(\d+_\d+)\|([A-Z_]+)", said, re.MULTILINE)
+        output = _call(*argv, f"--jobs={','.join(jobs)}", cluster=cluster, timeout=5)
+        found = re.findall(r"^(\d+_\d+)\|([A-Z_]+)", output, re.MULTILINE)
         return {task: state for task, state in found if state in _FINAL_STATES}
     return {}
 
@@ -213,7 +218,7 @@ def cancel(jobs: Collection[str], cluster: str | None, *, only_pending: bool = F
 
 
 def stop_waiting_for(jobs: Collection[str], task: QueuedTask, cluster: str | None) -> None:
-    """Its other dependencies stay."""
+    """Lifts a task's dependencies on `jobs`, and keeps its other dependencies."""
     lifted = set(map(after_end_of, jobs))
     others = ",".join(one for one in task.dependencies if one not in lifted)
     _call("scontrol", "update", f"JobId={task.id}", f"Dependency={others}", cluster=cluster)
@@ -224,10 +229,10 @@ def requeue(task: str) -> None:
 
 
 def seconds_left(task: str) -> float | None:
-    """Until SLURM ends a task: infinite if it does not say, and `None` if the task is being ended already."""
+    """Returns the time until SLURM ends a task: infinite if unknown, and `None` if the task is being ended already."""
     try:
         argv = ("squeue", "--noheader", "--states=all", f"--jobs={task}", "--format=%T %e")
-        state, end = _call(*argv, cluster=None, patience=5, SLURM_TIME_FORMAT="%s").split()
+        state, end = _call(*argv, cluster=None, timeout=5, SLURM_TIME_FORMAT="%s").split()
     except (SlurmError, ValueError):
         return math.inf
     if state in _ENDING_STATES:
@@ -235,40 +240,23 @@ def seconds_left(task: str) -> float | None:
     return max(0.0, int(end) - time.time()) if end.isdigit() else math.inf
 
 
-@contextlib.contextmanager
-def lookout() -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether SLURM has warned this task.
-
-    As a preempted job's grace time begins, SLURM signals its steps but not its script. Trials in a step would die
-    of that, so an idle step stands there instead. Where none can be started, the script's own warning remains.
-    """
-    argv = ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--gres=none", "--job-name=lookout", "sleep", "365d"]
-    try:
-        step = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    except OSError:
-        yield _has_warning
-        return
-    try:
-        yield lambda: _has_warning() or step.poll() in _SIGNALLED
-    finally:
-        step.kill()  # the step itself ends with the job
-        step.wait()
-
-
 def site(cluster: str | None) -> Site:
-    """Without an answer, the usual limits and no name: a dry run needs no cluster, and sbatch says what is wrong."""
+    """Reads a cluster's configuration.
+
+    Falls back on the usual limits and no name: a dry run needs no cluster, and sbatch says what is wrong.
+    """
     try:
-        said = _call("scontrol", "show", "config", cluster=cluster)
+        output = _call("scontrol", "show", "config", cluster=cluster)
     except SlurmError:
         return Site()
-    settings = dict(re.findall(r"^(\w+) *= *(.*)$", said, re.MULTILINE))
-    limits = re.findall(r"(?:MaxArraySize *= *|max_array_tasks=)(\d+)", said)
+    settings = dict(re.findall(r"^(\w+) *= *(.*)$", output, re.MULTILINE))
+    limits = re.findall(r"(?:MaxArraySize *= *|max_array_tasks=)(\d+)", output)
     largest = max(1, min(map(int, limits), default=Site.largest_array))
     return Site(settings.get("ClusterName"), largest, "jobs" in settings.get("PrivateData", ""))
 
 
 def default_cpus_per_gpu(partition: str | None, cluster: str | None) -> int:
-    """The DefCpuPerGPU of a partition, by default the cluster's default one, or else of the cluster. 0 if unset."""
+    """Returns the DefCpuPerGPU of a partition (or of the default one), else that of the cluster, else 0."""
     try:
         rows = _call("scontrol", "--oneliner", "show", "partition", cluster=cluster).splitlines()
         config = _call("scontrol", "show", "config", cluster=cluster)
@@ -285,28 +273,42 @@ def cpus_of_smallest_node(partition: str | None, cluster: str | None) -> int | N
     if partition:
         argv.append(f"--partition={partition}")
     try:
-        said = _call(*argv, cluster=cluster)
+        output = _call(*argv, cluster=cluster)
     except SlurmError:
         return None
-    return min(map(int, re.findall(r"^\d+", said, re.MULTILINE)), default=None)
+    return min(map(int, re.findall(r"^\d+", output, re.MULTILINE)), default=None)
 
 
-if sys.platform == "win32":
-    _SIGNALLED: tuple[int, ...] = ()
+def block_warning_signal() -> None:
+    """Makes SLURM's warning stay pending, for `watching_for_warning` to find. Must run before any thread starts.
 
-    def hold_warnings() -> None:
-        raise SlurmError("SLURM's tasks do not run on Windows.")
-
-    def _has_warning() -> bool:
-        return False
-
-else:
-    _SIGNALLED = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)  # how srun reports it
-
-    def hold_warnings() -> None:
-        """Call before any thread starts. Trials inherit this, so a warning to the whole job does not kill them."""
+    Trials inherit this, so a warning to the whole job does not kill them.
+    """
+    if sys.platform != "win32":
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
 
-    def _has_warning() -> bool:
-        return signal.SIGUSR2 in signal.sigpending()
+
+@contextlib.contextmanager
+def watching_for_warning() -> Iterator[Callable[[], bool]]:
+    """Yields a function that says whether SLURM has warned this task.
+
+    As a preempted job's grace time begins, SLURM signals its steps but not its script. Trials in a step would die
+    of that, so an idle step takes the signal instead. Where no step can start, the script's own warning remains.
+    """
+    argv = ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--gres=none", "--job-name=lookout", "sleep", "365d"]
+    step = None
+    with contextlib.suppress(OSError):
+        step = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def was_warned() -> bool:
+        assert sys.platform != "win32"
+        signalled = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)  # as srun reports it
+        return signal.SIGUSR2 in signal.sigpending() or (step is not None and step.poll() in signalled)
+
+    try:
+        yield was_warned
+    finally:
+        if step:
+            step.kill()  # ends srun; the step itself ends with the job
+            step.wait()

@@ -1,4 +1,4 @@
-"""`Slurm(...)`: what the user asks of the cluster, checked."""
+"""Checks `Slurm(...)`, the user's settings for a cluster, and converts them to and from their stored form."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -56,7 +56,7 @@ def _setup_lines(value: object, name: str) -> tuple[str, ...]:
     return split
 
 
-def option_name(given: object) -> str:
+def _option_name(given: object) -> str:
     name = str(given).removeprefix("--").replace("_", "-")
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
         raise ArgumentError(f"sbatch has {given!r}, which is not an option's long name, such as 'mail-type'.")
@@ -70,7 +70,7 @@ def _other_options(given: object, argument: str) -> dict[str, str | bool]:
         raise ArgumentError(f"{spell(argument, given)} must map options to values, as in {{'mail-type': 'END'}}.")
     options: dict[str, str | bool] = {}
     for key, value in given.items():
-        name = option_name(key)
+        name = _option_name(key)
         for own, instead in _OWN_OPTIONS.items():
             if own.startswith(name):  # sbatch accepts abbreviations
                 raise ArgumentError(f"sbatch cannot set {own!r}: {instead}.")
@@ -132,3 +132,38 @@ class Slurm(OptionGroup):
         for name in NAMED_OPTIONS:
             if getattr(self, name) is not None and name in (self.sbatch or {}):
                 raise ArgumentError(f"{name} is given twice: by itself and in sbatch.")
+
+
+def to_stored(settings: Slurm, secrets: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the settings to store for `resume`. `secrets` maps values to the variable names that replace them."""
+
+    def hide(text: str) -> str:
+        for secret in sorted(secrets, key=len, reverse=True):
+            text = text.replace(secret, f"\0{secrets[secret]}\0")
+        return text
+
+    return {name: _change_texts(value, hide) for name, value in asdict(settings).items() if name not in OF_ONE_CALL}
+
+
+def from_stored(stored: dict[str, Any], changes: dict[str, Any]) -> Slurm:
+    """Rebuilds stored settings, with secrets from the environment. A change to `sbatch` adds to the stored options."""
+
+    def value_of(variable: re.Match[str]) -> str:
+        if variable[1] not in os.environ:
+            raise ArgumentError(
+                f"The run's SLURM settings use ${variable[1]}, which is not set now. Set it and resume."
+            )
+        return os.environ[variable[1]]
+
+    kept = {name: value for name, value in stored.items() if name not in changes.keys() - {"sbatch"}}
+    kept = _change_texts(kept, lambda text: re.sub("\0(.*?)\0", value_of, text))
+    added = {_option_name(name): value for name, value in changes.get("sbatch", {}).items()}
+    return Slurm(**kept | changes | {"sbatch": (kept.get("sbatch") or {}) | added})
+
+
+def _change_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _change_texts(item, change) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_change_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,4 +1,7 @@
-"""Which SLURM tasks of a run are still to end. The files say; the queue is asked about those that left none."""
+"""Tells which array tasks of a run are still to end, stops them, and lets held ones start.
+
+A task's files say how it ended. squeue is asked only about tasks that have left no ending.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +13,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.store import files
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.logs import last_lines
-from foldrunner.core.store.records import Status
+from foldrunner.core.store.records import PREPARE, Status
 from foldrunner.errors import SlurmError
 from foldrunner.slurm import programs
 from foldrunner.slurm.programs import QueuedTask
-from foldrunner.slurm.submissions import Ending, Stop, Submission, SubmissionFolder, Submissions
+from foldrunner.slurm.submissions import Ending, Stop, Submission, SubmissionFolder, numbered_names
 
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 8.0
 _KILLED_FILES_SECONDS = 10.0  # for whatever a killed task still wrote
 LATE_FILES_SECONDS = 90.0  # for files that are known to exist: NFS caches a folder for up to a minute
-_VERDICTS: dict[str, tuple[Status, str]] = {
+_ENDINGS: dict[str, tuple[Status, str]] = {
     "CANCELLED": ("cancelled", "was cancelled"),
     "PREEMPTED": ("cancelled", "was preempted and not requeued"),
     "DEADLINE": ("cancelled", "missed its deadline"),
@@ -32,8 +36,8 @@ _VERDICTS: dict[str, tuple[Status, str]] = {
 
 
 @dataclass(frozen=True)
-class Task:
-    """One array task at one moment. Without an `ending` it waits or runs."""
+class ArrayTask:
+    """Describes one array task at one moment. Without an `ending` the task waits or runs."""
 
     submission: SubmissionFolder
     number: int
@@ -68,7 +72,7 @@ class Task:
 
     @property
     def job(self) -> str | None:
-        """Of its array."""
+        """Returns the job id of the task's array, or `None` before sbatch has named it."""
         return self.queued.job if self.queued else self.submission.job(self.submission.place(self.number)[0])
 
     @property
@@ -78,7 +82,7 @@ class Task:
 
 @dataclass
 class _Listing:
-    """One answer of the queue, by the name of an array's folder and a task's index."""
+    """Holds one answer of squeue. `tasks` are keyed by the name of their array's folder and their index."""
 
     arrays: set[str]  # that SLURM had accepted before it was asked
     interval: float
@@ -89,50 +93,64 @@ class _Listing:
     accounted: dict[str, str] | None = None
 
 
-class Tasks:
-    """SLURM as the store's `Queue`."""
+class SlurmQueue:
+    """Implements the store's `Queue` for SLURM."""
 
     name = "SLURM"
 
     def __init__(self, folder: RunFolder) -> None:
         self.as_task = False  # a task that wraps up waits neither for itself nor for others that do
-        self.submissions = Submissions(folder.path)
+        self.path = folder.path / "slurm"
         self._folder = folder
+        self._submissions: dict[str, SubmissionFolder] = {}
         self._listings: dict[tuple[int, str | None, str | None], _Listing] = {}
         self._sites: dict[str | None, programs.Site] = {}
         self._last_alive: dict[str, float] = {}
         self._first_missed: dict[str, float] = {}
-        self._complete: set[str] = set()
+        self._complete: set[str] = set()  # tasks whose results have all been seen
+        self._released: set[str] = set()
 
-    def look(self, trials: Collection[str] | None = None) -> list[Task]:
-        """Oldest first. With `trials`, only the tasks that were given one of them."""
+    def submissions(self) -> list[SubmissionFolder]:
+        """Returns the run's submissions, oldest first."""
+        names = sorted(filter(str.isdigit, numbered_names(self.path)), key=int)
+        for name in names:
+            if name not in self._submissions:
+                self._submissions[name] = SubmissionFolder(self.path / name)
+        return [self._submissions[name] for name in names]
+
+    def tasks(self, trials: Collection[str] | None = None) -> list[ArrayTask]:
+        """Returns the run's tasks, oldest first. With `trials`, only the tasks that were given one of them."""
         tasks = []
-        for submission in self.submissions.all():
+        for submission in self.submissions():
             endings, listing = submission.endings(), None
             for number, given in enumerate(submission.record.tasks):
                 if trials is not None and not any(trial in trials for trial in given):
                     continue
-                task = Task(submission, number, endings.get(number))
+                task = ArrayTask(submission, number, endings.get(number))
                 if task.ending is None or (task.ending.wrapping_up and not self.as_task):
                     listing = listing or self._listing(submission)
                     task = self._ask_queue(task, listing)
                 tasks.append(task if self._has_all_files(task) else replace(task, ending=None))
         return tasks
 
-    def live(self) -> list[Task]:
-        return [task for task in self.look() if task.ending is None]
-
-    def had_the_last_call(self) -> bool:
-        return self.submissions.came_after(self._folder.local_writer().get("id"))
+    def live(self) -> list[ArrayTask]:
+        return [task for task in self.tasks() if task.ending is None]
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        self.submissions.write_settings(settings, self._folder.local_writer().get("id"))
+        """Stores a call's `Slurm(...)`. Notes the latest local writer too, so that a later one can be recognised."""
+        self.path.mkdir(exist_ok=True)
+        files.publish(self.path / "settings.json", files.to_json(settings), private=True)
+        files.publish_json(self.path / "turn.json", {"after_writer": self._folder.local_writer().get("id")})
 
     def settings(self) -> dict[str, Any]:
-        return self.submissions.settings()
+        return files.read_json_if_sound(self.path / "settings.json")
+
+    def had_the_last_call(self) -> bool:
+        local_writer = self._folder.local_writer().get("id")
+        return files.read_json_if_sound(self.path / "turn.json") == {"after_writer": local_writer}
 
     def writer(self) -> dict[str, Any] | None:
-        tasks = self.look()
+        tasks = self.tasks()
         return self.as_writer(tasks) if tasks else None
 
     def cancel(self, reason: str) -> None:
@@ -142,7 +160,7 @@ class Tasks:
         return next((listing.error for listing in self._listings.values() if listing.error), None)
 
     def stop(self, stop: Stop, *, only_pending: bool = False) -> None:
-        """Tasks heed the request in the folder even if SLURM cannot be reached from here."""
+        """Stops the live tasks. They heed the request in the folder even if SLURM cannot be reached from here."""
         for submission in {task.submission for task in self.live()}:
             submission.request_stop(stop)
         self._listings.clear()
@@ -154,7 +172,29 @@ class Tasks:
             programs.cancel(sorted(ids), cluster, only_pending=only_pending)
         self._listings.clear()
 
+    def fill_free_slots(self, n_jobs: int, tasks: Sequence[ArrayTask], withdrawn: Collection[str] = ()) -> None:
+        """Lets held tasks start while fewer than `n_jobs` trials run. `tasks` are all of the run, oldest first.
+
+        SLURM throttles each array by itself, so a later array is submitted to wait for all before it. That holds the
+        limit with nobody watching. The call and each ending task lift that wait for one task per free slot. They all
+        release the oldest tasks, so they cannot exceed the limit between them.
+        """
+        live = [task for task in tasks if task.ending is None and task.id not in withdrawn]
+        if any(PREPARE.id in task.trials for task in live):
+            return
+        own_jobs = {task.job for task in tasks if task.job}
+        free = n_jobs
+        for task in live:
+            free -= task.submission.record.trials_at_once
+            if free < 0:
+                return
+            if task.queued and task.id not in self._released and task.queued.waits_for_any(own_jobs):
+                self._released.add(task.id)
+                with contextlib.suppress(SlurmError):  # the task then starts in its turn
+                    programs.stop_waiting_for(own_jobs, task.queued, task.submission.record.cluster)
+
     def _listing(self, submission: SubmissionFolder) -> _Listing:
+        """Returns squeue's last answer, or asks again if that is too old or came before the submission."""
         record = submission.record
         arrays = {submission.array_folder(at).name for at in range(len(record.arrays)) if submission.job(at)}
         old = self._listings.get((record.user, record.cluster, record.site))
@@ -177,18 +217,18 @@ class Tasks:
         return new
 
     def _why_unseen(self, record: Submission) -> str | None:
-        """Why jobs may be alive although the queue shows none of them."""
+        """Returns why jobs may be alive although squeue shows none of them, or `None` if they cannot be."""
         site = self._sites.get(record.cluster) or programs.site(record.cluster)
         if site.name is None:
             return "scontrol does not say which cluster this is"
         self._sites[record.cluster] = site
         if record.site and site.name != record.site:  # clusters often share their file systems
             return f"the jobs are on the cluster {record.site}, and this is {site.name}"
-        return (
-            "SLURM hides other users' jobs" if site.hides_jobs and programs.own_user() not in (0, record.user) else None
-        )
+        if site.hides_jobs and programs.own_user() not in (0, record.user):
+            return "SLURM hides other users' jobs"
+        return None
 
-    def _ask_queue(self, task: Task, listing: _Listing) -> Task:
+    def _ask_queue(self, task: ArrayTask, listing: _Listing) -> ArrayTask:
         array, index = task.submission.place(task.number)
         queued = listing.tasks.get((task.submission.array_folder(array).name, index))
         task = replace(task, queued=queued)
@@ -201,13 +241,13 @@ class Tasks:
             return replace(task, ending=None) if still_may else task
         if not self._is_lost(task, listing):
             return task
-        ending = self._verdict(task, listing)
+        ending = self._lost_ending(task, listing)
         with contextlib.suppress(OSError):  # it outlasts SLURM's memory, but a reader may lack the right to write
             task.submission.write_ending(task.number, ending, own=False)
         return replace(task, ending=ending)
 
-    def _is_lost(self, task: Task, listing: _Listing) -> bool:
-        """Whether a task that the queue does not show alive has had its time to deliver an ending."""
+    def _is_lost(self, task: ArrayTask, listing: _Listing) -> bool:
+        """Says whether a task that squeue does not show alive has had enough time to deliver an ending."""
         submission, queued = task.submission, task.queued
         if queued:
             if queued.state == "CANCELLED" and not queued.node:
@@ -217,15 +257,15 @@ class Tasks:
             return listing.time - min(missed, queued.end or missed) >= patience
         heard: float = submission.state(task.number).get("time", 0)
         if listing.error:  # no answer is not an end, unless the user has given the task up
-            stop = submission.stop()
+            stop = submission.stop_request()
             return stop is not None and time.time() - heard > LATE_FILES_SECONDS
         if submission.array_folder(submission.place(task.number)[0]).name not in listing.arrays:
             return listing.time - submission.record.created > LATE_FILES_SECONDS  # sbatch may be under way
         alive = max(heard, self._last_alive.get(task.writer, 0)) if heard else 0
         return listing.time - alive >= _KILLED_FILES_SECONDS
 
-    def _verdict(self, task: Task, listing: _Listing) -> Ending:
-        if stop := task.submission.stop():
+    def _lost_ending(self, task: ArrayTask, listing: _Listing) -> Ending:
+        if stop := task.submission.stop_request():
             return Ending("cancelled", stop.reason)
         if task.job is None:
             return Ending("cancelled", "the call was killed before it had submitted this trial")
@@ -234,7 +274,7 @@ class Tasks:
         state = task.queued.state if task.queued else self._accounted(task, listing)
         if state is None and not has_run:  # SLURM keeps no record of an array task that is cancelled as it waits
             return Ending("cancelled", f"its SLURM job {task.id} left the queue without having started")
-        status, what = _VERDICTS.get(state or "", ("crashed", f"ended with no result ({state or 'cause unknown'})"))
+        status, what = _ENDINGS.get(state or "", ("crashed", f"ended with no result ({state or 'cause unknown'})"))
         reason = f"its SLURM job {task.id} {what}"
         if status == "crashed" and log:
             reason += "".join(f". Last line of {log}: {line}" for line in last_lines(log, 1))
@@ -242,14 +282,14 @@ class Tasks:
             reason += " and no log. Can the nodes write to the run folder?"
         return Ending(status, reason)
 
-    def _accounted(self, task: Task, listing: _Listing) -> str | None:
+    def _accounted(self, task: ArrayTask, listing: _Listing) -> str | None:
         if listing.accounted is None:
-            jobs = {one.job(at) for one in self.submissions.all() for at in range(len(one.record.arrays))}
+            jobs = {one.job(at) for one in self.submissions() for at in range(len(one.record.arrays))}
             listing.accounted = programs.accounted_states(sorted(filter(None, jobs)), task.submission.record.cluster)
         return listing.accounted.get(task.id)
 
-    def _has_all_files(self, task: Task) -> bool:
-        """On NFS a task's ending can show before the results that it wrote first."""
+    def _has_all_files(self, task: ArrayTask) -> bool:
+        """Says whether an ended task's results can be read. On NFS its ending can show before they do."""
         if task.ending is None or task.writer in self._complete or time.time() - task.ending.time > LATE_FILES_SECONDS:
             return True
         for trial, number in task.ending.attempts.items():
@@ -259,8 +299,8 @@ class Tasks:
         self._complete.add(task.writer)
         return True
 
-    def as_writer(self, tasks: Sequence[Task]) -> dict[str, Any]:
-        """What the tasks say of themselves, in the form of one writer's state."""
+    def as_writer(self, tasks: Sequence[ArrayTask]) -> dict[str, Any]:
+        """Merges the states of the tasks' schedulers into the form of one writer's state."""
         live = [task for task in tasks if task.ending is None]
         started = {submission: submission.started() for submission in {task.submission for task in live}}
         states = [task.submission.state(task.number) for task in live if task.number in started[task.submission]]
@@ -270,19 +310,23 @@ class Tasks:
         waiting_for = f"SLURM: {', '.join(sorted(reasons))}" if reasons else None
         if live and (error := self.queue_error()):
             waiting_for = f"the tasks' files, since the queue cannot be read: {error}"
+        memory: dict[str, Any] = {}
+        diagnoses: dict[str, str] = {}
+        for state in states:
+            notices += state.get("notices", [])
+            memory |= state.get("memory", {})
+            diagnoses |= state.get("diagnoses", {})
         return {
             "id": f"slurm-{tasks[-1].submission.record.token}",
             "jobs": list(dict.fromkeys(task.job for task in live if task.job)),
             "waiting_for": waiting_for,
-            "notices": list(dict.fromkeys(notices + [one for state in states for one in state.get("notices", [])])),
-            **{
-                part: {trial: value for state in states for trial, value in state.get(part, {}).items()}
-                for part in ("memory", "diagnoses")
-            },
+            "notices": list(dict.fromkeys(notices)),
+            "memory": memory,
+            "diagnoses": diagnoses,
         }
 
 
-def tasks_of(folder: RunFolder) -> Tasks:
-    """The folder's own, which remembers the queue's last answer."""
-    assert isinstance(folder.queue, Tasks)
+def queue_of(folder: RunFolder) -> SlurmQueue:
+    """Returns the folder's queue, which remembers squeue's last answer."""
+    assert isinstance(folder.queue, SlurmQueue)
     return folder.queue

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,11 @@ from support.inside import GIB, hang, hold, mark, marks, meet, wait_for_mark
 from support.project import FOLDRUNNER
 from support.slurm_trials import gated, own_task, seeded
 
-from foldrunner import FoldrunnerError, FoldrunnerWarning, RunFailed, Slurm, load_run, run_folds
+from foldrunner import FoldrunnerWarning, RunFailed, Slurm, load_run, run_folds
 from foldrunner.core.store.folder import RunFolder
+from foldrunner.errors import FolderError
+from foldrunner.slurm import programs
+from foldrunner.slurm.submissions import SubmissionFolder
 
 cluster = clusters.cluster
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -297,8 +301,6 @@ def test_jobs_of_another_cluster_are_not_given_up(cluster, project):
 
 
 def test_the_queue_is_asked_in_one_request_and_ever_more_rarely(monkeypatch):
-    from foldrunner.slurm import programs
-
     run_folds(seeded, cv=20, gpus=0, executor=Slurm(sbatch=HELD, wait=False), out="run")
     asked, real = [], programs.queue
     monkeypatch.setattr(programs, "queue", lambda *arguments: asked.append(time.monotonic()) or real(*arguments))
@@ -309,6 +311,7 @@ def test_the_queue_is_asked_in_one_request_and_ever_more_rarely(monkeypatch):
 
 def test_of_two_hosts_without_locks_only_one_submits():
     run_folds(seeded, gpus=0, executor=Slurm(sbatch=HELD, wait=False), out="run")
-    first, rival = RunFolder("run").queue.submissions[1], RunFolder("run").queue
-    with pytest.raises(FoldrunnerError, match="another call has just submitted"):
-        rival.submissions.add(1, first.record, first.manifest())
+    (first,) = RunFolder("run").queue.submissions()
+    with pytest.raises(FolderError, match="another call has just submitted"):
+        SubmissionFolder.create(first.path, replace(first.record, token="rival"), first.manifest())
+    assert SubmissionFolder(first.path).record == first.record

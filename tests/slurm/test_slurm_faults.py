@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 def signal_task(trial, number, out="run"):
     """Signals the task that runs this trial. scancel would repeat its signal while others of the array wait."""
-    (task,) = RunFolder(out).queue.look([trial])
+    (task,) = RunFolder(out).queue.tasks([trial])
     process = psutil.Process(task.submission.state(task.number)["pid"])
     assert str(Path(out).absolute()) in process.cmdline()
     process.send_signal(number)

@@ -155,8 +155,15 @@ def test_resume_reuses_the_settings_but_no_secret_is_stored(project, monkeypatch
 
 
 def test_naming_slurm_loads_nothing_heavy():
-    code = "import sys, foldrunner; foldrunner.Slurm(); assert not {'submitit', 'numpy', 'rich'} & set(sys.modules)"
+    code = "import sys, foldrunner; foldrunner.Slurm(); assert not {'numpy', 'rich'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_node_has_no_thread_that_could_swallow_the_warning_before_it_is_blocked():
+    code = "import sys, psutil, foldrunner.slurm.node; print(psutil.Process().num_threads(), 'numpy' in sys.modules)"
+    threads, has_numpy = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert has_numpy == "False"  # its BLAS starts threads, though only where there are several cores
+    assert threads == "1" or sys.platform != "linux"
 
 
 def test_many_writers_may_publish_one_file():

@@ -1,4 +1,4 @@
-"""What the store needs to know of an executor whose trials go on without the caller.
+"""Declares what the store needs to know of an executor whose trials go on without the caller.
 
 Such an executor keeps records of its own in the run folder, and may have to ask its queue what became of a task.
 """
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class TaskEnding(Protocol):
-    """Holds for the trials that the task left unfinished."""
+    """Gives the status and the reason for the trials that a task left unfinished."""
 
     @property
     def status(self) -> Status: ...
@@ -28,18 +28,18 @@ class TaskEnding(Protocol):
 
 
 class QueueTask(Protocol):
-    """Some trials that one scheduler elsewhere is to run, at one moment. Without an `ending` it waits or runs."""
+    """Describes the trials that one scheduler elsewhere is to run. Without an `ending` the task waits or runs."""
 
     @property
     def ending(self) -> TaskEnding | None: ...
 
     @property
     def trials(self) -> dict[str, dict[str, Any]]:
-        """By id, each with the number of its first `attempt` there."""
+        """Maps each trial's id to how it starts in this task, including the number of its first `attempt`."""
 
     @property
     def writer(self) -> str:
-        """As the specs of its attempts name it."""
+        """Returns the name that the specs of the task's attempts give as their writer."""
 
     @property
     def is_waiting(self) -> bool: ...
@@ -51,7 +51,7 @@ class QueueTask(Protocol):
     def payloads(self) -> list[str]: ...
 
     def diagnoses(self) -> dict[str, str]:
-        """Of its running trials."""
+        """Returns the diagnoses of the task's running trials, by id."""
 
     def log(self) -> Path | None: ...
 
@@ -59,23 +59,23 @@ class QueueTask(Protocol):
 class Queue(Protocol):
     name: str
 
-    def look(self, trials: Collection[str] | None = None) -> Sequence[QueueTask]:
-        """Oldest first. With `trials`, only the tasks that were given one of them."""
+    def tasks(self, trials: Collection[str] | None = None) -> Sequence[QueueTask]:
+        """Returns the run's tasks, oldest first. With `trials`, only the tasks that were given one of them."""
 
     def live(self) -> Sequence[QueueTask]: ...
 
     def had_the_last_call(self) -> bool: ...
 
     def writer(self) -> dict[str, Any] | None:
-        """What its tasks say of themselves, in the form of one writer's state, with the ids of live ones as `jobs`."""
+        """Merges the tasks' states into the form of one writer's state, with the ids of live jobs as `jobs`."""
 
     def settings(self) -> dict[str, Any]:
-        """Those of the last call that it had, as they were stored."""
+        """Returns the stored settings of the last call that used this queue."""
 
     def cancel(self, reason: str) -> None: ...
 
 
 def open_queue(folder: RunFolder) -> Queue:
-    """By name, since executors are a layer above the store."""
+    """Opens a folder's queue. The class is found by name, since the store may not import an executor."""
     queue: Queue = pkgutil.resolve_name(foldrunner._QUEUE)(folder)
     return queue

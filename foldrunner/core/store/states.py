@@ -52,7 +52,7 @@ def read_states(
     """
     trials = manifest.trials() if only is None else only
     # Before the trials' files: a task that is seen to have ended has then written them all.
-    tasks = {trial: task for task in folder.queue.look({trial.id for trial in trials}) for trial in task.trials}
+    tasks = {trial: task for task in folder.queue.tasks({trial.id for trial in trials}) for trial in task.trials}
     writer = {} if folder.queue.had_the_last_call() else folder.local_writer()
     live_writer = writer.get("id") if not as_writer and folder.is_locked() else None
     unstarted = Result("cancelled", error=writer["stopped"]) if writer.get("stopped") else Result("pending")
