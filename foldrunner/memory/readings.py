@@ -10,17 +10,20 @@ import contextlib
 import itertools
 import os
 import struct
+import sys
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from foldrunner.core.options.units import MIB
 from foldrunner.core.store import files
 from foldrunner.core.store.records import Status, figure_name, split_figure_name
-from foldrunner.memory.timeline import Finding
 
 LONGEST_PAUSE = 0.5  # in seconds, that steps go on without a reading
 
+MemoryKind = Literal["host", "GPU"]
 Clock = Literal["optimizer step", "backward pass", "batch", "report", "tick"]
 
 _CLOCKS: tuple[Clock, ...] = ("optimizer step", "backward pass", "batch", "report", "tick")
@@ -29,12 +32,59 @@ _OF_A_CARD = ("allocated", "reserved", "peak_allocated")
 _RECORD = struct.Struct("<qqqdq4q")
 _SLOTS = 2048
 
+_SHORTEST_PAUSE = 0.025
+_NOTABLE_MOVE = 2 * MIB
+_MOVES_REMEMBERED = 8
+_QUICK_SECONDS_AFTER_A_LOOK = 2.0
+_STEPS_ALWAYS_READ = 32
+_RISE_PER_READING = 16 * MIB
+
 
 class Reading(NamedTuple):
     clock: Clock
     steps: int  # of that clock so far
     time: float
     figures: Mapping[str, int]
+
+
+def totals(figures: Mapping[str, int]) -> dict[str, int]:
+    """Adds up each figure over the cards, since a variable's size is that of its tensors on all of them."""
+    sums: Counter[str] = Counter()
+    for name, size in figures.items():
+        sums[split_figure_name(name)[0]] += size
+    return dict(sums)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a look inside the process found to be holding memory. `text` is a sentence for the user.
+
+    `kind` is one of:
+        holder    a variable that grows
+        bounded   one that grows, and will drop old items once it is full
+        figures   pyplot's list of open figures
+        cycle     an `itertools.cycle`
+        views     a variable whose tensors are small views of large ones
+        stray     tensors that no variable leads to
+        registered  objects of the user's classes that no variable leads to
+        graph     a variable whose autograd graph grows
+        garbage   what a collection freed
+        unheld    no variable grew
+        native    nor did anything else that Python can see
+        heap      the C library keeps what has been freed
+        loading   a dataset, a model or an optimizer's state was being built
+        pass      one forward pass was under way
+        largest   the biggest variable
+    `when` is "steps" for growth from step to step, "stretch" for growth since the last step or with no steps at all,
+    and "past" for growth between two earlier steps.
+    """
+
+    kind: str
+    text: str
+    step: float
+    size: int
+    memory: MemoryKind = "host"
+    when: str = "steps"
 
 
 class ProcessFiles:
@@ -96,3 +146,47 @@ def watched_pids(attempt: Path) -> list[int]:
     except OSError:
         return []
     return [int(name.removeprefix("readings-")) for name in names if name.startswith("readings-")]
+
+
+class Pace:
+    """Spaces readings in time. Quick steps cannot pay for one each, so fewer are read while memory is calm."""
+
+    def __init__(self) -> None:
+        self.pause = _SHORTEST_PAUSE  # in seconds, until the next reading
+        self._moves: deque[Mapping[str, int]] = deque(maxlen=_MOVES_REMEMBERED)
+        self._calm_since = 0.0
+
+    def stay_quick(self, now: float) -> None:
+        """After a look: what it has collected or freed is used first, so that growth seems to pause."""
+        self._calm_since = now + _QUICK_SECONDS_AFTER_A_LOOK
+
+    @property
+    def is_slowest(self) -> bool:
+        return self.pause >= LONGEST_PAUSE
+
+    def follow(self, figures: Mapping[str, int], now: float) -> None:
+        """It goes by how long the calm has lasted: a burst of readings within a moment shows none."""
+        if any(self._has_left_its_range(name, value) for name, value in figures.items()):
+            self._moves.append(figures)  # these alone, or a slow rise would carry the range along
+            self._calm_since = max(self._calm_since, now)
+        self.pause = min(max((now - self._calm_since) / 2, _SHORTEST_PAUSE), LONGEST_PAUSE)
+
+    def _has_left_its_range(self, name: str, value: int) -> bool:
+        recent = [figures.get(name, 0) for figures in self._moves] or [0]
+        return not min(recent) - _NOTABLE_MOVE < value < max(recent) + _NOTABLE_MOVE
+
+
+class StepPace:
+    """Spaces readings by steps while GPU memory rises, as a card can fill within the shortest pause."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._highest = 0
+
+    def next_count(self, count: int, allocated: int) -> int:
+        """Takes the reading at step `count`, and returns the step by which the next is due."""
+        steps, rise = count - self._count, allocated - self._highest
+        self._count, self._highest = count, max(self._highest, allocated)
+        if count < _STEPS_ALWAYS_READ:
+            return count + 1
+        return count + max(1, steps * _RISE_PER_READING // rise) if rise > 0 else sys.maxsize

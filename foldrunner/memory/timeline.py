@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from foldrunner.core.store import files
 from foldrunner.core.store.attempts import DAMAGE, AttemptFolder
 from foldrunner.core.store.records import split_figure_name
+from foldrunner.memory.readings import Finding
 
 MOST_BUCKETS = 256  # even, since they merge in pairs
 _AXES = ("by_seconds", "by_step", "by_own_step", "since_step")
 _OF_A_CARD = ("gpu", "gpu_others", "allocated", "reserved", "peak_allocated")
-
-MemoryKind = Literal["host", "GPU"]
 
 
 @dataclass
@@ -52,38 +51,6 @@ class Series:
                 earlier.absorb(later)
             del buckets[1::2]
         buckets.append(reading)
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What a look inside the process found to be holding memory. `text` is a sentence for the user.
-
-    `kind` is one of:
-        holder    a variable that grows
-        bounded   one that grows, and will drop old items once it is full
-        figures   pyplot's list of open figures
-        cycle     an `itertools.cycle`
-        views     a variable whose tensors are small views of large ones
-        stray     tensors that no variable leads to
-        registered  objects of the user's classes that no variable leads to
-        graph     a variable whose autograd graph grows
-        garbage   what a collection freed
-        unheld    no variable grew
-        native    nor did anything else that Python can see
-        heap      the C library keeps what has been freed
-        loading   a dataset, a model or an optimizer's state was being built
-        pass      one forward pass was under way
-        largest   the biggest variable
-    `when` is "steps" for growth from step to step, "stretch" for growth since the last step or with no steps at all,
-    and "past" for growth between two earlier steps.
-    """
-
-    kind: str
-    text: str
-    step: float
-    size: int
-    memory: MemoryKind = "host"
-    when: str = "steps"
 
 
 @dataclass

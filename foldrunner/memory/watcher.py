@@ -7,9 +7,11 @@ leaves out imports and compiling.
 
 from __future__ import annotations
 
+import _imp
 import _thread
 import atexit
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -29,13 +31,8 @@ from foldrunner.core.trial.allocator import allocator, watched_folder
 from foldrunner.core.trial.imports import when_imported
 from foldrunner.core.trial.ranks import own_rank
 from foldrunner.core.trial.variables import is_users, outermost_first
-from foldrunner.memory.inspection.garbage import totals
-from foldrunner.memory.inspection.holders import Inspector
-from foldrunner.memory.pace import Pace, StepPace
-from foldrunner.memory.pause import main_thread_paused
-from foldrunner.memory.readings import Clock, ProcessFiles, Reading
-from foldrunner.memory.steps import on_each_backward_pass, on_each_batch, on_each_optimizer_step
-from foldrunner.memory.timeline import Finding, MemoryKind
+from foldrunner.memory.readings import Clock, Finding, MemoryKind, Pace, ProcessFiles, Reading, StepPace, totals
+from foldrunner.memory.trigger import LazyInspector, main_thread_paused
 
 if TYPE_CHECKING:
     from foldrunner.core.store.attempts import AttemptFolder
@@ -54,7 +51,7 @@ class Watcher(set_up.Watcher):
         super().__init__()
         self._files = ProcessFiles(folder.path, os.getpid())
         self._memory = OwnMemory()
-        self._at_steps, self._between_steps = Inspector(), Inspector(is_between_steps=True)
+        self._at_steps, self._between_steps = LazyInspector(), LazyInspector(is_between_steps=True)
         self._past: list[Finding] = []  # of the largest pile between two steps that is over
         self._written: list[Finding] = []
         self._at_last_step: dict[str, int] = {}
@@ -130,12 +127,12 @@ class Watcher(set_up.Watcher):
         if _RANKS[clock] > self._best_rank:
             self._best_rank = _RANKS[clock]
             self._at_steps.stop_tracing()
-            self._at_steps = Inspector()
+            self._at_steps = LazyInspector()
             self._write_findings()
         if self._has_ticked:
             self._end_stretch()
-        if self._at_steps.wants_a_look(count, sums):
-            self._at_steps.look(outermost_first(sys._getframe()))
+        if self._at_steps.is_due(count, sums):
+            self._at_steps.inspect(outermost_first(sys._getframe()))
             self._pace.stay_quick(time.monotonic())
             self._write_findings()
         return figures
@@ -185,9 +182,12 @@ class Watcher(set_up.Watcher):
             self._tick_seconds = _TICK_SECONDS_IN_A_RUSH
         self._has_ticked = True
         self._files.append(Reading("tick", 0, time.time(), figures))
-        if self._between_steps.wants_a_look(0, totals(figures)):
+        if self._between_steps.is_due(0, totals(figures)):
             with main_thread_paused():
-                self._between_steps.look(outermost_first(_main_frame()))
+                # The first inspection imports modules, so the main thread must not be held inside an import of its own.
+                if _imp.lock_held() or _is_starting_up(_main_frame()):
+                    return
+                self._between_steps.inspect(outermost_first(_main_frame()))
                 self._write_findings()
 
     def after_failure(self, error: BaseException, status: Status) -> None:
@@ -293,6 +293,74 @@ def _forget_in_fork() -> None:
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_in_fork)
+
+
+def on_each_optimizer_step(torch: Any, note: Callable[[], object], at_first: Callable[[], object]) -> None:
+    """A step that `torch.compile` traces is not told of: a call would break its graph, and might change its result."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    is_compiling = _compiling_test(torch)
+    is_first = True
+    has_begun = False  # both hooks fire twice for an optimizer whose step calls another's
+
+    def before(*_: Any) -> None:
+        nonlocal has_begun
+        if not is_compiling():
+            has_begun = True
+
+    def after(*_: Any) -> None:
+        nonlocal has_begun, is_first
+        if not is_compiling() and has_begun:
+            has_begun = False
+            if is_first:
+                is_first = False
+                at_first()
+            note()
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
+def on_each_backward_pass(torch: Any, note: Callable[[], object]) -> None:
+    """For loops that update weights by hand. It ends once torch loads its compiler, as it does for any optimizer."""
+    plain_run = getattr(torch.autograd, "_engine_run_backward", None)
+    if plain_run is None or "torch._dynamo" in sys.modules:
+        return
+
+    @functools.wraps(plain_run)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        result = plain_run(*arguments, **keywords)
+        if keywords.get("accumulate_grad"):  # not `torch.autograd.grad`
+            note()
+        return result
+
+    torch.autograd._engine_run_backward = run
+    when_imported("torch._dynamo", lambda _: setattr(torch.autograd, "_engine_run_backward", plain_run))
+
+
+def on_each_batch(torch: Any, note: Callable[[], object]) -> Callable[[], None]:
+    """Gives a function that ends this."""
+    iterator, is_compiling = torch.utils.data.dataloader._BaseDataLoaderIter, _compiling_test(torch)
+    plain_next = iterator.__next__
+
+    @functools.wraps(plain_next)
+    def next_batch(self: Any) -> Any:
+        batch = plain_next(self)
+        if not is_compiling():
+            note()
+        return batch
+
+    def end() -> None:
+        if iterator.__next__ is next_batch:  # else a profiler has wrapped it since
+            iterator.__next__ = plain_next
+
+    iterator.__next__ = next_batch
+    return end
+
+
+def _compiling_test(torch: Any) -> Callable[[], bool]:
+    test: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+    return test
 
 
 def _hook_into(torch: Any) -> None:

@@ -8,7 +8,8 @@ import pytest
 from support.inside import GIB, MIB
 
 from foldrunner.memory.diagnosis.verdict import diagnose
-from foldrunner.memory.timeline import Finding, Timeline
+from foldrunner.memory.readings import Finding
+from foldrunner.memory.timeline import Timeline
 
 
 def reported(values, name="ram", steps=None, **limits):

@@ -21,7 +21,7 @@ from support.inside import MIB
 from foldrunner.core.trial.variables import Place, outermost_first
 from foldrunner.memory.inspection import holders
 from foldrunner.memory.inspection.census import Walk
-from foldrunner.memory.inspection.holders import Inspector
+from foldrunner.memory.trigger import INSPECTIONS_BEFORE_BACKOFF, LazyInspector
 
 HISTORY = []
 
@@ -39,11 +39,11 @@ def block():
 
 
 def watch(take_step, steps=40, size=lambda step: 4 * step):
-    inspector = Inspector()
+    inspector = LazyInspector()
     for step in range(steps):
         take_step(step)
-        if inspector.wants_a_look(step, {"ram": int((500 + size(step)) * MIB)}):
-            inspector.look(outermost_first(sys._getframe(1)))
+        if inspector.is_due(step, {"ram": int((500 + size(step)) * MIB)}):
+            inspector.inspect(outermost_first(sys._getframe(1)))
     inspector.stop_tracing()
     return inspector, [finding for finding in inspector.findings if finding.kind != "largest"]
 
@@ -115,7 +115,7 @@ def test_a_collector_that_is_switched_off_stays_off():
     try:
         del trainer
         inspector, _ = watch(lambda step: None)
-        assert inspector.looks > 1
+        assert inspector.trigger.inspections > 1
         assert old() is not None
     finally:
         gc.enable()
@@ -127,14 +127,14 @@ def test_a_collector_that_is_switched_off_stays_off():
     ids=["noise", "warm-up", "validation"],
 )
 def test_a_healthy_trial_is_not_looked_into(size):
-    assert watch(lambda step: None, 5000, size)[0].looks == 0
+    assert watch(lambda step: None, 5000, size)[0].trigger.inspections == 0
 
 
 def test_looks_grow_rare_and_never_raise(monkeypatch):
     monkeypatch.setattr(holders, "Look", lambda frames, notes: 1 / 0)
     inspector, findings = watch(lambda step: None, 5000)
     inspector.after_failure([], {})
-    assert holders.FREE_LOOKS <= inspector.looks < 2.5 * holders.FREE_LOOKS
+    assert INSPECTIONS_BEFORE_BACKOFF <= inspector.trigger.inspections < 2.5 * INSPECTIONS_BEFORE_BACKOFF
     assert findings == inspector.findings == []
 
 
@@ -154,7 +154,13 @@ def test_a_look_runs_none_of_the_tasks_code_and_keeps_nothing_alive():
     try:
         inspector, _ = watch(lambda step: None, 40)
         del batch
-        assert (inspector.looks > 2, calls, dropped(), random.getstate(), type(lazy)) == (True, [], None, state, Lazy)
+        assert (inspector.trigger.inspections > 2, calls, dropped(), random.getstate(), type(lazy)) == (
+            True,
+            [],
+            None,
+            state,
+            Lazy,
+        )
     finally:
         gc.enable()
 
@@ -163,7 +169,7 @@ def test_a_dict_from_locals_is_left_as_it_was():
     config = locals()
     before = set(config)
     inspector, _ = watch(lambda step: None, 15)
-    assert (inspector.looks, set(config)) == (1, before)
+    assert (inspector.trigger.inspections, set(config)) == (1, before)
 
 
 def test_the_largest_variable_is_named_after_a_failure():
@@ -173,7 +179,7 @@ def test_the_largest_variable_is_named_after_a_failure():
 
     with pytest.raises(MemoryError) as caught:
         load()
-    inspector = Inspector()
+    inspector = LazyInspector()
     inspector.after_failure([frame for frame, _ in traceback.walk_tb(caught.tb)], {})
     (largest,) = [finding for finding in inspector.findings if finding.kind == "largest"]
     assert "`volumes` in load()" in largest.text
@@ -271,11 +277,11 @@ def test_graphs_of_tensors_without_memory_are_not_blamed():
 def test_the_growing_tensor_of_one_large_step_is_no_holder():
     import torch
 
-    inspector = Inspector(is_between_steps=True)
+    inspector = LazyInspector(is_between_steps=True)
     for tick in range(45):
         activations = torch.empty(tick * MIB)
-        if inspector.wants_a_look(0, {"ram": 500 * MIB + activations.nbytes}):
-            inspector.look([sys._getframe()])
+        if inspector.is_due(0, {"ram": 500 * MIB + activations.nbytes}):
+            inspector.inspect([sys._getframe()])
     assert [finding.kind for finding in inspector.findings if finding.kind != "largest"] == ["unheld"]
 
 
@@ -328,7 +334,8 @@ def test_growth_that_python_does_not_hold_is_called_native():
 
 
 def test_neither_side_imports_torch_or_numpy():
-    code = "import sys, foldrunner.memory.watcher, foldrunner.memory.diagnosis.verdict as v; print(*sys.modules)"
+    modules = ", ".join(f"foldrunner.memory.{name}" for name in ("watcher", "inspection.holders", "diagnosis.verdict"))
+    code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy"} & set(loaded)
 
@@ -337,18 +344,18 @@ def test_memory_that_the_heap_keeps_after_it_was_freed_is_told_from_a_leak(proje
     script = """
         import ctypes, sys
         from foldrunner.memory.inspection import garbage
-        from foldrunner.memory.inspection.holders import Inspector
+        from foldrunner.memory.trigger import LazyInspector
 
         garbage.own_bytes = lambda: None
-        libc, inspector = ctypes.CDLL(None), Inspector()
+        libc, inspector = ctypes.CDLL(None), LazyInspector()
         libc.malloc.restype = ctypes.c_void_p
         # A hole stays a hole, since its neighbours are in use and each later block is larger.
         for step in range(40):
             blocks = [libc.malloc(100_000 + 64 * step) for _ in range(80)]
             for block in blocks[::2] if sys.argv[1] == "free" else ():
                 libc.free(ctypes.c_void_p(block))
-            if inspector.wants_a_look(step, {"ram": (500 + 4 * step) * 2**20}):
-                inspector.look([sys._getframe()])
+            if inspector.is_due(step, {"ram": (500 + 4 * step) * 2**20}):
+                inspector.inspect([sys._getframe()])
         print(*(finding.kind for finding in inspector.findings))
         """
     project.write("holes.py", script)

@@ -1,7 +1,7 @@
 import pytest
 from support.inside import MIB
 
-from foldrunner.memory.pace import Pace, StepPace
+from foldrunner.memory.readings import Pace, StepPace
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,8 @@ from foldrunner.core.trial import imports
 from foldrunner.core.trial.allocator import on_each_instance
 from foldrunner.core.trial.main import noting_first_imports
 from foldrunner.core.trial.set_up import pin_cards
-from foldrunner.memory.pause import main_thread_paused
-from foldrunner.memory.steps import on_each_batch
+from foldrunner.memory.trigger import main_thread_paused
+from foldrunner.memory.watcher import on_each_batch
 from foldrunner.shipping.chdir import retracing_steps_to
 
 CARDS = "CUDA_VISIBLE_DEVICES"

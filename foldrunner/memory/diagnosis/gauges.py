@@ -14,7 +14,8 @@ from functools import cached_property
 
 from foldrunner.core.options.units import MIB
 from foldrunner.memory.diagnosis.shape import FEWEST_READINGS, Growth, Shape
-from foldrunner.memory.timeline import Bucket, Finding, MemoryKind, Series, Timeline
+from foldrunner.memory.readings import Finding, MemoryKind
+from foldrunner.memory.timeline import Bucket, Series, Timeline
 
 ENOUGH_STEPS = 10
 _TEARDOWN_SECONDS = 3.0

@@ -8,7 +8,7 @@ from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import MIB, format_budget, format_duration, format_size, plural
 from foldrunner.memory.diagnosis.gauges import Gauge, Memory
 from foldrunner.memory.diagnosis.shape import Growth
-from foldrunner.memory.timeline import Finding
+from foldrunner.memory.readings import Finding
 
 HOLDERS = ("holder", "bounded", "figures", "cycle", "views", "stray", "registered", "graph")
 _CURES = {

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from foldrunner.memory.timeline import MemoryKind
+from foldrunner.memory.readings import MemoryKind
 
 HOST_DEVICES = ("cpu", "meta")
 _PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2}  # PIL stores every other mode in four

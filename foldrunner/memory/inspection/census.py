@@ -30,7 +30,7 @@ from foldrunner.memory.inspection.buffers import (
     is_tensor,
     own_size,
 )
-from foldrunner.memory.timeline import MemoryKind
+from foldrunner.memory.readings import MemoryKind
 
 # The training waits for a census, so each part of it is bounded.
 _MOST_NAMED = 60_000

@@ -9,16 +9,14 @@ import contextlib
 import gc
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from foldrunner.core.options.units import format_size
-from foldrunner.core.store.records import split_figure_name
 from foldrunner.core.system.host_memory import own_bytes
 from foldrunner.core.trial.allocator import allocator
 from foldrunner.memory.inspection.buffers import buffer_of, is_array, is_tensor
-from foldrunner.memory.timeline import MemoryKind
+from foldrunner.memory.readings import MemoryKind, totals
 
 _MOST_OBJECTS = 100_000
 _Buffers = dict[int, tuple["weakref.ref[Any]", int, MemoryKind]]
@@ -35,24 +33,7 @@ class Garbage:
         return f"A garbage collection frees it ({format_size(self.freed[kind])}): reference cycles keep {what} alive."
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[Callable[[], Garbage]]:
-    """Else looking around would itself set off a collection, and the evidence would be gone.
-
-    Gives a way to collect. It does only what Python was free to do at this moment anyway, so nothing if the task has
-    turned the collector off.
-    """
-    if not gc.isenabled():
-        yield Garbage
-        return
-    gc.disable()
-    try:
-        yield _collect
-    finally:
-        gc.enable()
-
-
-def _collect() -> Garbage:
+def collect_garbage() -> Garbage:
     before = _figures()
     buffers, hub = _survey(_unreachable())
     gc.collect()
@@ -65,14 +46,6 @@ def _collect() -> Garbage:
         if name in before and name in garbage.figures:
             garbage.freed[kind] = max(garbage.freed[kind], before[name] - garbage.figures[name])
     return garbage
-
-
-def totals(figures: Mapping[str, int]) -> dict[str, int]:
-    """Adds up each figure over the cards, since a variable's size is that of its tensors on all of them."""
-    sums: Counter[str] = Counter()
-    for name, size in figures.items():
-        sums[split_figure_name(name)[0]] += size
-    return dict(sums)
 
 
 def _figures() -> dict[str, int]:

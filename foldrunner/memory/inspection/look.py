@@ -19,7 +19,7 @@ from foldrunner.core.trial.variables import Place
 from foldrunner.memory.inspection import hidden, origins, strays
 from foldrunner.memory.inspection.census import Census, Holding, Walk
 from foldrunner.memory.inspection.heap import idle_heap_bytes
-from foldrunner.memory.timeline import Finding, MemoryKind
+from foldrunner.memory.readings import Finding, MemoryKind
 
 _MOST_HOLDERS = 2
 _MOST_HIDDEN = 30

@@ -17,7 +17,7 @@ from foldrunner.core.trial import variables as names
 from foldrunner.core.trial.variables import Place
 from foldrunner.memory.inspection import origins
 from foldrunner.memory.inspection.buffers import buffer_of
-from foldrunner.memory.timeline import MemoryKind
+from foldrunner.memory.readings import MemoryKind
 
 _MOST_TENSORS = 200_000
 _MOST_LEVELS = 10
