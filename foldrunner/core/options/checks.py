@@ -18,7 +18,7 @@ Check = Callable[[Any, str], Any]
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing the module: if nobody has, no value is of its class."""
+    """Checks a value's class without importing its module: if nobody has, no value is of that class."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -49,7 +49,7 @@ def flag(value: object, name: str) -> bool:
 
 
 def plain_json(value: Any, where: str) -> Any:
-    """The value in Python's own types, if JSON can hold it: parameters are stored and hashed as JSON."""
+    """Returns the value in Python's own types, if JSON can hold it: parameters are stored and hashed as JSON."""
     if is_instance(value, "numpy", "generic") or is_instance(value, "numpy", "ndarray"):
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -38,7 +38,7 @@ def option(default: Any, check: Check | None, help: str, typed: Any = str, switc
 
 @dataclass(frozen=True)
 class OptionGroup:
-    """Its values are checked as it is made. `None` passes only where the default is `None` or empty."""
+    """A set of options, checked as it is made. `None` passes only where the default is `None` or empty."""
 
     def __post_init__(self) -> None:
         for name, declared in declared_in(type(self)).items():
@@ -104,7 +104,7 @@ def public(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
 
 
 def public_init(kind: _Class) -> _Class:
-    """For a class whose `__init__` is generated, as a dataclass's is."""
+    """Applies `public` to an `__init__` that is generated, as a dataclass's is."""
     kind.__init__ = public(kind.__init__)  # type: ignore[misc]
     return kind
 

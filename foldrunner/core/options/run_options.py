@@ -37,7 +37,7 @@ class Splitting(OptionGroup):
 
 
 def _gpu_memory(value: object, name: str) -> int | str:
-    """Bytes, a share such as "50%", or "auto"."""
+    """Checks a budget: bytes, a share such as "50%", or "auto"."""
     text = str(value).strip().lower()
     if text == AUTO:
         return AUTO
@@ -85,7 +85,7 @@ class Options(OptionGroup):
     track: Sequence[str] = option((), _trackers, "tensorboard, mlflow or wandb; none for no tracker.", list[str])
 
     def gpu_budget(self, capacity: int) -> int | None:
-        """The fixed budget on a card of this capacity, if there is one."""
+        """Returns the fixed budget on a card of this capacity, if there is one."""
         if self.gpu_memory == AUTO:
             return None
         if isinstance(self.gpu_memory, str):
@@ -121,7 +121,7 @@ class Policy(OptionGroup):
 
 
 def names_of_trial(trial_id: str) -> tuple[str, str, str]:
-    """What `rerun` takes for it: its id, and the two halves that it shares with its config's and its split's trials."""
+    """Returns the names that `rerun` takes for a trial: its id, its config's id and its split's name."""
     config, _, split = trial_id.partition("-")
     return trial_id, config, split
 
@@ -140,7 +140,7 @@ class Scope(OptionGroup):
     only_folds: list[int] | None = option(None, _folds, "Run these folds alone for now, as in 0 or 0,2.")
 
     def among(self, folds: Iterable[int]) -> list[int] | None:
-        """`only_folds`, once it is known that the run has them."""
+        """Returns `only_folds`, after checking that the run has those folds."""
         known = set(folds)
         unknown = set(self.only_folds or ()) - known
         if unknown:

@@ -11,12 +11,12 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*\x07?
 
 
 def printable(text: str) -> str:
-    """Without colour codes or anything else that steers a terminal."""
+    """Removes colour codes and anything else that steers a terminal."""
     return _TERMINAL_CODES.sub("", text)
 
 
 def without_formula(value: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, (list, dict)):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
@@ -25,11 +25,11 @@ def without_formula(value: Any) -> Any:
 
 
 def encodable(text: str) -> str:
-    """With escapes for what the standard output cannot encode."""
+    """Escapes what the standard output cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def storable(text: str) -> str:
-    """With escapes for lone surrogates, which no encoding has."""
+    """Escapes lone surrogates, which no encoding has."""
     return text.encode(errors="backslashreplace").decode()

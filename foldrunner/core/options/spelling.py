@@ -13,7 +13,7 @@ _spellers: list[Speller] = []
 
 
 def spell(name: str, value: object = _NAME_ALONE, show: Callable[[object], str] = repr) -> str:
-    """`spell("gpus", 0)` is `gpus=0` or `--gpus 0`, and `spell("out")` is `out` or `--out`."""
+    """Names an option as the user would type it: `spell("gpus", 0)` is `gpus=0` or `--gpus 0`."""
     text = None if value is _NAME_ALONE else show(value)
     if _spellers and (spelling := _spellers[-1](name, text)):
         return spelling

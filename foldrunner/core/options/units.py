@@ -80,7 +80,7 @@ def format_size(size: float | None) -> str:
 
 
 def format_budget(budget: int, cap: int | None) -> str:
-    """Gives a GPU budget with the part of it that torch's allocator may use, if that is known."""
+    """Shows a GPU budget with the part of it that torch's allocator may use, if that is known."""
     return format_size(budget) + ("" if cap is None else f" ({format_size(cap)} for torch)")
 
 
@@ -105,7 +105,7 @@ def format_metrics(metrics: Mapping[str, float], most: int = 2) -> str:
 
 
 def format_memory(gpu: int | None, ram: int | None, budget: int | None = None) -> str:
-    """GPU memory where that is known, else host memory."""
+    """Shows GPU memory where that is known, and else host memory."""
     if gpu is not None:
         of_budget = f"/{budget / GIB:.1f}" if budget else ""
         return f"{gpu / GIB:.1f}{of_budget} GiB GPU"

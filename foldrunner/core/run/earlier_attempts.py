@@ -14,7 +14,7 @@ from foldrunner.errors import FolderError
 
 
 def clear_the_way(folder: RunFolder, jobs: Iterable[Job]) -> None:
-    """For a caller that holds the run's lock, so that whatever is found has lost its parent and its supervisor."""
+    """Ends what is left of the jobs' earlier attempts. The caller holds the run's lock, so those have no parent."""
     earlier = [folder.trial(job.trial.id).attempt(job.attempt - 1) for job in jobs if job.attempt > 1]
     if not earlier:
         return

@@ -34,7 +34,7 @@ class Work:
 
     @property
     def to_run(self) -> list[TrialRef]:
-        """With those that a queue has already."""
+        """Returns the trials that have yet to end, with those that a queue has already."""
         return [job.trial for job in self.jobs] + [state.trial for state in self.kept if state.status == "pending"]
 
     @property
@@ -61,7 +61,7 @@ MoreWork = Callable[[], Work | None]
 class Runner(Protocol):
     @property
     def most_at_once(self) -> int | None:
-        """`None` where the room on the cards or in a cluster decides."""
+        """Returns how many trials can run at once, or `None` where the room on the cards or a cluster decides."""
 
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
         """Runs work that is stored in `folder`, whose `lock` the caller holds, and polls `more` meanwhile.

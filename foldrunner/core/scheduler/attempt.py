@@ -70,7 +70,7 @@ class Attempt:
         )
 
     def follow(self) -> None:
-        """Keep up the timeline, and tell the task the peaks that it needs to decide on a restart."""
+        """Keeps up the timeline, and tells the attempt the peaks that only the parent can read."""
         self.recorder.follow()
         if self.command:
             self.command.follow()
@@ -83,6 +83,6 @@ class Attempt:
                 self.folder.update_control(peaks=peaks)
 
     def stop(self, status: Status, reason: str, *, at_once: bool = False) -> None:
-        """The first reason stands. One that is out of memory gets no time to clean up: it endangers others."""
+        """Stops the attempt, and keeps the first reason. Out of memory it endangers others, so it is killed at once."""
         self.stopped = self.stopped or (status, reason)
         self.tree.stop(at_once=at_once or status in ("gpu_oom", "ram_oom"))

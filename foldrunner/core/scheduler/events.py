@@ -39,22 +39,28 @@ class Observer:
         """Comes first, and again whenever the source adds trials. `kept` are those that need not run."""
 
     def began(self, folder: Path, place: str | None) -> None:
-        """`place` says in a sentence what runs the trials here, and is `None` if they go to a queue."""
+        """Marks the start of the work.
+
+        `place` says in a sentence what runs the trials here, and is `None` if they go to a queue.
+        """
 
     def remark(self, message: str) -> None:
-        """On how the run goes, for someone who follows it."""
+        """Gives a sentence on how the run goes, for someone who follows it."""
 
     def notice(self, message: str) -> None:
-        """Something that the user should know in any case."""
+        """Gives a sentence that the user should see in any case."""
 
     def started(self, trial: TrialRef, attempt: AttemptFolder) -> None:
-        """On another host, an attempt can come and go between two looks, and is then not told of."""
+        """Marks the start of an attempt. On another host, a short attempt can pass without this event."""
 
     def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
-        """Without `again`, this is the trial's last event. Of a trial on another host, only that one is told."""
+        """Marks the end of an attempt, which is the trial's last without `again`.
+
+        Of another host, only that is told.
+        """
 
     def tick(self, running: Sequence[Running], queued: int, waiting_for: str | None) -> None:
-        """A few times a second, or every few seconds while a queue is followed."""
+        """Comes a few times a second, or every few seconds while a queue is followed."""
 
     def finished(self, *, waited: bool) -> None:
         """Comes last. If the call has not `waited`, its trials go on without it."""

@@ -79,7 +79,7 @@ def gpu_peak_and_need(peaks_by_card: Mapping[int, int], accounts: Sequence[Accou
 
 
 def _was_killed(result: Result, ended: Exit) -> bool:
-    """By a SIGKILL to the process itself, to one under a shell, or to a loader worker."""
+    """Whether a SIGKILL hit the process itself, one under a shell, or a loader worker."""
     if result.status not in ("crashed", "error"):
         return False
     return ended.returncode in (-9, 128 + 9) or "killed by signal: Killed" in (result.error or "")
@@ -126,7 +126,7 @@ def _ends_of_logs(folder: AttemptFolder, count: int) -> list[str]:
 
 
 def _append_rank_logs(folder: AttemptFolder) -> None:
-    """For the reader of a failure, whose cause may be in any of them."""
+    """Copies the end of each rank's log to the main log, since a failure's cause may be in any of them."""
     for log in folder.rank_logs():
         with contextlib.suppress(OSError), open(folder.log, "a", encoding="utf-8") as file:
             print(f"The end of {log.name}:", *last_lines(log, 50), sep="\n", file=file)

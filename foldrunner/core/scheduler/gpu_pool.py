@@ -63,7 +63,7 @@ class GpuPool:
         self._refuse_if_the_caller_is_in_the_way()
 
     def _refuse_if_the_caller_is_in_the_way(self) -> None:
-        """The caller waits for the run, so it would never give its memory back."""
+        """Refuses a run for which the caller leaves no room: it waits for the run, so it would never free any."""
         blocked = []
         for card in self.driver.cards:
             held, budget = self._held_by_caller.get(card.uuid, 0), self.fixed_budgets[card.uuid]
@@ -169,7 +169,10 @@ class GpuPool:
             grant.held.write(replace(grant.held.lease, root=root))
 
     def give_back(self, grant: Grant, notify: Notify) -> None:
-        """The driver can go on charging a dead process for some seconds, so the lease lasts until it stops."""
+        """Starts to end a lease.
+
+        The driver can go on charging a dead process for some seconds, so the lease lasts until it stops.
+        """
         grant.release_by = time.monotonic() + RELEASE_PATIENCE_SECONDS
         self._draining.append(grant)
         self.release_drained(notify)
@@ -257,7 +260,7 @@ def _fixed_budgets(driver: Driver, count: int, options: Options) -> dict[str, in
 
 @contextlib.contextmanager
 def open_pool(options: Options) -> Iterator[GpuPool | None]:
-    """`None` if trials run on the CPU."""
+    """Yields the cards that the run may lease, or `None` if trials run on the CPU."""
     with contextlib.ExitStack() as stack:
         driver = None if options.gpus == 0 else stack.enter_context(open_driver())
         if driver and driver.cards:

@@ -47,7 +47,7 @@ class GpuWatch(Watch):
         self._next_stray_check = 0.0
         self._states: dict[int, _State] = {}
 
-    def look(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
+    def check(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
         self._states = {attempt.tree.root: self._states.get(attempt.tree.root, _State()) for attempt, _ in trees}
         readings: _Readings = {}
         for card in {card for attempt, _ in trees if attempt.grant for card in attempt.grant.cards}:

@@ -139,7 +139,7 @@ class Launcher:
 
 
 def _restart_limits(limits: MemoryLimits, grant: Grant | None) -> dict[str, int]:
-    """What a trial must stay under: its budgets, or else what was free at its start."""
+    """Returns what a trial must stay under: its budgets, or else what was free at its start."""
     gpu = limits.gpu_budget
     if grant and not gpu:
         gpu = min(filter(None, (grant.before[card.uuid].free for card in grant.cards)), default=None)
@@ -176,12 +176,12 @@ def thread_settings(inherited: Mapping[str, str], cpus: int | None, at_once: int
 
 
 def attempt_variables(attempt: Path, port: int) -> dict[str, str]:
-    """What no library reads as it loads, so that a process which was started early can still be given it."""
+    """Returns the variables that no library reads as it loads, which a process started early can still be given."""
     return {ATTEMPT_VARIABLE: str(attempt), "MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}  # PET: torchrun
 
 
 def with_startup_hooks(environment: Mapping[str, str], watcher: str) -> dict[str, str]:
-    """So that every Python process under it runs our `sitecustomize`."""
+    """Returns an environment in which every Python process runs our `sitecustomize`."""
     path = os.pathsep.join(filter(None, [_STARTUP_FOLDER, environment.get("PYTHONPATH")]))
     return {**environment, "PYTHONPATH": path, WATCHER_VARIABLE: watcher}
 
@@ -189,6 +189,7 @@ def with_startup_hooks(environment: Mapping[str, str], watcher: str) -> dict[str
 def base_environment(
     inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str], watcher: str
 ) -> dict[str, str]:
+    """Returns the variables that are fixed as the process starts, since libraries read them as they load."""
     environment = {
         "PYTHONUNBUFFERED": "1",  # so that the log is whole after a crash
         "PYTHONHASHSEED": "0",  # so that the order of a set is the same in every attempt

@@ -38,14 +38,14 @@ Turn = Callable[[TrialRef], tuple[float, ...]]  # of the waiting trials, the one
 
 
 def most_at_once(options: Options, pool: GpuPool | None) -> int | None:
-    """`None` where the room on the cards decides."""
+    """Returns how many trials may run at once, or `None` where the room on the cards decides."""
     if options.n_jobs:
         return options.n_jobs
     return None if pool else 1
 
 
 class Scheduler:
-    """`submit` and `run` may be called in turn as often as new trials turn up."""
+    """Runs jobs on this machine. `submit` and `run` may be called in turn as often as new trials turn up."""
 
     def __init__(self, launcher: Launcher, pool: GpuPool | None, observer: Observer) -> None:
         self.stopped: str | None = None  # why no more attempts start
@@ -79,7 +79,7 @@ class Scheduler:
             self._auto_budget = AutoBudget(capacities[pool.count - 1])
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        """While `prepare` is among them, no other starts."""
+        """Queues jobs. While `prepare` is among them, no other starts."""
         configs, turn = set(), self.turn
         for job in jobs:
             if job.trial.is_prepare:
@@ -104,21 +104,24 @@ class Scheduler:
         return f"Trials run on {plural(len(self._pool.driver.cards), 'GPU')}, {terms}."
 
     def learn(self, config: str, result: Result) -> None:
-        """Take in a done trial, of this call or an earlier one."""
+        """Lets automatic budgets learn from a done trial, of this call or an earlier one."""
         if self._auto_budget and result.status == "done":
             self._auto_budget.measured(config, result)
 
     def stop(self, reason: str) -> None:
-        """Safe in a signal handler."""
+        """Ends the run, and cancels its running attempts. It is safe in a signal handler."""
         self.stopped = self.stopped or reason
 
     def drain(self, reason: str, seconds: float) -> None:
-        """Start nothing more, and stop trials at their next checkpoint or after `seconds`. Safe in a signal handler."""
+        """Starts nothing more, and stops trials at their next checkpoint or after `seconds`.
+
+        It is safe in a signal handler.
+        """
         self._drain_reason = reason
         self._drain_until = self._drain_until or time.monotonic() + seconds
 
     def run(self, take_more: Callable[[], None]) -> None:
-        """`take_more` is called on every round, and may `submit`."""
+        """Runs until no job is left. `take_more` is called on every round, and may `submit`."""
         with contextlib.ExitStack() as stack:
             options = self._options
             watches: list[Watch] = [HostWatch(self._attempts, self._notify, options.memory, options.timeout)]
@@ -141,7 +144,7 @@ class Scheduler:
                     self._start_successors_early()
                 else:
                     self._go_on_draining(self._drain_until)
-                self._look_around(watches)
+                self._follow_attempts(watches)
                 if not self.stopped:
                     self._wake.wait(_TICK_SECONDS)
 
@@ -187,7 +190,7 @@ class Scheduler:
                 self._told[topic] = message
                 self._observer.notice(message)
 
-    def _look_around(self, watches: Sequence[Watch]) -> None:
+    def _follow_attempts(self, watches: Sequence[Watch]) -> None:
         for watch in watches:
             if watch.error:
                 raise watch.error
@@ -254,7 +257,7 @@ class Scheduler:
             pass
 
     def _start_next(self, no_room: set[int | None]) -> bool:
-        """`no_room` gathers the budgets that do not fit now."""
+        """Starts the first job that fits. `no_room` gathers the budgets that do not fit now."""
         for config in self._configs_in_turn():
             guess = self._auto_budget.budget(config) if self._auto_budget else None
             if guess in no_room or self._is_being_measured(config):
@@ -307,7 +310,7 @@ class Scheduler:
         return True
 
     def _start(self, job: Job, grant: Grant | None, at_once: int) -> Attempt | None:
-        """`None` while a fork server is still importing."""
+        """Starts an attempt, or returns `None` while a fork server is still importing."""
         launcher = self._launcher
         threads = thread_settings(launcher.inherited, self._options.cpus, at_once)
         setting = launcher.setting(job, [card.uuid for card in grant.cards] if grant else [], threads)
@@ -320,12 +323,18 @@ class Scheduler:
         return launcher.start(job, grant, port, setting)
 
     def _start_successors_early(self) -> None:
-        """The next attempt will most likely get the cards and threads of one that is running now."""
+        """Has spare processes do their imports.
+
+        The next attempt will most likely get the cards and threads of one that is running now.
+        """
         settings = [attempt.setting for attempt in self._running if not attempt.job.trial.is_prepare]
         self._processes.stand_by(settings, self._queued, self._folder.path, self._launcher.lock.descriptor)
 
     def _cannot_start(self, error: OSError) -> None:
-        """Running trials may free what is missing as they end, so they are never stopped for this."""
+        """Waits for the running trials, or stops the run if there are none.
+
+        Running trials may free what is missing as they end, so they are never stopped for this.
+        """
         cause = "the disk is full" if is_disk_full(error) else str(error)
         self._notify("cannot start", f"No attempt can be started: {cause}.")
         if self._running:
@@ -377,7 +386,7 @@ class Scheduler:
         self._observer.ended(job.trial, attempt.folder, result, again)
 
     def _require_objective(self, result: Result) -> None:
-        """A misspelt objective would else be found out after the whole search."""
+        """Stops the run if no done trial has the objective, or a misspelling would show only after the search."""
         manifest = self._launcher.manifest
         objective = manifest.selection.objective
         if objective is None or self._has_seen_objective:

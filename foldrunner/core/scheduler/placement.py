@@ -1,4 +1,4 @@
-"""Decides on which cards a trial fits. Pure functions of plain values, so that they can be tested without a GPU."""
+"""Decides on which cards a trial fits, and with what budget. It works on plain values, and needs no GPU."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ class CardState:
 
     @property
     def room(self) -> int:
-        """Free memory, less what tenants were promised and have not taken yet."""
+        """Returns free memory, less what tenants were promised and have not taken yet."""
         promised = sum(max(tenant.budget or 0, tenant.used) for tenant in self.tenants)
         return max(0, (self.card.capacity or 0) - self.foreign - promised - self.set_aside)
 
 
 def obstacle(state: CardState, budget: int | None) -> str | None:
-    """Why a trial with this budget cannot start on the card now."""
+    """Says why a trial with this budget cannot start on the card now, or returns `None` if it can."""
     if state.card.exclusive_process and (state.tenants or state.has_context):
         return "is in exclusive-process mode and in use"
     is_taken_whole = any(tenant.budget is None for tenant in state.tenants)
@@ -70,14 +70,14 @@ def holders_text(state: CardState) -> str:
 
 
 def place(states: Sequence[CardState], count: int, budgets: Mapping[str, int | None]) -> list[CardState] | None:
-    """The least busy cards that fit, since trials on one card slow each other."""
+    """Returns the least busy cards that fit, since trials on one card slow each other."""
     fitting = [state for state in states if obstacle(state, budgets[state.card.uuid]) is None]
     fitting.sort(key=lambda state: (len(state.tenants), -state.room))
     return fitting[:count] if len(fitting) >= count else None
 
 
 def slots(cards: Sequence[Card], count: int, budgets: Mapping[str, int | None]) -> int:
-    """How many trials the cards hold at once when nothing else is on them."""
+    """Counts the trials that the cards hold at once when nothing else is on them."""
     per_card = []
     for card in cards:
         budget = budgets[card.uuid]
@@ -90,17 +90,17 @@ def slots(cards: Sequence[Card], count: int, budgets: Mapping[str, int | None]) 
 
 
 def allocator_cap(budget: int) -> int:
-    """The budget less the context, but at least half of it, so that a small budget leaves torch something."""
+    """Returns the budget less the context, but at least half of it, so that torch keeps some of a small one."""
     return budget - min(CONTEXT_ALLOWANCE, budget // 2)
 
 
 def budget_for_need(need: int) -> int:
-    """With a margin, since another fold may need more than the one that was measured."""
+    """Adds a margin to a need, since another fold may need more than the one that was measured."""
     return int(need * 1.15) + CONTEXT_ALLOWANCE
 
 
 class AutoBudget:
-    """A config has a card to itself until one of its trials is done and has shown what it needs."""
+    """Learns each config's budget under `gpu_memory="auto"`. A config has a card to itself until a trial is done."""
 
     def __init__(self, largest: int) -> None:
         self._largest = largest
@@ -120,7 +120,10 @@ class AutoBudget:
         return self._needs.get(config)
 
     def measured(self, config: str, result: Result) -> None:
-        """A need of zero is no measure: the trial may have come and gone between two readings."""
+        """Learns from a done trial.
+
+        A need of zero is no measure: the trial may have come and gone between two readings.
+        """
         need = result.needed_gpu_bytes or result.peak_gpu_bytes
         self._grow_to(config, budget_for_need(need) if need else self._largest, need)
 

@@ -72,7 +72,7 @@ class ProcessPool:
                 self._fall_back(f"the task's libraries cannot be imported ahead of its code: {reason}")
 
     def is_ready(self, setting: Setting) -> bool:
-        """False while the fork server for this setting is importing."""
+        """Starts the fork server for this setting if there is none, and returns false while that is importing."""
         if not self.forks:
             return True
         if setting not in self._servers:
@@ -111,7 +111,7 @@ class ProcessPool:
         return start_tree(argv, cwd, env, folder.log, folder.task_result_file, [lock], self.wake)
 
     def stand_by(self, settings: Sequence[Setting], most: int, run: Path, lock: int) -> None:
-        """Have a process waiting for each of these settings. One whose card is still being released stays too."""
+        """Keeps a process waiting for each of these settings. One whose card is still being released stays too."""
         self._drop_dead_standbys()
         most = min(most, _MOST_STANDBYS)
         self._expected = [one for one in settings if one.libraries and self._preloads and self._stands_by]

@@ -28,7 +28,7 @@ class Job:
 
 
 def next_overrides(job: Job, ladder: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    """The first rung past the job's own that changes a parameter."""
+    """Returns the next entry of `on_oom` that changes a parameter, added to those before it."""
     rungs: list[dict[str, Any]] = [{}]
     for step in ladder:
         rungs.append(rungs[-1] | step)
@@ -37,7 +37,10 @@ def next_overrides(job: Job, ladder: Sequence[dict[str, Any]]) -> dict[str, Any]
 
 
 def sequel(job: Job, result: Result, checkpoints: CheckpointState, options: Options, guessed: bool) -> Sequel | None:
-    """How the trial goes on without this counting as a failure. `guessed`: its budget came from "auto"."""
+    """Returns why the trial gets another attempt that does not use up `retries`, or `None`.
+
+    The reasons are a larger automatic budget, a restart from a checkpoint, and the next entry of `on_oom`.
+    """
     # A done trial whose allocator refused something may have skipped batches over our guess.
     if guessed and (result.status == "gpu_oom" or (result.status == "done" and result.allocator_ooms)):
         return "more room"
@@ -69,7 +72,10 @@ def names_a_fault(diagnosis: str) -> bool:
 
 
 def trial_diagnosis(job: Job, own: str) -> str:
-    """A short last attempt that went well must not hide why the earlier ones did not."""
+    """Returns the diagnosis to show for the trial.
+
+    A short last attempt that went well must not hide why the earlier ones did not.
+    """
     if job.diagnosis and names_a_fault(job.diagnosis) and not names_a_fault(own):
         note = " (Seen in an earlier attempt.)"
         return job.diagnosis.removesuffix(note) + note

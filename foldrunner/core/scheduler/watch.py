@@ -45,7 +45,7 @@ class Watched(Protocol):
 
 
 class Watch:
-    """Calls `look` with each running attempt's pids, ten times a second."""
+    """Calls `check` with each running attempt's pids, ten times a second."""
 
     def __init__(self, attempts: Callable[[], Sequence[Watched]], notify: Notify) -> None:
         self.notify = notify
@@ -68,11 +68,11 @@ class Watch:
             while not self._closing.wait(_PERIOD_SECONDS):
                 if attempts := [attempt for attempt in self._attempts() if attempt.tree.exit is None]:
                     self._table.refresh()
-                    self.look([(attempt, self._table.descendants(attempt.tree.root)) for attempt in attempts])
+                    self.check([(attempt, self._table.descendants(attempt.tree.root)) for attempt in attempts])
         except BaseException as error:  # the loop raises it: a run must not go on unwatched
             self.error = error
 
-    def look(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
+    def check(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
         raise NotImplementedError
 
 
@@ -82,7 +82,7 @@ class _Pace:
     next_exact_if_growing: float = 0.0
     at_most_then: int = 0
     has_had_company: bool = False
-    next_look_for_result: float = 0.0
+    next_check_for_result: float = 0.0
     finished_at: float | None = None
 
 
@@ -95,7 +95,7 @@ class HostWatch(Watch):
         self._timeout = timeout
         self._paces: dict[int, _Pace] = {}
 
-    def look(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
+    def check(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
         self._paces = {attempt.tree.root: self._paces.get(attempt.tree.root, _Pace()) for attempt, _ in trees}
         for attempt, pids in trees:
             attempt.tree.remember(pids)
@@ -106,8 +106,8 @@ class HostWatch(Watch):
     def _check_time(self, attempt: Watched, pace: _Pace) -> None:
         if self._timeout is not None and not attempt.is_prepare and attempt.seconds > self._timeout:
             attempt.stop("timeout", f"it ran past its timeout of {format_duration(self._timeout)}")
-        if pace.finished_at is None and attempt.seconds >= pace.next_look_for_result:
-            pace.next_look_for_result = attempt.seconds + 1
+        if pace.finished_at is None and attempt.seconds >= pace.next_check_for_result:
+            pace.next_check_for_result = attempt.seconds + 1
             pace.finished_at = attempt.seconds if attempt.folder.task_result_file.exists() else None
         if pace.finished_at is not None and attempt.seconds - pace.finished_at > _EXIT_PATIENCE_SECONDS:
             self.notify(

@@ -40,7 +40,7 @@ class AttemptFolder:
         self.path = path
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
-        """A `Trial` is sent to other processes, where this one's descriptor means another file."""
+        """Pickles the path alone, since a descriptor would mean another file in another process."""
         return AttemptFolder, (self.path,)
 
     @functools.cached_property
@@ -49,12 +49,12 @@ class AttemptFolder:
 
     @functools.cached_property
     def result_file(self) -> Path:
-        """Written by the parent alone."""
+        """The result as the parent has completed it."""
         return self.path / "result.json"
 
     @functools.cached_property
     def task_result_file(self) -> Path:
-        """Written by the task's process alone. It stands for the result if the parent is killed first."""
+        """The result as the task's process wrote it. It counts if the parent is killed before completing it."""
         return self.path / "task.json"
 
     def rank_log(self, rank: int) -> Path:
@@ -129,7 +129,7 @@ class AttemptFolder:
         files.publish_json(self.result_file, result.to_json())
 
     def result(self) -> Result | None:
-        """`None` if none was written."""
+        """Returns the parent's result, or else the task's own, or `None` if neither was written."""
         return _read_result(self.result_file) or self.task_result()
 
     def task_result(self) -> Result | None:
@@ -294,18 +294,18 @@ class AttemptFolder:
             return False
 
     def keep_overwritten(self, name: str, content: bytes) -> None:
-        """A file of the caller's, which the top level has started afresh."""
+        """Keeps a copy of a file of the caller's that the top level has started afresh."""
         (self.path / "overwritten").mkdir(exist_ok=True)
         files.publish(self.path / "overwritten" / name, content, durable=False, private=True)
 
 
 def new_standby_log(run: Path) -> Path:
-    """For a process that does not know its attempt yet. It is renamed to that attempt's log."""
+    """Names a log for a process that does not know its attempt yet. It is renamed to that attempt's log."""
     return run / "trials" / f".standby-{os.urandom(8).hex()}.log"
 
 
 def _read_result(path: Path) -> Result | None:
-    """A damaged one is a crash, never a number."""
+    """Reads a result file. A damaged one gives a crash, and never a number."""
     try:
         return Result.from_json(files.read_json(path))
     except FileNotFoundError:
@@ -316,13 +316,13 @@ def _read_result(path: Path) -> Result | None:
 
 class TrialFolder:
     def __init__(self, path: Path, as_of: AttemptFolder | None = None) -> None:
-        """`as_of`: an attempt whose files were set aside, and are meant."""
+        """With `as_of`, the files are those that were set aside in that attempt's folder."""
         self.path = path
         self._as_of = as_of
 
     @property
     def work(self) -> Path:
-        """`trial.dir`."""
+        """The folder that a task knows as `trial.dir`."""
         return (self._as_of.path if self._as_of else self.path) / "files"
 
     @property
@@ -335,7 +335,7 @@ class TrialFolder:
 
     @property
     def shared_file(self) -> Path:
-        """Of the trial that stands for `prepare`."""
+        """The file with the value of `prepare`, in the folder of the trial that runs it."""
         return self.work / "shared.pickle"
 
     @property
@@ -344,11 +344,14 @@ class TrialFolder:
 
     @property
     def trainer_saves(self) -> Path:
-        """Of a `TrialCallback`, in the trainer's own format. The checkpoint names the one that counts."""
+        """The saves of a `TrialCallback`, in the trainer's own format. The checkpoint names the one that counts."""
         return self.work / "trainer.foldrunner"
 
     def rank_generators_file(self, rank: int, save: int) -> Path:
-        """Two take turns, since a kill may come between a rank's save and the first rank's."""
+        """Names the file with a rank's generators.
+
+        Two take turns, since a kill may come between a rank's save and the first rank's.
+        """
         return self.work / f".generators-{rank}-{save % 2}.foldrunner"
 
     @property
@@ -364,7 +367,7 @@ class TrialFolder:
         return self.work / "hydra-job.json"
 
     def outcome_file(self, attempt: int) -> Path:
-        """What a Hydra job or a joblib call returned or raised. A killed attempt never passes on an earlier one's."""
+        """Names the file with what a Hydra job or a joblib call returned or raised. Each attempt has its own."""
         return self.work / f"outcome-{attempt}.pickle"
 
     def write_input(self, content: bytes) -> None:
@@ -394,13 +397,13 @@ class TrialFolder:
             (owner.path / self.work.name).rename(self.work)
 
     def set_aside(self, path: Path, owner: AttemptFolder) -> None:
-        """Move what `owner` left out of the next attempt's way, without deleting it."""
+        """Moves what `owner` left out of the next attempt's way, without deleting it."""
         if path.exists() and not (owner.path / path.name).exists():
             path.rename(owner.path / path.name)
 
 
 def inherited_reports(attempt: AttemptFolder) -> Iterator[Report]:
-    """Those of the attempts that it went on from, as far as they were not redone.
+    """Yields the reports of the earlier attempts of its lineage, as far as they were not redone.
 
     A command's matches are not among them: they count from 0 in each attempt, so no step tells what was redone.
     """

@@ -26,17 +26,23 @@ class Claim:
         self._renewal: tuple[threading.Thread, threading.Event] | None = None  # only while held: a Run is pickled
 
     def of_other_host(self) -> dict[str, Any]:
-        """Its `host`, `pid` and the `time` of its last renewal, be it alive or not. Empty if there is none."""
+        """Returns another host's claim, alive or not: its `host`, `pid` and `time` of renewal.
+
+        Empty if there is none.
+        """
         stored = files.read_json_if_sound(self._path)
         return {} if stored.get("host") == socket.gethostname() else stored
 
     def seems_held_elsewhere(self) -> bool:
-        """For readers, who cannot wait for a renewal, and so must trust the hosts' clocks."""
+        """Whether another host's claim is recent.
+
+        Readers cannot wait for a renewal, so they trust the hosts' clocks.
+        """
         renewed: float = self.of_other_host().get("time", 0)
         return abs(time.time() - renewed) < SILENCE_SECONDS
 
     def take(self) -> bool:
-        """Call with the folder's lock held. False if a process on another host is alive and has the claim."""
+        """Takes the claim, unless a living process on another host has it. The caller holds the folder's lock."""
         if self._renewal:
             return True
         try:

@@ -22,7 +22,7 @@ def draft_of(path: Path) -> Path:
 
 
 def reserve(path: Path) -> None:
-    """Claim disk blocks now, so that `path` can still be published once the disk is full."""
+    """Claims disk blocks now, so that `path` can still be published once the disk is full."""
     draft_of(path).write_bytes(b" " * _RESERVE_BYTES)
 
 
@@ -34,7 +34,7 @@ def pass_reserve(reserved: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def publishing(path: Path, *, durable: bool = True, private: bool = False, shared: bool = False) -> Iterator[BinaryIO]:
-    """Replace `path` atomically with what the block writes. `durable` survives a power cut.
+    """Replaces `path` atomically with what the block writes. `durable` survives a power cut.
 
     `shared`: others may publish it at the same time, so the draft gets a name of its own. Without that, a killed
     writer's draft is reused, and large ones do not pile up.
@@ -58,7 +58,7 @@ def publishing(path: Path, *, durable: bool = True, private: bool = False, share
 
 
 def publish(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
-    """Any number of hosts may publish one path at once, unless it was reserved."""
+    """Replaces a file atomically. Any number of hosts may publish one path at once, unless it was reserved."""
     with publishing(path, durable=durable, private=private, shared=not draft_of(path).exists()) as file:
         file.write(content)
 
@@ -88,7 +88,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_json_if_sound(path: Path) -> dict[str, Any]:
-    """For files that only inform: one that is absent or damaged reads as empty."""
+    """Reads a file that only informs, so that one which is absent or damaged reads as empty."""
     try:
         value = read_json(path)
     except (OSError, ValueError):

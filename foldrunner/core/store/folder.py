@@ -89,7 +89,7 @@ class RunFolder:
         return TrialFolder(self.path / "trials" / trial_id)
 
     def refits_sharing_test_cases(self, split: SplitInfo) -> list[TrialFolder]:
-        """With this split. Of any config, also one that has left the tables."""
+        """Returns the refits that share a test case with this split, also of configs that have left the tables."""
         paths = (self.path / "splits").glob("refit*-digests.json")
         digests = {path.name.partition("-")[0]: set(files.read_json_if_sound(path).get("test", ())) for path in paths}
         names = {split.name, *(name for name, theirs in digests.items() if theirs & digests.get(split.name, set()))}
@@ -111,7 +111,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self, *, beside_others: bool = False) -> Iterator[FileLock]:
-        """Become the folder's only writer. Refuses a folder that holds anything but a run."""
+        """Makes this process the folder's only writer. Refuses a folder that holds anything but a run."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             names = set(os.listdir(self.path))
@@ -152,7 +152,7 @@ class RunFolder:
         )
 
     def release_lock(self, lock: FileLock) -> None:
-        """Let other calls in while this one only waits. `lock` stays open, to be taken again."""
+        """Lets other calls in while this one only waits. `lock` stays open, to be taken again."""
         self._claim.release()
         self.lock_was_released = True
         with FileLock(self._lock) as unlocked:
@@ -168,7 +168,7 @@ class RunFolder:
         return files.read_json_if_sound(self._writer)
 
     def writer(self) -> dict[str, Any]:
-        """What the latest writer last said of itself: who it is, what it waits for, why it stopped."""
+        """Returns what the latest writer last said of itself: who it is, what it waits for, why it stopped."""
         if self.queue.had_the_last_call() and (writer := self.queue.writer()):
             return writer
         return self.local_writer()
@@ -191,7 +191,7 @@ class RunFolder:
     def dropped(self) -> set[str]:
         try:
             return set(os.listdir(self._dropped))
-        except OSError:  # mostly there is no such folder, and after a passing fault the next look will do
+        except OSError:  # mostly there is no such folder, and after a passing fault the next round will do
             return set()
 
     def drop(self, trial_ids: Iterable[str]) -> None:
@@ -232,7 +232,7 @@ class RunFolder:
         return f"{self.path} is not a run folder: it has no {self.manifest_file.name}.{hint}"
 
     def write_manifest(self, manifest: Manifest) -> None:
-        """Call last: it makes the files that it names current, and drops payloads that nothing needs any more."""
+        """Makes the files that the manifest names current, and drops other payloads. Write those files first."""
         files.publish_json(self.manifest_file, manifest.to_json())
         wanted = set(payloads_of(manifest)).union(*(task.payloads for task in self.queue.live()))
         for path in (self.path / "payloads").glob("*.pickle"):

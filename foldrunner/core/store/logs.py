@@ -15,7 +15,7 @@ _OVERLAP_BYTES = 64 * 1024
 
 
 def last_lines(path: Path, count: int, width: int | None = 400) -> list[str]:
-    """The last lines as a terminal would have left them: a progress bar counts once."""
+    """Returns the last lines as a terminal would have left them: a progress bar counts once."""
     tail_bytes = max(_OVERLAP_BYTES, count * 1024)
     try:
         with open(path, "rb") as file:
@@ -29,7 +29,7 @@ def last_lines(path: Path, count: int, width: int | None = 400) -> list[str]:
 
 
 def blocks_from_end(path: Path, size: int = _BLOCK_BYTES) -> Iterator[str]:
-    """Whole lines, last block first. Blocks overlap, so a match over a few lines is whole in one of them."""
+    """Yields whole lines, last block first. Blocks overlap, so a match over a few lines is whole in one of them."""
     with open(path, "rb") as file:
         end = length = file.seek(0, os.SEEK_END)
         while end > 0:

@@ -36,7 +36,7 @@ def _build(kind: type[_Record], stored: dict[str, Any], **converted: Any) -> _Re
 
 
 def encode_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
-    """JSON has no NaN or infinity, so they are stored as text."""
+    """Turns NaN and infinity into text, as JSON has neither."""
     return {name: value if math.isfinite(value) else repr(value) for name, value in metrics.items()}
 
 
@@ -55,7 +55,7 @@ def split_figure_name(name: str) -> tuple[str, int]:
 
 
 def tag_tuples(value: Any) -> Any:
-    """JSON would turn a tuple into a list, and a task must get its parameters as they were given."""
+    """Marks tuples, which JSON would turn into lists: a task must get its parameters as they were given."""
     if isinstance(value, tuple):
         return {"__tuple__": [tag_tuples(item) for item in value]}
     if isinstance(value, list):
@@ -177,7 +177,7 @@ class DataInfo:
 
 
 def split_digests(joined: str) -> list[str]:
-    """Each case's, from a row of them such as `DataInfo.case_digests`."""
+    """Cuts a row of digests, such as `DataInfo.case_digests`, into one for each case."""
     return [joined[at : at + CASE_DIGEST_LENGTH] for at in range(0, len(joined), CASE_DIGEST_LENGTH)]
 
 
@@ -280,7 +280,7 @@ class Selection:
         return bool(self.is_tpe or self.prune or self.inner or self.refit)
 
     def race_for(self, split: SplitInfo) -> str:
-        """The race whose winner trains on this outer or refit split."""
+        """Returns the race whose winner trains on this outer or refit split."""
         return split.race if self.inner else "cv"
 
     @classmethod
@@ -323,7 +323,7 @@ class Manifest:
         return trial.split.fold not in self.only_folds
 
     def trials(self) -> list[TrialRef]:
-        """Those that are decided on. An outer or refit split has none until its race is over."""
+        """Returns the trials that are decided on. An outer or refit split has none until its race is over."""
         selection, trials = self.selection, []
         proposed = {race: set(configs) for race, configs in selection.proposals.items()}
         for config in self.configs:

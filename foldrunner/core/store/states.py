@@ -26,7 +26,7 @@ class TrialState:
 
     @property
     def params(self) -> dict[str, Any]:
-        """Those really used, after `on_oom`."""
+        """The parameters that were really used, after `on_oom`."""
         return self.trial.config.params | self.result.overrides
 
     @property
@@ -46,7 +46,7 @@ def read_states(
     only: Sequence[TrialRef] | None = None,
     last_attempts: bool = False,
 ) -> list[TrialState]:
-    """`as_writer`: the caller holds the lock itself, so nothing is running but a queue's tasks.
+    """Reads each trial's state. With `as_writer`, the caller holds the lock, so only a queue's tasks can be running.
 
     `last_attempts`: also where an earlier attempt's result counts again.
     """
@@ -63,13 +63,13 @@ def read_states(
         latest = next(reversed(trial_folder.attempts()), None)
         task = tasks.get(trial.id)
         if task and _is_up_to(task, trial, latest):
-            result = _standing_in_task(task, trial, latest)
+            result = _result_in_task(task, trial, latest)
             if live_writer and result.status == "cancelled":
                 result = replace(result, status="pending", error=None)
         elif latest is None and manifest.is_left_for_later(trial):
             result = Result("pending")
         else:
-            result = _standing(latest, live_writer, writer.get("diagnoses", {})) if latest else unstarted
+            result = _result_of(latest, live_writer, writer.get("diagnoses", {})) if latest else unstarted
         if trial.id in dropped:
             result = as_pruned(result)
         state = TrialState(trial, trial_folder, result, latest)
@@ -79,19 +79,19 @@ def read_states(
 
 
 def as_of(state: TrialState, attempt: AttemptFolder) -> TrialState:
-    """The trial as an earlier attempt left it."""
+    """Returns the trial as an earlier attempt left it."""
     folder = TrialFolder(state.folder.path, attempt if attempt.had_its_files_set_aside else None)
-    return TrialState(state.trial, folder, _standing(attempt, None, {}), attempt)
+    return TrialState(state.trial, folder, _result_of(attempt, None, {}), attempt)
 
 
 def earlier_states(state: TrialState) -> list[TrialState]:
-    """One for each time that the trial's files were set aside for a fresh start, latest first."""
+    """Returns a state for each time that the trial's files were set aside for a fresh start, latest first."""
     earlier = [state.folder.attempt(number) for number in range(state.attempts - 1, 0, -1)]
     return [as_of(state, attempt) for attempt in earlier if attempt.had_its_files_set_aside]
 
 
 def with_standing_result(state: TrialState) -> TrialState:
-    """A done result stands until its replacement is done."""
+    """Returns the trial's last done result, if the attempt that was to replace it has not succeeded."""
     if state.status in FAILED or state.status == "cancelled":
         for earlier in earlier_states(state):
             if earlier.status == "done":
@@ -100,30 +100,30 @@ def with_standing_result(state: TrialState) -> TrialState:
 
 
 def as_pruned(result: Result) -> Result:
-    """Of a trial that was dropped. Its attempt's file says how that ended, which mostly is `cancelled`."""
+    """Marks the result of a dropped trial as pruned. Its attempt's own file mostly says `cancelled`."""
     return result if result.status in ("done", "running") else replace(result, status="pruned", error=None)
 
 
 def _is_up_to(task: QueueTask, trial: TrialRef, latest: AttemptFolder | None) -> bool:
-    """False once a later, local call has made an attempt."""
+    """Whether the trial is still the queue task's, which ends once a later, local call has made an attempt."""
     if latest is None or latest.number < task.trials[trial.id]["attempt"]:
         return True
     spec = latest.spec_if_sound()
     return spec is None or spec.writer == task.writer
 
 
-def _standing_in_task(task: QueueTask, trial: TrialRef, latest: AttemptFolder | None) -> Result:
+def _result_in_task(task: QueueTask, trial: TrialRef, latest: AttemptFolder | None) -> Result:
     ending = task.ending
     if latest and latest.number >= task.trials[trial.id]["attempt"]:
         if ending is None:
-            result = _standing(latest, task.writer, task.diagnoses())
+            result = _result_of(latest, task.writer, task.diagnoses())
             was_requeued = result.status == "running" and task.is_waiting
             return replace(result, status="pending") if was_requeued else result
-        result = _standing(latest, None, {})
+        result = _result_of(latest, None, {})
         unfinished = result.status in ("pending", "cancelled")
         return replace(result, status=ending.status, error=ending.reason) if unfinished else result
 
-    earlier = _standing(latest, None, {}) if latest else Result("pending")
+    earlier = _result_of(latest, None, {}) if latest else Result("pending")
     if ending is None:
         return replace(earlier, status="pending", error=None, metrics={})
     # A trial that never started has run out of neither time nor memory.
@@ -133,7 +133,7 @@ def _standing_in_task(task: QueueTask, trial: TrialRef, latest: AttemptFolder | 
     return replace(earlier, status=status, error=ending.reason)
 
 
-def _standing(attempt: AttemptFolder, live_writer: str | None, diagnoses: dict[str, str]) -> Result:
+def _result_of(attempt: AttemptFolder, live_writer: str | None, diagnoses: dict[str, str]) -> Result:
     result = attempt.result()
     if result is None or result.code is None:  # the parent has not closed this attempt
         spec = attempt.spec_if_sound()

@@ -19,7 +19,7 @@ _RECLAIMABLE_V2 = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 def memory_left(proc: Path = OWN_PROC) -> int | None:
-    """Under the tightest limit. With none, v2 gives `None` and v1 a number far above any machine's memory."""
+    """Returns the room under the tightest limit. With no limit, v2 gives `None` and v1 a huge number."""
     amounts = []
     for group in _groups("memory", proc):
         with contextlib.suppress(OSError, ValueError):  # it sets no limit
@@ -39,7 +39,7 @@ def _memory_left_in(group: Path) -> int:
 
 
 def cpu_quota(proc: Path = OWN_PROC) -> int | None:
-    """The tightest, in whole CPUs."""
+    """Returns the tightest CPU quota, in whole CPUs."""
     quotas = []
     for group in _groups("cpu", proc):
         with contextlib.suppress(OSError, ValueError):  # it sets no quota
@@ -58,7 +58,7 @@ def _number(file: Path) -> int:
 
 @functools.cache
 def _groups(controller: str, proc: Path) -> list[Path]:
-    """The folders of this process's group and of its ancestors, as far up as they are mounted."""
+    """Returns the folders of this process's group and of its ancestors, as far up as they are mounted."""
     try:
         lines = os.fsdecode((proc / "cgroup").read_bytes()).splitlines()
     except OSError:

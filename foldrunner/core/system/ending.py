@@ -25,7 +25,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def _is_cleaner(process: psutil.Process) -> bool:
-    """torch, multiprocessing and joblib each start one, which empties /dev/shm and exits once its clients are gone."""
+    """Whether this is a helper of torch, multiprocessing or joblib that empties /dev/shm once its clients are gone."""
     try:
         words = process.cmdline()
     except psutil.Error:
@@ -36,7 +36,10 @@ def _is_cleaner(process: psutil.Process) -> bool:
 
 
 def end_processes(find: Callable[[], Iterable[psutil.Process]], grace: float = 0) -> None:
-    """`find` is asked again and again, as they may start others. SIGTERM comes `grace` seconds before SIGKILL."""
+    """Ends processes.
+
+    `find` is asked again and again, as they may start others. SIGTERM comes `grace` seconds before SIGKILL.
+    """
 
     def living() -> list[psutil.Process]:
         return list(filter(is_alive, find()))
@@ -69,7 +72,10 @@ def _apply_to_each(processes: Iterable[psutil.Process], action: Callable[[psutil
 
 
 def remove_shared_tensors(started: Mapping[int, float]) -> None:
-    """Of these ended processes, by pid with their start times. A signal to a whole job also ends torch's cleaner."""
+    """Removes the shared tensors of ended processes, given by pid with their start times.
+
+    A signal to a whole job also ends torch's own cleaner.
+    """
     for path in Path("/dev/shm").glob("torch_*"):
         maker = path.name.split("_")[1]
         if maker.isdecimal() and int(maker) in started and not psutil.pid_exists(int(maker)):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def run_in_foreground(argv: Sequence[str], cwd: str, env: Mapping[str, str], log: Path | None = None) -> int:
-    """Gives its exit status. With a `log`, its output also goes there, and it no longer writes to a terminal."""
+    """Runs a program, and returns its exit status. With a `log`, its output also goes there, through a pipe."""
     output, errors = (subprocess.PIPE, subprocess.STDOUT) if log else (None, None)
     with subprocess.Popen(argv, cwd=cwd, env=env, stdout=output, stderr=errors) as process:
         try:
@@ -27,7 +27,7 @@ def run_in_foreground(argv: Sequence[str], cwd: str, env: Mapping[str, str], log
 
 
 def _copy(output: io.BufferedReader, log: Path) -> None:
-    """As it comes: a prompt ends in no newline."""
+    """Copies output to the log and the terminal as it comes, since a prompt ends in no newline."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     with open(log, "ab", buffering=0) as file:
         while chunk := output.read1():

@@ -52,7 +52,7 @@ class ForegroundTree:
             self._child.terminate()
 
     def wait(self, seconds: float) -> Exit | None:
-        """`None` while it runs. What it leaves behind is ended only if it was stopped."""
+        """Returns how the command ended, or `None` while it runs. What it leaves behind is ended only after a stop."""
         self._reap_orphans()
         try:
             returncode = self._child.wait(seconds)
@@ -66,7 +66,7 @@ class ForegroundTree:
         return self.exit
 
     def _reap_orphans(self) -> None:
-        """This process adopts them, so that their memory still counts."""
+        """Reaps the orphans that this process has adopted so that their memory still counts."""
         if sys.platform != "linux":
             return
         with contextlib.suppress(ChildProcessError):
@@ -76,7 +76,7 @@ class ForegroundTree:
                 os.waitpid(ended.si_pid, 0)
 
     def taking_our_signals(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, this process outlives a signal, and the command decides what it means."""
+        """Passes this process's signals on to the command, which decides what they mean."""
         return signals_handled(_PASSED_ON, self._pass_on)
 
     def _pass_on(self, number: int, _: object) -> None:
@@ -90,7 +90,7 @@ class ForegroundTree:
 
 
 def _terminals_group() -> int | None:
-    """The process group that Ctrl-C reaches, or `None` without a terminal."""
+    """Returns the process group that Ctrl-C reaches, or `None` without a terminal."""
     if sys.platform == "win32":
         return None
     try:

@@ -58,7 +58,7 @@ class ForkServer:
         def fork(
             self, env: Mapping[str, str], log: Path, result: Path, locks: Sequence[int], on_exit: Callable[[], None]
         ) -> ProcessTree | None:
-            """`None` if the fork server has died."""
+            """Starts an attempt as a fork of the server, or returns `None` if the server has died."""
             order = json.dumps({"env": dict(env), "result": str(result), "parent": os.getpid()}).encode()
             (their_input, orders), (replies, their_output) = os.pipe(), os.pipe()
             with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:

@@ -39,7 +39,7 @@ class HeldLease:
         self.write(lease)
 
     def write(self, lease: Lease) -> None:
-        """Only during a turn, since this is not atomic."""
+        """Rewrites the lease. Call it only during a turn, since it is not atomic."""
         self.lease = lease
         os.lseek(self._lock.descriptor, 1, os.SEEK_SET)  # Windows forbids reading the locked first byte
         padded = json.dumps(asdict(lease)).ljust(4096)  # to cover what was written before
@@ -107,5 +107,5 @@ class GpuLeases:
 
 
 def _int_if_set(stored: int | None) -> int | None:
-    """Any user can write a lease, so text in place of a number must fail here, where that lease is skipped."""
+    """Checks a stored number. Any user can write a lease, and one with text in its place must be skipped."""
     return int(stored) if stored else stored

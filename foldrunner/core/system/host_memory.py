@@ -26,13 +26,13 @@ def _proc_sizes(pid: int | str, name: str) -> dict[str, int]:
 
 
 def own_resident_peak() -> list[int] | None:
-    """This process's high-water mark, which no polling can miss, and how much is mapped files now."""
+    """Returns this process's high-water mark, which no polling can miss, and how much is mapped files now."""
     sizes = _proc_sizes("self", "status")
     return [sizes["VmHWM"], sizes["RssFile"]] if {"VmHWM", "RssFile"} <= sizes.keys() else None
 
 
 def _own_sizes() -> tuple[int, int] | None:
-    """Of the address space, and of the anonymous memory. Cheap enough for every training step."""
+    """Returns the sizes of the address space and of anonymous memory, cheaply enough for every training step."""
     try:
         descriptor = os.open("/proc/self/statm", os.O_RDONLY)
     except OSError:
@@ -45,13 +45,13 @@ def _own_sizes() -> tuple[int, int] | None:
 
 
 def own_bytes() -> int | None:
-    """Without shared memory."""
+    """Returns this process's anonymous memory, without what it shares."""
     sizes = _own_sizes()
     return sizes[1] if sizes else None
 
 
 def shared_tensor_bytes(pids: Collection[int | str]) -> int:
-    """Of torch's tensors in shared memory, such as a loader worker's batches. Each counts once.
+    """Adds up torch's tensors in shared memory, such as a loader worker's batches. Each counts once.
 
     The kernel charges a process only for the pages that it has touched, so a batch that is merely kept is in no figure.
     """
@@ -93,20 +93,20 @@ def total_bytes() -> int:
 
 
 def spare_bytes() -> int:
-    """What the whole machine has to spare."""
+    """Returns what the whole machine has to spare."""
     import psutil
 
     return int(psutil.virtual_memory().available)
 
 
 def available_bytes() -> int:
-    """What the machine has to spare, or what this job or container has left if that is less."""
+    """Returns what the machine has to spare, or what this job or container has left if that is less."""
     left = cgroups.memory_left()
     return spare_bytes() if left is None else min(left, spare_bytes())
 
 
 def kills_by_the_system() -> int:
-    """How many processes the kernel has killed for memory since it started."""
+    """Counts the processes that the kernel has killed for memory since it started."""
     with contextlib.suppress(OSError), open("/proc/vmstat") as file:
         return next((int(line.split()[1]) for line in file if line.startswith("oom_kill ")), 0)
     return 0

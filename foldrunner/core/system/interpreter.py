@@ -9,7 +9,7 @@ _PACKAGE_PARENT = str(Path(__file__).parents[3])
 
 
 def python_running(module: str, python: str = sys.executable) -> list[str]:
-    """A command that calls `main()` of one of our modules, with nothing of the user's on the import path yet."""
+    """Returns a command that calls `main()` of one of our modules, with nothing of the user's on the import path."""
     code = (
         f"import sys; sys.path.insert(0, {_PACKAGE_PARENT!r}); import foldrunner; "
         f"sys.path[:] = [p for p in sys.path[1:] if p]; from {module} import main; main()"

@@ -52,7 +52,7 @@ class FileLock:
             time.sleep(0.01)
 
     def close(self) -> None:
-        """The lock lasts until the children that inherited it have ended too."""
+        """Closes this process's descriptor. The lock lasts until the children that inherited it have ended too."""
         os.close(self.descriptor)
 
     def __enter__(self) -> FileLock:

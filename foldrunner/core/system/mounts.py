@@ -22,7 +22,7 @@ class Mount:
 
 
 def read_mounts(proc: Path = OWN_PROC) -> list[Mount]:
-    """In the order of mounting, so a later one hides an earlier one at the same point."""
+    """Returns the mounts in the order of mounting, so a later one hides an earlier one at the same point."""
     try:
         lines = os.fsdecode((proc / "mountinfo").read_bytes()).rstrip("\n").split("\n")
     except OSError:

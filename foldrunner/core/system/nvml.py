@@ -51,7 +51,7 @@ class Driver:
             self.why_no_cards = f"CUDA_VISIBLE_DEVICES={variable!r} shows no card that may be used"
 
     def _board(self, index: int) -> Board:
-        """A card that has fallen off the bus is still counted, but answers with errors."""
+        """Describes one card. A card that has fallen off the bus is still counted, but answers with errors."""
         uuid, cards, fault = f"unknown-{index}", [], None
         try:
             handle = _unless_withheld(pynvml.nvmlDeviceGetHandleByIndex, index)
@@ -103,7 +103,7 @@ class Driver:
 
 @contextlib.contextmanager
 def open_driver() -> Iterator[Driver]:
-    """A driver without cards if none is installed. One that is installed but broken is an error."""
+    """Yields the driver, which has no cards if none is installed. One that is installed but broken is an error."""
     driver = Driver()
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
     with contextlib.ExitStack() as stack:
@@ -151,7 +151,10 @@ def _slices(handle: Any) -> Iterator[Any]:
 
 
 def _has_unified_memory(handle: Any) -> bool:
-    """For a card such as GB10 or a Jetson's, drivers deny that it has memory, or give zero or the host's size."""
+    """Whether the card's memory is the host's.
+
+    For a card such as GB10 or a Jetson's, drivers deny that it has memory, or give zero or the host's size.
+    """
     try:
         total: int = pynvml.nvmlDeviceGetMemoryInfo(handle).total
     except pynvml.NVMLError as error:

@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 30.0
 
 @contextlib.contextmanager
 def context_on(uuid: str) -> Iterator[int | None]:
-    """The pid that holds the context, or `None` if none could be made."""
+    """Yields the pid that holds the context, or `None` if none could be made."""
     with subprocess.Popen(
         python_running(__name__),
         env={**os.environ, "CUDA_VISIBLE_DEVICES": uuid},

@@ -27,7 +27,7 @@ from foldrunner.core.system.supervisor import KILL
 
 
 def process_name(pid: int) -> str | None:
-    """`None` if there is no such process here, as with another container's pid."""
+    """Returns a process's name, or `None` if there is no such process here, as with another container's pid."""
     try:
         return psutil.Process(pid).name()
     except (psutil.Error, ValueError):
@@ -42,7 +42,7 @@ def signal_name(returncode: int) -> str | None:
 
 
 class ProcessTable:
-    """Who descends from whom. A refresh reads only the processes that are new or newly orphaned."""
+    """Knows which process descends from which. A refresh reads only those that are new or newly orphaned."""
 
     def __init__(self) -> None:
         self._parents: dict[int, int] = {}
@@ -73,7 +73,7 @@ class ProcessTable:
 
 @dataclass(frozen=True)
 class Exit:
-    """`returncode` is `None` if the process did not start (see `error`) or was never seen to end."""
+    """How a process ended. `returncode` is `None` if it did not start (see `error`) or was never seen to end."""
 
     returncode: int | None = None
     interrupted: bool = False
@@ -99,7 +99,7 @@ class ProcessTree:
         self._send(json.dumps(order).encode() + b"\n")
 
     def begin(self, env: Mapping[str, str], result: Path) -> None:
-        """Tell a process that was started early which attempt it is."""
+        """Tells a process that was started early which attempt it is."""
         self.order(env=dict(env), result=str(result))
 
     def _send(self, message: bytes) -> None:
@@ -108,7 +108,7 @@ class ProcessTree:
                 message = message[self._orders.write(message) :]
 
     def remember(self, pids: set[int]) -> None:
-        """Note the tree's present members, to be ended from here should the supervisor be killed."""
+        """Notes the tree's present members, to be ended from here should the supervisor be killed."""
         if pids == self._members.keys():
             return
         members = {pid: process for pid, process in self._members.items() if pid in pids or is_alive(process)}
@@ -145,7 +145,7 @@ class ProcessTree:
 
 
 def open_locked_log(log: Path) -> IO[bytes]:
-    """The lock lasts while any process has this as its output, which another host can see."""
+    """Opens a log and locks it. The lock lasts while any process has this as its output, which another host can see."""
     output = open(log, "ab")  # noqa: SIM115
     if sys.platform != "win32":
         import fcntl
@@ -164,7 +164,10 @@ def start_tree(
     locks: Sequence[int],
     on_exit: Callable[[], None],
 ) -> ProcessTree:
-    """Without a `result`, the process gets a pipe on which to wait for `begin`. `locks` last as long as the tree."""
+    """Starts a command under a supervisor.
+
+    Without a `result`, the process gets a pipe on which to wait for `begin`. `locks` last as long as the tree.
+    """
     with open_locked_log(log) as output:
         supervisor = subprocess.Popen(
             python_running("foldrunner.core.system.supervisor"),
@@ -190,7 +193,7 @@ def own_start_time() -> float:
 
 
 def variables_at_start() -> dict[str, str] | None:
-    """Of this process, whatever it has set since. `None` where the system does not tell."""
+    """Returns this process's environment as it started, or `None` where the system does not tell."""
     try:
         return dict(psutil.Process().environ()) or None
     except (psutil.Error, OSError):

@@ -29,7 +29,7 @@ def is_project_file(path: str | None) -> bool:
 
 
 def project_root(start: str) -> str:
-    """The folder that moves as one: the repository that holds `start`, or else `start` itself."""
+    """Returns the folder that moves as one: the repository that holds `start`, or else `start` itself."""
     for folder in (Path(start), *Path(start).parents):
         if folder == Path(os.path.expanduser("~")):  # a repository there is one of dotfiles
             break

@@ -14,7 +14,7 @@ _OTHER_NAMES = {"scikit_learn": ["sklearn"], "scikit_image": ["skimage"], "pytor
 
 
 def installed_versions(imported: dict[str, list[str]]) -> dict[str, str]:
-    """By distribution, of top-level modules that are given by the folder which they came from."""
+    """Returns the version of each distribution behind some top-level modules, which are given by their folders."""
     versions: dict[str, str] = {}
     for folder, modules in imported.items():
         with contextlib.suppress(OSError):
@@ -25,7 +25,7 @@ def installed_versions(imported: dict[str, list[str]]) -> dict[str, str]:
 
 @functools.cache
 def _distributions(folder: str, changed: int) -> dict[str, tuple[str, str]]:
-    """The name and version behind each top-level module. `changed` renews the cache after an upgrade."""
+    """Returns the name and version behind each top-level module. `changed` renews the cache after an upgrade."""
     found: dict[str, tuple[str, str]] = {}
     for entry in os.listdir(folder):
         if entry.endswith(".dist-info"):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 @contextlib.contextmanager
 def signals_handled(names: Iterable[str], handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Those that this system has. The earlier handlers come back after the block."""
+    """Sets a handler for those of the signals that this system has, until the block ends."""
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     previous = {}
     if threading.current_thread() is threading.main_thread():  # no other may set a handler
@@ -26,7 +26,7 @@ def signals_handled(names: Iterable[str], handler: Callable[[int, object], None]
 
 @contextlib.contextmanager
 def signals_deferred(on_signal: Callable[[], None]) -> Iterator[None]:
-    """Call `on_signal` for Ctrl-C, SIGTERM or a hang-up, and let the signal take its course after the block."""
+    """Calls `on_signal` for Ctrl-C, SIGTERM or a hang-up, and lets the signal take its course after the block."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:

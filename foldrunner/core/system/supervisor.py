@@ -40,7 +40,7 @@ def adopt_orphans() -> None:
 
 
 def _hold_sigterm(held: bool) -> None:
-    """Held while the child starts: a supervisor that died of it then would neither end the tree nor say why."""
+    """Blocks SIGTERM while the child starts: a supervisor that died then would neither end the tree nor say why."""
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_BLOCK if held else signal.SIG_UNBLOCK, [signal.SIGTERM])
 
@@ -85,13 +85,16 @@ class _Supervisor:
         _finish({"returncode": self.returncode, "interrupted": interrupted})
 
     def _on_signal(self, *_: object) -> None:
-        """Sent to a whole job, it has reached the child too, which may well be gone before the loop wakes."""
+        """Notes a signal.
+
+        Sent to a whole job, it has reached the child too, which may be gone before the loop wakes.
+        """
         self.asked_to_stop = True
         if not os.path.exists(self.order["result"] or ""):
             self.cut_short = True
 
     def _parent_lives(self) -> bool:
-        """End of file says so sooner, unless the parent has forked and its fork holds the pipe."""
+        """Whether the parent lives. End of file tells sooner, unless a fork of the parent holds the pipe."""
         if sys.platform == "linux":
             return os.path.exists(f"/proc/{self.order['parent']}")
         return sys.platform == "win32" or bool(os.getppid() == self.order["parent"])
@@ -171,7 +174,7 @@ def main() -> None:
 
 
 def supervise_a_fork(order: dict[str, Any], fork: Callable[[], int]) -> None:
-    """This process becomes the supervisor. Returns only in its child, which is set up as a spawned one is."""
+    """Makes this process the supervisor. It returns only in its child, which is set up as a spawned one is."""
     adopt_orphans()
     _hold_sigterm(True)
     if pid := fork():

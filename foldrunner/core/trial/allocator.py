@@ -270,6 +270,10 @@ allocator = AllocatorKeeper()
 
 
 def on_each_instance(kind: type[BaseException], note: Callable[[], object]) -> None:
+    """Has `note` called for each such error that reaches Python, where a loop may catch it and skip a batch.
+
+    The allocator's own count would not do. It includes what cuDNN catches, and cudaMallocAsync does not keep it.
+    """
     plain_init = kind.__init__
 
     @functools.wraps(plain_init)

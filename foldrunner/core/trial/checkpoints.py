@@ -1,4 +1,4 @@
-"""Checkpoints, and the decision to go on from one in a fresh process."""
+"""Saves and loads a trial's checkpoint, with the state of its random generators."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Checkpoints:
         return saved["state"]
 
     def peek(self) -> Any:
-        """What `load` would give. No generator is restored."""
+        """Returns what `load` would, and restores no generator."""
         saved = self._read()
         return None if saved is None else saved["state"]
 
@@ -66,7 +66,7 @@ class Checkpoints:
             return None
 
     def _generators_of_own_rank(self) -> dict[str, Any] | None:
-        """`None` for the first rank, and for one that does not call `save_checkpoint()`."""
+        """Returns a later rank's own generators, or `None` if it does not call `save_checkpoint()`."""
         try:
             content = self._folder.trial.rank_generators_file(own_rank().number, self._saves).read_bytes()
         except FileNotFoundError:
@@ -116,7 +116,10 @@ class Checkpoints:
 
 
 def _may_end_process() -> bool:
-    """Other ranks would hang or crash on a rank that leaves, and a thread can end only itself."""
+    """Whether a restart is safe here.
+
+    Other ranks would hang or crash on a rank that leaves, and a thread can end only itself.
+    """
     return own_rank().is_alone and threading.current_thread() is threading.main_thread()
 
 
@@ -169,12 +172,18 @@ class _Followed:
         return self.path.rpartition(":")[2]
 
     def has_drawn(self) -> bool:
-        """Since this was last asked."""
+        """Whether the generator has drawn since this was last asked."""
         before, self.last_seen = self.last_seen, _generator_digest(state_of(self.generator))
         return self.last_seen != before
 
 
 class RandomState:
+    """Saves and restores the random generators, so that a resumed trial draws what an unbroken one would.
+
+    The global ones are always restored. Held ones are found at `load_checkpoint()`, where the program is at the same
+    place in every attempt, so that their paths match.
+    """
+
     def __init__(self) -> None:
         self.warning: str | None = None
         self._data: Roots = []
@@ -187,9 +196,9 @@ class RandomState:
 
     def find_generators(self, data: Roots) -> None:
         self._data = list(data)
-        self._followed = self._look()
+        self._followed = self._find()
 
-    def _look(self) -> list[_Followed]:
+    def _find(self) -> list[_Followed]:
         found = generators_in([*self._data, *variables_in_reach()], not_inside=(RandomState,))
         return [_Followed.of(held) for held in found]
 
@@ -226,8 +235,11 @@ class RandomState:
         return {"generators": global_states(), "held": held, "at_first_save": self._at_first_save}
 
     def _compare_first_saves(self) -> None:
-        """A generator that stands where it stood at the first attempt's first save has begun again, or is idle."""
-        present = self._look()
+        """Finds generators that may repeat their draws.
+
+        A generator that stands where it stood at the first attempt's first save has begun again, or is idle.
+        """
+        present = self._find()
         if self._at_first_save is None:
             self._at_first_save = [followed.last_seen for followed in present]
             return

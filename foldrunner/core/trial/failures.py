@@ -40,7 +40,7 @@ def memory_failure_of(error: BaseException) -> Status | None:
 
 
 def failed_by(error: BaseException, trial: Trial) -> Result:
-    """Also prints the traceback to the log."""
+    """Returns the result of a task that raised, and prints the traceback to the log."""
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = _telling_frames(shown.stack, is_deliberate=isinstance(error, FoldrunnerError))
     with contextlib.suppress(OSError, ValueError):  # the log's disk may be full, or stderr closed
@@ -70,7 +70,7 @@ def _misread_parameter(error: BaseException, trial: Trial, line: str | None) -> 
 
 
 def _telling_frames(frames: list[traceback.FrameSummary], is_deliberate: bool) -> list[traceback.FrameSummary]:
-    """From the user's first frame on. Ours stay only where they may show a fault of ours."""
+    """Returns the frames from the user's first on. Ours stay only where they may show a fault of ours."""
     return [
         frame
         for frame in itertools.dropwhile(lambda frame: frame.filename.startswith(_MACHINERY), frames)

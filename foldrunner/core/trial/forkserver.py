@@ -83,7 +83,7 @@ def _why_unsafe_to_fork() -> str | None:
 
 
 def _has_cuda_device_open() -> bool:
-    """NVML, which MONAI uses on import, leaves this one alone."""
+    """Whether CUDA's device file is open. NVML, which MONAI uses on import, leaves that file alone."""
     for descriptor in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{descriptor}") == "/dev/nvidia-uvm":

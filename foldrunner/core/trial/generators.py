@@ -1,4 +1,8 @@
-"""Reads and sets the states of random generators: the global ones, and single ones of Python, NumPy and torch."""
+"""Finds, seeds, reads and sets random generators.
+
+The global ones are seeded before the user's code can draw from them. No global seed reaches those that objects hold,
+such as a transform's, so they are searched for.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +70,7 @@ def _restore(name: str, state: Any, module: Any) -> None:
 
 
 def generator_kinds() -> tuple[type, ...]:
-    """As far as their libraries are loaded."""
+    """Returns the classes of generators, as far as their libraries are loaded."""
     kinds: list[type] = [random.Random]
     if numpy_random := sys.modules.get("numpy.random"):
         kinds += [numpy_random.RandomState, numpy_random.Generator]
@@ -120,7 +124,10 @@ def seed_everything(seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded_for_a_while(seed: int) -> Iterator[None]:
-    """For a process that lives on. With MONAI's seed left set, a later `Compose` would count as seeded."""
+    """Seeds the global generators for the block.
+
+    MONAI's seed is put back, or a later `Compose` would count as seeded.
+    """
     states, monais_seed = global_states(), getattr(sys.modules.get(_HOLDER_OF_MONAIS_SEED), "_seed", None)
     try:
         seed_everything(seed)
@@ -149,7 +156,7 @@ class Held(NamedTuple):
 
 
 def generators_in(roots: Roots, *, not_inside: tuple[type, ...] = ()) -> Iterator[Held]:
-    """The nearest first, each by its shortest path. Runs none of the objects' code."""
+    """Yields the generators that the roots lead to, nearest first. It runs none of the objects' code."""
     kinds, leaves = generator_kinds(), _LEAVES + not_inside
     waiting = deque((name, value, None) for name, value in roots)
     seen: dict[int, Any] = {}  # holds them, so that no id is reused
@@ -197,7 +204,7 @@ def _captured_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def variables_in_reach() -> Roots:
-    """The locals of the functions that have led here, and the globals of the user's modules."""
+    """Yields the locals of the functions that have led here, and the globals of the user's modules."""
     frames, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         frames.append(frame)
@@ -208,7 +215,7 @@ def variables_in_reach() -> Roots:
 
 
 def seed_unseeded(roots: Roots, seed: int, *, only_of_monai: bool = False) -> None:
-    """For what was built in the parent: its generators would be the same in every trial, and differ in every call."""
+    """Seeds the unseeded generators from the parent, which would be alike in every trial and differ in every call."""
     if "numpy.random" not in sys.modules:
         return
     for held in list(generators_in(roots)):
@@ -222,7 +229,7 @@ def seed_unseeded(roots: Roots, seed: int, *, only_of_monai: bool = False) -> No
 
 
 def _seeds_survive_pickling() -> bool:
-    """In an older NumPy, every generator that was sent here looks unseeded."""
+    """Whether NumPy keeps a generator's seed in a pickle. In an older one, every sent generator seems unseeded."""
     return not _drew_its_own_seed(copy.deepcopy(sys.modules["numpy.random"].default_rng(0)))
 
 
@@ -234,7 +241,7 @@ def _seed_numpy(generator: Any, seed: int) -> None:
 
 
 def _drew_its_own_seed(generator: Any) -> bool:
-    """Given no seed, NumPy takes 128 random bits. A seed that the user chose stays."""
+    """Whether a generator was given no seed, for which NumPy takes 128 random bits."""
     bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
     entropy = getattr(getattr(bits, "_seed_seq", None), "entropy", None)
     return isinstance(entropy, int) and entropy >= 2**64

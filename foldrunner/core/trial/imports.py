@@ -18,7 +18,7 @@ Hook = Callable[[Any], object]
 
 
 def _call(hook: Hook, module: ModuleType) -> None:
-    """A library whose insides have changed must still import."""
+    """Calls a hook, and survives its failure: a library whose insides have changed must still import."""
     try:
         hook(module)
     except Exception as error:
@@ -35,7 +35,7 @@ class _LoaderWithHooks:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For code that looks at what `find_spec` gives."""
+        """The real loader's class, for code that checks what `find_spec` gives."""
         return type(self._loader)
 
     def exec_module(self, module: ModuleType) -> None:
@@ -84,7 +84,7 @@ _watcher = _ImportWatcher()
 
 
 def watch_imports() -> set[str]:
-    """Gives a set that gains the name of each project module as it is imported."""
+    """Starts watching imports, and returns a set that gains the name of each project module that is imported."""
     if _watcher not in sys.meta_path:
         installed_folders()  # its first call imports modules, which must not lead back into it
         sys.meta_path.insert(0, _watcher)
@@ -97,7 +97,7 @@ def on_project_module(note: Callable[[str, str], object]) -> None:
 
 
 def stop_watching_imports() -> None:
-    """For a process that lives on after its trial."""
+    """Removes the hooks, in a process that lives on after its trial."""
     _watcher.hooks.clear()
     if _watcher in sys.meta_path:
         sys.meta_path.remove(_watcher)

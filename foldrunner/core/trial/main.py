@@ -37,7 +37,7 @@ from foldrunner.core.trial.trial import Restart, Trial, current_trial, quick_rep
 
 
 def adopt(start: dict[str, Any]) -> None:
-    """Look like the caller's process."""
+    """Takes the caller's import path and arguments."""
     sys.path[:], sys.argv[:] = start["import_path"], start["argv"]
     watch_imports()
 
@@ -82,7 +82,10 @@ def _has_order() -> bool:
 def run_attempt(
     start: dict[str, Any], environment: dict[str, str], unfit: str | None = None, of_server: Sequence[str] = ()
 ) -> NoReturn:
-    """`of_server` names the modules of the fork server, if this process is a fork of one."""
+    """Runs the task, writes its result and exits.
+
+    `of_server` names the modules of the fork server, if this process is a fork of one.
+    """
     faulthandler.enable(all_threads=False)
     trial, pid, first_line = current_trial(), os.getpid(), None
     trial._result_writer = pid
@@ -137,7 +140,7 @@ def run_attempt(
 
 
 def _mention_late_imports(trial: Trial, known: Sequence[str]) -> None:
-    """They are not added to the server's, as the task may set a variable for one before it imports it."""
+    """Names large libraries that the fork server lacks. They are not added, as the task may set a variable first."""
     libraries = large_libraries_besides(known)
     if libraries:
         with contextlib.suppress(OSError):
@@ -170,6 +173,7 @@ def _final_metrics(returned: Any, trial: Trial) -> dict[str, float]:
 
 
 def exit_quickly(status: int, user_modules: Iterable[str]) -> NoReturn:
+    """Ends the process as Python would, but leaves libraries whole: taking torch apart idles a card for a second."""
     threading._shutdown()  # type: ignore[attr-defined]  # waits for threads that are not daemons
     _leave_operators_registered()
     atexit._run_exitfuncs()
@@ -188,7 +192,7 @@ def exit_quickly(status: int, user_modules: Iterable[str]) -> NoReturn:
 
 
 def _leave_operators_registered() -> None:
-    """torch takes its operators out of its dispatcher one by one at exit, which nothing outside the process sees."""
+    """Skips torch's unregistering of its operators at exit, which is slow and which nothing outside can see."""
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         call = finalizer.peek()
         if call and getattr(call[1], "__module__", None) == "torch.library":
@@ -209,7 +213,7 @@ _SLOW_IMPORT, _LARGE_LIBRARY = 600, 100
 
 
 def preload(libraries: Sequence[str], has_time: Callable[[], bool]) -> str | None:
-    """Gives the reason if this process is now unfit to run the task."""
+    """Imports the task's libraries, and returns the reason if that has made this process unfit to run it."""
     gc.disable()  # collections during large imports are slow and find next to nothing
     try:
         for name in libraries:
@@ -226,7 +230,7 @@ def preload(libraries: Sequence[str], has_time: Callable[[], bool]) -> str | Non
 
 
 def large_libraries_besides(known: Collection[str]) -> list[str]:
-    """Those loaded that have no module among the `known`, if together they take long to import."""
+    """Returns the loaded libraries with no module among the `known`, if together they take long to import."""
     if len(sys.modules) - len(known) < _SLOW_IMPORT:  # spares a short trial the count
         return []
     passed_over = {name.partition(".")[0] for name in known} | sys.stdlib_module_names

@@ -24,12 +24,12 @@ class MetricError(FoldrunnerError, TypeError):
 
 
 def _unmasked(value: Any) -> Any:
-    """A masked number has no value, and would read as 0."""
+    """Turns masked numbers into NaN, as they would read as 0."""
     return value.astype(float).filled(math.nan) if is_instance(value, "numpy.ma", "MaskedArray") else value
 
 
 def as_number(value: Any) -> float | None:
-    """Python, NumPy and torch scalars. A tensor is copied out, so that its graph is not kept alive."""
+    """Converts a scalar of Python, NumPy or torch. A tensor is copied out, so that its graph is not kept alive."""
     try:
         value = _unmasked(value)
         if not isinstance(value, numbers.Real) and hasattr(value, "item"):
@@ -43,7 +43,7 @@ def as_number(value: Any) -> float | None:
 
 @dataclasses.dataclass
 class Metrics:
-    """`left_out` says of each value that is no metric what it is. Such a value never costs the others."""
+    """Named numbers. `left_out` says of each value that is no metric what it is; it never costs the others."""
 
     numbers: dict[str, float] = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -96,7 +96,7 @@ def returned_metrics(value: Any) -> Metrics:
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:
-    """Of a value whose parts have names."""
+    """Returns the parts of a value whose parts have names."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -123,7 +123,7 @@ def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def _count(value: Any) -> int:
-    """The numbers in nested lists and arrays, as far as that matters for the limit."""
+    """Counts the numbers in nested lists and arrays, as far as that matters for the limit."""
     if not isinstance(value, (list, tuple)):
         return math.prod(getattr(value, "shape", ()))
     if len(value) > _MOST_ITEMS:

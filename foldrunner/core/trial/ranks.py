@@ -29,7 +29,7 @@ _last_in_group: Rank | None = None  # it still holds once the process group has 
 
 
 def own_rank() -> Rank:
-    """Asked anew each time: Lightning makes a process a rank long after its start."""
+    """Returns this process's rank, found anew each time: Lightning makes a process a rank long after its start."""
     return _rank_in_group() or _rank_from_launcher() or _rank_from_spawn() or Rank()
 
 
@@ -51,7 +51,10 @@ def _rank_from_launcher() -> Rank | None:
 
 
 def _rank_from_spawn() -> Rank | None:
-    """`torch.multiprocessing.spawn` sets no variable. It passes the rank as an argument of the process."""
+    """Reads the rank from the process's arguments.
+
+    `torch.multiprocessing.spawn` sets no variable. It passes the rank as an argument of the process.
+    """
     spawn = sys.modules.get("torch.multiprocessing.spawn")
     if spawn is None:
         return None

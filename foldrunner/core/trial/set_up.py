@@ -75,14 +75,19 @@ def own_watcher() -> Watcher:
 
 
 def _start_watcher() -> None:
-    """The function that the parent names returns another, as each fork of this process has a watcher of its own."""
+    """Starts the watcher of memory.
+
+    The function that the parent names returns another, as each fork of this process has a watcher of its own.
+    """
     global _find_watcher
     if name := os.environ.get(WATCHER_VARIABLE):
         _find_watcher = find_by_name(name)()
 
 
 def set_up_process(*, is_first: bool, seed: int | None = None) -> None:
-    """A task's process may come here twice: from `sitecustomize`, and then with its seed.
+    """Installs the hooks and sets the seeds.
+
+    A task's process may come here twice: from `sitecustomize`, and then with its seed.
 
     Args:
         is_first: It is the attempt's own process, and not one that this has started.
@@ -112,7 +117,10 @@ def _pin_cards_once(attempt: Path) -> None:
 
 @functools.cache
 def _watch_for_sigterm(attempt: Path, is_first: bool) -> None:
-    """A SIGTERM counts in the first process, and in one that does the work. Helpers are ended that way on purpose."""
+    """Records a SIGTERM that the process handles.
+
+    A SIGTERM counts in the first process, and in one that does the work. Helpers are ended that way on purpose.
+    """
     folder = AttemptFolder(attempt)
     if is_first:
         with contextlib.suppress(OSError):
@@ -132,7 +140,7 @@ def _watch_for_sigterm(attempt: Path, is_first: bool) -> None:
 
 
 def _is_in_foreground_of_a_shell() -> bool:
-    """A shell script starts its background jobs with SIGQUIT ignored."""
+    """Whether a shell script waits for this process. It starts background jobs with SIGQUIT ignored."""
     if sys.platform == "win32" or signal.getsignal(signal.SIGQUIT) == signal.SIG_IGN:
         return False
     try:
@@ -142,7 +150,10 @@ def _is_in_foreground_of_a_shell() -> bool:
 
 
 def _has_built_an_optimizer() -> bool:
-    """torch marks the `step` of an optimizer's class when it makes the first instance."""
+    """Whether an optimizer has been made.
+
+    torch marks the `step` of an optimizer's class when it makes the first instance.
+    """
     module = sys.modules.get("torch.optim.optimizer")
     kinds = [module.Optimizer] if module else []
     for kind in kinds:  # grows as it goes
@@ -153,7 +164,7 @@ def _has_built_an_optimizer() -> bool:
 
 
 def _write_to_own_log(folder: AttemptFolder, rank: int) -> None:
-    """Where patterns read the log: ranks print the same lines with other numbers, and the last would win."""
+    """Gives a later rank its own log where patterns read the main one, in which its numbers would win."""
     with contextlib.suppress(OSError):
         if not folder.spec().task.patterns:
             return
@@ -182,12 +193,15 @@ def _join_the_attempt() -> None:
 
 
 def record_signals(descriptor: int) -> None:
-    """From now on, each handled signal adds a byte to this file. Unlike a pipe, a file never fills up."""
+    """Makes each handled signal add a byte to this file. Unlike a pipe, a file never fills up.
+
+    Lightning, for one, handles a SIGTERM and then exits as if it had finished. No handler of ours is installed.
+    """
     if sys.platform == "win32":
         return
 
     def stop_in_fork() -> None:
-        """A pool ends its workers with SIGTERM, which says nothing about the trial."""
+        """Stops recording: a pool ends its workers with SIGTERM, which says nothing about the trial."""
         current = signal.set_wakeup_fd(-1)
         if current != descriptor:  # the task has set one of its own
             signal.set_wakeup_fd(current)
@@ -201,7 +215,7 @@ _CARDS = "CUDA_VISIBLE_DEVICES"
 
 
 def cards_within(leased: str, wanted: str, parents: str | None) -> str | None:
-    """What a request for cards means inside a lease, or `None` if it cannot be met there."""
+    """Returns what a request for cards means inside a lease, or `None` if it cannot be met there."""
     if wanted == parents:  # the parent obeyed this line of the script, and picked among them
         return leased
     cards, entries = leased.split(","), [entry.strip() for entry in wanted.split(",")]
@@ -213,7 +227,7 @@ def cards_within(leased: str, wanted: str, parents: str | None) -> str | None:
 
 
 def pin_cards(folder: AttemptFolder) -> None:
-    """Only the value that is given to that one variable changes."""
+    """Keeps CUDA_VISIBLE_DEVICES on the leased cards, or a script's own choice would put every trial on one card."""
     leased, parents = os.environ.get(_CARDS, ""), os.environ.get(PARENT_CARDS_VARIABLE)
 
     def keep_to_lease(wanted: str) -> str:
@@ -252,7 +266,7 @@ def open_pdb(frames: TracebackType) -> None:
 
 
 def catch_failure_if_debugged() -> None:
-    """For a command's Python, whose code is not called by ours."""
+    """Opens pdb on an uncaught error under `foldrunner debug`, in a command whose code is not called by ours."""
     if DEBUGGER_VARIABLE not in os.environ:
         return
     show = sys.excepthook

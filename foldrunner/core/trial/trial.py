@@ -1,4 +1,4 @@
-"""What a task is given."""
+"""The `Trial` that a task is given, through which it reads its cases, reports and saves checkpoints."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Restart(SystemExit):
 
 
 def _taking_any_metric_name(report: _Method) -> _Method:
-    """A logger's dict often has the key `step`. Beside a step that is given by position, it is a metric."""
+    """Lets `step` be a metric's name beside a step given by position, since a logger's dict often has that key."""
 
     @functools.wraps(report)
     def by_position_first(self: Trial, /, *step: float, **metrics: Any) -> None:
@@ -247,7 +247,7 @@ class Trial:
             save_predictions(self._folder.trial, values, self._indices["val"])
 
     def _last_reported(self) -> dict[str, float]:
-        """From the files, since another process or an earlier attempt may have done the reporting."""
+        """Reads the last value of each metric from the files, since another process or attempt may have reported it."""
         quick_reports.flush()
         return self._folder.last_values() | self._unwritten
 
@@ -262,7 +262,7 @@ class Trial:
 
 @contextlib.contextmanager
 def _despite_full_disk() -> Iterator[None]:
-    """A lost point on a curve is not worth the training."""
+    """Ignores a full disk, since a lost point on a curve is not worth the training."""
     try:
         yield
     except OSError as error:
@@ -291,6 +291,12 @@ _SCALARS = ("float", "int", "float32", "float64", "Tensor")
 
 
 class QuickReports:
+    """Holds back the reports of very quick steps, which one by one would take several percent of a 5 ms step.
+
+    The watcher's thread writes them in batches, and a process that is killed loses its last moment's. So this serves
+    only the attempt's own process, and only once there are so many reports that a single one says little.
+    """
+
     def __init__(self) -> None:
         self._write: Callable[[Sequence[Report]], None] | None = None
         self._pid = 0  # while it holds reports back
@@ -332,7 +338,7 @@ class QuickReports:
         return True
 
     def learn(self, values: Mapping[str, Any], numbers: Mapping[str, float]) -> None:
-        """From a report that is written at once, after those that were held."""
+        """Notes which metrics are plain numbers, from a report that is written at once. Held reports go first."""
         self.flush()
         self._written_at_once += 1
         if self._written_at_once >= _FIRST_WRITTEN_AT_ONCE:
