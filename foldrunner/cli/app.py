@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""Declares the commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 from __future__ import annotations
 
@@ -103,9 +103,9 @@ def run(
 @with_flags(Options, Policy, Scope, Slurm)
 def resume(folder: Folder, *, slurm: OnSlurm = None, given: Given, as_json: Json = False) -> None:
     """Go on with a run, or attach to its SLURM jobs. Options that are left out stay as they were."""
-    from foldrunner.cli.running import go_on
+    from foldrunner.cli.running import resume_run
 
-    go_on(folder, slurm, as_json, given)
+    resume_run(folder, slurm, as_json, given)
 
 
 @app.command()

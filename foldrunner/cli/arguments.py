@@ -34,6 +34,7 @@ def flag_of(name: str, option: Option) -> str:
 
 
 def as_flag(name: str, value: str | None) -> str | None:
+    """Spells an option of `run_folds` as its flag, for messages."""
     if (name, value) in _SPELT_APART:
         return _SPELT_APART[name, value]
     option = declared_in(Splitting, Selecting, Options, Policy, Scope, Slurm).get(name)
@@ -45,7 +46,11 @@ def as_flag(name: str, value: str | None) -> str | None:
 
 
 def with_flags(*groups: type[OptionGroup]) -> Callable[[_Command], _Command]:
-    """The command gets those that were given in its parameter `given`, which also marks their place in the help."""
+    """Adds a flag for each option of the groups.
+
+    The command receives the options that the user gave in its parameter `given`, which also marks their place in the
+    help.
+    """
     declared = declared_in(*groups)
 
     def decorate(command: _Command) -> _Command:
@@ -132,6 +137,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def named(items: Sequence[str], option: str, example: str) -> dict[str, str]:
+    """Splits `NAME=VALUE` items into a dict."""
     found = {}
     for item in items:
         name, equals, text = item.partition("=")
@@ -148,7 +154,7 @@ def parse_values(text: str, name: str) -> list[Any]:
 
 
 def _split(text: str, option: str) -> list[str]:
-    """At commas, other than those inside quotes or brackets."""
+    """Splits at commas, other than those inside quotes or brackets."""
     parts, depth, current = [], 0, ""
     for token in re.findall(r'"(?:\\.|[^"\\])*"|.', text + ",", re.DOTALL):
         if token in ("[", "{", "("):
@@ -166,6 +172,7 @@ def _split(text: str, option: str) -> list[str]:
 
 
 def _value(text: str, option: str) -> Any:
+    """Reads a word as a boolean, `None`, a number or JSON, or else keeps it as text."""
     if not text:
         raise ArgumentError(f'{option} has an empty value. Remove the extra comma, or write "" for empty text.')
     if text.lower() in _WORDS and text not in ("none", "NONE"):  # as in --param norm=none,batch
@@ -181,7 +188,7 @@ def _value(text: str, option: str) -> Any:
 
 
 def require_task(words: Sequence[str]) -> None:
-    """Of the words after `run`. Without `--`, a script's own options would be taken for ours."""
+    """Refuses a `run` that names no task and has no `--`, as a script's own options would be taken for ours."""
     if words and not any(word in ("--", "--help") or TASK_NAME.fullmatch(word) for word in words):
         raise ArgumentError(
             "Name the task as MODULE:FUNCTION, or put -- before its command, "

@@ -45,7 +45,7 @@ def clean_run(path: Path, deletes: bool, as_json: bool) -> None:
 
 @dataclass
 class Leftovers:
-    """Sizes in bytes, by file."""
+    """The files that a run no longer needs, each with its size in bytes."""
 
     checkpoints: dict[Path, int] = field(default_factory=dict)
     superseded: dict[Path, int] = field(default_factory=dict)
@@ -70,7 +70,7 @@ def find_leftovers(folder: RunFolder, *, as_writer: bool = False) -> Leftovers:
 
 
 def clean(folder: RunFolder) -> Leftovers:
-    """As the folder's writer, so that no call can begin meanwhile. Gives what it has deleted."""
+    """Deletes the leftovers and returns them. Holds the folder meanwhile, so that no call can begin."""
     folder.manifest()
     _refuse_if(folder.has_writer(), folder)
     with folder.writing():
@@ -100,7 +100,7 @@ def _checkpoint_files(trial: TrialFolder, directory: Path) -> Iterator[Path]:
 
 
 def _output_files(attempt: AttemptFolder) -> Iterator[Path]:
-    """Its spec, result and memory timeline stay: they are small, and the report draws every attempt from them."""
+    """Lists an attempt's bulky files. Its spec, result and memory timeline stay, as the report draws on them."""
     yield from attempt.output_files()
     yield from _checkpoint_files(attempt.trial, attempt.path / attempt.trial.work.name)
 

@@ -1,4 +1,4 @@
-"""`doctor`: what this machine offers, and what can be enforced on it."""
+"""The command `doctor`: shows what this machine offers, and what can be enforced on it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _NO_FIGURES = (
 
 
 def enforcement(reading: CardReading, probe: int | None, own_pids: bool) -> tuple[str, str | None]:
-    """What holds a trial to its budget, and advice. `probe` is a process of ours with a context on the card."""
+    """Says what holds a trial to its budget, with advice. `probe` is a process of ours with a context on the card."""
     if reading.mps_clients:
         return (
             _CAP_ONLY,

@@ -1,4 +1,4 @@
-"""What `--json` prints. NaN and infinity become null, since strict parsers refuse them."""
+"""Writes what `--json` prints. NaN and infinity become null, since strict parsers refuse them."""
 
 from __future__ import annotations
 

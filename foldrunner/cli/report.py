@@ -1,4 +1,4 @@
-"""`report` and `compare`: the HTML report, a table for a paper, or a run sent to a tracker."""
+"""The commands `report` and `compare`: write the HTML report or a table, or send a run to a tracker."""
 
 from __future__ import annotations
 
@@ -70,26 +70,28 @@ def make_report(
     elif pooled is not None:
         pool = Pool(view, pooled)
         scores = pooled_table(view, pool, by)
-        pool.warn_of_doubts()
+        pool.warn_of_caveats()
         document = {"metric": pooled, "pooled": scores.rows}
-        _put_out(scores, readable_pooled(view, scores, pooled), document, file_format, out)
+        _print_or_write(scores, readable_pooled(view, scores, pooled), document, file_format, out)
     else:
         in_full, readable = tables_to_export(view, compare, layout)
         if compare is not None and not in_full.rows and view.pruned:
             warn("There is no pair to compare, as pruned configs are left out.")
         document = {"summary": in_full.rows} if compare is None else {"metric": compare, "comparison": in_full.rows}
-        _put_out(in_full, readable, document, file_format, out)
+        _print_or_write(in_full, readable, document, file_format, out)
 
 
 def compare_folders(runs: Sequence[str], metric: str, table: str | None, out: Path | None, as_json: bool) -> None:
     file_format = _choose_format(table, out, as_json, may_be_html=False)
     views = {name: RunView(RunFolder(path)) for name, path in _named_runs(runs).items()}
     pairs = runs_table(views, metric)
-    _put_out(pairs, readable_runs(views, pairs, metric), {"metric": metric, "comparison": pairs.rows}, file_format, out)
+    _print_or_write(
+        pairs, readable_runs(views, pairs, metric), {"metric": metric, "comparison": pairs.rows}, file_format, out
+    )
 
 
 def _named_runs(words: Sequence[str]) -> dict[str, str]:
-    """A run without a name is called as its folder, or by its whole path if another has such a folder too."""
+    """Maps names to folders. A run without a name is called as its folder, or by its path if folders clash."""
     if len(words) < 2:
         raise ArgumentError("Give two or more runs. For the configs of one: foldrunner report RUN --compare METRIC")
     folder_names = [RunFolder(word).path.name for word in words]
@@ -112,6 +114,7 @@ def track_run(folder: Path, trackers: list[str], has_other_options: bool) -> Non
 
 
 def _choose_format(table: str | None, out: Path | None, as_json: bool, may_be_html: bool) -> str:
+    """Chooses the output's format by `--table`, then `--json`, then the ending of `--out`."""
     if table is not None:
         if as_json:
             raise ArgumentError("--table and --json each name a format. Give one of them.")
@@ -128,7 +131,9 @@ def _choose_format(table: str | None, out: Path | None, as_json: bool, may_be_ht
     raise ArgumentError(f"The name {out.name!r} does not tell the format. End it in one of {endings}, or add --table.")
 
 
-def _put_out(in_full: Table, readable: Readable, document: dict[str, Any], file_format: str, out: Path | None) -> None:
+def _print_or_write(
+    in_full: Table, readable: Readable, document: dict[str, Any], file_format: str, out: Path | None
+) -> None:
     if file_format == "terminal":
         headers = [encodable(header) for header in readable.headers]
         rows = [[encodable(str(cell)) for cell in row] for row in readable.rows]

@@ -42,7 +42,7 @@ _MEANT_AS_RANGE = re.compile(r"log:.*|[-+.\d][-+.\deE]*\.\.[-+.\deE]*")
 
 
 def start(task: list[str], metrics: list[str], on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:
-    """`given` holds arguments of `run_folds` and of `Slurm`."""
+    """Runs a function or a command. `given` holds arguments of `run_folds` and of `Slurm`."""
     patterns = named(metrics, "--metric", "'dice=Dice: ([0-9.]+)'")
     sys.path.insert(0, os.getcwd())
     del sys.argv[1:]  # the plan stores these for the task, but they are ours, and --setup may hold a secret
@@ -59,8 +59,8 @@ def start(task: list[str], metrics: list[str], on_slurm: bool | None, as_json: b
     finish(lambda: run_folds(chosen, executor=executor, **given), as_json, executor)
 
 
-def go_on(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:
-    """With the task and data that the folder holds. What is not `given` stays as it was, the executor too."""
+def resume_run(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:
+    """Resumes with the task and data that the folder holds. What is not `given` stays as it was, the executor too."""
     folder = RunFolder(path)
     manifest = folder.manifest()
     options = take(Options, manifest.options | given)
@@ -92,6 +92,7 @@ def _take_executor(given: dict[str, Any], on_slurm: bool | None, stored: dict[st
 
 
 def finish(work: Callable[[], Run], as_json: bool, executor: Slurm | None = None) -> None:
+    """Does the work, prints the run's table, and exits with its status."""
     has_failed = False
     try:
         run = work()
@@ -111,6 +112,7 @@ def finish(work: Callable[[], Run], as_json: bool, executor: Slurm | None = None
 
 
 def read_params(axes: Sequence[str], count: int | None, sampler: Any) -> dict[str, Any] | Search:
+    """Turns `--param`, `--search` and `--sampler` into a grid or a `Search`."""
     texts = named(axes, "--param", "lr=1e-3,1e-4")
     if count is None:
         if sampler is not None:
@@ -123,6 +125,7 @@ def read_params(axes: Sequence[str], count: int | None, sampler: Any) -> dict[st
 
 
 def _dimension(name: str, text: str) -> Any:
+    """Reads one `--param` of a search: a range, or a list of values."""
     found = _RANGE.fullmatch(text)
     if found is None:
         if any(_MEANT_AS_RANGE.fullmatch(part.strip()) for part in text.split(",")):

@@ -121,6 +121,7 @@ def cancel_run(path: Path) -> None:
 
 
 def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
+    """Finds the trial whose id contains `wanted`. Without that, prefers a failed trial, then a running one."""
     if wanted is None:
         return min(states, key=lambda state: (state.status not in FAILED, state.status != "running", not state.latest))
     exact = [state for state in states if wanted == state.trial.id]
@@ -134,7 +135,7 @@ def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
 
 
 def _show_job_log(folder: RunFolder, state: TrialState, tail: int | None) -> None:
-    """Of a trial without an attempt. Its job in a queue may have failed before it, as in a set-up line."""
+    """Prints the queue's log for a trial without an attempt. Its job may have failed early, as in a set-up line."""
     tasks = folder.queue.tasks([state.trial.id])
     log = tasks[-1].log() if tasks else None
     if log is None:
@@ -163,9 +164,8 @@ def show_log(path: Path, trial: str | None, number: int | None, tail: int | None
             print(*last_lines(attempt.log, tail, width=None), sep="\n", flush=True)
         while True:
             result = attempt.result()
-            going_on = (
-                follow and folder.has_writer() and attempt.number == state.attempts and not (result and result.code)
-            )
+            has_ended = attempt.number != state.attempts or (result and result.code)
+            going_on = follow and not has_ended and folder.has_writer()
             shutil.copyfileobj(log, sys.stdout.buffer)
             sys.stdout.buffer.flush()
             if not going_on:

@@ -1,4 +1,4 @@
-"""Any program as a task: checks its command line, fills in its placeholders, and finds its source files.
+"""Makes any program a task: checks its command line, fills in its placeholders, and finds its source files.
 
 Nothing of a command is pickled, so a change of its code can be seen only in the line and in the files that it names.
 """
@@ -63,6 +63,7 @@ class Command:
 
 
 def _checked_pattern(name: str, pattern: str | re.Pattern[str]) -> str:
+    """Returns the text of a pattern that compiles and has exactly one group."""
     try:
         compiled = re.compile(pattern)
     except (re.error, TypeError) as error:
@@ -91,6 +92,8 @@ def uses_case_files(command: Command) -> bool:
 
 
 def substitute(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
+    """Fills in the placeholders of each argument. Lists and mappings are written as JSON."""
+
     def text(match: re.Match[str]) -> str:
         if match[1] is None:
             return match[0][0]
@@ -101,6 +104,7 @@ def substitute(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
 
 
 def check(command: Command, configs: Sequence[Config], *, has_data: bool) -> None:
+    """Refuses a command with an unknown placeholder, or whose program or script is missing."""
     for config in configs:
         for name in config.params:
             if name in BUILT_IN:
@@ -128,14 +132,14 @@ def check(command: Command, configs: Sequence[Config], *, has_data: bool) -> Non
 
 
 def unused(command: Command, configs: Sequence[Config]) -> Collection[str]:
-    """Parameters that vary, but that the command line never shows."""
+    """Returns the parameters that vary, but that the command line never shows."""
     first = configs[0].params
     varying = {name for config in configs for name, value in config.params.items() if first.get(name) != value}
     return sorted(varying - command._placeholders)
 
 
 def unseen_splits(command: Command, folds: int, is_drawn: bool) -> str | None:
-    """A warning if the command line does not tell one split from another."""
+    """Returns a warning if the command line does not tell one split from another."""
     if uses_case_files(command):
         return None
     if is_drawn:
@@ -167,7 +171,7 @@ def code_of(command: Command, configs: Sequence[Config]) -> Code:
 
 
 def _files_of(command: Command, configs: Sequence[Config], is_python: bool) -> set[str]:
-    """The project's source files that the command line names, and those that its shell scripts name in turn."""
+    """Finds the project's source files that the command line names, and those that its shell scripts name."""
     # With * for the fold, an argument such as fold{fold}.yaml finds the file of every fold.
     built_in = {name: "*" if name in ("fold", "repeat") else "" for name in BUILT_IN}
     arguments = {word for config in configs for word in substitute(command.argv, {**built_in, **config.params})}
@@ -180,7 +184,7 @@ def _files_of(command: Command, configs: Sequence[Config], is_python: bool) -> s
 
 
 def _source_files(texts: Iterable[str]) -> set[str]:
-    """Also those named inside a text, as in --config=a.yaml or bash -c "python train.py"."""
+    """Finds the source files that texts name, also inside one, as in --config=a.yaml or bash -c "python train.py"."""
     words = {word for text in texts for word in (text, *re.split(r"""[\s=;&|"']+""", text))}
     files: set[str] = set()
     for word in words:

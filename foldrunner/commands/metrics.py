@@ -22,7 +22,7 @@ _MOST_KEPT = 4096  # characters after the last match, as a pattern may span line
 
 
 def command_result(folder: AttemptFolder, patterns: Mapping[str, str]) -> Result:
-    """Of a command that has exited with 0."""
+    """Reads the result of a command that has exited with 0."""
     spec = folder.spec_if_sound()
     if spec and folder.ignored_its_split(spec):
         return Result("error", error=IGNORED_SPLIT)
@@ -67,7 +67,7 @@ def _from_file(path: Path) -> Metrics:
 
 
 class CommandCurves:
-    """A point's step is the number of its match, counted from 0."""
+    """Stores each match of a pattern as a point of that metric's curve, at the step 0, 1, 2 and so on."""
 
     def __init__(self, attempt: AttemptFolder, patterns: Mapping[str, str]) -> None:
         self._attempt = attempt
@@ -84,6 +84,7 @@ class CommandCurves:
             pass
 
     def _read_block(self, has_ended: bool) -> bool:
+        """Reads on in the log, and says whether there was anything new."""
         try:
             with open(self._attempt.log, "rb") as file:
                 file.seek(self._offset)

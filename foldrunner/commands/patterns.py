@@ -52,7 +52,11 @@ class _Found:
 
 
 class PatternSearch:
-    """For the last match of one pattern: as it was written, admitting unusual numbers too, and admitting any."""
+    """Searches a log for the last match of one pattern, in three forms.
+
+    `written` is the user's pattern. `unusual` also admits a sign, an exponent, `nan` and `inf`. `any` also admits any
+    plain number, and serves only to warn.
+    """
 
     def __init__(self, name: str, pattern: str) -> None:
         tokens = list(_TOKEN.finditer(pattern))
@@ -76,13 +80,15 @@ class PatternSearch:
     def is_over(self) -> bool:
         return "written" in self._found
 
-    def look(self, number: int, block: str) -> None:
+    def scan(self, number: int, block: str) -> None:
+        """Searches one more block of the log. Blocks come from the end backwards."""
         for form, pattern in self._forms.items():
             if form not in self._found:
                 for match in collections.deque(pattern.finditer(block), maxlen=1):
                     self._found[form] = _Found(number, match)
 
     def reading(self) -> Reading | None:
+        """Chooses among the forms' last matches, with a warning if another number may have been meant."""
         written, unusual, plain = (self._found.get(form) for form in self._forms)
         if unusual is None:
             return None
@@ -92,26 +98,26 @@ class PatternSearch:
             chosen = unusual
         value = self._value(chosen)
         if chosen is not unusual and self._value(unusual) != value:
-            return Reading(value, self._doubt(value, unusual))
+            return Reading(value, self._passed_over(value, unusual))
         if is_not_finite and written and re.search(r"\d", written.text) and not unusual.follows(written):
-            return Reading(value, self._doubt(value, written))  # both are in one line
+            return Reading(value, self._passed_over(value, written))  # both are in one line
         if plain and self._has_words and plain.follows(chosen):
-            return Reading(value, self._doubt(value, plain))
+            return Reading(value, self._passed_over(value, plain))
         if (chosen.match[1] or "").isdecimal() and re.match(r",\d", chosen.match.string[chosen.match.end() :][:2]):
             return Reading(value, f"The pattern for {self._name!r} gave {value:g}, cut at a comma in {chosen.line!r}.")
         return Reading(value)
 
     def each_match(self, text: str) -> Iterator[tuple[float, int]]:
-        """Every number, with the end of its match."""
+        """Yields every number, with the end of its match."""
         for match in self._forms["unusual" if self._has_words else "written"].finditer(text):
             with contextlib.suppress(MetricError):
                 yield self._value(_Found(0, match)), match.end()
 
-    def _doubt(self, value: float, other: _Found) -> str:
+    def _passed_over(self, value: float, other: _Found) -> str:
         return f"The pattern for {self._name!r} gave {value:g}, and passed over {other.text} in {other.line!r}."
 
     def _value(self, found: _Found) -> float:
-        """Of the whole number in which the group lies, since a group can cut off its sign, digits or exponent."""
+        """Reads the whole number in which the group lies, since a group can cut off its sign, digits or exponent."""
         match = found.match
         text = found.text
         start = match.string.find(text, max(0, match.start(1)))
@@ -130,13 +136,14 @@ class PatternSearch:
 
 
 def last_matches(log: Path, patterns: Mapping[str, str]) -> dict[str, Reading]:
-    """A pattern that matches nothing is left out."""
+    """Reads each pattern's last number from a log. A pattern that matches nothing is left out."""
     searches = {name: PatternSearch(name, pattern) for name, pattern in patterns.items()}
-    going_on = list(searches.values())
+    unfinished = list(searches.values())
     for number, block in enumerate(blocks_from_end(log) if searches else ()):
-        for search in going_on:
-            search.look(number, block)
-        going_on = [search for search in going_on if not search.is_over]
-        if not going_on:
+        for search in unfinished:
+            search.scan(number, block)
+        unfinished = [search for search in unfinished if not search.is_over]
+        if not unfinished:
             break
-    return {name: reading for name, search in searches.items() if (reading := search.reading())}
+    readings = {name: search.reading() for name, search in searches.items()}
+    return {name: reading for name, reading in readings.items() if reading}

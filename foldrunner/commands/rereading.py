@@ -1,4 +1,4 @@
-"""A command's patterns only read its output. When nothing else has changed, its log serves instead of training."""
+"""Reads a command's logs again when only its patterns have changed, so that nothing is trained again."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ from foldrunner.errors import ArgumentError
 def reread(
     states: Sequence[TrialState], changes: Mapping[str | None, list[str]], patterns: Mapping[str, str], policy: Policy
 ) -> list[tuple[TrialState, TrialState]]:
-    """Each trial that differs in its patterns alone, as it stands and as these would leave it. Writes nothing."""
+    """Pairs each trial that differs only in its patterns with its state under the new patterns. Writes nothing."""
     finished = [state for state in states if _may_be_reread(state, patterns, policy)]
-    return [(state, _with(state, patterns)) for state in finished if changes[state.result.code] == [PATTERNS_LABEL]]
+    return [
+        (state, _under_patterns(state, patterns))
+        for state in finished
+        if changes[state.result.code] == [PATTERNS_LABEL]
+    ]
 
 
 def refuse_vain_correction(tried: Sequence[tuple[TrialState, TrialState]]) -> None:
-    """Patterns that fit no finished trial's log would most likely fail again after training."""
+    """Refuses patterns that fit no finished trial's log, since they would most likely fail again after training."""
     if tried and not any(state.status == "done" for pair in tried for state in pair):
         first = tried[0][1]
         assert first.latest
@@ -36,6 +40,7 @@ def refuse_vain_correction(tried: Sequence[tuple[TrialState, TrialState]]) -> No
 
 
 def store_reread(folder: RunFolder, states: Sequence[TrialState], code: Code) -> None:
+    """Stores the results and curves that the new patterns give."""
     for state in states:
         assert state.latest
         ran = folder.code(state.result.code) | {PATTERNS_LABEL: code[PATTERNS_LABEL]}
@@ -55,7 +60,8 @@ def _may_be_reread(state: TrialState, patterns: Mapping[str, str], policy: Polic
     return state.status == "error" and not result.allocator_ooms
 
 
-def _with(state: TrialState, patterns: Mapping[str, str]) -> TrialState:
+def _under_patterns(state: TrialState, patterns: Mapping[str, str]) -> TrialState:
+    """Returns the trial's state as the new patterns read its log."""
     assert state.latest
     old, new = state.result, command_result(state.latest, patterns)
     # These came from files that may be gone by now.

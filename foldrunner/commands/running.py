@@ -21,11 +21,13 @@ _LONGEST_ARGUMENT = 120_000  # Linux allows 128 KiB
 
 
 class RunningCommand:
+    """One attempt of a command, as the scheduler sees it."""
+
     def __init__(self, folder: RunFolder, manifest: Manifest, job: Job, attempt: AttemptFolder) -> None:
         self.argv = command_line(folder, manifest, job)
         if manifest.snapshot:
             snapshot = Snapshot(folder.payload_file(manifest.snapshot))
-            self.argv = with_stored_script(self.argv, manifest.task.cwd, snapshot, attempt)
+            self.argv = _with_stored_script(self.argv, manifest.task.cwd, snapshot, attempt)
         self._attempt, self._patterns = attempt, manifest.task.patterns
         self._curves = CommandCurves(attempt, self._patterns)
 
@@ -55,8 +57,11 @@ def command_line(folder: RunFolder, manifest: Manifest, job: Job) -> list[str]:
     return substitute(manifest.task.argv, values)
 
 
-def with_stored_script(argv: list[str], cwd: str, snapshot: Snapshot, attempt: AttemptFolder) -> list[str]:
-    """An edited script is passed to its shell as text, with its own path as `$0`."""
+def _with_stored_script(argv: list[str], cwd: str, snapshot: Snapshot, attempt: AttemptFolder) -> list[str]:
+    """Makes a shell run its script as it was when the run started.
+
+    An edited script is passed as text, with its own path as `$0`. Python scripts are served by `shipping` instead.
+    """
     shell, given = (argv[:1], argv[1:]) if _SHELL.fullmatch(argv[0]) and len(argv) > 1 else ([], argv)
     path = os.path.normpath(os.path.join(cwd, given[0]))
     at_call = snapshot.stamp(path) or ()

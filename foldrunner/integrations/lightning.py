@@ -20,7 +20,7 @@ _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lig
 
 
 def _callback_base() -> Any:
-    """The two packages have a `Callback` each. Ours derives from those in use, or else from one that is installed."""
+    """Makes a base class from the `Callback` of each Lightning package in use, or else of one that is installed."""
     names = [name for name in _PACKAGES.values() if name in sys.modules]
     if not names:
         names = [name for package, name in _PACKAGES.items() if importlib.util.find_spec(package)][:1]
@@ -118,6 +118,6 @@ class TrialCallback(_callback_base()):  # type: ignore[misc]
 
 
 def _go_on_as_if_unbroken(fit_loop: Any) -> None:
-    """A resumed loop would keep the batch order that it drew before the generators were restored."""
+    """Makes a resumed loop draw its batch order again, now that the generators are restored."""
     fit_loop.restarting = False
     fit_loop._resuming_from_checkpoint = False

@@ -29,6 +29,7 @@ class TrainerSaves:
         self._step: int | None = None  # of the latest save; `None` unless this trainer saves
 
     def latest(self) -> Path | None:
+        """Returns the path for the trainer to resume from, or `None` before the first save."""
         self._was_asked_for = True
         saved = self._saved()
         return self._trial.dir / saved["path"] if saved else None
@@ -50,7 +51,10 @@ class TrainerSaves:
         return bool(saved and saved["is_within_an_epoch"])
 
     def begin(self, step: int) -> bool:
-        """Where the trainer stands as it stood at a save. Restores the generators, and says whether it has resumed."""
+        """Restores the generators, and says whether the trainer has resumed.
+
+        Call it at the point of the training loop where saves are made.
+        """
         if not self._was_asked_for:  # a restart would train from the start again
             advice = f"Call {self._how_to_resume}, or pass checkpoint_every=None for reports alone."
             self._trial._warn({"callback": f"TrialCallback saved nothing, as its checkpoint is never used. {advice}"})
@@ -72,7 +76,10 @@ class TrainerSaves:
         return saved is not None
 
     def save(self, step: int, write: Callable[[Path], Path], *, is_within_an_epoch: bool = False) -> None:
-        """`write` gets a folder, and gives the path to resume from. It may not return: see `Trial.save_checkpoint`."""
+        """Saves through `write`, which gets a folder and returns the path to resume from.
+
+        Like `Trial.save_checkpoint`, this may end the attempt instead of returning.
+        """
         if self._step is None or step == self._step:
             return
         self._step, folder = step, self._trial._folder.trial.trainer_saves / str(step)

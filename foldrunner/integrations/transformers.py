@@ -99,7 +99,10 @@ def _is_multiple(count: int, interval: int | None) -> bool:
 
 
 def _write(folder: Path) -> Path:
-    """`control.should_save` would not do: an evaluation can overrule it, and it rotates the user's checkpoints out."""
+    """Makes the trainer save into `folder`, and returns the path to resume from.
+
+    `control.should_save` would not do: an evaluation can overrule it, and it rotates the user's checkpoints out.
+    """
     trainer = _calling_trainer()
     own_arguments, trainer.args = trainer.args, copy.copy(trainer.args)
     trainer.args.output_dir, trainer.args.save_strategy = str(folder), "no"
@@ -113,9 +116,10 @@ def _write(folder: Path) -> Path:
 
 
 def _calling_trainer() -> Any:
-    """A callback is given the trainer's parts, and never the trainer."""
+    """Finds the trainer on the stack, since a callback is given only the trainer's parts."""
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame:
         if frame.f_globals.get("__name__") == Trainer.__module__ and isinstance(frame.f_locals.get("self"), Trainer):
             return frame.f_locals["self"]
+        frame = frame.f_back
     raise FoldrunnerError("TrialCallback can save only while transformers' Trainer runs the loop.")

@@ -1,1 +1,1 @@
-"""Tables, statistics, exports and the report. Reads the store and nothing else."""
+"""Makes tables, statistics, exports and the report from a run's files."""

@@ -1,6 +1,6 @@
-"""Bootstraps of pooled predictions: an interval for each config's score, and an honest score for the best of them.
+"""Bootstraps pooled predictions, for an interval on each config's score and an unbiased score of the best config.
 
-What is drawn is a unit: a case, or a whole group. A draw is a row of counts, one per unit, which all configs and
+The bootstrap draws units: cases, or whole groups. A draw is a row of counts, one per unit, which all configs and
 repeats share. A mean under any number of draws is then one product of matrices.
 """
 
@@ -34,13 +34,16 @@ class Scorer:
         self.repeats = [np.flatnonzero(repeats == repeat) for repeat in np.unique(repeats)]
 
     def scores(self, counts: Floats, configs: Sequence[int]) -> Floats:
-        """A row per draw and a column per config. Repeats are scored apart and averaged. NaN is undefined."""
+        """Returns a row per draw and a column per config, with NaN where a score is undefined.
+
+        Repeats are scored apart and averaged.
+        """
         with np.errstate(all="ignore"):
             each = [self._of_repeat(repeat, counts, configs) for repeat in range(len(self.repeats))]
             return np.asarray(np.mean(each, axis=0))
 
     def plain_scores(self) -> Floats:
-        """Of each config, with every unit once."""
+        """Returns each config's score with every unit counted once."""
         return np.asarray(self.scores(np.ones((1, self.unit_count)), self.configs)[0])
 
     def _of_repeat(self, repeat: int, counts: Floats, configs: Sequence[int]) -> Floats:
@@ -48,6 +51,8 @@ class Scorer:
 
 
 class MeanScorer(Scorer):
+    """Averages a number per case."""
+
     def __init__(self, units: Integers, repeats: Integers, numbers: Sequence[Floats]) -> None:
         super().__init__(units, repeats, len(numbers))
         self._sizes, self._sums = [], []
@@ -61,6 +66,8 @@ class MeanScorer(Scorer):
 
 
 class FunctionScorer(Scorer):
+    """Calls the user's metric on each draw."""
+
     draws = 1000  # a call of one of scikit-learn's metrics takes a millisecond or more
 
     def __init__(
@@ -88,7 +95,7 @@ class FunctionScorer(Scorer):
 
 
 class AucScorer(Scorer):
-    """The area under the ROC curve of two classes, which after one sort needs only sums. A tie counts half."""
+    """Computes the area under the ROC curve of two classes from one sort, and then only sums. A tie counts half."""
 
     def __init__(
         self, units: Integers, repeats: Integers, is_positive: NDArray[np.bool_], predictions: Sequence[Floats]
@@ -125,7 +132,7 @@ class Bootstrapped:
 
 
 def _draws(scorer: Scorer, seed: int) -> Iterator[Floats]:
-    """In batches, so that memory does not grow with their number."""
+    """Yields the draws in batches, so that memory does not grow with their number."""
     generator, count = np.random.default_rng(seed), scorer.unit_count
     at_once = max(1, _CELLS_AT_ONCE // len(scorer.units))
     for start in range(0, scorer.draws, at_once):
@@ -136,7 +143,7 @@ def _draws(scorer: Scorer, seed: int) -> Iterator[Floats]:
 
 
 def tail(units: int) -> float:
-    """The share of draws beyond each end of a 95% interval.
+    """Returns the share of draws beyond each end of a 95% interval.
 
     Plain percentiles are too narrow on few units, as a z interval is beside a t interval. This widens them by as
     much: the expanded percentile interval.
@@ -155,7 +162,7 @@ def _with_interval(value: float, scores: Floats, share: float) -> Bootstrapped:
 
 
 def intervals(scorer: Scorer, seed: int) -> list[Bootstrapped]:
-    """For each config."""
+    """Returns each config's score with its 95% interval, or without one if there are too few units."""
     values = scorer.plain_scores().tolist()
     if scorer.unit_count < LEAST_UNITS or not any(map(math.isfinite, values)):
         return [Bootstrapped(value) for value in values]
@@ -164,7 +171,7 @@ def intervals(scorer: Scorer, seed: int) -> list[Bootstrapped]:
 
 
 def corrected_best(scorer: Scorer, configs: Sequence[int], sign: int, seed: int) -> Bootstrapped:
-    """Bootstrap bias correction: each draw chooses a config, which is scored on the units that the draw left out.
+    """Corrects the best score for bias: each draw chooses a config, which is scored on the units left out.
 
     `sign` is 1 where higher is better, and else -1.
     """

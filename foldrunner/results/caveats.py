@@ -1,4 +1,4 @@
-"""The warnings that go with a run's tables: a mean does not show what it left out, or what went wrong inside it."""
+"""Words the warnings that go with a run's tables: a mean does not show what it left out, or what went wrong in it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ def _lines(items: Sequence[str]) -> str:
 
 
 def unfinished(states: Sequence[TrialState]) -> str:
+    """Lists the trials that are neither done nor pruned, failures first, each with its cause."""
     states = [state.replacement or state for state in states]
     missing = [state for state in states if state.status not in ("done", "pruned")]
     missing.sort(key=lambda state: state.status not in FAILED)
@@ -55,7 +56,8 @@ def _metrics_lacking(view: RunView) -> Iterator[str]:
                     yield f"{state.trial.describe()}: no {name}"
 
 
-def _of_the_test_score(view: RunView) -> Iterator[str]:
+def _test_score_caveats(view: RunView) -> Iterator[str]:
+    """Warns if the test cases may have guided the refit, which makes its score optimistic."""
     refit = view.refit
     if not (refit and refit.latest and refit.status == "done" and refit.trial.split.val_size):
         return
@@ -81,13 +83,14 @@ def _of_the_test_score(view: RunView) -> Iterator[str]:
 
 
 def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
+    """Yields every warning about the run. `of_unfinished=False` is for callers that list such trials themselves."""
     if of_unfinished and any(state.status not in ("done", "pruned") for state in view.requested):
         yield f"Means leave out trials. {unfinished(view.requested)}"
     elif of_unfinished and any(state.replacement for state in view.requested):
         yield f"Earlier results stand until their reruns are done. {unfinished(view.requested)}"
     elif of_unfinished and view.lacks_proposals:
         yield "The search has configs left to propose, so the best may be yet to come."
-    yield from _of_the_test_score(view)
+    yield from _test_score_caveats(view)
     done = [state for state in view.states if state.status == "done"]
     not_finite = list(_metrics_not_finite([state for state in done if state.trial.split.needs_metrics]))
     if not_finite:

@@ -1,4 +1,4 @@
-"""What a run has chosen: the best config, each outer split's choice, the refit, and the work that pruning saved."""
+"""Finds what a run has chosen: the best config, each outer split's config and the refit, and what pruning saved."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class Final:
 
 
 def direction(view: RunView, metric: object, mode: str | None) -> str:
+    """Returns "max" or "min": the caller's `mode`, or else that of the objective."""
     if mode is None and view.selection.mode and metric == view.selection.objective:
         return view.selection.mode
     if mode is None:
@@ -61,6 +62,7 @@ def refuse_nested(view: RunView, method: str) -> None:
 
 
 def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
+    """Returns the config with the best mean, among those with a number from every split."""
     refuse_nested(view, "best()")
     metric = view.selection.objective if metric is None else metric
     if metric is None:
@@ -82,7 +84,8 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
         ranked = {row["config"] for row in rankable}
         others = [view.names[row["config"]] for row in complete if row["config"] not in ranked]
         warn(f"These configs are not ranked, as they ran on fewer folds than the others: {listing(others, 8, '; ')}.")
-    row = (max if mode == "max" else min)(rankable, key=lambda row: row["mean"])
+    pick = max if mode == "max" else min
+    row = pick(rankable, key=lambda row: row["mean"])
     is_objective = (metric, mode) == (view.selection.objective, view.selection.mode)
     refitted = next((one for one in rows if one["config"] == view.selection.chosen.get("cv")), None)
     if is_objective and refitted and math.isclose(refitted["mean"], row["mean"], rel_tol=1e-12):
@@ -97,7 +100,7 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
 
 
 def racing_states(view: RunView) -> dict[str, dict[str, list[TrialState]]]:
-    """By race, and then by config."""
+    """Groups the trials that decide among configs by race, and then by config."""
     races: dict[str, dict[str, list[TrialState]]] = {}
     for state in view.requested:
         if state.trial.split.is_in_a_race:
@@ -106,13 +109,14 @@ def racing_states(view: RunView) -> dict[str, dict[str, list[TrialState]]]:
 
 
 def mean_objective(view: RunView, states: list[TrialState]) -> float:
-    """Over the done ones."""
+    """Returns the mean objective of the done trials, or NaN if there are none."""
     objective = view.selection.objective or ""
     values = [state.result.metrics.get(objective, math.nan) for state in states if state.status == "done"]
     return sum(values) / len(values) if values else math.nan
 
 
 def selected_table(view: RunView) -> Table:
+    """Builds a row per outer split of a nested run, with the config that the split chose."""
     if not view.is_nested:
         raise FoldrunnerError(f"Only a run with {spell('inner_cv')} selects a config per split. See best().")
     inner: dict[tuple[str, str], list[TrialState]] = {}
@@ -153,8 +157,8 @@ def final_model(view: RunView) -> Final:
     return Final(state.trial.config.id, state.params, dict(state.result.metrics), state.folder.work, predictions)
 
 
-def share_saved(view: RunView) -> float | None:
-    """Of the time that the races would have taken unpruned. A pruned trial is taken to last as long as a done one."""
+def _share_saved(view: RunView) -> float | None:
+    """Estimates the share of time that pruning saved. A pruned trial is taken to last as long as a done one."""
     racing = [state for state in view.requested if state.trial.split.is_in_a_race]
     seconds: dict[str, list[float]] = {}
     for state in racing:
@@ -170,7 +174,8 @@ def share_saved(view: RunView) -> float | None:
 
 
 def pruning_note(view: RunView) -> str | None:
-    saved = share_saved(view)
+    """Says in a sentence how many configs were pruned and what that saved, if any were."""
+    saved = _share_saved(view)
     if saved is None:
         return None
     entrants = [states for configs in racing_states(view).values() for states in configs.values()]

@@ -29,7 +29,9 @@ COLUMNS = ("a", "b", "n", "difference", "t", "p", "p_holm", "a_params", "b_param
 
 
 @dataclass(frozen=True)
-class Contender:
+class ScoredConfig:
+    """One side of a comparison: a config, with its done trials that gave the metric."""
+
     config: str
     label: str
     folds: int
@@ -38,22 +40,25 @@ class Contender:
 
 
 def comparison_table(view: RunView, metric: str) -> Table:
-    return Table(list(COLUMNS), paired_rows(contenders(view, metric), metric))
+    return Table(list(COLUMNS), _paired_rows(_scored_configs(view, metric), metric))
 
 
-def contenders(view: RunView, metric: str, run: str | None = None) -> list[Contender]:
+def _scored_configs(view: RunView, metric: str, run: str | None = None) -> list[ScoredConfig]:
     view.require_metric(metric)
     found = []
     for config in view.configs:
         if config.id in view.pruned:  # its splits were chosen by their outcome
             continue
-        scored = {(state.trial.split.repeat, state.trial.split.fold): state for state in view.having(config.id, metric)}
-        found.append(Contender(config.id, view.labels.config(config), view.folds[config.id], scored, run))
+        scored = {
+            (state.trial.split.repeat, state.trial.split.fold): state for state in view.done_with(config.id, metric)
+        }
+        found.append(ScoredConfig(config.id, view.labels.config(config), view.folds[config.id], scored, run))
     return found
 
 
-def paired_rows(everyone: Sequence[Contender], metric: str) -> list[dict[str, Any]]:
-    pairs = list(itertools.combinations(everyone, 2))
+def _paired_rows(configs: Sequence[ScoredConfig], metric: str) -> list[dict[str, Any]]:
+    """Tests every pair of configs on the splits that both have done, and adjusts the p-values together."""
+    pairs = list(itertools.combinations(configs, 2))
     tests = []
     for a, b in pairs:
         both = [(state, b.scored[split]) for split, state in a.scored.items() if split in b.scored]
@@ -72,35 +77,42 @@ def paired_rows(everyone: Sequence[Contender], metric: str) -> list[dict[str, An
 
 
 def runs_table(views: Mapping[str, RunView], metric: str) -> Table:
-    """Warns of whatever bears on it."""
+    """Compares the configs of several runs, and warns of each run's leaks and caveats.
+
+    Raises `DataError` if the runs differ in their cases or splits.
+    """
     (first_name, first), *others = views.items()
-    doubts: list[str] = []
+    to_warn: list[str] = []
     for name, view in others:
-        difference = _case_difference(first, view, doubts) or _split_difference(first, view)
+        difference = _case_difference(first, view, to_warn) or _split_difference(first, view)
         if difference:
             raise DataError(
                 printable(f"{first_name!r} and {name!r} cannot be paired: {difference}.\n")
                 + "Give both the same data, cv, groups, stratify and seed, or the same splits file as cv."
             )
-    everyone: list[Contender] = []
+    configs: list[ScoredConfig] = []
     for name, view in views.items():
         try:
-            everyone += contenders(view, metric, name)
+            configs += _scored_configs(view, metric, name)
         except ArgumentError as error:
             raise ArgumentError(f"In {name!r}: {error}") from None
-        doubts += [f"In {name!r}: {message}" for message in (*view.manifest.audit.get("leaks", ()), *caveats(view))]
+        to_warn += [f"In {name!r}: {message}" for message in (*view.manifest.audit.get("leaks", ()), *caveats(view))]
     without_data = [repr(name) for name, view in views.items() if view.manifest.data is None]
     if without_data:
-        doubts.append(
+        to_warn.append(
             f"Runs without data are paired by the number of the fold: {listing(without_data)}. "
             "The test holds only if their tasks split the same cases alike."
         )
-    for message in dict.fromkeys(doubts):
+    for message in dict.fromkeys(to_warn):
         warn(printable(message))
-    return Table([*COLUMNS, "a_run", "b_run"], paired_rows(everyone, metric))
+    return Table([*COLUMNS, "a_run", "b_run"], _paired_rows(configs, metric))
 
 
-def _case_difference(one: RunView, other: RunView, doubts: list[str]) -> str | None:
+def _case_difference(one: RunView, other: RunView, to_warn: list[str]) -> str | None:
+    """Describes the first difference between two runs' cases, or returns `None`.
+
+    If the cases cannot be compared, that is added to `to_warn`.
+    """
     a, b = one.manifest.data, other.manifest.data
     if a is None or b is None or a.digest == b.digest:
         return None
@@ -125,7 +137,7 @@ def _case_difference(one: RunView, other: RunView, doubts: list[str]) -> str | N
         index = next(at for at in range(a.count) if digests[0][at] != digests[1][at])
         return f"case {index} is the first that differs"
     if not shared:
-        doubts.append(
+        to_warn.append(
             "The runs' data differ in their cases or only in their transforms, which cannot be told apart here. "
             "They have as many cases and the same splits, and are taken to be the same cases."
         )
@@ -138,6 +150,7 @@ def _shape(splits: Mapping[str, SplitInfo]) -> str:
 
 
 def _split_difference(one: RunView, other: RunView) -> str | None:
+    """Describes the first difference between two runs' splits, or returns `None`."""
     ours, theirs = one.splits, other.splits
     if ours.keys() != theirs.keys():
         if _shape(ours) == _shape(theirs):

@@ -52,6 +52,7 @@ def export_table(view: RunView, file_format: str, compare: str | None = None, la
 
 
 def tables_to_export(view: RunView, compare: str | None, layout: str) -> tuple[Table, Readable]:
+    """Builds the summary, or the comparison on the metric `compare`, both in full and rounded for people."""
     is_wide = choice(layout, "layout", LAYOUTS) == "wide"
     if compare is not None:
         if is_wide:
@@ -94,6 +95,7 @@ def readable_summary(view: RunView, summary: Table) -> Readable:
 
 
 def _wide(view: RunView, summary: Table) -> Table:
+    """Turns the summary into a row per config, with columns for each metric."""
     rows = {config.id: {"config": config.id, **param_columns(view.params(config))} for config in ranked_configs(view)}
     columns = ["config", *(name for name in summary.columns if name.startswith("params."))]
     for row in summary.rows:
@@ -104,6 +106,7 @@ def _wide(view: RunView, summary: Table) -> Table:
 
 
 def _readable_wide(view: RunView, summary: Table) -> Readable:
+    """Builds a paper's table: mean ± deviation for each config and metric, with the best in bold."""
     cells: dict[str, list[str | Figures]] = {config.id: [view.names[config.id]] for config in ranked_configs(view)}
     lowest = []
     for metric in view.metric_names:
@@ -128,9 +131,11 @@ def _readable_wide(view: RunView, summary: Table) -> Readable:
 def _mean_and_spread(row: Mapping[str, Any], is_best: bool) -> Figures:
     pattern, values = "{}", [row["mean"]]
     if not math.isnan(row["std"]):
-        has_fixed_decimals = 0.01 <= abs(row["mean"]) < 1000  # the deviation then gets as many
-        pattern += f" ± {row['std']:.4f}" if has_fixed_decimals else " ± {}"
-        values += [] if has_fixed_decimals else [row["std"]]
+        if 0.01 <= abs(row["mean"]) < 1000:  # such a mean has four decimals, and the deviation gets as many
+            pattern += f" ± {row['std']:.4f}"
+        else:
+            pattern += " ± {}"
+            values.append(row["std"])
     if row["done"] < row["planned"]:
         pattern += f" ({row['done']}/{row['planned']})"
     return Figures(pattern, tuple(values), is_best)
@@ -195,12 +200,13 @@ class Readable:
 
 
 def formatted(file_format: str, in_full: Table, readable: Readable) -> str:
+    """Writes the full table as CSV, or the readable one as Markdown or LaTeX."""
     if file_format == "csv":
-        return as_csv(in_full)
-    return as_markdown(readable) if file_format == "markdown" else as_latex(readable)
+        return _as_csv(in_full)
+    return _as_markdown(readable) if file_format == "markdown" else _as_latex(readable)
 
 
-def as_csv(table: Table) -> str:
+def _as_csv(table: Table) -> str:
     def cell(value: Any) -> Any:
         return "" if isinstance(value, float) and math.isnan(value) else without_formula(value)
 
@@ -218,7 +224,7 @@ def _one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def as_markdown(table: Readable) -> str:
+def _as_markdown(table: Readable) -> str:
     def cell(value: str | Figures) -> str:
         if isinstance(value, str):
             return _one_line(value).translate(_MARKDOWN)
@@ -241,7 +247,7 @@ def _latex_cell(value: str | Figures) -> str:
     return rf"{{\boldmath\textbf{{{formula}}}}}" if value.is_bold else formula
 
 
-def as_latex(table: Readable) -> str:
+def _as_latex(table: Readable) -> str:
     columns = "l" * table.text_columns + "r" * (len(table.headers) - table.text_columns)
     rows: list[Sequence[str | Figures]] = [table.headers, *table.rows]
     head, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in rows)

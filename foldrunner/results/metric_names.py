@@ -27,14 +27,17 @@ def _has_word(metric: str, pattern: re.Pattern[str]) -> bool:
 
 
 def is_cost(metric: str) -> bool:
+    """Says whether the name suggests that lower is better, as `val_loss` does."""
     return _has_word(metric, _COSTS) and not _has_word(metric, re.compile("neg"))
 
 
 def is_share(metric: str) -> bool:
+    """Says whether the name suggests a fraction or a percentage, as `dice` does."""
     return _has_word(metric, _SHARES)
 
 
 def likely_range(metric: str, scores: Sequence[float]) -> tuple[float, float]:
+    """Guesses the lowest and highest value that the metric can take."""
     if min(scores) < 0:
         return -math.inf, math.inf
     low = -math.inf if _has_word(metric, _SIGNED) else 0.0
@@ -48,7 +51,7 @@ def likely_range(metric: str, scores: Sequence[float]) -> tuple[float, float]:
 
 
 def interval_note(metric: str, scores: Sequence[float], ci_low: float, ci_high: float) -> str | float:
-    """NaN, as any missing value in a table, if there is nothing to say."""
+    """Says why an interval is of little use. Returns NaN, a table's missing value, if the interval is sound."""
     if math.isnan(ci_low):
         return math.nan
     low, high = likely_range(metric, scores)
@@ -63,7 +66,7 @@ def interval_note(metric: str, scores: Sequence[float], ci_low: float, ci_high: 
 
 
 def note_on_intervals(rows: Sequence[dict[str, Any]]) -> str | None:
-    """For below a table of these rows of the summary."""
+    """Sums up the notes in these rows of the summary, for a line below their table."""
     noted = [row for row in rows if isinstance(row["ci_note"], str)]
     if not noted:
         return None

@@ -49,7 +49,7 @@ def _make_array(raw: RawArray) -> Any:
 
 
 def read_repeats(states: Sequence[TrialState], most_array_bytes: float = math.inf) -> Iterator[Repeat]:
-    """`states` are one config's."""
+    """Reads the predictions of one config's trials, a repeat at a time."""
     by_repeat: dict[int, list[TrialState]] = defaultdict(list)
     for state in states:
         by_repeat[state.trial.split.repeat].append(state)
@@ -66,12 +66,12 @@ def read_repeats(states: Sequence[TrialState], most_array_bytes: float = math.in
             values += saved[1]
             folds += [fold] * len(saved[0])
         order = np.argsort(indices, kind="stable")
-        in_order = [values[position] for position in order.tolist()]
-        yield Repeat(number, np.array(indices, np.int64)[order], np.array(folds, np.int64)[order], in_order, absent)
+        values = [values[position] for position in order.tolist()]
+        yield Repeat(number, np.array(indices, np.int64)[order], np.array(folds, np.int64)[order], values, absent)
 
 
 def predictions_table(view: RunView) -> tuple[dict[str, Any], list[str]]:
-    """By column, with a sentence for each config and repeat that does not predict every case exactly once."""
+    """Returns all predictions by column, and a sentence for each gap in their coverage of the cases."""
     columns: dict[str, Any] = {"config": [], "repeat": [], "fold": [], "index": [], "prediction": []}
     gaps = []
     count = view.manifest.data.count if view.manifest.data else 0
@@ -97,6 +97,7 @@ def predictions_table(view: RunView) -> tuple[dict[str, Any], list[str]]:
 
 
 def _gaps(repeat: Repeat, count: int) -> Iterator[str]:
+    """Names the cases that a repeat predicts never, or several times."""
     times = np.bincount(repeat.indices, minlength=count)
     missing, repeated = np.flatnonzero(times == 0).tolist(), np.flatnonzero(times > 1).tolist()
     if missing:
@@ -107,7 +108,7 @@ def _gaps(repeat: Repeat, count: int) -> Iterator[str]:
 
 
 def named_numbers(value: Any, name: str | None = None) -> Iterator[tuple[str, float]]:
-    """Of one case, named as metrics are: `dice`, or `dice.0` and `dice.1` for a list."""
+    """Yields the numbers in one case's value, named as metrics are: `dice`, or `dice.0` and `dice.1` for a list."""
     if isinstance(value, np.ndarray):
         value = value.ravel().tolist() if value.dtype.kind != "c" else None
     if isinstance(value, dict):
@@ -123,7 +124,7 @@ def named_numbers(value: Any, name: str | None = None) -> Iterator[tuple[str, fl
 
 
 def numbers_under(key: str, values: Sequence[Any]) -> NDArray[np.float64] | None:
-    """NaN for a case without a number there, and `None` if no case has one."""
+    """Returns each case's number under `key`, with NaN for a case without one, or `None` if no case has one."""
     with contextlib.suppress(LookupError, TypeError, ValueError):  # the usual layout, without a walk through each
         numbers = np.array([value[key] for value in values])
         if numbers.ndim == 1 and numbers.dtype.kind in "biuf":
@@ -135,7 +136,7 @@ def numbers_under(key: str, values: Sequence[Any]) -> NDArray[np.float64] | None
 
 
 def as_array(values: Sequence[Any]) -> NDArray[Any]:
-    """As a metric's argument. Mappings become a structured array, so that `y_pred["risk"]` is a column."""
+    """Stacks values for a metric. Mappings become a structured array, so that `y_pred["risk"]` is a column."""
     if not all(isinstance(value, dict) for value in values):
         return _stacked(values)
     keys = dict.fromkeys(key for value in values for key in value)
@@ -159,7 +160,7 @@ def _stacked(values: Sequence[Any]) -> NDArray[Any]:
 
 
 def per_case(given: Any, argument: str, table: CaseTable, count: int) -> list[Any]:
-    """A missing value is `None`."""
+    """Returns a value per case, from the column that `given` names or from a sequence. A missing value is `None`."""
     if isinstance(given, str):
         return table.columns[_column_named(given, argument, table)]
     if not isinstance(given, Iterable) or isinstance(given, (Mapping, Set, bytes)) or getattr(given, "ndim", 1) == 0:
@@ -196,13 +197,13 @@ def _column_named(name: str, argument: str, table: CaseTable) -> str:
 
 
 def case_name(table: CaseTable, index: int) -> str:
-    """As the data list calls it, or else by its position."""
+    """Names a case as the data list does, or else by its position."""
     names = [str(table.columns[column][index]) for column in table.naming]
     return ", ".join(names) or f"case {index}"
 
 
 def in_order(values: Iterable[Any]) -> list[Any]:
-    """The distinct ones: numbers, then texts with `site2` before `site10`, then the missing."""
+    """Sorts the distinct values: numbers, then texts with `site2` before `site10`, then the missing value."""
 
     def key(value: Any) -> tuple[int, Any]:
         if isinstance(value, (int, float)):

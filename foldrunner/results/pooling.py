@@ -41,13 +41,15 @@ _COLUMNS = ("value", "ci_low", "ci_high", "n", "n_groups", "dropped_draws")
 
 
 class Pool:
-    """`metric` is a key of per-case numbers, or a function of the `target` and the predictions.
+    """The out-of-fold predictions of a run's complete configs, ready to be scored on any part of the cases.
 
-    `only` are the configs to read, in place of all.
+    Args:
+        metric: A key of per-case numbers, or a function of the `target` and the predictions.
+        only: The configs to read, in place of all.
 
     Attributes:
-        configs: The complete ones, in the order of the scorers' columns.
-        doubts: What the caller is to be warned of.
+        configs: The complete configs, in the order of the scorers' columns.
+        caveats: What the caller is to be warned of.
     """
 
     def __init__(
@@ -58,21 +60,22 @@ class Pool:
             raise FoldrunnerError("This run has no data, so it has no cases to pool. See summary() for its folds.")
         self.table = read_case_table(view.folder)
         self.configs: list[str] = []
-        self.doubts: list[str] = []
+        self.caveats: list[str] = []
         self.indices = self._repeats = np.zeros(0, np.int64)
         self._view, self._metric, self._count = view, metric, view.manifest.data.count
         self._values: list[NDArray[Any]] = []
         self._groups = np.arange(self._count) if self.table.groups is None else np.array(self.table.groups)
-        self.knows_its_units = not (self.table.why_absent and _had_groups(view))
+        self.knows_groups = not (self.table.why_absent and _had_groups(view))
         targets = None if target is None else self.values_of(target, "target")
         self._read(list(view.by_config) if only is None else only)
         if targets is not None and self.configs:
             self._truth = self._checked_truth(targets)
             self._try_the_function()
-        if not self.knows_its_units:
-            self.doubts.append(f"There is no interval, as it has to draw whole groups. {self.table.why_absent}")
+        if not self.knows_groups:
+            self.caveats.append(f"There is no interval, as it has to draw whole groups. {self.table.why_absent}")
 
     def _read(self, configs: Sequence[str]) -> None:
+        """Adds each config that has predictions from every split, and notes why the others have none."""
         view, metric = self._view, self._metric
         lacking, has_any = [], False
         for config in configs:
@@ -93,7 +96,7 @@ class Pool:
         if not has_any and not any(state.folder.predictions_file.exists() for state in view.states):
             raise FoldrunnerError(NONE_SAVED)
         if lacking:
-            self.doubts.append(f"These configs have no pooled score: {listing(lacking, separator='; ')}.")
+            self.caveats.append(f"These configs have no pooled score: {listing(lacking, separator='; ')}.")
         if isinstance(metric, str):
             self._check_numbers(metric)
 
@@ -136,7 +139,7 @@ class Pool:
                 names = listing((case_name(self.table, index) for index in cases), _EXAMPLES, "; ")
                 faults.append(f"{self._view.names[config]}: {names}")
         if faults:
-            self.doubts.append(
+            self.caveats.append(
                 f"Some cases have no finite {key!r}, and so has no score that includes them. None is skipped, as that "
                 "would reward a config for failing on a case.\n  " + listing(faults, separator="\n  ")
             )
@@ -149,7 +152,10 @@ class Pool:
         return as_array(values)
 
     def _try_the_function(self) -> None:
-        """On all cases, where an error is a mistake in the call. Later it only means that a draw is undefined."""
+        """Calls the metric on all cases, and drops the configs on which it fails.
+
+        An error for every config is a mistake in the call. Later, an error only means that a draw is undefined.
+        """
         assert callable(self._metric)
         name, rows = getattr(self._metric, "__name__", "The metric"), self._repeats == self._repeats[0]
         errors = []
@@ -168,24 +174,24 @@ class Pool:
                 f"{name} gives no number for the target and the predictions: {first!r}.{hint}"
             ) from first
         for config, failure in errors:  # as when its training has diverged, and it predicts NaN
-            self.doubts.append(f"{self._view.names[config]} has no pooled score: {name} raised {failure!r}.")
+            self.caveats.append(f"{self._view.names[config]} has no pooled score: {name} raised {failure!r}.")
             del self._values[self.configs.index(config)]
             self.configs.remove(config)
 
     def values_of(self, given: Any, argument: str) -> list[Any]:
         return per_case(given, argument, self.table, self._count)
 
-    def warn_of_doubts(self) -> None:
-        for doubt in self.doubts:
-            warn(printable(doubt))
+    def warn_of_caveats(self) -> None:
+        for caveat in self.caveats:
+            warn(printable(caveat))
 
     def numbers(self, config: str) -> tuple[Integers, NDArray[np.float64]]:
-        """The cases, and the number of each as a mean over the repeats."""
+        """Returns the validated cases, and each case's number as a mean over the repeats."""
         cases, positions = np.unique(self.indices, return_inverse=True)
         return cases, np.bincount(positions, self._values[self.configs.index(config)]) / np.bincount(positions)
 
     def parts(self, levels: Sequence[Any]) -> Iterator[tuple[Any, Integers]]:
-        """Each value that validated cases have, with its rows. `levels` has one per case."""
+        """Yields each level that validated cases have, with its rows. `levels` has one per case."""
         rows: dict[Any, list[int]] = {}
         for row, index in enumerate(self.indices.tolist()):
             level = levels[index]
@@ -194,6 +200,7 @@ class Pool:
             yield level, np.array(rows[level])
 
     def scorer(self, rows: Integers | slice = slice(None)) -> bootstrap.Scorer:
+        """Makes the quickest scorer that fits the metric, for these rows."""
         units, repeats = self._groups[self.indices[rows]], self._repeats[rows]
         values = [one[rows] for one in self._values]
         if isinstance(self._metric, str):
@@ -203,8 +210,10 @@ class Pool:
         is_flat = all(one.ndim == 1 and one.dtype.kind in "biufU" for one in (truth, *values))
         if is_flat and _is_of_sklearn(self._metric, "accuracy_score"):
             return bootstrap.MeanScorer(units, repeats, [(one == truth).astype(float) for one in values])
-        if is_flat and _is_of_sklearn(self._metric, "roc_auc_score") and len(classes := np.unique(self._truth)) == 2:
-            return bootstrap.AucScorer(units, repeats, truth == classes[1], values)
+        if is_flat and _is_of_sklearn(self._metric, "roc_auc_score"):
+            classes = np.unique(self._truth)
+            if len(classes) == 2:
+                return bootstrap.AucScorer(units, repeats, truth == classes[1], values)
         return bootstrap.FunctionScorer(units, repeats, self._metric, truth, values)
 
 
@@ -231,7 +240,7 @@ def _is_of_sklearn(function: object, name: str) -> bool:
 
 @dataclass(frozen=True)
 class ScoreOfBest:
-    """`naive` is the best config's pooled score, and `value` what can be expected of a config chosen that way."""
+    """The best config. `naive` is its pooled score, and `value` what to expect of a config chosen that way."""
 
     config: str
     params: dict[str, Any]
@@ -241,8 +250,8 @@ class ScoreOfBest:
     ci_high: float
 
 
-def by_column(by: Any) -> str:
-    """What the table calls the column of `by`."""
+def _by_column(by: Any) -> str:
+    """Names the table's column for `by`, without clashing with the other columns."""
     name = by if isinstance(by, str) else getattr(by, "name", None)
     if not isinstance(name, str):
         return "by"
@@ -250,12 +259,12 @@ def by_column(by: Any) -> str:
 
 
 def pooled_table(view: RunView, pool: Pool, by: Any = None, *, with_intervals: bool = True) -> Table:
-    """Adds to the pool's doubts."""
+    """Builds a row per config and level of `by`. A score that is undefined adds to the pool's caveats."""
     parts: list[tuple[Any, Integers]] = [(None, np.arange(len(pool.indices)))]
     by_columns = []
     if by is not None:
         parts = list(pool.parts(pool.values_of(by, "by"))) or parts
-        by_columns = [by_column(by)]
+        by_columns = [_by_column(by)]
     scored = [(level, _score_part(view, pool, rows, with_intervals)) for level, rows in parts]
     rows = []
     for config in view.configs:
@@ -264,17 +273,18 @@ def pooled_table(view: RunView, pool: Pool, by: Any = None, *, with_intervals: b
             levels = dict.fromkeys(by_columns, level)
             rows.append({"config": config.id, **levels, **figures, **param_columns(view.params(config))})
     undefined = [level for level, scores in scored if any(math.isnan(one["value"]) for one in scores.values())]
-    if undefined and not pool.doubts:
+    if undefined and not pool.caveats:
         where = f" where {by_columns[0]} is {listing(map(repr, undefined))}" if by_columns else ""
-        pool.doubts.append(f"The metric is undefined{where}, as an AUC is on cases of one class.")
+        pool.caveats.append(f"The metric is undefined{where}, as an AUC is on cases of one class.")
     return Table(["config", *by_columns, *_COLUMNS, *(f"params.{name}" for name in view.param_names)], rows)
 
 
 def _score_part(view: RunView, pool: Pool, rows: Integers, with_intervals: bool) -> dict[str, dict[str, Any]]:
+    """Scores every config of the pool on some of the rows."""
     if not pool.configs:
         return {}
     scorer = pool.scorer(rows)
-    if pool.knows_its_units and with_intervals:
+    if pool.knows_groups and with_intervals:
         scores = intervals(scorer, view.manifest.seed)
     else:
         scores = [Bootstrapped(value) for value in scorer.plain_scores().tolist()]
@@ -286,13 +296,13 @@ def _score_part(view: RunView, pool: Pool, rows: Integers, with_intervals: bool)
 
 
 def score_of_best(view: RunView, pool: Pool, mode: str) -> ScoreOfBest:
-    if not pool.knows_its_units:
+    if not pool.knows_groups:
         raise FoldrunnerError(f"The correction has to draw whole groups. {pool.table.why_absent}")
     scorer, sign = pool.scorer(), 1 if mode == "max" else -1
     naive = scorer.plain_scores().tolist() if pool.configs else []
     competing = [position for position, value in enumerate(naive) if math.isfinite(value)]
     if not competing:
-        raise FoldrunnerError(" ".join(["No config has a pooled score from every split.", *pool.doubts]))
+        raise FoldrunnerError(" ".join(["No config has a pooled score from every split.", *pool.caveats]))
     best = max(competing, key=lambda position: sign * naive[position])
     if len(competing) == 1:  # nothing was chosen
         corrected = intervals(scorer, view.manifest.seed)[best]

@@ -10,7 +10,7 @@ from foldrunner.results.view import RunView
 
 
 def publish_results(view: RunView) -> None:
-    """The last process to work on a run calls this."""
+    """Writes `summary.csv` and the report. The last process to work on a run calls this."""
     try:
         write_text(view.folder.summary_file, export_table(view, "csv"))
         write_report(view)

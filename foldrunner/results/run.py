@@ -1,4 +1,4 @@
-"""A run, read from its folder. Nothing here unpickles, so opening a colleague's run executes nothing."""
+"""Gives users a run's tables. Nothing here unpickles, so opening a colleague's run executes nothing."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Run:
 
     @public
     def trials(self) -> pd.DataFrame:
-        """One row per trial, with its status, peaks, parameters and metrics.
+        """Return one row per trial, with its status, peaks, parameters and metrics.
 
         Example:
             >>> run.trials().query("status != 'done'")[["trial", "error", "log"]]
@@ -70,7 +70,7 @@ class Run:
 
     @public
     def summary(self) -> pd.DataFrame:
-        """One row per config and metric: mean, sample deviation and a corrected 95% interval over splits.
+        """Return one row per config and metric: mean, sample deviation and a corrected 95% interval over splits.
 
         Example:
             >>> run.summary().query("metric == 'dice'").sort_values("mean")
@@ -79,7 +79,7 @@ class Run:
 
     @public
     def compare(self, metric: str) -> pd.DataFrame:
-        """One row per pair of configs: a minus b over the splits done in both, by the corrected paired t-test.
+        """Test each pair of configs: a minus b over the splits done in both, by the corrected paired t-test.
 
         `p` is two-sided, and `p_holm` is adjusted for the number of pairs.
 
@@ -90,7 +90,7 @@ class Run:
 
     @public
     def predictions(self) -> pd.DataFrame:
-        """What done trials gave to `save_predictions`: one row per config, repeat and case, in the data's order.
+        """Return what done trials saved: one row per config, repeat and case, in the data's order.
 
         Mappings also get a column `prediction.<key>` per key, and the data's plain columns come as `case.<column>`.
         Warns unless each config and repeat predicts every case exactly once.
@@ -106,7 +106,7 @@ class Run:
 
     @public
     def history(self) -> pd.DataFrame:
-        """What trials reported: one row per trial, step and metric, joined across restarts.
+        """Return what trials reported: one row per trial, step and metric, joined across restarts.
 
         Example:
             >>> run.history().query("metric == 'loss'").groupby(["config", "step"])["value"].mean()
@@ -117,7 +117,7 @@ class Run:
     def pooled_score(
         self, metric: str | Callable[[Any, Any], float], *, target: Any = None, by: Any = None
     ) -> pd.DataFrame:
-        """One row per config: its score over all out-of-fold predictions, with a 95% bootstrap interval.
+        """Score each config over all its out-of-fold predictions, with a 95% bootstrap interval.
 
         The bootstrap draws cases, or whole groups if the run has `groups`. It holds the trained models fixed.
 
@@ -133,7 +133,7 @@ class Run:
         view = self._warn_of_caveats()
         pool = Pool(view, metric, target)
         table = pooled_table(view, pool, by)
-        pool.warn_of_doubts()
+        pool.warn_of_caveats()
         return _frame(table)
 
     @public
@@ -144,7 +144,7 @@ class Run:
         target: Any = None,
         mode: Literal["max", "min"] | None = None,
     ) -> ScoreOfBest:
-        """The best config's pooled score, corrected for having been chosen, with no further training.
+        """Correct the best config's pooled score for having been chosen, with no further training.
 
         `metric` and `target` are those of `pooled_score`. The result has `config`, `params`, the uncorrected score
         as `naive`, the corrected one as `value`, and `ci_low` and `ci_high`.
@@ -160,7 +160,7 @@ class Run:
         best = score_of_best(view, pool, better)
         if view.pruned or view.selection.has_steered:
             warn("Some optimism remains, as the same splits decided which configs were pruned or proposed.")
-        pool.warn_of_doubts()
+        pool.warn_of_caveats()
         return best
 
     @public
@@ -172,7 +172,7 @@ class Run:
         compare: str | None = None,
         layout: Literal["long", "wide"] = "long",
     ) -> str:
-        """The summary as text, or the comparison on the metric `compare`. Also writes it to `path`, if given.
+        """Return the summary as text, or the comparison on the metric `compare`. Write it to `path`, if given.
 
         `layout="wide"` is the table of a paper: a row per config, a column per metric, and the best in bold.
 
@@ -198,7 +198,9 @@ class Run:
 
     @public
     def best(self, metric: str | None = None, *, mode: Literal["max", "min"] | None = None) -> Best:
-        """The config with the best mean, among those with a number from every split. Default: by the objective.
+        """Return the config with the best mean, among those with a number from every split.
+
+        Default: by the objective.
 
         Example:
             >>> run.best("dice", mode="max").params
@@ -208,7 +210,7 @@ class Run:
 
     @public
     def selected(self) -> pd.DataFrame:
-        """One row per outer split of a nested run: the config that it chose, its inner mean, and its outer scores.
+        """Return one row per outer split of a nested run: the config that it chose, its inner mean and outer scores.
 
         Example:
             >>> run = run_folds(train, cases, cv=2, inner_cv=2, params={"lr": [1e-3, 1e-4]}, maximize="dice")
@@ -218,7 +220,7 @@ class Run:
 
     @public
     def final(self) -> Final:
-        """The refit: its `config`, `params`, `metrics`, `dir` and `predictions`.
+        """Return the refit: its `config`, `params`, `metrics`, `dir` and `predictions`.
 
         Example:
             >>> run = run_folds(train, "cases.csv", cv=2, groups="patient", test="held_out.csv")
@@ -253,6 +255,7 @@ class Run:
             time.sleep(_POLL_SECONDS)
 
     def _warn_of_caveats(self, *, as_writer: bool = False) -> RunView:
+        """Reads the run, and gives each warning that this object has not given before."""
         view = RunView(self._folder, as_writer=as_writer)
         for message in caveats(view):
             if message not in self._warned:
@@ -283,7 +286,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 @public
 def compare_runs(runs: Mapping[str, Run | str | os.PathLike[str]], metric: str) -> pd.DataFrame:
-    """`Run.compare` across runs: one row per pair of configs, with their runs' names as `a_run` and `b_run`.
+    """Test each pair of configs within and across runs, as `Run.compare` does. `a_run` and `b_run` name the runs.
 
     The runs must have the same cases and splits. Holm's adjustment covers the whole table.
 

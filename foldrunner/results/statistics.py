@@ -32,7 +32,7 @@ class PairedTest:
 
 
 def overlap(splits: Sequence[SplitInfo], folds: int) -> float:
-    """Mean validation size over mean training size. Without sizes, that of k equal folds."""
+    """Returns the mean validation size over the mean training size, or without sizes that of k equal folds."""
     train = sum(split.train_size or 0 for split in splits)
     if train:
         return sum(split.val_size or 0 for split in splits) / train
@@ -40,12 +40,12 @@ def overlap(splits: Sequence[SplitInfo], folds: int) -> float:
 
 
 def corrected_error(std: float, count: int, overlap: float) -> float:
-    """Nadeau and Bengio's standard error. The plain one is too small, as folds share training cases."""
+    """Returns Nadeau and Bengio's standard error. The plain one is too small, as folds share training cases."""
     return std * math.sqrt(1 / count + overlap)
 
 
 def _mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
-    """In plain Python, which is quicker than NumPy on a handful of folds."""
+    """Computes both in plain Python, which is quicker than NumPy on a handful of folds."""
     total = sum(values)
     if not math.isfinite(total):
         return total, math.nan
@@ -66,7 +66,7 @@ def estimate(values: Sequence[float], overlap: float) -> Estimate:
 
 
 def paired_test(differences: Sequence[float], overlap: float) -> PairedTest:
-    """The corrected resampled t-test, two-sided."""
+    """Applies the corrected resampled t-test, two-sided."""
     count = len(differences)
     if count < 2:
         return PairedTest(count, *differences)
@@ -79,7 +79,7 @@ def paired_test(differences: Sequence[float], overlap: float) -> PairedTest:
 
 
 def holm(p_values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Holm's step-down adjustment. A NaN is no test: it stays NaN, and does not count against the others."""
+    """Applies Holm's step-down adjustment. A NaN is no test: it stays NaN, and does not count against the others."""
     tests = np.count_nonzero(~np.isnan(p_values))
     order = np.argsort(p_values)[:tests]  # NaN sorts last
     adjusted = np.full(len(p_values), np.nan)

@@ -68,9 +68,9 @@ def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
     rows = []
     for config in ranked_configs(view):
         for metric in metrics:
-            having = view.having(config.id, metric)
-            values = [state.result.metrics[metric] for state in having]
-            share = overlap([state.trial.split for state in having], view.folds[config.id])
+            done = view.done_with(config.id, metric)
+            values = [state.result.metrics[metric] for state in done]
+            share = overlap([state.trial.split for state in done], view.folds[config.id])
             figures = estimate(values, share)
             rows.append(
                 {
@@ -78,7 +78,7 @@ def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
                     "metric": metric,
                     **vars(figures),
                     "ci_note": interval_note(metric, values, figures.ci_low, figures.ci_high),
-                    "done": len(having),
+                    "done": len(done),
                     "planned": len(view.by_config[config.id]),
                     "mixed": config.id in view.mixed,
                     "pruned": config.id in view.pruned,
@@ -90,13 +90,13 @@ def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
 
 
 def ranked_configs(view: RunView) -> list[Config]:
-    """By the objective, with the complete ones first. Without one, in the order in which they were given."""
+    """Orders the configs by the objective, the complete ones first. Without an objective, keeps the given order."""
     objective = view.selection.objective
     if objective is None:
         return view.configs
 
     def rank(config: Config) -> tuple[float, float]:
-        values = [state.result.metrics[objective] for state in view.having(config.id, objective)]
+        values = [state.result.metrics[objective] for state in view.done_with(config.id, objective)]
         if not values or not math.isfinite(sum(values)):
             return 0, 0
         return -len(values), -view.selection.sign * math.fsum(values) / len(values)
@@ -105,7 +105,7 @@ def ranked_configs(view: RunView) -> list[Config]:
 
 
 def competing_rows(view: RunView, rows: Sequence[dict[str, Any]], metric: str) -> list[dict[str, Any]]:
-    """Of the summary's rows for this metric, those that can be best. As in a race, an objective must be finite."""
+    """Keeps the summary's rows of this metric that can be best. As in a search, an objective must be finite."""
     by_config = {row["config"]: row for row in rows}
     competing = [by_config[config] for config in view.competing(metric)]  # in the order that decides a tie
     if metric == view.selection.objective:
@@ -114,12 +114,12 @@ def competing_rows(view: RunView, rows: Sequence[dict[str, Any]], metric: str) -
 
 
 def complete_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The summary's rows with a number from every split that their config was to run."""
+    """Keeps the summary's rows with a number from every split that their config was to run."""
     return [row for row in rows if row["done"] == row["planned"] and not math.isnan(row["mean"])]
 
 
 def rankable_rows(view: RunView, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The complete rows that cover every split which any complete row covers.
+    """Keeps the complete rows that cover every split which any complete row covers.
 
     In a Hydra sweep, configs can have different folds, and one that ran only on an easy fold would win.
     """
@@ -129,12 +129,16 @@ def rankable_rows(view: RunView, rows: Sequence[dict[str, Any]]) -> list[dict[st
 
 
 def joined_reports(attempt: AttemptFolder) -> Iterator[Report]:
+    """Yields an attempt's reports, after those of the earlier attempts that it continues."""
     yield from inherited_reports(attempt)
     yield from attempt.reports()
 
 
 def history_table(view: RunView) -> dict[str, list[Any]]:
-    """By column, as it can have millions of rows. Of a metric that was reported twice at a step, the last counts."""
+    """Builds the table of reported values by column, as it can have millions of rows.
+
+    If a metric was reported twice at a step, the last value counts.
+    """
     names = ["trial", "config", "repeat", "fold", "step", "metric", "value", "stage", "inner_fold"]
     columns: dict[str, list[Any]] = {name: [] for name in [*names, *(f"params.{name}" for name in view.param_names)]}
     for state in view.states:

@@ -30,17 +30,17 @@ from foldrunner.core.store.tracking import tracking_id, training_number
 from foldrunner.errors import ArgumentError, FoldrunnerError, FoldrunnerWarning, warn
 from foldrunner.results.view import RunView
 
-LIVE = ("tensorboard", "mlflow")  # each is the name of a module here, of a library and of an extra
+LIVE = ("tensorboard", "mlflow")  # each names a library, an extra, and a module in `integrations/trackers`
 _NO_TELEMETRY = "MLFLOW_DISABLE_TELEMETRY"
 _REPORTS_AT_ONCE = 500
 _LARGEST_STEP = 2**63 - 1
 _UPDATE_SECONDS = 2.0
-_PATIENCE_SECONDS = 30.0  # at the end, for a tracker that has stopped taking anything
+_CLOSING_TIMEOUT_SECONDS = 30.0  # at the end, for a tracker that has stopped taking anything
 _LONGEST_LABEL = 90  # with the ids, under the 128 characters of a group or a name
 
 
 def check_trackers(names: Sequence[str], *, waits: bool) -> None:
-    """Before any folder is made."""
+    """Refuses a tracker that cannot be fed. Call this before any folder is made."""
     for name in names:
         if name in LIVE:
             load_tracker(name)
@@ -53,7 +53,7 @@ def check_trackers(names: Sequence[str], *, waits: bool) -> None:
 
 @contextlib.contextmanager
 def live_trackers(folder: RunFolder, names: Sequence[str]) -> Iterator[list[Observer]]:
-    """For the folder's writer. Leaving the block waits until they have sent what is left."""
+    """Gives the folder's writer an observer per tracker. Leaving the block waits until all is sent."""
     if names:
         tracking_id(folder)  # made here, before several nodes would each make their own
     with contextlib.ExitStack() as stack:
@@ -62,7 +62,7 @@ def live_trackers(folder: RunFolder, names: Sequence[str]) -> Iterator[list[Obse
 
 
 def send_run(folder: RunFolder, names: Sequence[str]) -> Iterator[str]:
-    """Gives a sentence as each tracker has it. What a tracker has already is not added again."""
+    """Sends a stored run, and yields a sentence as each tracker has it. Nothing is sent twice."""
     if not names or not set(names) <= set(LIVE):
         raise ArgumentError(
             "A stored run can be sent to tensorboard or mlflow. With wandb, each trial logs for itself as it runs."
@@ -83,6 +83,7 @@ def send_run(folder: RunFolder, names: Sequence[str]) -> Iterator[str]:
 
 
 def load_tracker(name: str) -> Callable[[RunFolder], Tracker]:
+    """Imports a tracker's library, or says how to install it."""
     # MLflow reads this as it loads. Nothing is to leave the machine on foldrunner's account, and the trials'
     # environment is to stay the caller's.
     was_set = _NO_TELEMETRY in os.environ
@@ -102,7 +103,7 @@ def load_tracker(name: str) -> Callable[[RunFolder], Tracker]:
 
 
 def whole_step(step: float) -> int:
-    """Trackers store a step as a 64-bit integer."""
+    """Rounds a step down to the 64-bit integer that trackers store."""
     return max(-_LARGEST_STEP, min(math.floor(step), _LARGEST_STEP))
 
 
@@ -117,16 +118,20 @@ class Curve(Protocol):
 
 
 class Tracker(Protocol):
+    """What TensorBoard and MLflow each offer to a `Feed`."""
+
     place: str  # where a person finds the run
 
     def open(self, trial: TrialRef, attempt: AttemptFolder, params: Mapping[str, Any], result: Result) -> Curve | None:
-        """`None` if it has the trial with this result already."""
+        """Opens the trial's curve, or returns `None` if the tracker already has the trial with this result."""
 
     def summarize(self, view: RunView) -> None: ...
 
 
 @dataclass
-class _Open:
+class _Sent:
+    """How much of an attempt has been sent to its curve."""
+
     curve: Curve
     attempt: int
     offset: int = 0
@@ -138,31 +143,33 @@ class _Open:
 
 
 class Feed:
+    """Brings a tracker up to date with the trials' files."""
+
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
         self.batches_sent = 0
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _Sent] = {}
 
     def update(self, trial: TrialRef, attempt: AttemptFolder, result: Result) -> None:
         """Sends the reports that are new, and then the result unless the trial goes on."""
         goes_on = result.status in ("running", "pending")
-        known = self._open.get(trial.id)
-        if known is None or known.attempt != attempt.number:
+        sent = self._open.get(trial.id)
+        if sent is None or sent.attempt != attempt.number:
             self._close(trial.id)
             spec = attempt.spec_if_sound()
             params = trial.config.params | (spec.overrides if spec else result.overrides)
             curve = self.tracker.open(trial, attempt, params, result)
             if curve is None:
                 return
-            known = self._open[trial.id] = _Open(curve, attempt.number)
-        reports = _new_reports(known, attempt, goes_on)
+            sent = self._open[trial.id] = _Sent(curve, attempt.number)
+        reports = _new_reports(sent, attempt, goes_on)
         while batch := list(itertools.islice(reports, _REPORTS_AT_ONCE)):
-            known.curve.add(batch)
-            known.last_step = batch[-1].step
-            known.reported.update(name for report in batch for name in report.metrics)
+            sent.curve.add(batch)
+            sent.last_step = batch[-1].step
+            sent.reported.update(name for report in batch for name in report.metrics)
             self.batches_sent += 1
         if not goes_on:
-            known.curve.end(result, _named_apart(result.metrics, known.reported), known.last_step)
+            sent.curve.end(result, _with_final_prefix(result.metrics, sent.reported), sent.last_step)
             self._close(trial.id)
 
     def _close(self, trial_id: str) -> None:
@@ -174,28 +181,30 @@ class Feed:
             self._close(trial_id)
 
 
-def _new_reports(known: _Open, attempt: AttemptFolder, goes_on: bool) -> Iterator[Report]:
-    if not known.has_inherited:
+def _new_reports(sent: _Sent, attempt: AttemptFolder, goes_on: bool) -> Iterator[Report]:
+    if not sent.has_inherited:
         if goes_on and attempt.last_report() is None:  # only its first step shows how much of the curve it redoes
             return
-        known.has_inherited = True
+        sent.has_inherited = True
         yield from inherited_reports(attempt)
-    for report, offset in attempt.reports_from(known.offset):
-        known.offset = offset
-        known.own.update(report.metrics)
+    for report, offset in attempt.reports_from(sent.offset):
+        sent.offset = offset
+        sent.own.update(report.metrics)
         yield report
-    for match, offset in attempt.matches_from(known.matches_offset):
-        known.matches_offset = offset
-        if known.own.isdisjoint(match.metrics):
+    for match, offset in attempt.matches_from(sent.matches_offset):
+        sent.matches_offset = offset
+        if sent.own.isdisjoint(match.metrics):
             yield match
 
 
-def _named_apart(metrics: Mapping[str, float], curves: Collection[str]) -> dict[str, float]:
-    """A result need not be its curve's last point: it may be of the best epoch."""
+def _with_final_prefix(metrics: Mapping[str, float], curves: Collection[str]) -> dict[str, float]:
+    """Prefixes `final/` to a result that has a curve's name. It may be of the best epoch, and not the last point."""
     return {f"final/{name}" if name in curves else name: value for name, value in metrics.items()}
 
 
 class LiveTracker(Observer):
+    """Feeds a tracker from a thread of its own, so that a slow or broken server holds up no trial."""
+
     def __init__(self, name: str, open_tracker: Callable[[RunFolder], Tracker], folder: RunFolder) -> None:
         self._name, self._open_tracker, self._folder = name, open_tracker, folder
         self._changed = threading.Condition()
@@ -237,9 +246,9 @@ class LiveTracker(Observer):
             self._changed.notify()
         while self._thread.is_alive():
             before = self._progress()
-            self._thread.join(_PATIENCE_SECONDS)
+            self._thread.join(_CLOSING_TIMEOUT_SECONDS)
             if self._thread.is_alive() and self._progress() == before:
-                self._failure = f"it has taken nothing for {_PATIENCE_SECONDS:.0f} s"
+                self._failure = f"it has taken nothing for {_CLOSING_TIMEOUT_SECONDS:.0f} s"
                 break
         self._warn_of_failure()
 
@@ -278,6 +287,10 @@ class LiveTracker(Observer):
 
 
 def wandb_variables(track: Sequence[str], trial: TrialRef, attempt: AttemptFolder) -> dict[str, str]:
+    """Returns the variables that give a trial's `wandb.init()` its own run, which its attempts continue.
+
+    Without them, every attempt would start a run with a random name. W&B reads them once, at its first set-up.
+    """
     if "wandb" not in track or trial.is_prepare:
         return {}
     run = tracking_id(RunFolder(attempt.run_path))

@@ -21,9 +21,14 @@ _NO_WINNER = "no config has the objective from every split, so none could be cho
 
 
 class RunView:
-    """`states` has all trials, and a stand-in for each outer or refit trial that has no config.
+    """The trials of a run, grouped as its tables need them.
 
-    `by_config`, `done` and `configs` are what the cross-validated tables hold: in a nested run, `SELECTED` alone.
+    Attributes:
+        states: All trials, and a stand-in for each outer or refit trial that has no config yet.
+        requested: The trials that the latest call asked for.
+        configs: The configs of the cross-validated tables. A nested run has `SELECTED` alone.
+        by_config: The trials of each of these configs.
+        done: The done trials of each of these configs.
     """
 
     def __init__(self, folder: RunFolder, *, as_writer: bool = False) -> None:
@@ -34,7 +39,7 @@ class RunView:
         states = read_states(folder, self.manifest, as_writer=as_writer)
         self.states = list(map(with_standing_result, states)) + self._without_a_config()
         self.requested = list(filter(self._is_requested, self.states))
-        self.done: dict[str, list[TrialState]] = defaultdict(list)  # by config
+        self.done: dict[str, list[TrialState]] = defaultdict(list)
         self.by_config: dict[str, list[TrialState]] = {}  # configs need not have the same splits
         tabled = [state for state in self.states if state.trial.split.stage in ("cv", "outer")]
         if self.is_nested:
@@ -48,6 +53,7 @@ class RunView:
         self.pruned = {state.trial.config.id for state in tabled if state.status == "pruned"}
 
     def _without_a_config(self) -> list[TrialState]:
+        """Makes a stand-in for each outer or refit trial whose config has not been chosen."""
         states = []
         for split in self.manifest.splits_of_winners():
             race, trial = self.selection.race_for(split), TrialRef(SELECTED, split)
@@ -69,7 +75,7 @@ class RunView:
 
     @property
     def lacks_proposals(self) -> bool:
-        """A search that was stopped between two configs has no trial left to show for it."""
+        """Whether a search has configs left to propose. If it was stopped between two, no trial shows that."""
         return self.selection.is_tpe and not self.selection.is_search_over
 
     @property
@@ -77,22 +83,22 @@ class RunView:
         return next((state for state in self.states if state.trial.split.stage == "refit"), None)
 
     def is_lower_better(self, metric: str) -> bool:
-        """Known for the objective, and for any other metric a guess from its name."""
+        """Gives the objective's direction, and for any other metric a guess from its name."""
         return self.selection.mode == "min" if metric == self.selection.objective else is_cost(metric)
 
     def competing(self, metric: object) -> list[str]:
-        """The configs that can be best. For the objective, those of the latest call, as in a race."""
+        """Returns the configs that can be best. For the objective, these are the latest call's, as in a search."""
         return [config.id for config in self.configs if config.requested or metric != self.selection.objective]
 
     def params(self, config: Config) -> dict[str, Any]:
-        """Those that all its done trials really used, or else those asked for."""
+        """Returns the parameters that all the config's done trials really used, or else those asked for."""
         if config is SELECTED:
             return {}
         used = [state.params for state in self.done.get(config.id, ())]
         return used[0] if used and all(params == used[0] for params in used) else config.params
 
-    def having(self, config: str, metric: str) -> list[TrialState]:
-        """The config's done trials that gave this metric."""
+    def done_with(self, config: str, metric: str) -> list[TrialState]:
+        """Returns the config's done trials that gave this metric."""
         return [state for state in self.done.get(config, ()) if metric in state.result.metrics]
 
     def require_metric(self, metric: str) -> None:
@@ -101,7 +107,7 @@ class RunView:
 
     @functools.cached_property
     def splits(self) -> dict[str, SplitInfo]:
-        """Of the cross-validated tables, by name."""
+        """The splits of the cross-validated tables, by name."""
         return {state.trial.split.name: state.trial.split for states in self.by_config.values() for state in states}
 
     @functools.cached_property
@@ -132,7 +138,7 @@ class RunView:
 
     @functools.cached_property
     def metric_names(self) -> list[str]:
-        """Of the cross-validated tables, with the objective first."""
+        """The metrics of the cross-validated tables, with the objective first."""
         states = [state for of_config in self.by_config.values() for state in of_config]
         names = dict.fromkeys(name for state in states for name in state.result.metrics)
         return sorted(names, key=lambda name: name != self.selection.objective)
@@ -160,7 +166,7 @@ class RunView:
 
 
 class Labels:
-    """A config is named by the parameters that vary in the run, or by all if none of its own does."""
+    """Gives configs and splits short names, since an id says nothing and all parameters would fill the line."""
 
     def __init__(self, configs: Sequence[Config], splits: Sequence[SplitInfo]) -> None:
         first = configs[0].params if configs else {}
@@ -174,11 +180,12 @@ class Labels:
         self._repeated = any(split.repeat for split in splits)
 
     def config(self, config: Config) -> str:
+        """Spells out the config's parameters that vary in the run, or all of them if none does."""
         names = [name for name in config.params if name in self._varying] or config.params
         return " ".join(f"{name}={config.params[name]}" for name in names)
 
     def name(self, config: Config) -> str:
-        """Never empty: a config without parameters is the task with its defaults."""
+        """Names a config, also one without parameters, which is the task with its defaults."""
         return self.config(config) or ("selected" if config.id == "selected" else "default")
 
     def split(self, split: SplitInfo) -> str:

@@ -1,4 +1,4 @@
-"""Generated scans: a bright, noisy ellipsoid whose size and contrast belong to the patient.
+"""Generates scans of a bright, noisy ellipsoid whose size and contrast belong to the patient.
 
 The demo thus downloads nothing, and has a reason to keep a patient's scans on one side of a split.
 """

@@ -11,7 +11,7 @@ from foldrunner.errors import FolderError
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> Path:
-    """Atomic, also when a run's end and `foldrunner report` write the same file at once."""
+    """Writes a file atomically, also when a run's end and `foldrunner report` write it at once."""
     target = Path(os.path.realpath(os.path.expanduser(path)))
     try:
         if target.exists() and not target.is_file():

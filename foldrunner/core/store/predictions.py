@@ -1,4 +1,4 @@
-"""A trial's predictions file: one line of JSON, then the bytes of its arrays. Nothing in it is ever unpickled."""
+"""Writes and reads a trial's predictions: one line of JSON, then the bytes of its arrays. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ class RawArray:
 
 
 def write_predictions(folder: TrialFolder, indices: Sequence[int], values: Sequence[Any]) -> None:
-    """`values` are made of `None`, numbers, text, lists, dicts and `RawArray`s."""
+    """Stores a value per case. Values are made of `None`, numbers, text, lists, dicts and `RawArray`s."""
     work_prefix = f"{folder.work}{os.sep}"
     arrays: list[RawArray] = []
 
     def encode(value: Any) -> Any:
-        """Every JSON object is a tag, so that no dict of the user's can pass for one."""
+        """Turns a value into JSON in which every object is a tag, so that no dict of the user's can pass for one."""
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(value)}
         if isinstance(value, str) and value.startswith(work_prefix):
@@ -54,7 +54,10 @@ def write_predictions(folder: TrialFolder, indices: Sequence[int], values: Seque
 def read_predictions(
     folder: TrialFolder, make_array: Callable[[RawArray], Any], most_array_bytes: float = math.inf
 ) -> tuple[list[int], list[Any]] | None:
-    """The cases' indices and their values, or `None` if the trial saved none. A larger array is read as `None`."""
+    """Returns the cases' indices and values, or `None` if the trial saved none.
+
+    An array of over `most_array_bytes` is read as `None`.
+    """
     path = folder.predictions_file
     arrays: list[Any] = []
 
@@ -95,7 +98,7 @@ def read_predictions(
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """Parsing makes millions of containers and no cycle, and the garbage collector would double its time."""
+    """Pauses the garbage collector, which would double the time of parsing millions of containers."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

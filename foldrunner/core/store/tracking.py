@@ -1,10 +1,9 @@
-"""What lets a tracker know a run and its trials again, in a later call or after the folder has moved."""
+"""Lets a tracker recognise a run and its trials, in a later call or after the folder has moved."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from pathlib import Path
 
 from foldrunner.core.store import files
 from foldrunner.core.store.attempts import AttemptFolder
@@ -12,7 +11,7 @@ from foldrunner.core.store.folder import RunFolder
 
 
 def tracking_id(folder: RunFolder) -> str:
-    """Drawn once, so that a new run in the place of a deleted one is not taken for its continuation."""
+    """Returns the run's id in trackers. It is random, so that a new run does not continue a deleted one."""
     path = folder.path / "foldrunner-tracking.json"
     stored = str(files.read_json_if_sound(path).get("id", ""))
     if stored.isalnum():
@@ -31,7 +30,3 @@ def training_number(attempt: AttemptFolder) -> int:
         if attempt.trial.attempt(number).had_its_files_set_aside:
             return number + 1
     return 1
-
-
-def tensorboard_folder(folder: RunFolder) -> Path:
-    return folder.path / "tensorboard"

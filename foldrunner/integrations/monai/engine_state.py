@@ -23,6 +23,8 @@ _RESULTS = ("metrics", "best_metric", "best_metric_epoch")
 
 
 class EngineState:
+    """The parts of an engine, its handlers and its evaluators that have a state."""
+
     def __init__(self, engine: Engine, given: Mapping[str, Any], evaluator: Engine | None) -> None:
         for name, part in given.items():
             if not _has_state(part):
@@ -33,7 +35,8 @@ class EngineState:
         for name, part in given.items():
             self._add(name, part)
         self._add_parts_of_engines(0)
-        # Checkpoints of 0.1.0 hold just these, and only these engines' metrics are reported.
+        # A checkpoint must hold the parts found so far, and only these engines' metrics are reported.
+        # What is found below is restored if the checkpoint has it.
         self._required, self.reported_engines = set(self._parts), list(self.engines)
         for one in self.engines:
             known = len(self.engines)
@@ -70,9 +73,11 @@ class EngineState:
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        if differing := sorted((saved["parts"].keys() - self._parts.keys()) | (self._required - saved["parts"].keys())):
+        unknown = saved["parts"].keys() - self._parts.keys()
+        lacking = self._required - saved["parts"].keys()
+        if unknown or lacking:
             raise FoldrunnerError(
-                f"The checkpoint is from an engine with other parts: {', '.join(differing)}. "
+                f"The checkpoint is from an engine with other parts: {', '.join(sorted(unknown | lacking))}. "
                 f"Run the trial again from its start, with {spell('rerun')}."
             )
         for name, state in saved["parts"].items():
@@ -80,7 +85,10 @@ class EngineState:
         self._restore_progress(saved)
 
     def restore_what_fits(self, saved: Mapping[str, Any]) -> None:
-        """Ahead of handlers that may yet change a part, as by adding a group of parameters to the optimizer."""
+        """Restores the parts that load without an error.
+
+        Handlers may yet change the others, as by adding a group of parameters to the optimizer.
+        """
         for name, state in saved["parts"].items():
             with contextlib.suppress(Exception):
                 self._restore_part(name, state)
@@ -103,7 +111,7 @@ class EngineState:
                 set_state(held.generator, saved["generators"][held.path])
 
     def _generators(self) -> Iterator[Held]:
-        """Each random MONAI transform has a generator of its own, which no global state reaches."""
+        """Finds the loaders' generators. Each random MONAI transform has its own, which no global state reaches."""
         roots = []
         for index, one in enumerate(self.engines):
             loader = getattr(one, "data_loader", one.state.dataloader if index == 0 else None)
@@ -125,7 +133,10 @@ def _has_state(part: Any) -> bool:
 
 
 def _engines_named_in_handlers(engine: Engine) -> Iterator[Engine]:
-    """In plain Ignite, a function such as `lambda: evaluator.run(loader)` is all that leads to the evaluator."""
+    """Finds the engines that handlers refer to.
+
+    In plain Ignite, `lambda: evaluator.run(loader)` may be the only link.
+    """
     for registered in engine._event_handlers.values():
         for function, arguments, keywords in registered:
             handler, named = inspect.unwrap(function), [*arguments, *keywords.values()]
@@ -137,7 +148,10 @@ def _engines_named_in_handlers(engine: Engine) -> Iterator[Engine]:
 
 
 def _forget_deleted_models(saver: Checkpoint) -> None:
-    """After our checkpoint, it may have replaced a model by a better one. It would fail to delete that one again."""
+    """Removes deleted files from Ignite's list of saved models, or it would fail to delete them again.
+
+    It may have replaced a model by a better one after our checkpoint was saved.
+    """
     folder = getattr(saver.save_handler, "dirname", None)
     fixed_name = getattr(saver.save_handler, "filename", None)  # MONAI's, which then ignores the saver's names
     if folder is not None and fixed_name is None:

@@ -1,4 +1,4 @@
-"""The networks that a config trained on its splits, joined into one by MONAI's ensemble transforms."""
+"""Joins the networks that a config trained on its splits into one, with MONAI's ensemble transforms."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def load_ensemble(
     file: str = "model.pt",
     key: str | None = None,
 ) -> FoldEnsemble:
-    """One network from each of a config's trials, joined, on the CPU and in evaluation mode.
+    """Join one network from each of a config's trials, on the CPU and in evaluation mode.
 
     Score it on test cases only: every case of the run was in the training of most members.
 
@@ -109,7 +109,8 @@ def _trials_of(view: RunView, config: Best | str | None) -> list[TrialState]:
     if chosen not in ids:
         raise ArgumentError(f"The run has no config {chosen!r}. {suggest(chosen, ids)}")
     states = view.by_config[chosen]
-    if missing := [f"{state.trial.id} ({state.status})" for state in states if state.status != "done"]:
+    missing = [f"{state.trial.id} ({state.status})" for state in states if state.status != "done"]
+    if missing:
         raise FoldrunnerError(f"An ensemble needs all of a config's trials. Resume the run for {listing(missing)}.")
     return states
 

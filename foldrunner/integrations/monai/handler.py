@@ -61,7 +61,7 @@ class TrialHandler:
         self._has_started = self._is_resuming = False
 
     def attach(self, engine: Engine) -> None:
-        """MONAI calls this for each of its `train_handlers`.
+        """Add the handler to an engine. MONAI calls this for each of its `train_handlers`.
 
         Example:
             >>> TrialHandler(trial, save={"model": model, "adam": adam}).attach(ignite_engine)
@@ -71,7 +71,7 @@ class TrialHandler:
         started.insert(0, started.pop())
 
     def _begin(self, engine: Engine) -> None:
-        """Ahead of every other handler, so that none validates or saves a resumed network while it is untrained."""
+        """Restores the engine ahead of every other handler, so that none validates or saves an untrained network."""
         if self._has_started:  # a second run() goes on from where the first one ended
             return
         self._has_started = True
@@ -145,13 +145,16 @@ class TrialHandler:
 
 
 def _skip_first_validation(engine: Engine) -> None:
-    """That of `ValidationHandler(exec_at_start=True)`, which an earlier attempt has done."""
+    """Removes the validation of `ValidationHandler(exec_at_start=True)`, which an earlier attempt has done."""
     started = engine._event_handlers[Events.STARTED]
     started[:] = [entry for entry in started if not is_instance(entry[0], "monai.handlers", "ValidationHandler")]
 
 
 def _finish_the_pass(engine: Engine) -> None:
-    """Ignite runs a loader's iterator out only in the next epoch, and a sampler draws random numbers as it ends."""
+    """Exhausts the loader's iterator before a save.
+
+    A sampler draws random numbers as it ends, and Ignite would end it only in the next epoch.
+    """
     loader: Any = engine.state.dataloader
     batches = engine._dataloader_iter
     has_exact_length = isinstance(loader, Sized) and isinstance(getattr(loader, "sampler", None), Sized)
@@ -160,7 +163,7 @@ def _finish_the_pass(engine: Engine) -> None:
 
 
 def _usual_loss(output: Any) -> Any:
-    """MONAI gives a dict, or one for each case of the batch, all with the same loss."""
+    """Finds the loss in an engine's output. MONAI gives a dict, or one per case, all with the same loss."""
     if isinstance(output, list) and output and isinstance(output[0], Mapping):
         output = output[0]
     return output.get("loss") if isinstance(output, Mapping) else output

@@ -32,7 +32,7 @@ _LONGEST_VALUE = 6000
 
 
 class _Names:
-    """MLflow takes only names that could be paths, of few kinds of character. No two of the user's become one."""
+    """Maps the user's names to distinct names that MLflow accepts: those that could be paths, of few characters."""
 
     def __init__(self) -> None:
         self._given: dict[str, str] = {}
@@ -47,7 +47,7 @@ class _Names:
         return self._given[name]
 
     def of_all(self, names: Iterable[str]) -> None:
-        """Lets those that need no change go first, so that they keep their names."""
+        """Registers names, first those that need no change, so that they keep their spelling."""
         for name in sorted(names, key=lambda name: bool(re.search(r"[^\w\-. :/]", name))):
             self[name]
 
@@ -57,18 +57,18 @@ def _text(value: Any) -> str:
 
 
 def _point(name: str, step: int, value: float) -> tuple[str, int, str]:
-    """As it is read back: an SQL store keeps an infinity as the largest float."""
+    """Returns a point as MLflow reads it back: an SQL store keeps an infinity as the largest float."""
     return name, step, repr(math.copysign(sys.float_info.max, value) if math.isinf(value) else float(value))
 
 
 def _mark(attempt: AttemptFolder, result: Result) -> str:
-    """Equal if a trial has nothing new to send."""
+    """Digests an attempt's outcome. An equal digest means that the trial has nothing new to send."""
     content = json.dumps([attempt.number, result.status, encode_metrics(result.metrics)])
     return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 class _Curve:
-    """MLflow cannot forget a point. A step that is redone is sent again only if its value differs."""
+    """Sends one trial's points. MLflow cannot forget a point, so a redone step is sent only if its value differs."""
 
     def __init__(self, client: Any, run: Any, names: _Names, attempt: AttemptFolder) -> None:
         self._client, self._id, self._names, self._attempt = client, run.info.run_id, names, attempt
@@ -125,7 +125,7 @@ class _MLflow:
             self._runs[run.data.tags.get("foldrunner.trial") or run.data.tags["foldrunner.config"]] = run
 
     def _find_experiment(self, default: str) -> str:
-        """`mlflow.set_experiment()` sets the first of these variables."""
+        """Finds or creates the experiment. `mlflow.set_experiment()` sets the first of the variables read here."""
         if os.environ.get("MLFLOW_EXPERIMENT_ID"):
             return os.environ["MLFLOW_EXPERIMENT_ID"]
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or default
@@ -179,7 +179,7 @@ class _MLflow:
         return _Curve(self._client, self._runs[trial.id], self._metric_names, attempt)
 
     def summarize(self, view: RunView) -> None:
-        """A parent gets a metric's mean only once every split has given one."""
+        """Gives each parent run its status, and the mean of each metric that every split has given."""
         means: dict[str, dict[str, float]] = {}
         for row in complete_rows(summary_table(view).rows):
             figures = {row["metric"]: row["mean"], f"{row['metric']}.std": row["std"]}

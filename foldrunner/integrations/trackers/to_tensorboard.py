@@ -20,7 +20,6 @@ from foldrunner.core.options.safe_text import storable
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Report, Result, TrialRef
-from foldrunner.core.store.tracking import tensorboard_folder
 from foldrunner.results.trackers import whole_step
 from foldrunner.results.view import RunView
 
@@ -60,7 +59,7 @@ class _Curve:
 
 
 def _parameters(trial: TrialRef, params: Mapping[str, Any]) -> Any:
-    """For the HParams tab, which shows text as it is. A text summary would be read as Markdown."""
+    """Encodes the parameters for the HParams tab, which shows text as it is. A text summary is read as Markdown."""
     start = plugin_data_pb2.SessionStartInfo(group_name=trial.id, start_time_secs=time.time())
     for name, value in {"repeat": trial.split.repeat, "fold": trial.split.fold, **params}.items():
         stored = start.hparams[storable(name)]
@@ -77,14 +76,14 @@ def _parameters(trial: TrialRef, params: Mapping[str, Any]) -> Any:
 
 class _TensorBoard:
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = tensorboard_folder(folder)
+        self._folder = folder.path / "tensorboard"
         self.place = str(self._folder)
 
     def open(self, trial: TrialRef, attempt: AttemptFolder, params: Mapping[str, Any], result: Result) -> _Curve:
         return _Curve(self._folder / trial.id, trial, params)
 
     def summarize(self, view: RunView) -> None:
-        """TensorBoard has no place for a mean over runs."""
+        """Does nothing, as TensorBoard has no place for a mean over runs."""
 
 
 open_tracker = _TensorBoard

@@ -61,19 +61,19 @@ def _templates() -> jinja2.Environment:
 
 
 def _interval(row: Mapping[str, Any]) -> str:
-    return (
-        "no interval" if math.isnan(row["ci_low"]) else " to ".join(map(format_number, (row["ci_low"], row["ci_high"])))
-    )
+    if math.isnan(row["ci_low"]):
+        return "no interval"
+    return f"{format_number(row['ci_low'])} to {format_number(row['ci_high'])}"
 
 
 def write_report(view: RunView, path: str | os.PathLike[str] | None = None, by: str | None = None) -> Path:
-    page = _templates().get_template("report.html").render(page_content(view, by))
+    page = _templates().get_template("report.html").render(_page_content(view, by))
     return write_text(view.folder.report_file if path is None else path, page)
 
 
 def notebook_table(view: RunView) -> str:
     template = _templates().get_template("notebook.html")
-    page = template.render(headline(view), table=readable_summary(view, summary_table(view)), most=_MOST_NOTEBOOK_ROWS)
+    page = template.render(_headline(view), table=readable_summary(view, summary_table(view)), most=_MOST_NOTEBOOK_ROWS)
     return storable(page)
 
 
@@ -83,8 +83,8 @@ class Failure:
     log_tail: str
 
 
-def headline(view: RunView) -> dict[str, Any]:
-    """What nobody should read a score without."""
+def _headline(view: RunView) -> dict[str, Any]:
+    """Gathers what nobody should read a score without: the trials' statuses, leaks and caveats."""
     return {
         "name": view.folder.path.name,
         "counts": Counter(state.status for state in view.states),
@@ -93,7 +93,8 @@ def headline(view: RunView) -> dict[str, Any]:
     }
 
 
-def page_content(view: RunView, by: str | None) -> dict[str, Any]:
+def _page_content(view: RunView, by: str | None) -> dict[str, Any]:
+    """Gathers the variables of the report's template."""
     manifest = view.manifest
     ranked = rankings(view)
     configs = ranked[0].order if ranked else list(view.by_config)  # best first, by the first metric
@@ -104,7 +105,7 @@ def page_content(view: RunView, by: str | None) -> dict[str, Any]:
     ordered = [*failed, *others, *(state for state in rest if state.status not in FAILED)]
     coloured = list(dict.fromkeys(filter(None, view.selection.chosen.values()))) if view.is_nested else configs
     colours = {config: str(position) for position, config in enumerate(coloured[:_COLOURS])}
-    return headline(view) | {
+    return _headline(view) | {
         "view": view,
         "manifest": manifest,
         "split_count": len(view.splits),
@@ -130,7 +131,7 @@ def _log_tail(state: TrialState) -> str:
 
 
 def _varied_first(failed: list[TrialState]) -> list[TrialState]:
-    """One of each kind in turn, so that a thousand equal failures do not hide a different one."""
+    """Orders failures one of each kind in turn, so that a thousand equal ones do not hide a different one."""
     kinds: dict[tuple[str, str], list[TrialState]] = {}
     for state in failed:
         error_name = (state.result.error or "").partition(":")[0][:20]

@@ -1,4 +1,4 @@
-"""The report's per-case scores: how they spread, which cases are worst, and their means by site or another column.
+"""Draws the report's per-case scores: their spread, the worst cases, and their means by site or another column.
 
 A good mean can hide a few cases that fail outright, or one site on which the model does not work.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,19 +44,26 @@ class Breakdown:
     levels: dict[Any, list[dict[str, Any]]]  # a row of pooled_score() per config
 
 
+class WorstCase(NamedTuple):
+    position: int  # in the data
+    name: str
+    levels: list[Any]  # its value in each column of the breakdowns
+    scores: list[float]  # of each config
+
+
 @dataclass(frozen=True)
 class CaseScores:
     key: str
     configs: list[str]
     axis: Axis
     spreads: list[Spread]
-    worst: list[tuple[int, str, list[Any], list[float]]]  # index, name, value of each column, score of each config
+    worst: list[WorstCase]
     breakdowns: list[Breakdown]
-    doubts: list[str]
+    caveats: list[str]
 
 
 def case_scores(view: RunView, best_first: Sequence[str], by: str | None) -> list[CaseScores]:
-    """Empty if no complete config has saved scores per case."""
+    """Builds a section for each score that complete configs have saved per case."""
     complete = [config for config in best_first if len(view.done.get(config, ())) == len(view.by_config[config])]
     found = []
     if complete and view.manifest.data:
@@ -76,7 +83,7 @@ def case_scores(view: RunView, best_first: Sequence[str], by: str | None) -> lis
 
 
 def _keys(view: RunView, config: str) -> list[str]:
-    """Those of numbers that are scores, by their names. A probability or a label has no worst case."""
+    """Picks the saved numbers whose names suggest a score. A probability or a label has no worst case."""
     repeat = next(read_repeats(view.by_config[config][:1], MOST_ARRAY_BYTES))
     keys = dict.fromkeys(key for value in repeat.values[:10] for key, _ in named_numbers(value))
     return [key for key in keys if key in view.metric_names or is_cost(key) or is_share(key)][:_MOST_KEYS]
@@ -100,8 +107,8 @@ def _scores(view: RunView, pool: Pool, key: str, by: str | None) -> CaseScores:
     for position in np.argsort(-badness, kind="stable")[:_WORST]:
         index = int(cases[position])
         scores = [float(one[position]) for one in numbers]
-        worst.append((index, case_name(pool.table, index), [values[index] for values in levels], scores))
-    return CaseScores(key, pool.configs, axis, spreads, worst, breakdowns, pool.doubts)
+        worst.append(WorstCase(index, case_name(pool.table, index), [values[index] for values in levels], scores))
+    return CaseScores(key, pool.configs, axis, spreads, worst, breakdowns, pool.caveats)
 
 
 def _finite(numbers: Any) -> Any:
@@ -114,7 +121,7 @@ def _ends(numbers: Any) -> list[float]:
 
 
 def _spread(figures: dict[str, Any], numbers: Any, axis: Axis) -> Spread:
-    """A box plot, with a dot for each case beyond one and a half boxes."""
+    """Draws a box plot, with a dot for each case beyond one and a half boxes."""
     finite = _finite(numbers)
     if not finite.size:
         return Spread(figures, float("nan"), None, None, [])
@@ -126,7 +133,7 @@ def _spread(figures: dict[str, Any], numbers: Any, axis: Axis) -> Spread:
 
 
 def _columns_with_few_values(table: CaseTable) -> list[str]:
-    """Such as a site, a scanner or a diagnosis. Texts come before numbers, which are more often features."""
+    """Finds columns such as a site or a diagnosis. Texts come before numbers, which are more often features."""
     columns = []
     for name, values in table.columns.items():
         distinct = set(values)

@@ -34,7 +34,7 @@ class Axis:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
     def ticks(self, most: int = 6, label: Callable[[float], str] = "{:.10g}".format) -> list[tuple[float, str]]:
-        """At multiples of 1, 2 or 5 times a power of ten."""
+        """Places ticks at multiples of 1, 2 or 5 times a power of ten."""
         least = (self.high - self.low) / most
         power = 10.0 ** math.floor(math.log10(least))
         step = next((power * factor for factor in (1, 2, 5) if power * factor >= least), power * 10)
@@ -43,7 +43,7 @@ class Axis:
 
 
 def time_unit(seconds: float) -> tuple[str, int]:
-    """The name and length of the unit that suits a span."""
+    """Returns the name and length of the unit that suits a span."""
     if seconds > 3 * 3600:
         return "hours", 3600
     if seconds > 3 * 60:
@@ -69,29 +69,29 @@ class LineChart:
         self.paths = [(self._path(line.points), line) for line in lines if line.points]
 
     def _path(self, points: Sequence[Point]) -> str:
-        """The closing `h0` makes a lone point visible."""
+        """Writes points as an SVG path. The closing `h0` makes a lone point visible."""
         return "M" + " ".join(f"{self.x.at(x):g},{self.y.at(y):g}" for x, y in points) + "h0"
 
 
 def thinned(points: Sequence[Point], most: int) -> Sequence[Point]:
-    """Keeps the ends, and the lowest and highest point of each stretch, so that a spike survives."""
+    """Keeps the ends, and the lowest and highest point of each window, so that a spike survives."""
     if len(points) <= most:
         return points
     size = math.ceil(2 * len(points) / most)
     kept = [points[0]]
     for start in range(0, len(points), size):
-        stretch = points[start : start + size]
-        kept += sorted(set(_extremes(*stretch)))
+        window = points[start : start + size]
+        kept += sorted(set(_extremes(*window)))
     return [*kept, points[-1]]
 
 
 class Outline:
-    """Takes any number of points, and keeps the ends and the lowest and highest of at most 400 equal stretches."""
+    """Takes any number of points, and keeps the ends and the lowest and highest of at most 400 equal windows."""
 
-    _MOST_STRETCHES = 400
+    _MOST_WINDOWS = 400
 
     def __init__(self) -> None:
-        self._stretches: list[tuple[Point, Point]] = []
+        self._windows: list[tuple[Point, Point]] = []
         self._length = 1
         self._count = 0
 
@@ -99,18 +99,18 @@ class Outline:
         if not self._count:
             self._first = point
         self._last = point
-        if self._count == self._length * self._MOST_STRETCHES:
-            pairs = zip(self._stretches[::2], self._stretches[1::2], strict=True)
-            self._stretches = [_extremes(*earlier, *later) for earlier, later in pairs]
+        if self._count == self._length * self._MOST_WINDOWS:
+            pairs = zip(self._windows[::2], self._windows[1::2], strict=True)
+            self._windows = [_extremes(*earlier, *later) for earlier, later in pairs]
             self._length *= 2
         if self._count % self._length:
-            self._stretches[-1] = _extremes(*self._stretches[-1], point)
+            self._windows[-1] = _extremes(*self._windows[-1], point)
         else:
-            self._stretches.append((point, point))
+            self._windows.append((point, point))
         self._count += 1
 
     def points(self) -> list[Point]:
-        inner = [point for stretch in self._stretches for point in stretch]
+        inner = [point for window in self._windows for point in window]
         return list(dict.fromkeys([self._first, *inner, self._last]))
 
 

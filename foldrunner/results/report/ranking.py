@@ -45,6 +45,7 @@ class Ranking:
 
 
 def rankings(view: RunView) -> list[Ranking]:
+    """Orders the configs by each metric's mean, with the interval and a dot per split to show the spread."""
     by_metric = defaultdict(list)
     metrics = view.metric_names[:_MOST_METRICS]
     for row in summary_table(view, metrics).rows:
@@ -67,7 +68,7 @@ def _ranking(view: RunView, metric: str, rows: list[dict[str, Any]], most: int) 
             ranked = ranked[: room - room // 5] + ranked[-(room // 5) :]
     shown, bounds, scores = [], [], []
     for rank, row in ranked + unranked:
-        values = [state.result.metrics[metric] for state in view.having(row["config"], metric)]
+        values = [state.result.metrics[metric] for state in view.done_with(row["config"], metric)]
         shown.append((rank, row, values))
         scores += values
         # The interval of a config that lacks most of its splits can be so wide that it would flatten the others.
@@ -104,6 +105,7 @@ class Scatter:
 
 
 def search_section(view: RunView, colours: Mapping[str, str]) -> dict[str, Any] | None:
+    """Plots the objective against each parameter, and lists what was pruned and chosen."""
     if not (view.selection.objective or view.refit):
         return None
     races = racing_states(view)
@@ -115,7 +117,7 @@ def search_section(view: RunView, colours: Mapping[str, str]) -> dict[str, Any] 
         for config, pruning in record.pruned.items():
             states = races.get(race, {}).get(config, [])
             if any(state.status == "pruned" for state in states):
-                pruned.append((view.names[config], *_account(view, pruning, states)))
+                pruned.append((view.names[config], *_when_and_why_pruned(view, pruning, states)))
     return {
         "charts": list(filter(None, charts))[:_MOST_PARAMETERS],
         "note": pruning_note(view),
@@ -133,8 +135,8 @@ def _entrant(view: RunView, states: list[TrialState], colours: Mapping[str, str]
     return Entrant(config.params, mean, style, title)
 
 
-def _account(view: RunView, pruning: Pruning, states: list[TrialState]) -> tuple[str, str]:
-    """When it was pruned, and why."""
+def _when_and_why_pruned(view: RunView, pruning: Pruning, states: list[TrialState]) -> tuple[str, str]:
+    """Says when a config was pruned, and why."""
     splits = {state.trial.split.name: state.trial.split.describe() for state in states}
     split = splits.get(pruning.split, pruning.split)
     when = f"after {split}" if pruning.step is None else f"at step {pruning.step:g} of {split}"
@@ -144,6 +146,7 @@ def _account(view: RunView, pruning: Pruning, states: list[TrialState]) -> tuple
 
 
 def _scatter(name: str, entrants: list[Entrant]) -> Scatter | None:
+    """Plots the objective against one parameter, or returns `None` if the parameter never varies."""
     having = [entrant for entrant in entrants if name in entrant.params]
     values = [entrant.params[name] for entrant in having]
     levels = list(dict.fromkeys(map(repr, values)))

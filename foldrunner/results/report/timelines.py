@@ -17,8 +17,8 @@ from foldrunner.memory.timeline import Bucket, Timeline, read_timeline
 from foldrunner.results.report.charts import Axis, Line, LineChart, Outline, drawable, thinned, time_unit
 from foldrunner.results.tables import joined_reports
 
-_MOST_CURVES = 60
-_MOST_REPORTS = 60_000  # no further trial is read once so many are
+_MOST_CURVES = 60  # trials
+_MOST_REPORTS = 60_000  # once so many are read, no further trial is
 _MOST_METRICS = 12
 _MOST_SERIES = 500  # of one trial
 _MOST_POINTS = 200
@@ -39,7 +39,7 @@ class Curves:
 
 
 def learning_curves(states: Sequence[TrialState], colours: Mapping[str, str]) -> Curves:
-    """`states` are in order of interest."""
+    """Draws a chart per reported metric, with a line per trial. `states` are in order of interest."""
     started = [state for state in states if state.latest]
     failed = [state for state in started if state.status in FAILED]
     others = [state for state in started if state.status not in FAILED]
@@ -66,7 +66,7 @@ def learning_curves(states: Sequence[TrialState], colours: Mapping[str, str]) ->
 
 
 def _series(reports: Iterable[Report]) -> tuple[dict[str, Outline], int]:
-    """With the number of reports, of which there can be more than memory holds."""
+    """Outlines each metric's curve, and counts the reports, of which there can be more than memory holds."""
     series: dict[str, Outline] = defaultdict(Outline)
     count = 0
     for report in reports:
@@ -85,7 +85,7 @@ class TrialMemory:
 
 
 def memory_timelines(states: Sequence[TrialState]) -> list[TrialMemory]:
-    """For trials that ran out of memory, then those with a telling diagnosis, then the highest peaks."""
+    """Draws memory over time for the trials that ran out of it, then those with a diagnosis, then the largest."""
 
     def urgency(state: TrialState) -> tuple[bool, bool, int, int]:
         result = state.result
@@ -116,7 +116,7 @@ def _seconds_covered(timeline: Timeline) -> float:
 
 
 def _before_the_exit(buckets: list[Bucket]) -> list[Bucket]:
-    """The last readings can be of a process that is giving its memory back, or gone, and would draw a plunge."""
+    """Drops the last readings if the process was giving its memory back, since they would draw a plunge."""
     kept = list(buckets)
     while kept and not kept[-1].high:
         kept.pop()
@@ -130,6 +130,7 @@ def _before_the_exit(buckets: list[Bucket]) -> list[Bucket]:
 
 
 def _memory_chart(timelines: Sequence[tuple[AttemptFolder, Timeline]], figure: str, name: str) -> LineChart | None:
+    """Lays a trial's attempts end to end, so that a leak shows across its restarts."""
     lines, start = [], 0.0
     for attempt, timeline in timelines:
         end = start + _seconds_covered(timeline)
@@ -174,6 +175,7 @@ class Schedule:
 
 
 def schedule(states: Sequence[TrialState], colours: Mapping[str, str]) -> Schedule:
+    """Draws when each attempt ran and on which card, so that idle cards and retries show."""
     started = [state for state in states if state.latest]
     shown = started[:_MOST_SCHEDULED_TRIALS]
     bars, pauses = _without_pauses([bar for state in shown for bar in _bars(state, colours)])
@@ -220,7 +222,10 @@ def _bars(state: TrialState, colours: Mapping[str, str]) -> Iterator[Bar]:
 
 
 def _without_pauses(bars: list[Bar]) -> tuple[list[Bar], list[float]]:
-    """Time from the first start. A run that was resumed a day later would otherwise be two thin lines."""
+    """Counts time from the first start, and returns the bars with the places where long pauses were cut out.
+
+    A run that was resumed a day later would otherwise be two thin lines.
+    """
     bars = sorted(bars, key=lambda bar: bar.start)
     moved, pauses = [], []
     skipped = busy_until = bars[0].start if bars else 0.0

@@ -36,7 +36,7 @@ def terminal() -> Console:
 
 
 class Table:
-    """A column that is empty throughout is left out.
+    """A table that fits the terminal's width. A column that is empty throughout is left out.
 
     Args:
         headings: Columns that, where room is short, move to a line of their own above the rows that share them.
@@ -75,7 +75,7 @@ class Table:
         return [self._headers[column], *(row[column].plain for row in self._rows)]
 
     def _narrowed(self, widths: dict[int, int], room: int) -> dict[int, int]:
-        """First down to each flexible column's longest word, and only then further."""
+        """Narrows each flexible column down to its longest word, and only then further."""
         flexible = [column for column in widths if self._headers[column] in self._flexible]
         words = {column: max(map(cell_len, " ".join(self._texts(column)).split())) for column in flexible}
         for least in (words, dict.fromkeys(flexible, 8)):

@@ -33,18 +33,18 @@ _REDRAW_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 300.0  # of a log, which has no table
 _RECENT = 20
 _MOST_REMOTE_ROWS = 20
-_STARTUP_WORTH_A_WORD = 3.0  # seconds
+_NOTABLE_STARTUP_SECONDS = 3.0
 _TAIL_LINES = 15
 _NOTEBOOK_WIDTH = 110
 
 
 class Progress(Observer):
-    """With `shown=False`, only failures and notices."""
+    """Tells the user of each event of a run. With `shown=False`, it tells only of failures and notices."""
 
     def __init__(self, *, shown: bool) -> None:
         self._shown = shown
-        self._stream = Stream()
-        self._failures = Failures(self._stream)
+        self._stream = _Stream()
+        self._failures = _Failures(self._stream)
         self._counts: Counter[str] = Counter()
         self._trials: dict[str, TrialRef] = {}
         self._pruned: set[tuple[str, str]] = set()  # the races and configs that have been told of
@@ -76,7 +76,7 @@ class Progress(Observer):
             self._mention_startup()
 
     def _has_table(self) -> bool:
-        """Opens it on first use, so that a call which only submits has none."""
+        """Says whether there is a live table. Opens it on first use, so that a call which only submits has none."""
         if self._may_open_table:
             self._may_open_table = False
             self._stream.open_table()
@@ -84,7 +84,7 @@ class Progress(Observer):
 
     def _mention_startup(self) -> None:
         is_spawn = self._manifest.options["start_method"] == "spawn"
-        is_large = self._startup > max(self._busy / 3, _STARTUP_WORTH_A_WORD)
+        is_large = self._startup > max(self._busy / 3, _NOTABLE_STARTUP_SECONDS)
         if is_spawn and is_large and len(self._trials) > 1 and not self._is_queued:
             self._stream.say(
                 f"Starting processes took {self._startup / self._busy:.0%} of the trials' time. "
@@ -95,12 +95,12 @@ class Progress(Observer):
         self._is_queued = place is None
         if not self._shown:
             return
-        self._stream.say(f"{grid_text(self._trials.values())} in {folder}", "bold")
+        self._stream.say(f"{_grid_text(self._trials.values())} in {folder}", "bold")
         if kept := self._counts.total():
             self._stream.say(f"Resuming: {self._counts['done']:,} done already, {len(self._trials) - kept:,} to run.")
         if earlier := sum(not config.requested for config in self._manifest.configs):
             self._stream.say(f"The tables also keep the results of {plural(earlier, 'config')} from earlier calls.")
-        if later := later_text(self._manifest):
+        if later := _later_text(self._manifest):
             self._stream.say(later)
         if place:
             self._stream.say(place)
@@ -126,13 +126,13 @@ class Progress(Observer):
             self._note_duration(trial.config.id, result)
         if attempt and again and result.sequel:
             if self._shown or result.sequel == "on_oom":
-                self._stream.say(f"{trial.describe()} {_sequel_text(attempt, result, again)}", "yellow")
+                self._stream.say(f"{trial.describe()} {_retry_text(attempt, result, again)}", "yellow")
         elif result.status in FAILED:
             self._failures.tell(trial, result, attempt)
             if again:
                 self._stream.say("  It will be tried again.")
         elif result.status == "done":
-            self.remark(done_text(trial, result))
+            self.remark(_done_text(trial, result))
         elif result.status == "pruned" and (trial.split.race, trial.config.id) not in self._pruned:
             self._pruned.add((trial.split.race, trial.config.id))
             self.remark(f"pruned {self._labels.name(trial.config)}{_in_which_search(trial.split)}")
@@ -151,7 +151,7 @@ class Progress(Observer):
             self._draw(running, queued, waiting_for)
 
     def _tell_of_wait(self, waiting_for: str) -> None:
-        """Once for each cause, however its figures change. In a queue, waiting is no news to a quiet run."""
+        """Says once why trials wait, however the figures change. A quiet run says nothing of waiting in a queue."""
         cause = re.sub(r"[\d.,]+", "", waiting_for)
         if cause not in self._waits_told and (self._shown or not self._is_queued):
             self._waits_told.add(cause)
@@ -209,7 +209,8 @@ class Progress(Observer):
         return max(0.0, statistics.fmean(known) - running.seconds) if known else None
 
     def _tally(self) -> str:
-        return tally_text(self._counts, len(self._trials))
+        others = [f", {count:,} {status}" for status, count in self._counts.items() if status != "done"]
+        return f"{self._counts['done']:,} of {len(self._trials):,} done{''.join(others)}"
 
 
 def _in_which_search(split: SplitInfo) -> str:
@@ -220,7 +221,7 @@ def _in_which_search(split: SplitInfo) -> str:
     return ""
 
 
-def _sequel_text(attempt: AttemptFolder, result: Result, again: Job) -> str:
+def _retry_text(attempt: AttemptFolder, result: Result, again: Job) -> str:
     if result.sequel == "more room":
         spec = attempt.spec()
         return f"needs more than {format_budget(spec.gpu_budget or 0, spec.allocator_cap)}, and runs again."
@@ -236,14 +237,14 @@ def _step_and_metrics(attempt: AttemptFolder) -> tuple[str, str]:
     return (str(report.step), format_metrics(report.metrics)) if report else ("-", "-")
 
 
-def grid_text(trials: Collection[TrialRef]) -> str:
+def _grid_text(trials: Collection[TrialRef]) -> str:
     configs, splits = len({trial.config.id for trial in trials}), len({trial.split.name for trial in trials})
     grid = f"{plural(configs, 'config')} x {plural(splits, 'split')} = " if configs * splits == len(trials) else ""
     return grid + plural(len(trials), "trial")
 
 
-def later_text(manifest: Manifest) -> str | None:
-    """The trials that results have yet to decide."""
+def _later_text(manifest: Manifest) -> str | None:
+    """Names the trials that depend on results yet to come."""
     selection, later = manifest.selection, []
     if selection.search and not selection.is_search_over:
         later.append(f"further configs, up to {selection.search.n:,}")
@@ -257,20 +258,15 @@ def later_text(manifest: Manifest) -> str | None:
     return f"To follow: {'; '.join(later)}." if later else None
 
 
-def tally_text(counts: Counter[str], total: int) -> str:
-    others = [f", {count:,} {status}" for status, count in counts.items() if status != "done"]
-    return f"{counts['done']:,} of {total:,} done{''.join(others)}"
-
-
-def done_text(trial: TrialRef, result: Result) -> str:
+def _done_text(trial: TrialRef, result: Result) -> str:
     took = format_duration(result.seconds or 0)
     return f"done {trial.describe()} in {took} {format_metrics(result.metrics, 4)}".rstrip()
 
 
-class Failures:
-    """A mistake in the task fails every trial alike, so a log's end is not shown twice in a row."""
+class _Failures:
+    """Prints failures. A mistake in the task fails every trial alike, so a log's end is not shown twice in a row."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: _Stream) -> None:
         self._stream = stream
         self._last_tail: list[str] = []
 
@@ -294,8 +290,8 @@ class _Console(Console):
         self.quiet = True  # rich would exit
 
 
-class Stream:
-    """A closed terminal never ends the run."""
+class _Stream:
+    """Writes lines and the live table. A closed terminal never ends the run."""
 
     def __init__(self) -> None:
         self._console = _Console(stderr=True, highlight=False, force_jupyter=False)
@@ -307,7 +303,7 @@ class Stream:
         return bool(self._live or self._notebook)
 
     def open_table(self) -> None:
-        """Does nothing in a log."""
+        """Starts a live table in a terminal or a notebook. A log gets none."""
         if Console().is_jupyter:
             from IPython.display import display  # type: ignore[import-not-found,unused-ignore]
 
@@ -326,7 +322,7 @@ class Stream:
                 self._notebook.update(plain(""))
 
     def draw(self, *parts: RenderableType) -> None:
-        """In place of the last table, or in a log after it."""
+        """Replaces the live table, or in a log prints another."""
         with _despite_closed_terminal():
             if self._live:
                 self._live.update(Group(*parts), refresh=True)

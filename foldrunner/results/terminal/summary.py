@@ -1,4 +1,4 @@
-"""The table that a run ends with."""
+"""Lays out the table that a run ends with."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ def summary_view(view: RunView, most: int | None = None) -> RenderableType:
 
 
 def _choices(view: RunView, most: int | None) -> Iterator[RenderableType]:
+    """Shows what each outer split chose, what pruning saved, and the refit."""
     objective = view.selection.objective
     if view.is_nested:
         rows = []
