@@ -87,7 +87,7 @@ def _examine() -> dict[str, Any]:
     return facts | {
         "cores": host.usable_cores(),
         "memory": host_memory.total_bytes(),
-        "available_memory": host_memory.available_bytes(),
+        "available_memory": host.available_bytes(),
         "shared_memory": host.shared_memory_bytes(),
         "slurm": sbatch_path(),
     }

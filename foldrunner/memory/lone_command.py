@@ -24,8 +24,9 @@ from foldrunner.core.scheduler.watch import HostWatch, Watch
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.events import may_have_ended_by_an_error
 from foldrunner.core.store.records import ATTEMPT_VARIABLE, DIAGNOSE_VARIABLE, Status
-from foldrunner.core.system.foreground_tree import ForegroundTree
-from foldrunner.core.system.host_memory import available_bytes, kills_by_the_system
+from foldrunner.core.system.foreground import ForegroundTree
+from foldrunner.core.system.host import available_bytes
+from foldrunner.core.system.host_memory import kills_by_the_system
 from foldrunner.core.system.nvml import Driver, open_driver
 from foldrunner.errors import GpuError
 from foldrunner.memory import WATCHER

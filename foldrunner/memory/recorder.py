@@ -18,7 +18,7 @@ from foldrunner.core.scheduler.parts import MemoryLimits
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.events import Account, lowest_cap, on_card
 from foldrunner.core.store.records import OUT_OF_MEMORY, Status, figure_name
-from foldrunner.core.system.host_memory import available_bytes
+from foldrunner.core.system.host import available_bytes
 from foldrunner.memory.diagnosis.verdict import Diagnosis, diagnose
 from foldrunner.memory.readings import LONGEST_PAUSE, ProcessFiles, Reading, watched_pids
 from foldrunner.memory.timeline import Timeline, write_timeline

@@ -12,8 +12,8 @@ from foldrunner import __version__
 from foldrunner.commands.rereading import store_reread
 from foldrunner.core.options.run_options import Options, Policy
 from foldrunner.core.options.spelling import spell
-from foldrunner.core.run.earlier_attempts import clear_the_way
 from foldrunner.core.run.executor import Outcome, Runner, Work
+from foldrunner.core.run.local import clear_the_way
 from foldrunner.core.run.source import Grid, MoreTrials, Source
 from foldrunner.core.scheduler.events import Observer, Observers
 from foldrunner.core.scheduler.recovery import Job

@@ -3,7 +3,7 @@
 import pytest
 from support.inside import GIB
 
-from foldrunner.core.system import cgroups, host, host_memory
+from foldrunner.core.system import cgroups, host
 
 NO_V1_LIMIT = 9223372036854771712
 
@@ -93,4 +93,4 @@ def test_the_groups_limits_bound_what_the_machine_offers(project, proc, monkeypa
     own = proc(2, "/job")
     for reader in (cgroups.memory_left, cgroups.cpu_quota):
         monkeypatch.setattr(reader, "__defaults__", (own,))
-    assert (host_memory.available_bytes(), host.usable_cores.__wrapped__()) == (4096, 1)
+    assert (host.available_bytes(), host.usable_cores.__wrapped__()) == (4096, 1)

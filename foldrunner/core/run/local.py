@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from foldrunner.core.options.run_options import Options
@@ -15,9 +16,13 @@ from foldrunner.core.scheduler.launch import Launcher
 from foldrunner.core.scheduler.loop import Scheduler, most_at_once
 from foldrunner.core.scheduler.parts import Parts
 from foldrunner.core.scheduler.process_pool import ProcessPool
+from foldrunner.core.scheduler.recovery import Job
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.system.locks import FileLock
+from foldrunner.core.store.records import ATTEMPT_VARIABLE
+from foldrunner.core.system.ending import end_survivors
+from foldrunner.core.system.locks import FileLock, is_held
 from foldrunner.core.system.signals import signals_deferred
+from foldrunner.errors import FolderError
 
 
 @contextlib.contextmanager
@@ -61,3 +66,18 @@ class LocalRunner:
                 return outcome
             finally:
                 observer.finished(waited=True)
+
+
+def clear_the_way(folder: RunFolder, jobs: Iterable[Job]) -> None:
+    """Ends what is left of the jobs' earlier attempts. The caller holds the run's lock, so those have no parent."""
+    earlier = [folder.trial(job.trial.id).attempt(job.attempt - 1) for job in jobs if job.attempt > 1]
+    if not earlier:
+        return
+    end_survivors([attempt.log for attempt in earlier], ATTEMPT_VARIABLE)
+    for attempt in earlier:
+        if is_held(attempt.log):  # by a process of another host or user
+            spec = attempt.spec_if_sound()
+            raise FolderError(
+                f"A process of the killed attempt {attempt.path} still runs on {spec.host if spec else 'some host'}, "
+                f"and cannot be ended from here ({socket.gethostname()}). Resume there, or end it first."
+            )

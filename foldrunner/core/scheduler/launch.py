@@ -30,8 +30,7 @@ from foldrunner.core.store.records import (
     TaskSpec,
     changed_parts,
 )
-from foldrunner.core.system.host import usable_cores
-from foldrunner.core.system.host_memory import available_bytes
+from foldrunner.core.system.host import available_bytes, usable_cores
 from foldrunner.core.system.locks import FileLock
 from foldrunner.errors import listing
 

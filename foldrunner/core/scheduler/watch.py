@@ -15,7 +15,7 @@ from foldrunner.core.scheduler.parts import Recorder
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.records import Status
 from foldrunner.core.system import host_memory
-from foldrunner.core.system.foreground_tree import ForegroundTree
+from foldrunner.core.system.foreground import ForegroundTree
 from foldrunner.core.system.processes import ProcessTable, ProcessTree
 
 _PERIOD_SECONDS = 0.1

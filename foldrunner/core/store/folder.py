@@ -16,12 +16,12 @@ from foldrunner.core.options.spelling import spell
 from foldrunner.core.store import files
 from foldrunner.core.store.attempts import DAMAGE, TrialFolder
 from foldrunner.core.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo
-from foldrunner.core.system.locks import FileLock, holds_on_one_host_only, is_held
 from foldrunner.errors import FolderError, suggest_file, warn
 
 if TYPE_CHECKING:
     from foldrunner.core.store.claim import Claim
     from foldrunner.core.store.queue import Queue
+    from foldrunner.core.system.locks import FileLock
 
 _OWN_NAMES = {
     *("trials", "payloads", "splits", "code", "inputs", "slurm"),
@@ -95,23 +95,26 @@ class RunFolder:
         names = {split.name, *(name for name, theirs in digests.items() if theirs & digests.get(split.name, set()))}
         return [TrialFolder(path) for name in names for path in (self.path / "trials").glob(f"*-{name}")]
 
-    # Writers: the one process that holds the lock, or the tasks of a queue
+    # Writers: the one process that holds the lock, or the tasks of a queue.
+    # Their modules are imported late, since every trial's process loads this one.
 
     @functools.cached_property
     def queue(self) -> Queue:
-        from foldrunner.core.store.queue import open_queue  # late, since every trial's process loads this module
+        from foldrunner.core.store.queue import open_queue
 
         return open_queue(self)
 
     @functools.cached_property
     def _claim(self) -> Claim:
-        from foldrunner.core.store.claim import Claim  # trials have no use for it either
+        from foldrunner.core.store.claim import Claim
 
         return Claim(self.path / "foldrunner.host")
 
     @contextlib.contextmanager
     def writing(self, *, beside_others: bool = False) -> Iterator[FileLock]:
         """Makes this process the folder's only writer. Refuses a folder that holds anything but a run."""
+        from foldrunner.core.system.locks import FileLock
+
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             names = set(os.listdir(self.path))
@@ -133,6 +136,8 @@ class RunFolder:
                 self._claim.release()
 
     def take_lock(self, lock: FileLock) -> None:
+        from foldrunner.core.system.locks import holds_on_one_host_only
+
         if not lock.acquire(_LOCK_PATIENCE_SECONDS):
             raise self._in_use_by(self.writer())
         self.lock_was_released = False
@@ -153,12 +158,16 @@ class RunFolder:
 
     def release_lock(self, lock: FileLock) -> None:
         """Lets other calls in while this one only waits. `lock` stays open, to be taken again."""
+        from foldrunner.core.system.locks import FileLock
+
         self._claim.release()
         self.lock_was_released = True
         with FileLock(self._lock) as unlocked:
             os.dup2(unlocked.descriptor, lock.descriptor, inheritable=False)
 
     def is_locked(self) -> bool:
+        from foldrunner.core.system.locks import is_held
+
         return is_held(self._lock) or self._claim.seems_held_elsewhere()
 
     def has_writer(self) -> bool:

@@ -6,8 +6,9 @@ Libraries start helpers that empty /dev/shm once their clients are gone, so thos
 from __future__ import annotations
 
 import contextlib
+import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 import psutil
@@ -82,3 +83,36 @@ def remove_shared_tensors(started: Mapping[int, float]) -> None:
             with contextlib.suppress(OSError):
                 if path.stat().st_mtime > started[int(maker)] - 1:  # else it is of an earlier owner of that pid
                     path.unlink()
+
+
+def end_survivors(logs: Collection[Path], variable: str) -> None:
+    """Ends the processes that write to one of these logs, or whose `variable` names its folder.
+
+    They are left of attempts whose parent and supervisor were both killed. Neither mark alone is enough: a shell
+    may redirect the output, and the environment that the system shows of a fork is that of its fork server.
+    """
+    wanted = {os.path.realpath(place) for log in logs for place in (log, log.parent)}
+    this_process = psutil.Process()
+    spared = {this_process, *this_process.parents()}
+    found: set[psutil.Process] = set()
+
+    def find() -> set[psutil.Process]:
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process not in spared and wanted & _marks_of(process, variable):
+                    found.update([process, *process.children(recursive=True)])
+        return found
+
+    if find():
+        end_processes(find)
+
+
+def _marks_of(process: psutil.Process, variable: str) -> set[str]:
+    marks = set()
+    if folder := process.environ().get(variable):
+        marks.add(os.path.realpath(folder))
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            marks.add(os.readlink(f"/proc/{process.pid}/fd/{stream}"))
+    return marks

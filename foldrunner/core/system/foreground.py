@@ -1,14 +1,23 @@
-"""Runs a program on the caller's terminal, so that a debugger in it can be typed to."""
+"""Runs a program as a shell would: as a child, with the caller's terminal, its input and its Ctrl-C."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
 import io
+import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import psutil
+
+from foldrunner.core.system.ending import end_processes, remove_shared_tensors
+from foldrunner.core.system.processes import Exit
+from foldrunner.core.system.signals import signals_handled
+from foldrunner.core.system.supervisor import adopt_orphans, die_with_parent
 
 
 def run_in_foreground(argv: Sequence[str], cwd: str, env: Mapping[str, str], log: Path | None = None) -> int:
@@ -33,3 +42,87 @@ def _copy(output: io.BufferedReader, log: Path) -> None:
         while chunk := output.read1():
             file.write(chunk)
             print(decoder.decode(chunk), end="", flush=True)
+
+
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
+
+
+class ForegroundTree:
+    """The command and all that it starts. To the watch threads it is like a `ProcessTree`."""
+
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        self.root = os.getpid()
+        self.exit: Exit | None = None
+        self._started: dict[int, float] = {}
+        self._is_stopped = False
+        # Without a terminal it gets a group of its own, so that a signal to our group reaches it once, through us.
+        self._has_own_group = sys.platform != "win32" and _terminals_group() is None
+        adopt_orphans()
+        self._child = subprocess.Popen(
+            argv,
+            env=env,
+            close_fds=False,  # such as those of `<(...)`; Python's own are not inherited anyway
+            start_new_session=self._has_own_group,
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+        )
+
+    def remember(self, pids: set[int]) -> None:
+        for pid in pids - self._started.keys():
+            with contextlib.suppress(psutil.Error):
+                self._started[pid] = psutil.Process(pid).create_time()
+
+    def stop(self, *, at_once: bool = False) -> None:
+        self._is_stopped = True
+        if at_once:
+            self._child.kill()
+        else:
+            self._child.terminate()
+
+    def wait(self, seconds: float) -> Exit | None:
+        """Returns how the command ended, or `None` while it runs. What it leaves behind is ended only after a stop."""
+        self._reap_orphans()
+        try:
+            returncode = self._child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        self.exit = Exit(returncode)
+        if self._is_stopped:
+            end_processes(lambda: psutil.Process().children(recursive=True))
+            self._reap_orphans()
+            remove_shared_tensors(self._started)
+        return self.exit
+
+    def _reap_orphans(self) -> None:
+        """Reaps the orphans that this process has adopted so that their memory still counts."""
+        if sys.platform != "linux":
+            return
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if ended.si_pid == self._child.pid:
+                    return
+                os.waitpid(ended.si_pid, 0)
+
+    def taking_our_signals(self) -> contextlib.AbstractContextManager[None]:
+        """Passes this process's signals on to the command, which decides what they mean."""
+        return signals_handled(_PASSED_ON, self._pass_on)
+
+    def _pass_on(self, number: int, _: object) -> None:
+        if sys.platform == "win32" or self._child.returncode is not None:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            if self._has_own_group:
+                os.killpg(self._child.pid, number)
+            elif signal.Signals(number).name not in _FROM_THE_KEYBOARD or _terminals_group() != os.getpgrp():
+                os.kill(self._child.pid, number)
+
+
+def _terminals_group() -> int | None:
+    """Returns the process group that Ctrl-C reaches, or `None` without a terminal."""
+    if sys.platform == "win32":
+        return None
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno())
+    except OSError:
+        return None

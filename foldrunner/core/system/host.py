@@ -11,6 +11,7 @@ import socket
 from collections.abc import Collection
 
 from foldrunner.core.system import cgroups
+from foldrunner.core.system.host_memory import spare_bytes
 
 _PORTS = range(20000, 29000)  # under the kernel's ephemeral range and torch's default of 29500
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
@@ -45,3 +46,9 @@ def has_own_pids() -> bool:
         return os.readlink("/proc/self/ns/pid") != _INITIAL_PID_NAMESPACE
     except OSError:
         return False
+
+
+def available_bytes() -> int:
+    """Returns what the machine has to spare, or what this job or container has left if that is less."""
+    left = cgroups.memory_left()
+    return spare_bytes() if left is None else min(left, spare_bytes())

@@ -10,8 +10,6 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from foldrunner.core.system import cgroups
-
 _SIZES = re.compile(rb"\n(VmHWM|RssAnon|RssFile|RssShmem|Pss_Anon|Pss_Shmem):\s*(\d+) kB")
 _SHARED_TENSOR = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +/dev/shm/torch_", re.MULTILINE)
 _NOTABLE_MAPPING = 4 * 2**20
@@ -97,12 +95,6 @@ def spare_bytes() -> int:
     import psutil
 
     return int(psutil.virtual_memory().available)
-
-
-def available_bytes() -> int:
-    """Returns what the machine has to spare, or what this job or container has left if that is less."""
-    left = cgroups.memory_left()
-    return spare_bytes() if left is None else min(left, spare_bytes())
 
 
 def kills_by_the_system() -> int:
