@@ -44,7 +44,7 @@ class Cluster:
 def cluster(monkeypatch):
     named = os.environ.get("FOLDRUNNER_TEST_CLUSTER")
     if not named:
-        pytest.skip("no SLURM test cluster is named: see docs/testing.md")
+        pytest.skip("no SLURM test cluster is named: see CONTRIBUTING.md")
     assert (Path(named) / ".local-slurm").exists(), f"{named} was not made by tests/support/local-slurm"
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
         monkeypatch.delenv(name)

@@ -1,6 +1,6 @@
 """A machine with simulated NVIDIA cards, on which the real pynvml and a CUDA 13 build of torch both work.
 
-The C files here stand in for NVIDIA's libraries. They book memory, and compute nothing: see docs/testing.md.
+The C files here stand in for NVIDIA's libraries. They book memory, and compute nothing: see CONTRIBUTING.md.
 """
 
 import os
