@@ -21,7 +21,6 @@ from typing import Any
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.system.project import installed_folders, is_installed, is_project_file, stamp
 from foldrunner.core.trial.imports import on_project_module
-from foldrunner.shipping import calls
 from foldrunner.shipping.usage_files import Journal
 
 # These read variables and arguments only because the project's code or config tells them to.
@@ -162,11 +161,11 @@ class Recorder:
         self._begin()
         self.note("code", path, *(stamp(path) or ()))
         for definition in code.co_consts:
-            for inner in calls.nested_code(definition) if isinstance(definition, CodeType) else ():
+            for inner in nested_code(definition) if isinstance(definition, CodeType) else ():
                 if inner.co_flags & inspect.CO_NEWLOCALS:  # a class's body runs whether or not the class is used
                     self._waiting.append((path, definition.co_name, inner))
                     try:
-                        calls.watch(inner)
+                        watch(inner)
                     except Exception:
                         self.note("unseen", "")
 
@@ -182,7 +181,7 @@ class Recorder:
             return
         waiting, self._waiting = self._waiting, []
         for path, definition, code in waiting:
-            if calls.has_run(code):
+            if has_run(code):
                 self._done.append(code)
                 kind = "ran while loading" if self.is_loading else "ran"
                 self.note(kind, f"{path}:{definition}:{code.co_firstlineno}", words_in(code))
@@ -192,7 +191,7 @@ class Recorder:
     def end(self) -> None:
         if self._process:
             self.note_functions()
-            if calls.may_run_unseen():
+            if may_run_unseen():
                 self.note("unseen", "")
             self._journal.add("ended", self._process)
 
@@ -348,3 +347,70 @@ def start_recording(attempt: AttemptFolder) -> Recorder:
             after_in_child=functools.partial(recorder.safely, recorder.after_fork),
         )
     return recorder
+
+
+_TOOL = 4  # one of the monitoring ids that Python assigns to no kind of tool
+_started: set[int] = set()
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def _bytes_of(code: CodeType, start: int = 0, length: int = CodeType.__basicsize__) -> bytes:
+    import ctypes  # late, as only a process that runs the project's code needs it
+
+    return ctypes.string_at(id(code) + start, length)
+
+
+@functools.cache
+def _counter() -> tuple[int, bytes]:
+    """Its place and its first value, found by calling a function and seeing which byte counts along."""
+    probe = eval(compile("lambda: None", "<probe>", "eval"), {})
+    seen = []
+    for _ in range(3):
+        seen.append(_bytes_of(probe.__code__))
+        probe()
+    (place,) = (at for at, (a, b, c) in enumerate(zip(*seen, strict=True)) if b == a + 1 and c == a + 2)
+    # Python 3.10 counts in a whole int, and 3.11 in a short.
+    return place, seen[0][place : place + 2]
+
+
+if sys.version_info >= (3, 12):
+
+    def _note_start(code: CodeType, offset: int) -> object:
+        _started.add(id(code))
+        return sys.monitoring.DISABLE
+
+    def watch(code: CodeType) -> None:
+        """Call before it can run, and keep the code alive. Raises where nothing can be told."""
+        if sys.monitoring.get_tool(_TOOL) != "foldrunner":
+            sys.monitoring.use_tool_id(_TOOL, "foldrunner")
+            sys.monitoring.register_callback(_TOOL, sys.monitoring.events.PY_START, _note_start)
+        sys.monitoring.set_local_events(_TOOL, code, sys.monitoring.events.PY_START)
+
+    def has_run(code: CodeType) -> bool:
+        return id(code) in _started
+
+else:
+
+    def watch(code: CodeType) -> None:
+        """Call before it can run, and keep the code alive. Raises where nothing can be told."""
+        if sys.implementation.name != "cpython":
+            raise NotImplementedError
+        _counter()
+
+    def has_run(code: CodeType) -> bool:
+        place, first = _counter()
+        return _bytes_of(code, place, len(first)) != first
+
+
+def may_run_unseen() -> bool:
+    """Whether a compiler is at work, which runs its own translation of a function."""
+    compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0)
+    scripted = getattr(sys.modules.get("torch.jit._state"), "_jit_caching_layer", ())
+    is_scripted = any(not str(function.__module__).startswith(("torch", "monai")) for function in scripted)
+    return bool(compiled or is_scripted or "numba" in sys.modules)

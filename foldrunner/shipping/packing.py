@@ -27,7 +27,6 @@ from foldrunner.core.system.project import is_project_file, project_root
 from foldrunner.errors import TaskError
 from foldrunner.shipping import syntax
 from foldrunner.shipping.bindings import bindings_of
-from foldrunner.shipping.calls import nested_code
 from foldrunner.shipping.digest import (
     Digester,
     captured_by,
@@ -38,7 +37,7 @@ from foldrunner.shipping.digest import (
 )
 from foldrunner.shipping.globals import Globals
 from foldrunner.shipping.load import MainModule, Overlay, fill_main_function, new_main_function
-from foldrunner.shipping.observing import words_in
+from foldrunner.shipping.observing import nested_code, words_in
 from foldrunner.shipping.script import Script, calling_functions, calling_line
 from foldrunner.shipping.settings import PackedSettings, SettingsReader
 from foldrunner.shipping.sources import ModuleFinder

@@ -24,7 +24,7 @@ from foldrunner.errors import warn
 from foldrunner.shipping import sources
 from foldrunner.shipping.bindings import Bindings, bindings_of
 from foldrunner.shipping.digest import Digester, is_found_by_name
-from foldrunner.shipping.overlay import Branch, Settings, is_only_its_attributes
+from foldrunner.shipping.load import Branch, Settings, is_only_its_attributes
 from foldrunner.shipping.snapshot_file import Call
 from foldrunner.shipping.switches import SWITCHES, read_switches
 from foldrunner.shipping.usage_files import Inputs

@@ -26,7 +26,7 @@ from foldrunner.core.trial.main import noting_first_imports
 from foldrunner.core.trial.set_up import pin_cards
 from foldrunner.memory.trigger import main_thread_paused
 from foldrunner.memory.watcher import on_each_batch
-from foldrunner.shipping.chdir import retracing_steps_to
+from foldrunner.shipping.load import retracing_steps_to
 
 CARDS = "CUDA_VISIBLE_DEVICES"
 SEEDS = pytest.mark.parametrize("seed", range(3))
@@ -333,7 +333,7 @@ def test_observing_changes_no_value_and_no_exception(project):
         import pathlib, sys, test_hooks
         from foldrunner.core.store.attempts import AttemptFolder
         from foldrunner.shipping import observing
-        from foldrunner.shipping import serving as snapshot
+        from foldrunner.shipping import as_called as snapshot
         plain = [test_hooks.use_arguments_and_files(seed) for seed in range(2)]
         attempt = pathlib.Path("run/trials/a/attempt-1").absolute()
         attempt.mkdir(parents=True)
