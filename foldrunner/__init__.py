@@ -25,7 +25,7 @@ _HOMES = {
     "FoldrunnerWarning": "errors",
     "Run": "results.run",
     "RunFailed": "errors",
-    "Search": "search.search",
+    "Search": "search.space",
     "Slurm": "slurm.settings",
     "Trial": "core.trial.trial",
     "compare_runs": "results.run",
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from foldrunner.core.trial.trial import Trial, current_trial
     from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, RunFailed
     from foldrunner.results.run import Run, compare_runs, load_run
-    from foldrunner.search.search import Search
+    from foldrunner.search.space import Search
     from foldrunner.slurm.settings import Slurm
 else:
 

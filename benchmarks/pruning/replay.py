@@ -9,6 +9,7 @@ import numpy as np
 from landscapes import Table
 
 from foldrunner.search.curves import Curve
+from foldrunner.search.pruning import beaten_by_failures, prune_by_folds, prune_by_steps
 from foldrunner.search.race import Race
 
 
@@ -19,7 +20,7 @@ def with_foldrunner(table: Table, by_folds: bool, by_steps: bool) -> tuple[int, 
     for config in configs:
         race.enter(config)
     while True:
-        for config in race.unjustly_pruned():
+        for config in beaten_by_failures(race):
             race.bring_back(config)
         ready = [config for config in configs if left[config] and config not in race.pruned]
         if not ready:
@@ -29,12 +30,12 @@ def with_foldrunner(table: Table, by_folds: bool, by_steps: bool) -> tuple[int, 
         for step, value in enumerate(curves[int(config), int(split)].tolist()):
             work += 1
             curve.add(step, value)
-            if by_steps and race.prune_by_steps(config, split, curve):
+            if by_steps and prune_by_steps(race, config, split, curve):
                 break
         else:
             race.finish(config, left[config].pop(0), value, curve)
             if by_folds:
-                race.prune_by_folds()
+                prune_by_folds(race)
 
 
 def with_optuna(table: Table, pruner: object, by_steps: bool) -> tuple[int, int]:

@@ -30,7 +30,7 @@ from foldrunner.results.run import Run
 from foldrunner.results.terminal import terminal
 from foldrunner.results.terminal.summary import summary_view
 from foldrunner.results.view import RunView
-from foldrunner.search.search import Search
+from foldrunner.search.space import Search
 from foldrunner.search.tpe import require_optuna
 from foldrunner.session.debugging import new_scratch_folder, repeat_stored_trial
 from foldrunner.session.session import open_session

@@ -1,1 +1,4 @@
-"""Choosing among configs: search, pruning, nesting and the refit, as decisions on plain values."""
+"""Chooses among configs: search, pruning, nesting and the refit.
+
+`source.py` reads and writes the run folder, and leaves every decision to the pure function in `decide.py`.
+"""

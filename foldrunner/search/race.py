@@ -1,40 +1,44 @@
-"""A race among configs on the same splits: which runs next, which are pruned, and which wins.
+"""Keeps the scores of configs that race on the same splits, and ranks the configs. Higher is better here.
 
-A config is pruned once it is unlikely to end with a better mean than one that is still in the race. The splits that
-both have are paired, and only those that are left can turn the tables. Higher is better here.
+All configs share their splits, so what a split does to all of them is no noise. A score is taken apart into the
+split's difficulty, the config's adjusted mean, and noise.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from foldrunner.search.curves import Curve, Finished, Forecast, Span, forecast
-from foldrunner.search.lengths import Params, foreseen_last_step
-from foldrunner.search.scoreboard import Noise, Scoreboard
+from foldrunner.search.curves import Curve, Params, variance
 from foldrunner.search.stored import Pruning
 
-# How sure it must be that one rival ends ahead. benchmarks/pruning measures what these cost and save.
-_SURE_BY_FOLDS = 0.9993
-_SURE_BY_STEPS = 0.97
-_RIVALS = 5  # the best configs, against which the others are held
-_FEWEST_CURVES = 3
-_MOST_CURVES = 30  # for a forecast, of the best configs
-_CHECKS = [share / 20 for share in range(5, 20)]  # of a whole training; the first quarter says too little
-_NOISE_IN_SPREAD = 0.35  # assumed until configs have a second split
+Scores = Mapping[str, Mapping[str, float]]  # by config, and then by split; all finite
+
+_FEWEST_CONFIGS_FOR_NOISE = 6
+_FEWEST_DEGREES = 3
+_OUTLIER_VARIANCE = 20  # times the median variance, as of a config that diverges on some splits
+_ROUNDING = 1e-9
 
 
+@dataclass(frozen=True)
+class LateResult:
+    """Holds the result of a trial that was pruned at a step, but ended before it could be stopped."""
+
+    split: str
+    score: float
+    curve: Curve | None
+
+
+@dataclass
 class Race:
-    """It is told results, and is then asked.
-
-    Attributes:
-        pruned: Why each pruned config is out.
-        spared: Configs that are never pruned.
+    """Records what is known of some configs on the same splits. Configs go by id, and splits by name.
 
     Example:
         >>> race = Race(["r0f0"])
@@ -44,190 +48,164 @@ class Race:
         'a'
     """
 
-    def __init__(self, splits: Sequence[str]) -> None:
-        self.splits = list(splits)
-        self.pruned: dict[str, Pruning] = {}
-        self.spared: set[str] = set()
-        self._scores: dict[str, dict[str, float]] = {}  # in the order in which configs entered
-        self._curves: dict[str, dict[str, Curve]] = {}
-        self._params: dict[str, Params] = {}
-        self._failed: set[str] = set()
-        self._not_numbers: dict[str, str] = {}  # by config, the split on which it gave NaN
-        self._checked: dict[tuple[str, str], float] = {}  # by config and split, up to which step
-        self._cached_board: Scoreboard | None = None
+    splits: list[str]
+    number: int = 0  # its place among the races of a run
+    # By config. The inner mappings are replaced and never changed, so that copies of the race can share them.
+    params: dict[str, Params] = field(default_factory=dict)
+    scores: dict[str, Mapping[str, float]] = field(default_factory=dict)  # in the order in which configs entered
+    curves: dict[str, Mapping[str, Curve]] = field(default_factory=dict)
+    first_nan: dict[str, str] = field(default_factory=dict)  # the split on which a config gave no number
+    failed: set[str] = field(default_factory=set)
+    pruned: dict[str, Pruning] = field(default_factory=dict)
+    spared: set[str] = field(default_factory=set)  # never to be pruned
+    late: dict[str, LateResult] = field(default_factory=dict)  # whether one arrives is luck, so none may prune
+    # By trial, as a config and a split.
+    open: dict[tuple[str, str], str] = field(default_factory=dict)  # the ids of those asked for, and yet to end
+    stopped: list[tuple[str, str]] = field(default_factory=list)  # ended as pruned
+    checked_until: dict[tuple[str, str], float] = field(default_factory=dict)  # the step of its curve
 
-    @property
-    def configs(self) -> list[str]:
-        return list(self._scores)
+    is_cut_short: bool = False  # a trial was cancelled or left out, so that this call cannot name a winner
+    _board: Scoreboard | None = field(default=None, compare=False, repr=False)
+
+    def copy(self) -> Race:
+        """Returns a race that can change while this one stays as it is."""
+        other = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, (dict, set, list)):
+                setattr(other, name, value.copy())
+        return other
 
     def enter(self, config: str, params: Params | None = None) -> None:
-        self._params[config] = params or {}
-        self._scores.setdefault(config, {})
-        self._curves.setdefault(config, {})
+        self.params[config] = params or {}
+        self.scores.setdefault(config, {})
+        self.curves.setdefault(config, {})
+
+    def open_trial(self, config: str, split: str, trial_id: str) -> None:
+        """Opens a trial, which may have been stopped before."""
+        if (config, split) in self.stopped:
+            self.stopped.remove((config, split))
+        self.open[config, split] = trial_id
 
     def finish(self, config: str, split: str, score: float, curve: Curve | None = None) -> None:
-        if math.isfinite(score):
-            self._scores[config][split] = score
-            if curve and len(curve.steps) > 1:
-                self._curves[config][split] = curve
+        """Records a trial's score. If this very trial got its config pruned, the score is set aside as late."""
+        pruning = self.pruned.get(config)
+        if pruning and pruning.step is not None and pruning.split == split:
+            self.late[config] = LateResult(split, score, curve)
+        elif not math.isfinite(score):
+            self.first_nan.setdefault(config, split)
         else:
-            self._not_numbers.setdefault(config, split)
-        self._cached_board = None
-
-    def fail(self, config: str) -> None:
-        self._failed.add(config)
-
-    @property
-    def _board(self) -> Scoreboard:
-        if self._cached_board is None:
-            self._cached_board = Scoreboard(self._scores)
-        return self._cached_board
-
-    def standing(self, config: str) -> float | None:
-        """Comparable among configs, however many splits each has. `None` without a score, or after a failure."""
-        return self._board.standing.get(config) if self._is_sound(config) else None
-
-    def turn(self, config: str, split: str) -> tuple[int, float]:
-        """The lowest runs first: split by split, and the leaders ahead, as they are what the others are held to."""
-        return self.splits.index(split), -self._board.standing.get(config, -math.inf)
-
-    def winner(self, order: Iterable[str]) -> str | None:
-        """The best mean among configs with a number from every split. A tie goes to the earlier in `order`."""
-        complete = [config for config in order if config in self._scores and self._is_complete(config)]
-        return max(complete, key=self._mean, default=None)
-
-    def _mean(self, config: str) -> float:
-        """Summed as scikit-learn sums it, since rounding decides between equal accuracies."""
-        return float(np.mean([self._scores[config][split] for split in self.splits]))
-
-    def _is_complete(self, config: str) -> bool:
-        return len(self._scores[config]) == len(self.splits)
-
-    def _is_sound(self, config: str) -> bool:
-        return config in self._scores and config not in self._failed and config not in self._not_numbers
-
-    def _rivals(self) -> list[str]:
-        return [config for config in self._board.best_first if self._is_sound(config) and config not in self.pruned]
-
-    def _may_be_pruned(self, config: str) -> bool:
-        return not (config in self.pruned or config in self.spared or self._is_complete(config))
-
-    def _leads(self, rival: str, config: str) -> list[float]:
-        theirs = self._scores[rival]
-        return [theirs[split] - score for split, score in self._scores[config].items() if split in theirs]
-
-    def _variance_of_rest(self, noise: float, shared: int) -> float:
-        """Of the final difference of two means, around the difference so far."""
-        return 2 * noise * noise * (1 / shared - 1 / len(self.splits))
-
-    def prune_by_folds(self) -> None:
-        """Asked again with nothing new, it prunes nothing more."""
-        for config, split in self._not_numbers.items():
-            # It can no longer be chosen. But if none has a number there, the fault is the split's or the objective's.
-            if self._may_be_pruned(config) and any(split in scores for scores in self._scores.values()):
-                self.pruned[config] = Pruning([], split)
-        noise, rivals = self._board.noise(), None
-        while noise and rivals != self._rivals()[:_RIVALS]:
-            rivals = self._rivals()[:_RIVALS]
-            for config in filter(self._may_be_pruned, self._board.best_first):
-                ahead = [rival for rival in rivals if rival not in self.pruned and self._is_ahead(rival, config, noise)]
-                if ahead:
-                    self.pruned[config] = Pruning(ahead, max(self._scores[config], key=self.splits.index))
-
-    def _is_ahead(self, rival: str, config: str, noise: Noise) -> bool:
-        leads = self._leads(rival, config)
-        if not leads:
-            return False
-        doubt = math.sqrt(self._variance_of_rest(noise.deviation, len(leads)))
-        margin = _quantile(_SURE_BY_FOLDS, noise.degrees_of_freedom) * doubt
-        return statistics.fmean(leads) > margin + self._board.rounding
-
-    def prune_by_steps(self, config: str, split: str, curve: Curve) -> bool:
-        """Of a trial whose score has not been told. The outcome does not depend on how often it is asked."""
-        if not (curve.steps and self._may_be_pruned(config)):
-            return False
-        finished = self._finished_of_the_best(config)
-        rivals = [rival for rival in self._rivals() if split in self._curves[rival]][:_RIVALS]
-        if len(finished) < _FEWEST_CURVES or not rivals:
-            return False
-        span = self._span(config, finished)
-        if span is None:
-            return False
-        checked = self._checked.get((config, split), -math.inf)
-        self._checked[config, split] = curve.steps[-1]
-        due = [step for step in map(span.at, _CHECKS) if checked < step <= curve.steps[-1]]
-        if due:  # a forecast goes by the share of the training that is done
-            finished = [replace(one, curve=one.curve.stretched(span.last)) for one in finished]
-        for step in due:
-            expected = forecast(config, curve, step, span, finished)
-            if expected is None:
-                continue
-            ahead = []
-            for rival in rivals:
-                is_ahead_now = _is_higher(self._curves[rival][split], curve, step, span)
-                if is_ahead_now and self._will_be_ahead(rival, config, split, expected, len(finished)):
-                    ahead.append(rival)
-            if ahead:
-                self.pruned[config] = Pruning(ahead, split, min(seen for seen in curve.steps if seen >= step))
-                return True
-        return False
-
-    def _span(self, config: str, finished: Sequence[Finished]) -> Span | None:
-        last_steps: dict[str, float] = {}
-        for one in finished:
-            last_steps[one.config] = max(one.curve.steps[-1], last_steps.get(one.config, -math.inf))
-        last = last_steps.get(config)
-        if last is None:
-            others = [(self._params[other], step) for other, step in last_steps.items()]
-            last = foreseen_last_step(self._params[config], others)
-        starts = [one.curve.steps[0] for one in finished]
-        return None if last is None or last <= max(starts) else Span(min(starts), last)
-
-    def _finished_of_the_best(self, own: str) -> list[Finished]:
-        """A config that never learns gains nothing, which is no guide to one that might win."""
-        having = [config for config in self._board.best_first if self._curves[config]]
-        best = having[: max(_FEWEST_CURVES + 1, len(having) // 2)]
-        finished: list[Finished] = []
-        for config in dict.fromkeys([own, *best]):
-            if len(finished) < _MOST_CURVES:
-                scores = self._scores[config]
-                finished += [Finished(config, curve, scores[split]) for split, curve in self._curves[config].items()]
-        return finished
-
-    def _will_be_ahead(self, rival: str, config: str, split: str, expected: Forecast, curves: int) -> bool:
-        leads = [*self._leads(rival, config), self._scores[rival][split] - expected.score]
-        noise = self._board.noise()
-        deviation = noise.deviation if noise else self._guessed_noise()
-        variance = self._variance_of_rest(deviation, len(leads)) + (expected.deviation / len(leads)) ** 2
-        margin = _quantile(_SURE_BY_STEPS, curves - 1) * math.sqrt(variance)
-        return sum(leads) / len(leads) > margin + self._board.rounding
-
-    def _guessed_noise(self) -> float:
-        """One split cannot tell noise from merit, but the spread of the better scores bounds both."""
-        standings = self._board.standing.values()
-        return _NOISE_IN_SPREAD * (max(standings) - statistics.median(standings))
-
-    def unjustly_pruned(self) -> list[str]:
-        """Those that only configs beat which have since failed or left."""
-        found = []
-        for config, pruning in self.pruned.items():
-            if pruning.behind and not any(map(self._is_sound, pruning.behind)):
-                found.append(config)
-        return found
+            self.scores[config] = {**self.scores[config], split: score}
+            if curve and len(curve.steps) > 1:
+                self.curves[config] = {**self.curves[config], split: curve}
+            self._board = None
 
     def bring_back(self, config: str) -> None:
+        """Lifts a config's pruning, so that its late result counts."""
         pruning = self.pruned.pop(config)
-        self._checked.pop((config, pruning.split), None)
+        self.checked_until.pop((config, pruning.split), None)
+        if late := self.late.pop(config, None):
+            self.finish(config, late.split, late.score, late.curve)
+
+    @property
+    def board(self) -> Scoreboard:
+        if self._board is None:
+            self._board = Scoreboard(self.scores)
+        return self._board
+
+    def is_complete(self, config: str) -> bool:
+        return len(self.scores[config]) == len(self.splits)
+
+    def is_healthy(self, config: str) -> bool:
+        """Says whether the config is in this race, and has neither failed nor given NaN."""
+        return config in self.scores and config not in self.failed and config not in self.first_nan
+
+    def adjusted_mean(self, config: str) -> float | None:
+        """Returns a mean that compares fairly however many splits each config has, or `None` without a healthy one."""
+        return self.board.adjusted_mean.get(config) if self.is_healthy(config) else None
+
+    def turn(self, config: str, split: str) -> tuple[int, float]:
+        """Returns a trial's sort key: split by split, and the leaders first, as the others are compared with them."""
+        return self.splits.index(split), -self.board.adjusted_mean.get(config, -math.inf)
+
+    def winner(self, order: Iterable[str]) -> str | None:
+        """Returns the config with the best mean over all splits. A tie goes to the earlier in `order`."""
+        means = {}
+        for config in order:
+            scores = dict(self.scores.get(config, {}))
+            late = self.late.get(config)
+            if late and math.isfinite(late.score):  # a pruned config may be complete after all
+                scores[late.split] = late.score
+            if len(scores) == len(self.splits):
+                # Summed as scikit-learn sums, since rounding decides between equal accuracies.
+                means[config] = float(np.mean([scores[split] for split in self.splits]))
+        return max(means, key=means.__getitem__, default=None)
 
 
-def _is_higher(one: Curve, other: Curve, step: float, span: Span) -> bool:
-    level, other_level = one.level(step, span.window), other.level(step, span.window)
-    return level is not None and other_level is not None and level > other_level
+@dataclass(frozen=True)
+class Noise:
+    """Says how much a config's score differs from split to split, beyond what the split does to all configs."""
+
+    deviation: float
+    degrees_of_freedom: int
 
 
-@functools.cache
-def _quantile(probability: float, degrees_of_freedom: int) -> float:
-    """Of Student's t, since the noise is itself an estimate."""
-    from scipy.special import stdtrit
+class Scoreboard:
+    """Ranks configs by their adjusted mean: the mean score, corrected for how hard a config's splits are.
 
-    return float(stdtrit(degrees_of_freedom, probability))
+    Example:
+        >>> board = Scoreboard({"a": {"r0f0": 0.9, "r0f1": 0.5}, "b": {"r0f0": 0.8}})
+        >>> board.adjusted_mean
+        {'a': 0.9, 'b': 0.8}
+    """
+
+    def __init__(self, scores: Scores) -> None:
+        self._scores = {config: by_split for config, by_split in scores.items() if by_split}
+        self._ease = _ease_of_splits(self._scores)
+        self.adjusted_mean = {config: statistics.fmean(self._adjusted(config)) for config in self._scores}
+        self.best_first = sorted(self.adjusted_mean, key=lambda config: -self.adjusted_mean[config])
+        sizes = [abs(mean) for mean in self.adjusted_mean.values()]
+        self.rounding = _ROUNDING * statistics.median(sizes or [0])  # a smaller difference is none
+
+    def _adjusted(self, config: str) -> list[float]:
+        return [score - self._ease[split] for split, score in self._scores[config].items()]
+
+    @functools.cached_property
+    def noise(self) -> Noise | None:
+        """Estimates the noise, or gives `None` while little is known.
+
+        It is pooled over the better half of the configs, as hopeless ones are often erratic or stuck.
+        """
+        measured = [config for config in self.best_first if len(self._scores[config]) > 1]
+        measured = measured[: max(_FEWEST_CONFIGS_FOR_NOISE, len(measured) // 2)]
+        variances = {config: variance(self._adjusted(config)) for config in measured}
+        # Configs that all sit at a ceiling do not vary, which does not make the others outliers.
+        varying = [value for value in variances.values() if value > self.rounding**2]
+        if not varying and len(measured) < 3:  # one pair with a constant difference proves nothing
+            return None
+        limit = _OUTLIER_VARIANCE * statistics.median(varying) if varying else math.inf
+        squares, degrees, splits = 0.0, 0, set[str]()
+        for config, value in variances.items():
+            if value <= limit:
+                squares += value * (len(self._scores[config]) - 1)
+                degrees += len(self._scores[config]) - 1
+                splits.update(self._scores[config])
+        degrees -= len(splits) - 1
+        if degrees < _FEWEST_DEGREES:
+            return None
+        return Noise(math.sqrt(squares / degrees), degrees)
+
+
+def _ease_of_splits(scores: Scores) -> dict[str, float]:
+    """Measures how much higher each split scores than the split that most configs have.
+
+    The scores are paired by config, since later splits see only the better configs.
+    """
+    counts = Counter(split for by_split in scores.values() for split in by_split)
+    if not counts:
+        return {}
+    base = max(sorted(counts), key=counts.__getitem__)
+    ease = {}
+    for split in counts:
+        both = [by_split for by_split in scores.values() if split in by_split and base in by_split]
+        ease[split] = statistics.median([by_split[split] - by_split[base] for by_split in both] or [0.0])
+    return ease

@@ -1,6 +1,6 @@
-"""The source of a run that searches, prunes, nests or refits: joins the pure `Contest` to the run folder.
+"""Joins `decide` to the run folder: reads results and curves, and stores each pruning before it acts.
 
-It keeps no state but what the folder holds, so a call after a kill goes on as the first would have.
+A search keeps no state but what the folder holds, so a call after a kill goes on as the first would have.
 """
 
 from __future__ import annotations
@@ -12,100 +12,101 @@ from foldrunner.core.options.run_options import Policy
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.run.executor import Work
 from foldrunner.core.run.source import MoreTrials, Request, Source
-from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.attempts import AttemptFolder, inherited_reports
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.records import Result, TrialRef, changed_parts
+from foldrunner.core.store.records import Manifest, Report, Result, TrialRef, changed_parts
 from foldrunner.core.store.states import TrialState, read_states
+from foldrunner.core.store.tracking import training_number
 from foldrunner.errors import warn
-from foldrunner.search.contest import Contest
-from foldrunner.search.curve_reader import CurveReader
 from foldrunner.search.curves import Curve
+from foldrunner.search.decide import Ended, Reported, catch_up, decide, first_state, is_pruned, racing_trials, turn
 from foldrunner.search.stored import Pruning, RaceRecord, read_prunings, write_prunings
 
 _TRIALS_BEFORE_A_WARNING = 3
 
 
 class SearchSource(Source[MoreTrials]):
-    """`slots` is how many trials run at once, if that is known."""
+    """Feeds a run that searches, prunes, nests or refits.
+
+    Args:
+        work: The plan, as compared with the folder. The search goes on from the results that are kept.
+        slots: How many trials can run at once, if that is known.
+
+    Attributes:
+        first_work: What to run in place of `work`, whose pruned trials and outdated choices it lacks.
+    """
 
     def __init__(self, work: Work, folder: RunFolder, policy: Policy, slots: int | None) -> None:
         self._folder, self._policy, self._slots = folder, policy, slots
+        self._manifest = work.manifest
+        self._by_steps = "steps" in work.manifest.selection.prune
+        self._code = folder.write_code(work.code)
+        self._state = first_state(work.manifest)
+        self._news: list[Reported | Ended] = []  # since the last decision
+        self._open = {trial.id: trial for trial in racing_trials(work.manifest)}
         self._readers: dict[str, CurveReader] = {}  # by trial
-        self._replacements: set[str] = set()  # of done results, which would else stand though they are outdated
-        self._weighed_until: dict[str, float] = {}  # by race
-        self._of_other_configs: dict[str, dict[str, Pruning]] = {}  # by race; they stand for a call that asks again
+        self._without_curve: int | None = 0  # how many done trials had none; `None` once no warning can follow
+        self._checked_until = dict.fromkeys(self._state.races, 0.0)  # by race, as in `RaceRecord`
+        self._of_other_configs: dict[str, dict[str, Pruning]] = {}  # by race; kept for a call that asks for them again
         self._stored: dict[str, RaceRecord] | None = None
-        self._without_curve: int | None = 0  # how many done trials had none; `None` once that is settled
-        self.first_work = self._without_pruned(self._begin(work))
+        # These run even if their config is pruned, since else their outdated results would stay in the tables.
+        self._replacements = _replacements_of_done_trials(work, folder)
+        self._catch_up(work)
+        self.first_work = self._without_unwanted(work)
 
     def ask(self, running: Mapping[str, AttemptFolder]) -> Request[MoreTrials]:
-        if "steps" in self._manifest.selection.prune:
-            self._watch(running)
+        if self._by_steps:
+            for trial_id, attempt in running.items():
+                self._read_curve(trial_id, attempt)
+        selection_before = self._state.selection
+        decision = decide(self._state, self._news, self._slots, len(running))
+        self._state, self._news = decision.state, []
         self._store_prunings()
-        stop = set(self._contest.unwanted()) - self._replacements
-        before = self._contest.selection
-        trials = self._contest.further(self._slots, len(running))
-        if trials or self._contest.selection is not before:
-            return Request(MoreTrials(trials, self._contest.selection, self._contest.turn), stop)
+        self._open.update({trial.id: trial for trial in decision.start if trial.split.is_in_a_race})
+        stop = decision.stop - self._replacements
+        if decision.start or self._state.selection is not selection_before:
+            return Request(MoreTrials(decision.start, self._state.selection, self._turn), stop)
         return Request(stop=stop)
 
-    def _without_pruned(self, work: Work) -> Work:
-        jobs, withheld = [], []
-        for job in work.jobs:
-            if self._contest.is_pruned(job.trial) and job.trial.id not in self._replacements:
-                withheld.append(job.trial)
-            else:
-                jobs.append(job)
-        self._folder.drop(trial.id for trial in withheld)
-        pruned = [TrialState(trial, self._folder.trial(trial.id), Result("pruned")) for trial in withheld]
-        jobs.sort(key=lambda job: self._contest.turn(job.trial))
-        prepare = work.prepare if jobs else None
-        return replace(work, jobs=jobs, kept=work.kept + pruned, prepare=prepare, turn=self._contest.turn)
-
     def tell(self, trial: TrialRef, result: Result) -> None:
-        was_open = self._contest.is_open(trial)
-        self._tell(trial, result)
-        if was_open and result.status != "pruned":
-            self._contest.review(trial.split.race)
-            self._store_prunings()
+        self._note_end(trial, result)
 
-    def _watch(self, running: Mapping[str, AttemptFolder]) -> None:
-        for trial_id, attempt in running.items():
-            trial = self._contest.open_trial(trial_id)
-            if trial is None:
-                continue
-            reader = self._readers.get(trial_id)
-            if reader is None or reader.attempt.number != attempt.number:
-                reader = self._readers[trial_id] = CurveReader(attempt, self._manifest)
-            if curve := reader.curve():
-                self._contest.watch(trial, curve)
+    def _turn(self, trial: TrialRef) -> tuple[float, ...]:
+        return turn(self._state, trial)
 
-    def _has_curve(self, trial: TrialRef) -> bool:
-        return "steps" in self._manifest.selection.prune and self._contest.is_open(trial)
+    def _read_curve(self, trial_id: str, attempt: AttemptFolder, is_news: bool = True) -> Curve | None:
+        if trial_id not in self._open:
+            return None
+        reader = self._readers.get(trial_id)
+        if reader is None or reader.attempt.number != attempt.number:
+            reader = self._readers[trial_id] = CurveReader(attempt, self._manifest)
+        curve = reader.curve()
+        if curve and is_news:
+            self._news.append(Reported(self._open[trial_id], curve))
+        return curve
 
-    def _tell(
-        self, trial: TrialRef, result: Result, attempt: AttemptFolder | None = None, is_weighed: bool = False
+    def _note_end(
+        self, trial: TrialRef, result: Result, attempt: AttemptFolder | None = None, was_checked: bool = False
     ) -> None:
-        """A trial that was too quick to be watched is judged now, so that no decision depends on timing."""
-        reader, curve = self._readers.pop(trial.id, None), None
-        if result.status == "done" and self._has_curve(trial):
+        """Adds a trial's end to the news, after the rest of its curve, so that no decision depends on timing."""
+        curve = None
+        if self._by_steps and result.status == "done" and trial.id in self._open:
             attempt = attempt or self._folder.trial(trial.id).attempts()[-1]
-            if reader is None or reader.attempt.number != attempt.number:
-                reader = CurveReader(attempt, self._manifest)
-            curve = reader.curve()
+            curve = self._read_curve(trial.id, attempt, is_news=not was_checked)
             if curve:
                 self._warn_without_curves(curve)
-            if curve and not is_weighed:
-                self._contest.watch(trial, curve)
-            self._weighed_until[trial.split.race] = max(self._weighed_until[trial.split.race], _start(attempt))
-        self._contest.tell(trial, result, curve)
+            race = trial.split.race
+            self._checked_until[race] = max(self._checked_until[race], _start_time(attempt))
+        self._open.pop(trial.id, None)
+        self._readers.pop(trial.id, None)
+        self._news.append(Ended(trial, result, curve))
 
     def _warn_without_curves(self, curve: Curve) -> None:
         if self._without_curve is None or len(curve.steps) > 1:
             self._without_curve = None
             return
         self._without_curve += 1
-        if self._without_curve >= _TRIALS_BEFORE_A_WARNING or len(self._contest.open_trials()) <= 1:
+        if self._without_curve >= _TRIALS_BEFORE_A_WARNING or len(self._open) <= 1:
             self._without_curve = None
             objective = self._manifest.selection.objective
             warn(
@@ -117,50 +118,39 @@ class SearchSource(Source[MoreTrials]):
         if not self._manifest.selection.prune:
             return
         records = {}
-        for name, race in self._contest.races.items():
-            for config, pruning in race.pruned.items():
-                if pruning.code is None:
-                    race.pruned[config] = replace(pruning, code=self._code)
-            records[name] = RaceRecord(self._of_other_configs.get(name, {}) | race.pruned, self._weighed_until[name])
+        for name, race in self._state.races.items():
+            records[name] = RaceRecord(self._of_other_configs.get(name, {}) | race.pruned, self._checked_until[name])
         if records != self._stored:
-            write_prunings(self._folder, records)
+            write_prunings(self._folder, records, self._code)
             self._stored = records
 
     # Going on from an earlier call
 
-    def _begin(self, work: Work) -> Work:
-        self._manifest, self._contest = work.manifest, Contest(work.manifest)
-        self._code = self._folder.write_code(work.code)
-        self._weighed_until = dict.fromkeys(self._contest.races, 0.0)
-        tried_before = [job.trial for job in work.jobs if job.attempt > 1]
-        for state in read_states(self._folder, work.manifest, as_writer=True, only=tried_before):
-            if state.status == "done":
-                self._replacements.add(state.trial.id)
-        results = self._results_that_stand(work)
+    def _catch_up(self, work: Work) -> None:
+        results = self._earlier_results(work)
         records = read_prunings(self._folder)
         self._restore_prunings(records, work, {state.trial.id for state in results if state.status == "done"})
         for state in results:
             record = records.get(state.trial.split.race)
-            is_weighed = record is None or _start(state.latest) <= record.weighed_until
-            self._tell(state.trial, state.result, state.latest, is_weighed)
-        for name in self._contest.races:
-            self._contest.review(name)
+            was_checked = record is None or _start_time(state.latest) <= record.checked_until
+            self._note_end(state.trial, state.result, state.latest, was_checked)
+        self._state, self._news = catch_up(self._state, self._news), []
         self._store_prunings()
-        return self._with_choices_that_hold(work)
 
-    def _results_that_stand(self, work: Work) -> list[TrialState]:
-        """In the order in which they came. Trials that this call leaves out count as they are."""
+    def _earlier_results(self, work: Work) -> list[TrialState]:
+        """Returns the kept results, in the order of their start. Trials that this call leaves out count too."""
         asked = {trial.id for trial in work.to_run} | {state.trial.id for state in work.kept}
-        left_out = [trial for trial in self._contest.open_trials() if trial.id not in asked]
+        left_out = [trial for trial in self._open.values() if trial.id not in asked]
         states = [state for state in work.kept if state.status != "pending"]
         states += read_states(self._folder, work.manifest, as_writer=True, only=left_out)
-        if "steps" in work.manifest.selection.prune:
-            states.sort(key=lambda state: _start(state.latest))
+        if self._by_steps:
+            states.sort(key=lambda state: _start_time(state.latest))
         return states
 
     def _restore_prunings(self, records: dict[str, RaceRecord], work: Work, done: set[str]) -> None:
-        named, replaced, scored = set(), set(), set()  # each of a race and a config
-        for trial in self._contest.open_trials():
+        """Puts the stored prunings that still hold into the first state."""
+        named, replaced, scored = set(), set(), set()  # each holds pairs of a race and a config
+        for trial in self._open.values():
             entrant = trial.split.race, trial.config.id
             if self._policy.rerun != "all" and self._policy.forces(trial.id):
                 named.add(entrant)
@@ -168,39 +158,95 @@ class SearchSource(Source[MoreTrials]):
                 replaced.add(entrant)
             if trial.id in done:
                 scored.add(entrant)
-        for name in records.keys() & self._contest.races.keys():
-            race = self._contest.races[name]
+        for name in records.keys() & self._state.races.keys():
+            race = self._state.races[name]
             for config, pruning in records[name].pruned.items():
                 if (name, config) in named:  # it would else be pruned again at once, on the same evidence
                     race.spared.add(config)
-                elif (name, config) in replaced or not self._stands(pruning, work):
+                elif (name, config) in replaced or not self._still_holds(pruning, work):
                     continue
-                elif config not in race.configs:
+                elif config not in race.scores:
                     self._of_other_configs.setdefault(name, {})[config] = pruning
                 elif not pruning.behind or any((name, rival) in scored for rival in pruning.behind):
                     race.pruned[config] = pruning
 
-    def _stands(self, pruning: Pruning, work: Work) -> bool:
+    def _still_holds(self, pruning: Pruning, work: Work) -> bool:
         kind = "folds" if pruning.step is None else "steps"
         if self._policy.rerun == "all" or kind not in work.manifest.selection.prune:
             return False
         return not changed_parts(self._folder.code(pruning.code), work.code)
 
-    def _with_choices_that_hold(self, work: Work) -> Work:
-        self._contest.keep_choices_that_hold()
-        selection = self._contest.selection
+    def _without_unwanted(self, work: Work) -> Work:
+        """Takes out the trials of pruned configs, and the outer and refit trials whose choice has to be made again."""
+        selection = self._state.selection
 
         def is_decided(trial: TrialRef) -> bool:
             return trial.split.is_in_a_race or selection.race_for(trial.split) in selection.chosen
 
+        jobs, pruned = [], []
+        for job in work.jobs:
+            if is_pruned(self._state, job.trial) and job.trial.id not in self._replacements:
+                pruned.append(TrialState(job.trial, self._folder.trial(job.trial.id), Result("pruned")))
+            elif is_decided(job.trial):
+                jobs.append(job)
+        self._folder.drop(state.trial.id for state in pruned)
         return replace(
             work,
             manifest=replace(work.manifest, selection=selection),
-            jobs=[job for job in work.jobs if is_decided(job.trial)],
-            kept=[state for state in work.kept if is_decided(state.trial)],
+            jobs=sorted(jobs, key=lambda job: self._turn(job.trial)),
+            kept=[state for state in work.kept if is_decided(state.trial)] + pruned,
+            prepare=work.prepare if jobs else None,
+            turn=self._turn,
         )
 
 
-def _start(attempt: AttemptFolder | None) -> float:
+def _replacements_of_done_trials(work: Work, folder: RunFolder) -> set[str]:
+    tried_before = [job.trial for job in work.jobs if job.attempt > 1]
+    states = read_states(folder, work.manifest, as_writer=True, only=tried_before)
+    return {state.trial.id for state in states if state.status == "done"}
+
+
+def _start_time(attempt: AttemptFolder | None) -> float:
     spec = attempt.spec_if_sound() if attempt else None
     return spec.started if spec else 0.0
+
+
+class CurveReader:
+    """Follows the objective in one attempt's reports, or in a command's output."""
+
+    def __init__(self, attempt: AttemptFolder, manifest: Manifest) -> None:
+        self.attempt = attempt
+        self._objective, self._sign = manifest.selection.objective or "", manifest.selection.sign
+        self._reads_output = self._objective in manifest.task.patterns
+        spec = attempt.spec_if_sound()
+        # Pruning predicts a training's length from its config, and a smaller batch may take many times the steps.
+        self._is_comparable = not (spec and spec.overrides)
+        self._curve, self._offset = Curve(), 0
+        for report in inherited_reports(attempt):
+            self._add(report)
+
+    def curve(self) -> Curve | None:
+        """Returns the curve so far, or `None` if its steps do not count as those of other trials do."""
+        read = self.attempt.matches_from if self._reads_output else self.attempt.reports_from
+        for report, offset in read(self._offset):
+            if self._reads_output and report.step == 0 and self._objective in report.metrics:
+                self._is_comparable &= self._begins_anew(report.metrics[self._objective])
+            self._add(report)
+            self._offset = offset
+        return self._curve if self._is_comparable else None
+
+    def _add(self, report: Report) -> None:
+        value = report.metrics.get(self._objective)
+        if value is not None:
+            self._curve.add(report.step, self._sign * value)
+
+    def _begins_anew(self, first_value: float) -> bool:
+        """Says whether a command trains from its start, by comparing its first value with the earlier attempt's.
+
+        The step cannot tell, since matches count from 0 also in a command that goes on from a checkpoint.
+        """
+        for number in range(training_number(self.attempt), self.attempt.number):
+            for match, _ in self.attempt.trial.attempt(number).matches_from(0):
+                if self._objective in match.metrics:
+                    return match.metrics[self._objective] == first_value
+        return True

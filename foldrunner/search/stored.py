@@ -1,11 +1,11 @@
-"""What a search keeps in the run folder, and what a later call takes over: prunings, proposals and the objective."""
+"""Stores a search's prunings, and carries its proposals, choices and objective over to a later call."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from foldrunner.core.options.selecting import lacks_objective
 from foldrunner.core.options.spelling import spell
@@ -19,7 +19,7 @@ from foldrunner.errors import FolderError
 
 @dataclass(frozen=True)
 class Pruning:
-    """Why a config left a race: after a split, or at a step of it. If it is `behind` nobody, it gave NaN there."""
+    """Says why a config left a race, after a split or at a step of it. A config `behind` nobody gave NaN there."""
 
     behind: list[str]  # the configs that beat it
     split: str
@@ -29,12 +29,14 @@ class Pruning:
 
 @dataclass(frozen=True)
 class RaceRecord:
+    """Holds what is stored of one race."""
+
     pruned: dict[str, Pruning]  # by config
-    weighed_until: float  # the start of the latest trial whose curve has been judged to its end
+    checked_until: float  # the start time of the latest trial whose curve has been checked to its end
 
 
 def read_prunings(folder: RunFolder) -> dict[str, RaceRecord]:
-    """By the name of the race. If the record is lost, so are only the decisions, and they are made again."""
+    """Returns the records by the name of the race. If the file is lost, the prunings are decided again."""
     races = {}
     with contextlib.suppress(*DAMAGE):
         for name, race in files.read_json_if_sound(folder.prunings_file).items():
@@ -43,9 +45,14 @@ def read_prunings(folder: RunFolder) -> dict[str, RaceRecord]:
     return races
 
 
-def write_prunings(folder: RunFolder, races: Mapping[str, RaceRecord]) -> None:
+def write_prunings(folder: RunFolder, races: Mapping[str, RaceRecord], code: str) -> None:
+    """Writes the records. A pruning that has no code yet gets this call's `code`."""
+    stored = {}
+    for name, race in races.items():
+        pruned = {config: vars(pruning) | {"code": pruning.code or code} for config, pruning in race.pruned.items()}
+        stored[name] = {"pruned": pruned, "weighed_until": race.checked_until}
     try:
-        files.publish_json(folder.prunings_file, {name: asdict(race) for name, race in races.items()})
+        files.publish_json(folder.prunings_file, stored)
     except OSError as error:
         raise FolderError(f"Cannot write {folder.prunings_file}: {error.strerror}.") from None
 
@@ -55,6 +62,7 @@ def forget_prunings(folder: RunFolder) -> None:
 
 
 def with_earlier_selection(folder: RunFolder, old: Manifest, new: Manifest) -> Manifest:
+    """Returns `new` with the earlier proposals and choices that still apply, or refuses a change of objective."""
     before, selection, configs = old.selection, new.selection, new.configs
     if selection.objective and (selection.objective, selection.mode) != (before.objective, before.mode):
         _refuse_if_steered(folder, before)
@@ -92,7 +100,7 @@ def _refuse_if_steered(folder: RunFolder, before: Selection) -> None:
 
 
 def absent_objective(selection: Selection, states: Sequence[TrialState]) -> str | None:
-    """The message for a run in which trials are done, and none has given the objective."""
+    """Returns the message for a run in which trials are done, and none has given the objective."""
     objective = selection.objective
     done = [state for state in states if state.status == "done" and state.trial.split.needs_metrics]
     metrics = dict.fromkeys(name for state in done for name in state.result.metrics)

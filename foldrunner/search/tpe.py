@@ -1,4 +1,4 @@
-"""Proposals by Optuna's Tree-structured Parzen Estimator.
+"""Proposes configs with Optuna's Tree-structured Parzen Estimator.
 
 Each proposal comes from a new study that is told all results so far, so a resumed search needs no state of Optuna's.
 """
@@ -16,14 +16,14 @@ from foldrunner.core.options.spelling import spell
 from foldrunner.core.run.configs import make_config
 from foldrunner.core.store.records import Config
 from foldrunner.errors import ArgumentError
-from foldrunner.search.search import Choice, Drawn, Space, draws
+from foldrunner.search.space import Choice, Drawn, Space, draws
 
 _TRIES = 10  # for a config that is new
 _MOST_AT_RANDOM, _FEWEST_AT_RANDOM = 10, 4
 
 
 def first_at_random(n: int) -> int:
-    """How many configs are drawn before there is anything to learn from."""
+    """Returns how many configs are drawn before there is anything to learn from."""
     return min(n, _MOST_AT_RANDOM, max(_FEWEST_AT_RANDOM, n // 3))
 
 
@@ -35,7 +35,7 @@ def require_optuna() -> None:
 
 
 def to_stored(space: Space) -> dict[str, list[Any]]:
-    """Each parameter as its kind and that kind's arguments, so that `resume` can go on proposing."""
+    """Returns each parameter as its kind and that kind's arguments, so that `resume` can go on proposing."""
     stored: dict[str, list[Any]] = {}
     for name, dimension in space.items():
         if isinstance(dimension, Drawn):
@@ -79,20 +79,23 @@ def from_stored(stored: Mapping[str, list[Any]]) -> Space:
 
 
 def propose(space: Space, tried: Sequence[tuple[Config, float | None]], seed: int, race: str) -> Config | None:
-    """`tried` has every config so far with its standing, if it has one. `None` if the space is used up."""
+    """Returns a new config, or `None` if the space is used up.
+
+    `tried` has every config so far, with its adjusted mean if it has one.
+    """
     known = {config.id for config, _ in tried}
-    standings = [standing for _, standing in tried if standing is not None]
-    if standings:
+    means = [mean for _, mean in tried if mean is not None]
+    if means:
         with _quiet_optuna() as optuna:
             own_seed = zlib.crc32(f"{seed}/{race}/{len(tried)}".encode())
             sampler = optuna.samplers.TPESampler(seed=own_seed, n_startup_trials=1)
             study = optuna.create_study(direction="maximize", sampler=sampler)
-            for config, standing in tried:
+            for config, mean in tried:
                 study.enqueue_trial(_as_suggested(space, config.params))
                 trial = study.ask()
                 _suggest(space, trial)
                 # One that failed, or has no score yet, counts as the worst, which steers proposals away from it.
-                study.tell(trial, min(standings) if standing is None else standing)
+                study.tell(trial, min(means) if mean is None else mean)
             for _ in range(_TRIES):
                 config = make_config(_suggest(space, study.ask()))
                 if config.id not in known:
@@ -115,7 +118,7 @@ def _quiet_optuna() -> Iterator[Any]:
 
 
 def _as_suggested(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
-    """Optuna gets a choice by its position, as it takes no lists or mappings, and 1 for True."""
+    """Gives each choice by its position, since Optuna takes no lists or mappings, and takes 1 for True."""
     suggested = {}
     for name, dimension in space.items():
         if isinstance(dimension, Drawn):

@@ -25,7 +25,7 @@ from foldrunner.data.nesting import inner_doubts, inner_leaks, inner_splits
 from foldrunner.data.splits import Split, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
 from foldrunner.search import tpe
-from foldrunner.search.search import Search, Space, draws, size_of, space_of
+from foldrunner.search.space import Search, Space, draws, size_of, space_of
 from foldrunner.session.plan import Plan, WithTest, make_plan
 from foldrunner.session.tasks import plan_task
 

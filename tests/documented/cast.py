@@ -26,7 +26,7 @@ NAMES = {
     "Request": "from foldrunner.core.run.source import Request",
     "Source": "from foldrunner.core.run.source import Source",
     "Race": "from foldrunner.search.race import Race",
-    "Scoreboard": "from foldrunner.search.scoreboard import Scoreboard",
+    "Scoreboard": "from foldrunner.search.race import Scoreboard",
     "SVC": "from sklearn.svm import SVC",
     "cross_validate": "from sklearn.model_selection import cross_validate",
     "sliding_window_inference": "from monai.inferers import sliding_window_inference",

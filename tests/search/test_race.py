@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from foldrunner.search.curves import Curve
-from foldrunner.search.race import Race
-from foldrunner.search.scoreboard import Scoreboard
+from foldrunner.search.pruning import prune_by_folds, prune_by_steps
+from foldrunner.search.race import Race, Scoreboard
 
 SPLITS = list("01234")
 
@@ -18,7 +18,7 @@ def race_after(scores):
         race.enter(config)
         for split, value in zip(SPLITS, values, strict=False):
             race.finish(config, split, value)
-    race.prune_by_folds()
+    prune_by_folds(race)
     return race
 
 
@@ -62,7 +62,7 @@ def test_nan_never_wins_and_a_tie_goes_to_the_earlier():
     assert (race.winner(["nan", "b", "a", "short"]), race.winner(["a", "b"]), race.winner(["nan"])) == ("b", "a", None)
 
 
-def test_a_standing_does_not_reward_having_only_easy_splits():
+def test_an_adjusted_mean_does_not_reward_having_only_easy_splits():
     board = Scoreboard({"all": {"0": 0.9, "1": 0.5}, "easy": {"0": 0.8}})
     assert board.best_first == ["all", "easy"]
 
@@ -80,24 +80,24 @@ def race_with_curves():
     return race
 
 
-def test_a_curve_is_pruned_at_the_same_step_however_often_it_is_looked_at():
+def test_a_curve_is_pruned_at_the_same_step_however_often_it_is_checked():
     at_once, stepwise, curve = race_with_curves(), race_with_curves(), Curve()
-    assert at_once.prune_by_steps("new", "0", Curve(rising(0.5)))
+    assert prune_by_steps(at_once, "new", "0", Curve(rising(0.5)))
     for point in rising(0.5):
         curve.add(*point)
-        stepwise.prune_by_steps("new", "0", curve)
+        prune_by_steps(stepwise, "new", "0", curve)
     assert stepwise.pruned == at_once.pruned and at_once.pruned["new"].step < 8
 
 
 @pytest.mark.parametrize(("split", "points"), [("0", rising(0.9, pace=5)), ("1", rising(0.5))])
 def test_a_slow_starter_that_wins_and_a_curve_on_another_split_are_left_alone(split, points):
-    assert not race_with_curves().prune_by_steps("new", split, Curve(points))
+    assert not prune_by_steps(race_with_curves(), "new", split, Curve(points))
 
 
 def test_a_curve_of_a_million_points_stays_small_and_true():
     curve = Curve((step, step / 1e6) for step in range(1_000_000))
     assert len(curve.steps) < 600
-    assert curve.level(500_000, 20_000) == pytest.approx(0.49, abs=0.005)
+    assert curve.smoothed(500_000, 20_000) == pytest.approx(0.49, abs=0.005)
 
 
 def schedule(top, epochs):
@@ -119,7 +119,7 @@ def test_a_longer_schedule_is_not_taken_for_a_worse_one(others, top, is_pruned):
         race.enter(str(number), {"top": 0.7 + number / 100, "epochs": epochs})
         race.finish(str(number), "0", 0.7 + number / 100, schedule(0.7 + number / 100, epochs))
     race.enter("new", {"top": top, "epochs": 50})
-    assert race.prune_by_steps("new", "0", schedule(top, 50)) == is_pruned
+    assert prune_by_steps(race, "new", "0", schedule(top, 50)) == is_pruned
 
 
 def test_nan_prunes_a_config_only_where_another_has_a_number():

@@ -9,7 +9,7 @@ from scipy import stats
 
 from foldrunner import FoldrunnerError, Search, Slurm, run_folds
 from foldrunner.search import tpe
-from foldrunner.search.search import draws, space_of
+from foldrunner.search.space import draws, space_of
 
 SPACE = {"lr": stats.loguniform(1e-5, 1e-2), "depth": [3, 4, 5], "width": stats.randint(8, 65), "shape": (1, 2)}
 

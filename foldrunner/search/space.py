@@ -1,4 +1,4 @@
-"""`Search`: a space of parameters, and random draws from it."""
+"""Defines `Search`, checks its space of parameters, and draws configs from the space at random."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PATIENCE = 2000  # draws in a row without a new config, after which a space cou
 
 @dataclass(frozen=True)
 class Choice:
-    """One of some values. A fixed parameter has just one."""
+    """Chooses one of some values. A fixed parameter has just one."""
 
     values: Sequence[Any]
 
@@ -35,13 +35,13 @@ class Choice:
 
 @dataclass(frozen=True)
 class Drawn:
-    """A frozen distribution of SciPy."""
+    """Draws from a frozen distribution of SciPy."""
 
     distribution: Any
 
     @property
     def size(self) -> float:
-        """At most."""
+        """Counts the values that it can give at most."""
         low, high = self.distribution.support()
         is_whole = getattr(getattr(self.distribution, "dist", None), "name", None) == "randint"
         return float(high - low + 1) if is_whole else math.inf
@@ -53,7 +53,7 @@ class Drawn:
         return self.rounded(value)
 
     def rounded(self, value: float) -> float:
-        """To four digits, or more in a narrow range: tables stay readable, and ids the same on another machine."""
+        """Rounds to four digits, or more in a narrow range, so that tables read well and ids hold across machines."""
         lower, upper = self.distribution.ppf([0.25, 0.75])
         size = min(abs(value), upper - lower)
         if not size > 0:
@@ -66,7 +66,7 @@ Space = dict[str, Choice | Drawn]
 
 
 class Search:
-    """`n` configs from a space, for `run_folds(params=...)`.
+    """Draws `n` configs from a space, for `run_folds(params=...)`.
 
     Args:
         space: By parameter: a list, range or array to choose from, a frozen SciPy distribution to draw from, or
@@ -133,18 +133,18 @@ def size_of(space: Space) -> float:
 
 
 def draws(space: Space, seed: int) -> Iterator[Config]:
-    """Distinct configs. Each value is seeded by the draw's number and the parameter's name, and by nothing else."""
+    """Yields distinct configs. A value depends only on the seed, the draw's number and the parameter's name."""
     size = size_of(space)
     seen: set[str] = set()
-    number = in_vain = 0
-    while len(seen) < size and in_vain < _PATIENCE:
+    number = repeats = 0
+    while len(seen) < size and repeats < _PATIENCE:
         params = {}
         for name, dimension in space.items():
             share = np.random.default_rng([seed, number, zlib.crc32(ascii(name).encode())]).random()
             params[name] = dimension.at(share)
         config = make_config(params)
-        number, in_vain = number + 1, in_vain + 1
+        number, repeats = number + 1, repeats + 1
         if config.id not in seen:
             seen.add(config.id)
-            in_vain = 0
+            repeats = 0
             yield config
