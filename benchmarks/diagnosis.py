@@ -1,6 +1,7 @@
 """How often the diagnosis is right, and what it costs.
 
-python benchmarks/diagnosis.py programs second/
+python benchmarks/diagnosis.py programs healthy/
+python benchmarks/diagnosis.py programs --held-out
 python benchmarks/diagnosis.py overhead
 python benchmarks/diagnosis.py generated --first-seed 100000 --count 900
 
@@ -14,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from real_programs import judge_programs
+from real_programs import choose_programs, judge_programs
 from timelines import generate
 from watching import show_overhead
 
@@ -72,12 +73,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["programs", "overhead", "generated"])
     parser.add_argument("patterns", nargs="*", help="for `programs`: only those whose path holds one of these")
+    parser.add_argument("--held-out", action="store_true", help="for `programs`: only those in programs/held_out.txt")
     parser.add_argument("--first-seed", type=int, default=100_000)
     parser.add_argument("--count", type=int, default=900)
     given = parser.parse_args()
     if given.part == "overhead":
         show_overhead()
     elif given.part == "programs":
-        judge_programs(given.patterns)
+        judge_programs(choose_programs(given.patterns, only_held_out=given.held_out))
     else:
         summarise(judge_generated(range(given.first_seed, given.first_seed + given.count)))

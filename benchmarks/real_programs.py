@@ -48,7 +48,7 @@ class Answer:
 
     @property
     def has_the_line(self) -> bool | None:
-        """`None` if the program marks none."""
+        """Returns whether the diagnosis gives a marked line, or `None` if the program marks none."""
         lines = self.program.read_text().splitlines()
         marked = [number for number, line in enumerate(lines, 1) if line.endswith("# made here")]
         if not marked:
@@ -72,20 +72,26 @@ def diagnose_program(program: Path) -> Answer:
     return Answer(program, done.stderr.splitlines()[-1], "foldrunner: leak:" in done.stderr, time.monotonic() - began)
 
 
-def judge_programs(patterns: Sequence[str]) -> None:
-    """Those whose path holds one of `patterns`, or all."""
+def choose_programs(patterns: Sequence[str], *, only_held_out: bool) -> list[str]:
+    """Returns the paths within `programs/` that hold one of `patterns`, or all if there are none."""
+    names = sorted(program.relative_to(PROGRAMS).as_posix() for program in PROGRAMS.glob("*/*.py"))
+    if only_held_out:
+        lines = (PROGRAMS / "held_out.txt").read_text().splitlines()
+        names = [line for line in lines if line and not line.startswith("#")]
+    return [name for name in names if not patterns or any(pattern in name for pattern in patterns)]
+
+
+def judge_programs(names: Sequence[str]) -> None:
     answers = []
-    for program in sorted(PROGRAMS.glob("*/*.py")):
-        name = str(program.relative_to(PROGRAMS))
-        if not patterns or any(pattern in name for pattern in patterns):
-            answer = diagnose_program(program)
-            answers.append(answer)
-            marks = ["right" if answer.is_right else "WRONG", f"{answer.seconds:.0f} s"]
-            if answer.has_the_line is False:
-                marks.append("without its line")
-            if answer.was_warned:
-                marks.append("warned")
-            print(f"{name} ({', '.join(marks)})\n    {answer.diagnosis}", flush=True)
+    for name in names:
+        answer = diagnose_program(PROGRAMS / name)
+        answers.append(answer)
+        marks = ["right" if answer.is_right else "WRONG", f"{answer.seconds:.0f} s"]
+        if answer.has_the_line is False:
+            marks.append("without its line")
+        if answer.was_warned:
+            marks.append("warned")
+        print(f"{name} ({', '.join(marks)})\n    {answer.diagnosis}", flush=True)
     healthy = [answer for answer in answers if answer.is_healthy]
     lines = [answer.has_the_line for answer in answers if answer.has_the_line is not None]
     print(f"\nright verdict and holder: {sum(answer.is_right for answer in answers)} of {len(answers)}")

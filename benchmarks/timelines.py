@@ -186,8 +186,8 @@ class Case:
             timeline.add_outside(tick / 10, {"ram": round(host_base * tick / 10 / start_up)})
         tick, reserved, most, others = round(start_up * 10), 0.0, 0.0, draw.choice([0, 0.4]) * limit
         for step in range(story.steps):
-            floor = base + room * story.kept(step) + noise * draw.random()
-            peak = floor + need + room * story.passing(step)
+            baseline = base + room * story.kept(step) + noise * draw.random()
+            peak = baseline + need + room * story.passing(step)
             most = max(most, peak)
             reserved = max(reserved, min(usable, 1.03 * most), base + need + room * story.idle(step))
             if story.crowded_from is not None and step >= story.crowded_from:
@@ -196,7 +196,9 @@ class Case:
             seconds = start_up + (step + 1) * step_seconds
             outside: dict[str, int] = {}
             while tick / 10 < seconds or not outside:
-                host = host_base + 20 * MIB * draw.random() if on_gpu else draw.uniform(floor, min(peak, 1.02 * usable))
+                host = (
+                    host_base + 20 * MIB * draw.random() if on_gpu else draw.uniform(baseline, min(peak, 1.02 * usable))
+                )
                 outside = {"ram": round(host)}
                 if on_gpu:
                     outside |= {"gpu": round(min(reserved, usable) + _CONTEXT), "gpu_others": round(others)}
@@ -207,9 +209,14 @@ class Case:
                 timeline.ram_left = round(2 * limit - others) if not on_gpu else None
                 return
             if reports:
-                figures = {"ram": outside["ram"] if on_gpu else floor, "ram_tree": outside["ram"]}
+                figures = {"ram": outside["ram"] if on_gpu else baseline, "ram_tree": outside["ram"]}
                 if on_gpu:
-                    figures |= {"allocated": floor, "reserved": reserved, "peak_allocated": most, "gpu": outside["gpu"]}
+                    figures |= {
+                        "allocated": baseline,
+                        "reserved": reserved,
+                        "peak_allocated": most,
+                        "gpu": outside["gpu"],
+                    }
                 timeline.add_step(step, {name: round(value) for name, value in figures.items()})
                 timeline.first_step_seconds = timeline.first_step_seconds or seconds
             yield seconds

@@ -62,7 +62,7 @@ def time_watching(trial: Trial) -> dict[str, float]:
     blocks = [block() for _ in range(_BLOCKS)]
 
     def share_of_the_thread(way: str) -> float:
-        """In a stretch of its own, as it writes the reports."""
+        """Times the watcher's thread apart from the blocks, as that thread writes the reports."""
         own, whole = time.thread_time(), time.process_time()
         for _ in range(10 * _STEPS_PER_BLOCK):
             step(way)
