@@ -1,6 +1,6 @@
 """Multi-scale training, on two GPUs where there are two, swings widely and dies on its largest images.
 
-Expect `spike`, naming the kind of memory that ran out, and the on_oom ladder to finish the trial.
+Expect `spike`, naming the kind of memory that ran out, and on_oom to finish the trial.
 """
 
 import random

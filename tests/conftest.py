@@ -90,7 +90,7 @@ def _real_card_if_marked(request):
 
 
 def pytest_collection_modifyitems(items):
-    # A look searches every library that its process has imported, so these are quick only before the others.
+    # An inspection searches every library that its process has imported, so these are quick only before the others.
     items.sort(key=lambda item: item.path.name != "test_inspector.py")
 
 

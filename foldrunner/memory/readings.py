@@ -1,4 +1,4 @@
-"""What the Python processes of an attempt tell the parent about their memory: readings, and what their looks found.
+"""Carries a process's readings of its own memory, and its findings, to the parent, and spaces those readings.
 
 Readings go round a ring in a file, so that it stays small however long the attempt runs, and a process that is killed
 has lost none. The parent, which is on the same host, takes them into the timeline and removes the files at the end.
@@ -15,7 +15,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from foldrunner.core.options.units import MIB
 from foldrunner.core.store import files
@@ -23,10 +23,15 @@ from foldrunner.core.store.records import Status, figure_name, split_figure_name
 
 LONGEST_PAUSE = 0.5  # in seconds, that steps go on without a reading
 
+# The values of `Finding.when`, spelt as timeline.json stores them.
+AT_STEPS = "steps"  # growth from step to step
+SINCE_LAST_STEP = "stretch"  # growth since the last step, or with no steps at all
+BETWEEN_EARLIER_STEPS = "past"  # growth between two steps that are over
+
 MemoryKind = Literal["host", "GPU"]
 Clock = Literal["optimizer step", "backward pass", "batch", "report", "tick"]
 
-_CLOCKS: tuple[Clock, ...] = ("optimizer step", "backward pass", "batch", "report", "tick")
+_CLOCKS: tuple[Clock, ...] = get_args(Clock)
 _OF_A_CARD = ("allocated", "reserved", "peak_allocated")
 # Its number from 1, the clock, the count, the time, a card, host memory, and that card's figures. Unknown is -1.
 _RECORD = struct.Struct("<qqqdq4q")
@@ -35,7 +40,7 @@ _SLOTS = 2048
 _SHORTEST_PAUSE = 0.025
 _NOTABLE_MOVE = 2 * MIB
 _MOVES_REMEMBERED = 8
-_QUICK_SECONDS_AFTER_A_LOOK = 2.0
+_QUICK_SECONDS_AFTER_AN_INSPECTION = 2.0
 _STEPS_ALWAYS_READ = 32
 _RISE_PER_READING = 16 * MIB
 
@@ -57,7 +62,7 @@ def totals(figures: Mapping[str, int]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Finding:
-    """What a look inside the process found to be holding memory. `text` is a sentence for the user.
+    """Says what an inspection found to be holding memory. `text` is a sentence for the user.
 
     `kind` is one of:
         holder    a variable that grows
@@ -75,8 +80,6 @@ class Finding:
         loading   a dataset, a model or an optimizer's state was being built
         pass      one forward pass was under way
         largest   the biggest variable
-    `when` is "steps" for growth from step to step, "stretch" for growth since the last step or with no steps at all,
-    and "past" for growth between two earlier steps.
     """
 
     kind: str
@@ -84,15 +87,15 @@ class Finding:
     step: float
     size: int
     memory: MemoryKind = "host"
-    when: str = "steps"
+    when: str = AT_STEPS
 
 
 class ProcessFiles:
-    """Those of one process."""
+    """Writes the two files of one process, or reads them in the parent."""
 
     def __init__(self, attempt: Path, pid: int) -> None:
         self._ring = attempt / f"readings-{pid}"
-        self._looks = attempt / f"looks-{pid}.json"
+        self._findings = attempt / f"findings-{pid}.json"
         self._descriptor: int | None = None
         self._count = 0  # of readings written, or read
 
@@ -123,19 +126,21 @@ class ProcessFiles:
                 figures.update(zip([figure_name(name, card) for name in _OF_A_CARD], values, strict=True))
             yield Reading(_CLOCKS[clock], steps, time, {name: size for name, size in figures.items() if size >= 0})
 
-    def write_looks(self, findings: Iterable[Finding], ended_by: Status | None = None) -> None:
-        files.publish_json(self._looks, {"findings": list(map(asdict, findings)), "ended_by": ended_by}, durable=False)
+    def write_findings(self, findings: Iterable[Finding], ended_by: Status | None = None) -> None:
+        files.publish_json(
+            self._findings, {"findings": list(map(asdict, findings)), "ended_by": ended_by}, durable=False
+        )
 
     def findings(self) -> list[Finding]:
-        return [Finding(**one) for one in files.read_json_if_sound(self._looks).get("findings", [])]
+        return [Finding(**one) for one in files.read_json_if_sound(self._findings).get("findings", [])]
 
     def ended_by(self) -> Status | None:
         """Returns the kind of uncaught error that ended the process, if it has told of one."""
-        status: Status | None = files.read_json_if_sound(self._looks).get("ended_by")
+        status: Status | None = files.read_json_if_sound(self._findings).get("ended_by")
         return status
 
     def remove(self) -> None:
-        for path in (self._ring, self._looks):
+        for path in (self._ring, self._findings):
             with contextlib.suppress(OSError):
                 path.unlink()
 
@@ -157,15 +162,15 @@ class Pace:
         self._calm_since = 0.0
 
     def stay_quick(self, now: float) -> None:
-        """After a look: what it has collected or freed is used first, so that growth seems to pause."""
-        self._calm_since = now + _QUICK_SECONDS_AFTER_A_LOOK
+        """Keeps readings frequent after an inspection, whose freed memory is used first, so growth seems to pause."""
+        self._calm_since = now + _QUICK_SECONDS_AFTER_AN_INSPECTION
 
     @property
     def is_slowest(self) -> bool:
         return self.pause >= LONGEST_PAUSE
 
     def follow(self, figures: Mapping[str, int], now: float) -> None:
-        """It goes by how long the calm has lasted: a burst of readings within a moment shows none."""
+        """Sets `pause` by how long memory has been calm. A burst of readings within a moment shows no calm."""
         if any(self._has_left_its_range(name, value) for name, value in figures.items()):
             self._moves.append(figures)  # these alone, or a slow rise would carry the range along
             self._calm_since = max(self._calm_since, now)

@@ -33,7 +33,7 @@ _Recent = Mapping[str, list[tuple[float, int]]]
 
 
 class _Process:
-    """What one process has read of itself."""
+    """Collects what one process has read of itself."""
 
     def __init__(self, files: ProcessFiles) -> None:
         self.files = files
@@ -68,7 +68,7 @@ class _Process:
 
 
 class Recorder:
-    """Watch threads call `add` and `note_others`; the loop calls the rest."""
+    """Records one attempt. Watch threads call `add` and `note_others`; the scheduler's loop calls the rest."""
 
     def __init__(self, folder: AttemptFolder, limits: MemoryLimits, started: float, *, is_trial: bool = True) -> None:
         self.diagnosis: Diagnosis | None = None

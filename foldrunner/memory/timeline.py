@@ -1,4 +1,4 @@
-"""An attempt's memory over time, in a size that does not depend on how long it ran."""
+"""Stores an attempt's memory over time, in a size that does not depend on how long it ran."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _OF_A_CARD = ("gpu", "gpu_others", "allocated", "reserved", "peak_allocated")
 
 @dataclass
 class Bucket:
-    """Readings that follow one another. `first` and `last` are their positions; `low` and `high` are in bytes."""
+    """Sums up consecutive readings. `first` and `last` are their positions; `low` and `high` are in bytes."""
 
     first: float
     last: float
@@ -37,7 +37,7 @@ class Bucket:
 
 @dataclass
 class Series:
-    """Neighbouring buckets merge as it grows. That keeps the floor and the peaks, which a mean would lose."""
+    """Keeps one figure. Buckets merge in pairs as it grows, which keeps the lows and peaks that a mean would lose."""
 
     buckets: list[Bucket] = field(default_factory=list)
 
@@ -55,7 +55,9 @@ class Series:
 
 @dataclass
 class Timeline:
-    """A figure that could not be read has no series. Each card has GPU figures of its own, named by `figure_name`.
+    """Holds an attempt's series, limits and findings. Its fields are the keys of timeline.json.
+
+    A figure that could not be read has no series. Each card has GPU figures of its own, named by `figure_name`.
 
     `by_seconds` is read from outside, about ten times a second, for the whole process tree:
         gpu         on one card

@@ -21,7 +21,7 @@ from foldrunner.core.options.units import MIB
 from foldrunner.memory.readings import Finding, MemoryKind
 
 if TYPE_CHECKING:
-    from foldrunner.memory.inspection.holders import Inspector
+    from foldrunner.memory.inspection.inspector import Inspector
 
 FIGURES: dict[MemoryKind, str] = {"GPU": "allocated", "host": "ram"}
 FIRST_RISE = 32 * MIB
@@ -171,7 +171,7 @@ class LazyInspector:
 
     def _load(self) -> Inspector:
         if self._inspector is None:
-            from foldrunner.memory.inspection.holders import Inspector
+            from foldrunner.memory.inspection.inspector import Inspector
 
             self._inspector = Inspector(self.trigger, is_between_steps=self._is_between_steps)
         return self._inspector

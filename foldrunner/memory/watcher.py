@@ -1,4 +1,4 @@
-"""Reads a process's memory from inside, at its steps and between them, and has it looked into when it grows.
+"""Reads a process's memory from inside, at its steps and between them, and has it inspected when it grows.
 
 Steps are those of an optimizer; failing that, backward passes; failing those, a loader's batches and calls of
 `report()`. Whenever none comes, as in a validation or a loop of plain calls, a thread reads by the clock instead. It
@@ -31,41 +31,54 @@ from foldrunner.core.trial.allocator import allocator, watched_folder
 from foldrunner.core.trial.imports import when_imported
 from foldrunner.core.trial.ranks import own_rank
 from foldrunner.core.trial.variables import is_users, outermost_first
-from foldrunner.memory.readings import Clock, Finding, MemoryKind, Pace, ProcessFiles, Reading, StepPace, totals
+from foldrunner.memory.readings import (
+    BETWEEN_EARLIER_STEPS,
+    SINCE_LAST_STEP,
+    Clock,
+    Finding,
+    MemoryKind,
+    Pace,
+    ProcessFiles,
+    Reading,
+    StepPace,
+    totals,
+)
 from foldrunner.memory.trigger import LazyInspector, main_thread_paused
 
 if TYPE_CHECKING:
     from foldrunner.core.store.attempts import AttemptFolder
 
-_RANKS: dict[Clock, int] = {"optimizer step": 2, "backward pass": 1, "batch": 0, "report": 0}
+_PRIORITY: dict[Clock, int] = {"optimizer step": 2, "backward pass": 1, "batch": 0, "report": 0}  # the best clock leads
 _TICK_SECONDS = 0.05
 _TICK_SECONDS_AMID_STEPS = 0.25  # each takes the interpreter's lock from the training
-_TICK_SECONDS_IN_A_RUSH = 0.015  # or memory is full before there have been two looks
-_RUSH = 12 * MIB  # above the peak so far, within one tick
-_SECONDS_HEARD = 5.0
+_TICK_SECONDS_IN_A_STEEP_CLIMB = 0.015  # or memory is full before there have been two inspections
+_STEEP_CLIMB = 12 * MIB  # above the peak so far, within one tick
+_SECONDS_WANTED = 5.0
 _COMPILERS = (os.path.join("_dynamo", "convert_frame.py"), os.path.join("_inductor", "compile_fx.py"))
 
 
 class Watcher(set_up.Watcher):
+    """Takes this process's readings, writes them for the parent, and starts inspections."""
+
     def __init__(self, folder: AttemptFolder) -> None:
         super().__init__()
         self._files = ProcessFiles(folder.path, os.getpid())
         self._memory = OwnMemory()
         self._at_steps, self._between_steps = LazyInspector(), LazyInspector(is_between_steps=True)
-        self._past: list[Finding] = []  # of the largest pile between two steps that is over
+        self._earlier_pile: list[Finding] = []  # the largest graph that piled up between two earlier steps
         self._written: list[Finding] = []
         self._at_last_step: dict[str, int] = {}
-        self._counts = dict.fromkeys(_RANKS, 0)
-        self._next_reading = dict.fromkeys(_RANKS, 0.0)
-        self._next_count = dict.fromkeys(_RANKS, 0)  # at which a reading is due, however little time has passed
-        self._step_paces = {clock: StepPace() for clock in _RANKS}
-        self._best_rank = 0
-        self._heard_until = 0.0
+        self._counts = dict.fromkeys(_PRIORITY, 0)
+        self._next_reading = dict.fromkeys(_PRIORITY, 0.0)
+        self._next_count = dict.fromkeys(_PRIORITY, 0)  # at which a reading is due, however little time has passed
+        self._step_paces = {clock: StepPace() for clock in _PRIORITY}
+        self._best_priority = 0
+        self._wanted_until = 0.0
         self._pace = Pace()
         self._tick_seconds = _TICK_SECONDS  # until the next
         self._has_stepped = False  # since the last tick
         self._has_ticked = False  # since the last step
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._is_ticking = self._has_stopped = False
 
     def start_ticking(self) -> None:
@@ -79,10 +92,10 @@ class Watcher(set_up.Watcher):
         return self.note_step("report")
 
     def note_step(self, clock: Clock) -> dict[str, int]:
-        """Gives the figures, if they were read for this step. It is on the path of every step, so it is brief."""
+        """Counts a step, and returns the figures if they were read for it. Every step pays for this call."""
         counts = self._counts
         counts[clock] += 1
-        is_leading = _RANKS[clock] >= self._best_rank
+        is_leading = _PRIORITY[clock] >= self._best_priority
         if is_leading:
             self._has_stepped = True
         elif clock != "report":
@@ -90,7 +103,7 @@ class Watcher(set_up.Watcher):
         now = time.monotonic()
         if now < self._next_reading[clock] and counts[clock] < self._next_count[clock] and not self._has_ticked:
             return {}
-        if self._has_stopped or not self._turn.acquire(blocking=False):
+        if self._has_stopped or not self._lock.acquire(blocking=False):
             return {}
         try:
             return self._read_at_step(clock, is_leading, now)
@@ -98,7 +111,7 @@ class Watcher(set_up.Watcher):
             self._stop()
             return {}
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def count_steps(self) -> int:
         """Counts the steps of every clock together."""
@@ -119,38 +132,38 @@ class Watcher(set_up.Watcher):
         self._next_reading[clock] = now + self._pace.pause
         sums = totals(figures)
         self._next_count[clock] = self._step_paces[clock].next_count(count, sums.get("allocated", 0))
-        if not is_leading or not self._is_still_heard():
+        if not is_leading or not self._is_still_wanted():
             return figures
         self.start_ticking()
         self._files.append(Reading(clock, count, time.time(), figures))
         self._at_last_step = sums
-        if _RANKS[clock] > self._best_rank:
-            self._best_rank = _RANKS[clock]
+        if _PRIORITY[clock] > self._best_priority:
+            self._best_priority = _PRIORITY[clock]
             self._at_steps.stop_tracing()
             self._at_steps = LazyInspector()
             self._write_findings()
         if self._has_ticked:
-            self._end_stretch()
+            self._end_period_between_steps()
         if self._at_steps.is_due(count, sums):
             self._at_steps.inspect(outermost_first(sys._getframe()))
             self._pace.stay_quick(time.monotonic())
             self._write_findings()
         return figures
 
-    def _is_still_heard(self) -> bool:
-        """Finding the rank takes longer than all the rest of a reading, and it hardly ever changes."""
+    def _is_still_wanted(self) -> bool:
+        """Caches `_is_wanted`: finding the rank takes longer than the rest of a reading, and it hardly changes."""
         now = time.monotonic()
-        if now > self._heard_until:
-            if not _is_heard():
+        if now > self._wanted_until:
+            if not _is_wanted():
                 return False
-            self._heard_until = now + _SECONDS_HEARD
+            self._wanted_until = now + _SECONDS_WANTED
         return True
 
-    def _end_stretch(self) -> None:
+    def _end_period_between_steps(self) -> None:
         self._has_ticked = False
         piles = [finding for finding in self._between_steps.findings if finding.kind == "graph"]
         if piles and self.count_steps() > 2:
-            self._past = [replace(piles[0], when="past")]
+            self._earlier_pile = [replace(piles[0], when=BETWEEN_EARLIER_STEPS)]
         self._between_steps.start_over()
         self._write_findings()
 
@@ -163,7 +176,7 @@ class Watcher(set_up.Watcher):
                 self.on_each_tick()
             is_amid_steps = self._has_stepped and self._pace.is_slowest
             self._tick_seconds = _TICK_SECONDS_AMID_STEPS if is_amid_steps or self._has_stopped else _TICK_SECONDS
-            with self._turn:
+            with self._lock:
                 try:
                     self._tick()
                 except Exception:
@@ -175,11 +188,11 @@ class Watcher(set_up.Watcher):
         if self._has_stepped or self._has_stopped:
             self._has_stepped = False
             return
-        if _is_starting_up(_main_frame()) or _has_failed(_main_frame()) or not _is_heard():
+        if _is_starting_up(_main_frame()) or _has_failed(_main_frame()) or not _is_wanted():
             return
         peaks, figures = dict(self.peaks), self.read()
-        if any(value - peaks.get(name, value) > _RUSH for name, value in figures.items()):
-            self._tick_seconds = _TICK_SECONDS_IN_A_RUSH
+        if any(value - peaks.get(name, value) > _STEEP_CLIMB for name, value in figures.items()):
+            self._tick_seconds = _TICK_SECONDS_IN_A_STEEP_CLIMB
         self._has_ticked = True
         self._files.append(Reading("tick", 0, time.time(), figures))
         if self._between_steps.is_due(0, totals(figures)):
@@ -191,9 +204,9 @@ class Watcher(set_up.Watcher):
                 self._write_findings()
 
     def after_failure(self, error: BaseException, status: Status) -> None:
-        """Called when the task has raised an out-of-memory error, while its frames are still alive."""
-        with self._turn, contextlib.suppress(Exception):
-            if _is_heard():
+        """Inspects the task's frames after an out-of-memory error, while they are still alive."""
+        with self._lock, contextlib.suppress(Exception):
+            if _is_wanted():
                 figures = self.read()
                 self._files.append(Reading("tick", 0, time.time(), figures))
                 has_piled_up = any(finding.kind != "largest" for finding in self._between_steps.findings)
@@ -202,7 +215,7 @@ class Watcher(set_up.Watcher):
                 inspector.after_failure(frames, totals(figures))
                 kind: MemoryKind = "GPU" if status == "gpu_oom" else "host"
                 self._between_steps.find_quick_pile(frames, kind, self._at_last_step, totals(figures))
-                self._files.write_looks(self._findings(), status)
+                self._files.write_findings(self._findings(), status)
             self._stop()
 
     def _at_exit(self) -> None:
@@ -216,7 +229,7 @@ class Watcher(set_up.Watcher):
                 self.after_failure(error, status)
             else:
                 self._note_other_error(error)
-        with self._turn:  # so that no look is under way as the interpreter is taken apart
+        with self._lock:  # so that no inspection is under way as the interpreter is taken apart
             self._stop()
 
     def _note_other_error(self, error: Exception) -> None:
@@ -224,9 +237,9 @@ class Watcher(set_up.Watcher):
         has_trained = self.count_steps() or allocator.has_met_an_error
         # A rank's error may follow from another rank's lack of memory, and a handler's from what it handles.
         if has_trained and own_rank().is_alone and error.__context__ is None:
-            with self._turn, contextlib.suppress(OSError):
+            with self._lock, contextlib.suppress(OSError):
                 self._files.append(Reading("tick", 0, time.time(), self.read()))
-                self._files.write_looks(self._findings(), "error")
+                self._files.write_findings(self._findings(), "error")
 
     def _stop(self) -> None:
         self._has_stopped = True
@@ -234,13 +247,13 @@ class Watcher(set_up.Watcher):
         self._between_steps.stop_tracing()
 
     def _findings(self) -> list[Finding]:
-        between = [replace(finding, when="stretch") for finding in self._between_steps.findings]
-        return [*self._at_steps.findings, *between, *self._past]
+        between = [replace(finding, when=SINCE_LAST_STEP) for finding in self._between_steps.findings]
+        return [*self._at_steps.findings, *between, *self._earlier_pile]
 
     def _write_findings(self) -> None:
         findings = self._findings()
         if findings != self._written:
-            self._files.write_looks(findings)
+            self._files.write_findings(findings)
             self._written = findings
 
 
@@ -249,7 +262,7 @@ def _main_frame() -> FrameType | None:
 
 
 def _is_starting_up(frame: FrameType | None) -> bool:
-    """Importing a library, or compiling. A module of the user's may well train as it is imported."""
+    """Returns whether a library is being imported, or torch compiles. A user's module may train as it is imported."""
     while frame is not None and not is_users(frame.f_code.co_filename):
         if frame.f_code.co_filename.startswith("<frozen importlib") or frame.f_code.co_filename.endswith(_COMPILERS):
             return True
@@ -258,14 +271,15 @@ def _is_starting_up(frame: FrameType | None) -> bool:
 
 
 def _has_failed(frame: FrameType | None) -> bool:
-    """The script's variables have then lost their names: only the traceback leads to them."""
+    """Returns whether an error has ended the script. Only the traceback then leads to its variables."""
     return hasattr(sys, "last_value") and not any(is_users(one.f_code.co_filename) for one in outermost_first(frame))
 
 
-def _is_heard() -> bool:
-    """Whether the parent wants this process's readings. It wants a later rank's only for the card that it is on.
+def _is_wanted() -> bool:
+    """Returns whether the parent wants this process's readings.
 
-    It wants none of a loader's worker whose dataset has a loader of its own, or of the caller of `debug=True`.
+    It wants a later rank's only for the card that the rank is on. It wants none of a loader's worker whose dataset has
+    a loader of its own, or of the caller of `debug=True`.
     """
     worker = sys.modules.get("torch.utils.data._utils.worker")
     is_loader_worker = getattr(worker, "_worker_info", None) is not None
@@ -284,7 +298,7 @@ def own_watcher() -> Watcher:
 
 
 def _forget_in_fork() -> None:
-    """A fork gets a watcher of its own if it comes to take steps."""
+    """Drops the parent's watcher. The fork gets one of its own if it comes to take steps."""
     global _watcher
     if _watcher is not None:
         _watcher._stop()
@@ -296,7 +310,10 @@ if sys.platform != "win32":
 
 
 def on_each_optimizer_step(torch: Any, note: Callable[[], object], at_first: Callable[[], object]) -> None:
-    """A step that `torch.compile` traces is not told of: a call would break its graph, and might change its result."""
+    """Calls `note` after each optimizer step, and `at_first` before the first such call.
+
+    A step that `torch.compile` traces is left out: a call would break its graph, and might change its result.
+    """
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
     is_compiling = _compiling_test(torch)
@@ -322,7 +339,10 @@ def on_each_optimizer_step(torch: Any, note: Callable[[], object], at_first: Cal
 
 
 def on_each_backward_pass(torch: Any, note: Callable[[], object]) -> None:
-    """For loops that update weights by hand. It ends once torch loads its compiler, as it does for any optimizer."""
+    """Calls `note` after each backward pass, for loops that update their weights by hand.
+
+    The patch is undone once torch loads its compiler, as it does for any optimizer.
+    """
     plain_run = getattr(torch.autograd, "_engine_run_backward", None)
     if plain_run is None or "torch._dynamo" in sys.modules:
         return
@@ -339,7 +359,7 @@ def on_each_backward_pass(torch: Any, note: Callable[[], object]) -> None:
 
 
 def on_each_batch(torch: Any, note: Callable[[], object]) -> Callable[[], None]:
-    """Gives a function that ends this."""
+    """Calls `note` after each batch of a `DataLoader`, and returns a function that undoes the patch."""
     iterator, is_compiling = torch.utils.data.dataloader._BaseDataLoaderIter, _compiling_test(torch)
     plain_next = iterator.__next__
 
@@ -370,6 +390,7 @@ def _hook_into(torch: Any) -> None:
 
 
 def watch_memory() -> Callable[[], Watcher]:
+    """Starts watching this process, and returns the function that finds its watcher."""
     global _is_watched
     if _is_watched:
         return own_watcher

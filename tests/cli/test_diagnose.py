@@ -1,4 +1,4 @@
-"""`foldrunner diagnose`, and the same eyes in trials that never report."""
+"""`foldrunner diagnose`, and the same diagnosis in trials that never report."""
 
 import os
 import pty
@@ -103,7 +103,7 @@ def test_on_a_terminal_it_reads_input_and_gets_one_ctrl_c(project):
 
 
 @pytest.mark.slow
-def test_a_command_of_a_run_is_looked_into_too(project):
+def test_a_command_of_a_run_is_inspected_too(project):
     project.write("train.py", LEAK)
     project.cli("run", "--memory", "500MiB", "--out", "run", "--", sys.executable, "train.py", expected=1)
     assert re.match(HELD, project.column("diagnosis")[0])
@@ -152,7 +152,7 @@ SEEDED = """
         step = torch.compile(step, backend=sys.argv[1])
     for features in torch.utils.data.DataLoader(torch.rand(400, 8), batch_size=4, shuffle=True):
         step(features + random.random() + numpy.random.rand())
-        kept.append(torch.ones(2**20))  # so that it is looked into
+        kept.append(torch.ones(2**20))  # so that it is inspected
     weights = b"".join(one.detach().numpy().tobytes() for one in model.parameters())
     print(hashlib.sha256(weights).hexdigest(), random.random(), numpy.random.rand(), torch.rand(1).item())
     counters = torch._dynamo.utils.counters

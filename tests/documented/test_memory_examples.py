@@ -79,7 +79,7 @@ def test_multi_scale(example):
     assert (row["status"], row["params.amp"]) == ("done", True)
     first = example.attempts(row)[0].result()
     assert first.status == example.oom
-    assert re.match(rf"spike: {example.kind} memory .*flat floor", first.diagnosis)
+    assert re.match(rf"spike: {example.kind} memory .*flat baseline", first.diagnosis)
     assert ("It was not host memory" in first.diagnosis) == (example.kind == "GPU")
     assert row["diagnosis"].startswith("spike:")
 

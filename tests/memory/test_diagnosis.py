@@ -8,7 +8,7 @@ import pytest
 from support.inside import GIB, MIB
 
 from foldrunner.memory.diagnosis.verdict import diagnose
-from foldrunner.memory.readings import Finding
+from foldrunner.memory.readings import SINCE_LAST_STEP, Finding
 from foldrunner.memory.timeline import Timeline
 
 
@@ -76,7 +76,7 @@ def test_the_climb_of_one_forward_pass_is_too_big_and_an_unexplained_one_unknown
     for tick in range(80):
         timeline.add_tick(tick / 20, {"ram": (200 + 9 * tick) * MIB})
     assert diagnose(timeline, "ram_oom").verdict == "unknown"
-    timeline.findings = [Finding("pass", "It went to one forward pass.", 0, 64 * MIB, when="stretch")]
+    timeline.findings = [Finding("pass", "It went to one forward pass.", 0, 64 * MIB, when=SINCE_LAST_STEP)]
     assert diagnose(timeline, "ram_oom").verdict == "too_big"
 
 
@@ -140,7 +140,7 @@ def test_a_creep_in_workers_after_a_buffer_has_filled_is_no_leak_yet(buffer, ver
     assert diagnose(timeline, "done").verdict == verdict
 
 
-def test_growth_with_room_to_spare_that_no_look_has_met_is_unknown():
+def test_growth_with_room_to_spare_that_no_inspection_has_met_is_unknown():
     timeline = reported([700 + n for n in range(200)], ram_budget=20 * GIB, last_read_inside=20)
     assert diagnose(timeline, "done").verdict == "unknown"
     timeline.findings = [Finding("native", "No Python object grew with it.", 150, 100 * MIB)]
@@ -228,10 +228,10 @@ def test_a_climb_of_a_process_that_is_alone_is_not_blamed_on_workers():
     assert diagnose(timeline, "ram_oom").verdict == "spike"
 
 
-def test_a_short_climb_after_flat_steps_in_which_a_look_finds_no_pile_is_a_spike():
+def test_a_short_climb_after_flat_steps_in_which_an_inspection_finds_no_pile_is_a_spike():
     timeline = reported([220] * 50, ram_budget=900 * MIB, last_read_inside=4)
     for tick in range(80):
         timeline.add_tick(tick / 20, {"ram": (220 + 8 * tick) * MIB})
     assert diagnose(timeline, "ram_oom").verdict == "unknown"
-    timeline.findings = [Finding("native", "No Python object grew with it.", 0, 64 * MIB, when="stretch")]
+    timeline.findings = [Finding("native", "No Python object grew with it.", 0, 64 * MIB, when=SINCE_LAST_STEP)]
     assert diagnose(timeline, "ram_oom").verdict == "spike"

@@ -19,7 +19,6 @@ import pytest
 from support.inside import MIB
 
 from foldrunner.core.trial.variables import Place, outermost_first
-from foldrunner.memory.inspection import holders
 from foldrunner.memory.inspection.census import Walk
 from foldrunner.memory.trigger import INSPECTIONS_BEFORE_BACKOFF, LazyInspector
 
@@ -29,9 +28,9 @@ HISTORY = []
 @pytest.fixture(autouse=True)
 def _no_real_figures(monkeypatch):
     monkeypatch.setattr("foldrunner.memory.inspection.garbage.own_bytes", lambda: None)
-    monkeypatch.setattr("foldrunner.memory.inspection.look.idle_heap_bytes", lambda: 0)
+    monkeypatch.setattr("foldrunner.memory.inspection.holders.idle_heap_bytes", lambda: 0)
     gc.collect()  # what earlier tests have left
-    gc.freeze()  # or each look would go through all that they have imported
+    gc.freeze()  # or each inspection would go through all that they have imported
 
 
 def block():
@@ -126,19 +125,19 @@ def test_a_collector_that_is_switched_off_stays_off():
     [lambda step: random.uniform(0, 25), lambda step: 300 * min(step, 2), lambda step: 400 * (step % 50 > 47)],
     ids=["noise", "warm-up", "validation"],
 )
-def test_a_healthy_trial_is_not_looked_into(size):
+def test_a_healthy_trial_is_not_inspected(size):
     assert watch(lambda step: None, 5000, size)[0].trigger.inspections == 0
 
 
-def test_looks_grow_rare_and_never_raise(monkeypatch):
-    monkeypatch.setattr(holders, "Look", lambda frames, notes: 1 / 0)
+def test_inspections_grow_rare_and_never_raise(monkeypatch):
+    monkeypatch.setattr("foldrunner.memory.inspection.inspector.Inspection", lambda frames, notes: 1 / 0)
     inspector, findings = watch(lambda step: None, 5000)
     inspector.after_failure([], {})
     assert INSPECTIONS_BEFORE_BACKOFF <= inspector.trigger.inspections < 2.5 * INSPECTIONS_BEFORE_BACKOFF
     assert findings == inspector.findings == []
 
 
-def test_a_look_runs_none_of_the_tasks_code_and_keeps_nothing_alive():
+def test_an_inspection_runs_none_of_the_tasks_code_and_keeps_nothing_alive():
     calls = []
 
     class Lazy(list):
@@ -334,7 +333,9 @@ def test_growth_that_python_does_not_hold_is_called_native():
 
 
 def test_neither_side_imports_torch_or_numpy():
-    modules = ", ".join(f"foldrunner.memory.{name}" for name in ("watcher", "inspection.holders", "diagnosis.verdict"))
+    modules = ", ".join(
+        f"foldrunner.memory.{name}" for name in ("watcher", "inspection.inspector", "diagnosis.verdict")
+    )
     code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy"} & set(loaded)

@@ -24,7 +24,7 @@ def test_a_burst_of_calm_readings_does_not_slow_it():
     assert pace.pause == first
 
 
-def test_it_stays_quick_for_a_while_after_a_look():
+def test_it_stays_quick_for_a_while_after_an_inspection():
     pace = Pace()
     first = pace.pause
     pace.follow({"ram": 500 * MIB}, now=100)

@@ -1,4 +1,4 @@
-"""The names by which a user reaches objects: variables, and the steps from an object to its parts.
+"""Finds the names by which a user reaches objects: variables, and the steps from an object to its parts.
 
 A property or an overridden `__len__` could change the training, so objects are read through their base types.
 """
@@ -29,6 +29,8 @@ CACHED_FUNCTION: Any = type(functools.lru_cache(len))
 
 
 class Place(NamedTuple):
+    """Says where a value is, as the user would type it."""
+
     function: str | None  # None for a global
     file: str  # empty for a library's global, whose path starts with its module
     path: tuple[str, ...]  # empty for what no name leads to
@@ -72,7 +74,7 @@ def outermost_first(frame: types.FrameType | None) -> list[types.FrameType]:
 
 
 def variables_of(frames: Sequence[types.FrameType]) -> Iterator[tuple[Place, Any]]:
-    """`frames` go from the outermost in. The user's own names come first. Checkpoints rely on this order."""
+    """Yields all variables, the user's own first. `frames` go from the outermost in. Checkpoints rely on this order."""
     yield from users_variables(frames)
     yield from libraries_locals(frames)
 
@@ -125,7 +127,7 @@ def locals_of(frames: Iterable[types.FrameType]) -> Iterator[tuple[Place, Any]]:
 
 
 def _shares_its_locals(code: types.CodeType) -> bool:
-    """Whether it uses locals(), exec() or a bare vars(). `vars(args)` and `model.exec` are harmless."""
+    """Returns whether the code uses locals(), exec() or a bare vars(). `vars(args)` and `model.exec` are harmless."""
     if {"locals", "exec", "vars"}.isdisjoint(code.co_names):
         return False
     for instruction, following in itertools.pairwise(dis.get_instructions(code)):
@@ -137,7 +139,7 @@ def _shares_its_locals(code: types.CodeType) -> bool:
 
 
 def captured_by(function: types.FunctionType) -> Iterator[tuple[Place, Any]]:
-    """The variables of a closure, as those of the function that made it."""
+    """Yields the variables of a closure, as those of the function that made it."""
     code = function.__code__
     maker = function.__qualname__.rpartition(".<locals>")[0].rpartition(".")[2] or code.co_name
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -154,7 +156,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def container_type(value: Any) -> Any:
-    """The built-in container that it is one of, or `None`."""
+    """Returns the built-in container type that the value is an instance of, or `None`."""
     kind = type(value)
     if not issubclass(kind, _CONTAINERS):
         return None
@@ -169,14 +171,14 @@ def length_of(value: Any) -> int:
 
 
 def most_items(value: Any) -> int | None:
-    """Of a container that drops old items by itself."""
+    """Returns the bound of a container that drops old items by itself."""
     if type(value) is CACHED_FUNCTION:
         return value.cache_info().maxsize  # type: ignore[no-any-return]
     return value.maxlen if type(value) is deque else None
 
 
 def named_parts(value: Any) -> list[tuple[str, Any]]:
-    """Each with what a user would type after the object's name. The items of a large container have no names."""
+    """Returns an object's parts, each with what a user would type after its name. Large containers give no items."""
     kind = type(value)
     if issubclass(kind, type):
         return [(f".{name}", part) for name, part in list(vars(value).items()) if name not in _OF_EVERY_CLASS]
@@ -216,7 +218,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _step_to_member(name: str) -> str:
-    """Of a torch module."""
+    """Returns what a user would type to reach a member of a torch module."""
     if name.isdecimal():
         return f"[{name}]"
     return f".{name}" if name.isidentifier() else f".get_submodule({name!r})"

@@ -19,11 +19,13 @@ from foldrunner.memory.timeline import Bucket, Series, Timeline
 
 ENOUGH_STEPS = 10
 _TEARDOWN_SECONDS = 3.0
-_NOISE = {"host": (32 * MIB, 0.05), "GPU": (16 * MIB, 0.02)}  # in bytes, and as a share of the floor
+_NOISE = {"host": (32 * MIB, 0.05), "GPU": (16 * MIB, 0.02)}  # in bytes, and as a share of the baseline
 
 
 @dataclass(frozen=True)
 class Gauge:
+    """Pairs one series with the limit that applies to it."""
+
     label: str
     shape: Shape
     unit: str  # "step", a timeline's `own_unit` or "second"; "report" where the steps given do not count upwards
@@ -37,7 +39,7 @@ class Gauge:
         return growth.readings if self.unit == "report" else max(growth.last.first - growth.first.first, 1e-9)
 
     def room(self, growth: Growth) -> int | None:
-        """How much further the floor can rise before the peaks reach the limit."""
+        """Returns how much further the baseline can rise before the peaks reach the limit."""
         if self.limit is None:
             return None
         return max(0, self.limit - growth.end - max(growth.swing, self.unseen_swing))
@@ -48,7 +50,7 @@ class Gauge:
 
 
 class Memory:
-    """What a timeline holds on host memory, or on GPU memory."""
+    """Selects what a timeline holds on host memory, or on GPU memory."""
 
     def __init__(self, timeline: Timeline, kind: MemoryKind) -> None:
         self.kind = kind
@@ -93,13 +95,13 @@ class Memory:
         return max((bucket.high for bucket in buckets), default=0)
 
     def was_alone_for(self, growth: Growth) -> bool:
-        """Whether its other processes, if it had any, never held enough to account for that."""
+        """Returns whether the attempt's other processes, if any, never held enough to account for the growth."""
         others = self.timeline.ram_of_others
         return self.kind == "host" and others is not None and others < growth.rise / 2
 
     def noise(self, gauge: Gauge) -> float:
         size, share = _NOISE[self.kind]
-        return max(size, share * gauge.shape.floors[gauge.shape.warm])
+        return max(size, share * gauge.shape.baselines[gauge.shape.warm])
 
     def allocator(self, name: str) -> Shape | None:
         buckets = _buckets(self._by_step.get(name)) if self.kind == "GPU" else ()
@@ -107,7 +109,7 @@ class Memory:
 
     @cached_property
     def gauges(self) -> list[Gauge]:
-        """Those with enough readings, the most telling first."""
+        """Returns the gauges with enough readings, the most telling first."""
         gauges = []
         if len(self._inside) >= FEWEST_READINGS:
             gauges.append(self._inside_gauge())
@@ -115,8 +117,8 @@ class Memory:
                 return gauges
         if len(self._whole) >= FEWEST_READINGS:
             gauges.append(self._whole_gauge(self._whole, self._unit(self._whole), beside_another=bool(gauges)))
-        if not gauges and self.stretch_gauges:
-            return self.stretch_gauges
+        if not gauges and self.gauges_since_step:
+            return self.gauges_since_step
         if len(self._training) >= FEWEST_READINGS and not (gauges and self._is_read_inside_to_the_end):
             gauge = self._whole_gauge(self._training, "second", beside_another=len(self._inside) >= FEWEST_READINGS)
             gauges.append(replace(gauge, is_from_outside=True))
@@ -124,13 +126,13 @@ class Memory:
 
     @property
     def _is_read_inside_to_the_end(self) -> bool:
-        """Then the clock adds nothing to the steps but the sawtooth of what happens between them."""
+        """Returns whether the steps cover the run. The clock then adds only the sawtooth between them."""
         last_read = self.timeline.last_read_inside
         return last_read is not None and last_read >= 0.9 * self.outside[-1].last - _TEARDOWN_SECONDS
 
     @cached_property
-    def stretch_gauges(self) -> list[Gauge]:
-        """Since the last step, or of a process that takes none."""
+    def gauges_since_step(self) -> list[Gauge]:
+        """Returns the gauges for the time since the last step, or of a process that takes none."""
         gauges = []
         if len(ticks := _before_the_fall(self._ticks)) >= FEWEST_READINGS:
             gauges.append(self._own_gauge(Shape(ticks), "second", 0))
@@ -152,7 +154,7 @@ class Memory:
 
     @cached_property
     def _training(self) -> Sequence[Bucket]:
-        """The outside readings, without the start-up before the first report and the fall as the process ends."""
+        """Returns the outside readings, without the start-up before the first step and the fall at the end."""
         buckets = self.outside
         if len(buckets) < FEWEST_READINGS:
             return ()
@@ -194,7 +196,7 @@ def count_steps(timeline: Timeline) -> int:
 
 
 def _steps_of(timeline: Timeline) -> tuple[dict[str, Series], str | None]:
-    """The task's reports, unless they are few. Else the steps that its process found, with their name."""
+    """Returns the task's reports, or if they are few, the steps that its process found and their name."""
     reports = _count(timeline.by_step)
     if reports >= 2 * ENOUGH_STEPS or reports >= _count(timeline.by_own_step):
         return timeline.by_step, None
@@ -206,7 +208,7 @@ def _count(axis: dict[str, Series]) -> int:
 
 
 def _before_the_fall(buckets: Sequence[Bucket]) -> Sequence[Bucket]:
-    """As a process ends it gives everything back, which says nothing about its loop."""
+    """Cuts off the end, where a process gives everything back, which says nothing about its loop."""
     if len(buckets) < 2:
         return buckets
     ending = bisect.bisect_left(buckets, buckets[-1].last - _TEARDOWN_SECONDS, key=lambda bucket: bucket.last)
@@ -227,7 +229,7 @@ def _typical_rise(buckets: Sequence[Bucket]) -> float:
 
 
 def _usual_excess(upper: Sequence[Bucket], lower: Sequence[Bucket]) -> int:
-    """A median over the later half, so that one spike does not pass for what every step needs."""
+    """Returns how far `upper` is above `lower`, as a median, so that one spike does not pass for every step's need."""
     pairs = zip(reversed(upper), reversed(lower[len(lower) // 2 :]), strict=False)
     excess = sorted(above.high - below.low for above, below in pairs)
     return max(0, excess[len(excess) // 2]) if excess else 0

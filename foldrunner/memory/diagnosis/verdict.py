@@ -1,4 +1,4 @@
-"""From a timeline to a verdict: the rules, in the order in which they are tried.
+"""Turns a timeline into a verdict. The rules stand in the order in which they are tried.
 
 Each cause of a full memory has another cure: a smaller batch helps a spike, and only delays a leak.
 """
@@ -13,6 +13,7 @@ from foldrunner.core.store.records import Status
 from foldrunner.memory.diagnosis import wording
 from foldrunner.memory.diagnosis.gauges import ENOUGH_STEPS, Gauge, Memory, count_steps
 from foldrunner.memory.diagnosis.shape import FEWEST_READINGS, Growth
+from foldrunner.memory.readings import AT_STEPS, SINCE_LAST_STEP
 from foldrunner.memory.timeline import Timeline
 
 Verdict = Literal["leak", "spike", "cache", "too_big", "neighbour", "steady", "unknown"]
@@ -42,7 +43,7 @@ class Diagnosis:
 
 
 def diagnose(timeline: Timeline, status: Status) -> Diagnosis:
-    """`status` is "running" for an attempt that is still going, or that ended for a restart."""
+    """Judges an attempt. `status` is "running" for one that is still going, or that ended for a restart."""
     gpu, host = Memory(timeline, "GPU"), Memory(timeline, "host")
     steps = count_steps(timeline)
     if status in ("gpu_oom", "ram_oom"):
@@ -59,21 +60,21 @@ def diagnose(timeline: Timeline, status: Status) -> Diagnosis:
 
 
 def _can_be_judged(memory: Memory, steps: int) -> bool:
-    return steps >= FEWEST_READINGS or bool(memory.stretch_gauges) or _is_past_start_up(memory)
+    return steps >= FEWEST_READINGS or bool(memory.gauges_since_step) or _is_past_start_up(memory)
 
 
 def _why_it_ran_out(memory: Memory, steps: int) -> Diagnosis:
     if not memory.is_read and not 0 < steps < FEWEST_READINGS:
         return Diagnosis("unknown", wording.never_read(memory))
-    if memory.findings("loading", "pass", when="stretch") and steps < FEWEST_READINGS:
+    if memory.findings("loading", "pass", when=SINCE_LAST_STEP) and steps < FEWEST_READINGS:
         return Diagnosis("too_big", wording.too_big(memory, steps))
     gauge, growth = _growth(memory, ran_out=True)
     if gauge and growth:
-        # From outside, slow imports and then one huge step draw a rising floor too, so it must explain more.
+        # From outside, slow imports and then one huge step draw a rising baseline too, so it must explain more.
         enough_to_blame = 2 * _ROOM_USED_TO_BLAME if gauge.is_from_outside and not steps else _ROOM_USED_TO_BLAME
         if gauge.share_of_room_used(growth) >= enough_to_blame:
             return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=True))
-    if memory.findings(*wording.HOLDERS, when="stretch"):
+    if memory.findings(*wording.HOLDERS, when=SINCE_LAST_STEP):
         return Diagnosis("leak", wording.pile(memory, steps, ran_out=True))
     garbage = [finding.size for finding in memory.findings("garbage")]
     if len(garbage) > 1 or sum(garbage) > 0.1 * memory.peak:
@@ -93,18 +94,18 @@ def _why_it_ran_out(memory: Memory, steps: int) -> Diagnosis:
 
 
 def _unexplained_climb(memory: Memory) -> Diagnosis | None:
-    """One that took too long to be called a single allocation, and that no look has accounted for."""
-    if memory.findings("pass", when="stretch"):
+    """Finds a climb that took too long for a single allocation, and that no inspection has accounted for."""
+    if memory.findings("pass", when=SINCE_LAST_STEP):
         return None
-    has_found_no_pile = bool(memory.findings("native", "unheld", "heap", when="stretch"))
+    has_found_no_pile = bool(memory.findings("native", "unheld", "heap", when=SINCE_LAST_STEP))
     is_one_step = has_found_no_pile and count_steps(memory.timeline) >= ENOUGH_STEPS
     too_long = _ONE_CLIMB_SECONDS[memory.kind] if is_one_step else _ENOUGH_SECONDS
-    for stretch in memory.stretch_gauges:
-        climb = stretch.shape.growth(memory.noise(stretch), lenient=True)
-        if climb is None or (stretch.is_of_others and memory.was_alone_for(climb)):
+    for gauge in memory.gauges_since_step:
+        climb = gauge.shape.growth(memory.noise(gauge), lenient=True)
+        if climb is None or (gauge.is_of_others and memory.was_alone_for(climb)):
             continue
-        if stretch.length(climb) >= too_long and stretch.share_of_room_used(climb) > 0.5:
-            return Diagnosis("unknown", wording.climb_without_a_step(memory, stretch, climb))
+        if gauge.length(climb) >= too_long and gauge.share_of_room_used(climb) > 0.5:
+            return Diagnosis("unknown", wording.climb_without_a_step(memory, gauge, climb))
     return None
 
 
@@ -112,30 +113,30 @@ def _leak(memory: Memory, *, running: bool) -> Diagnosis | None:
     gauge, growth = _growth(memory, ran_out=False)
     if gauge and growth and _is_a_leak(memory, gauge, growth, running=running):
         return Diagnosis("leak", wording.leak(memory, gauge, growth, ran_out=False))
-    has_piled_up = any(_height(gauge) >= _UNHELD_RISE for gauge in memory.stretch_gauges)
-    if has_piled_up and memory.findings("graph", when="stretch") and not running:  # no step followed to use them
+    has_piled_up = any(_height(gauge) >= _UNHELD_RISE for gauge in memory.gauges_since_step)
+    if has_piled_up and memory.findings("graph", when=SINCE_LAST_STEP) and not running:  # no step followed to use them
         return Diagnosis("leak", wording.pile(memory, count_steps(memory.timeline), ran_out=False))
     return Diagnosis("leak", wording.garbage(memory)) if _fills_with_garbage(memory) else None
 
 
 def _fills_with_garbage(memory: Memory) -> bool:
-    """Python clears a little in its own time, as after each closed figure."""
+    """Returns whether garbage recurs, and is more than Python clears in its own time, as after a closed figure."""
     freed = [finding.size for finding in memory.findings("garbage")]
     if len(freed) < 2:
         return False
-    if memory.kind == "GPU" or sum(freed) >= _UNHELD_RISE:  # the looks have taken that out of the series
+    if memory.kind == "GPU" or sum(freed) >= _UNHELD_RISE:  # the inspections have taken that out of the series
         return True
     return any(_height(gauge) >= _UNHELD_RISE for gauge in memory.gauges[:1])
 
 
 def _height(gauge: Gauge) -> int:
-    return gauge.shape.peak - gauge.shape.floors[gauge.shape.warm]
+    return gauge.shape.peak - gauge.shape.baselines[gauge.shape.warm]
 
 
 def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -> bool:
-    """Of growth that has not filled the memory, and that a cache or a warm-up might show too."""
+    """Judges growth that has not filled the memory, and that a cache or a warm-up might show too."""
     pressing = gauge.share_of_room_used(growth) >= _ROOM_USED_TO_WARN
-    if memory.findings("graph", when="steps"):
+    if memory.findings("graph", when=AT_STEPS):
         return True
     if gauge.is_from_outside:
         lasted = gauge.length(growth) >= (_SETTLED_SECONDS / 2 if pressing else 2 * _SETTLED_SECONDS)
@@ -146,10 +147,10 @@ def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -
         return True
     if running or growth.readings < ENOUGH_STEPS or memory.findings("bounded"):
         return False
-    was_searched = memory.kind == "host" and memory.timeline.last_read_inside is not None
-    if was_searched and not memory.findings(*wording.HOLDERS):
+    was_inspectable = memory.kind == "host" and memory.timeline.last_read_inside is not None
+    if was_inspectable and not memory.findings(*wording.HOLDERS):
         if gauge.is_of_others:
-            # No look reaches a worker, and its heap creeps on after a buffer has filled.
+            # No inspection reaches a worker, and its heap creeps on after a buffer has filled.
             follows_a_climb = gauge.shape.rise_since(0) > 1.25 * growth.rise
             return growth.rise >= (_HEAP_RISE if follows_a_climb else _UNHELD_RISE)
         has_doubled = growth.rise >= growth.start
@@ -159,7 +160,7 @@ def _is_a_leak(memory: Memory, gauge: Gauge, growth: Growth, *, running: bool) -
 
 
 def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[None, None]:
-    """By the most telling gauge, unless the other processes add more than that shows."""
+    """Finds growth by the most telling gauge, unless the other processes add far more than that gauge shows."""
     found: tuple[Gauge, Growth] | None = None
     for gauge in memory.gauges:
         full = gauge.limit is not None and gauge.shape.peak + gauge.unseen_swing >= _NEARLY_FULL * gauge.limit
@@ -180,12 +181,12 @@ def _growth(memory: Memory, *, ran_out: bool) -> tuple[Gauge, Growth] | tuple[No
 
 
 def _is_the_heap_settling(memory: Memory, growth: Growth) -> bool:
-    """What is in use has not grown. Only a heap that goes on fragmenting takes much more."""
+    """Returns whether only freed memory has grown, and less than in a heap that goes on fragmenting."""
     return growth.rise < _HEAP_RISE and bool(memory.findings("heap")) and not memory.findings(*wording.HOLDERS)
 
 
 def _outlasts_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> bool:
-    """By the clock, the climb within one large step is a rising floor as well."""
+    """Returns whether the growth spans steps. By the clock, the climb within one step is a rising baseline too."""
     if gauge.unit != "second":
         return True
     if not gauge.is_from_outside:
@@ -197,7 +198,7 @@ def _outlasts_a_step(memory: Memory, gauge: Gauge, growth: Growth) -> bool:
 
 
 def _cache(memory: Memory, *, ran_out: bool) -> Diagnosis | None:
-    """Reserved memory grows, and neither the tensors that stay nor those that come and go account for it."""
+    """Finds reserved memory that grows, while neither the tensors that stay nor those that pass account for it."""
     reserved, allocated = memory.allocator("reserved"), memory.allocator("allocated")
     if not (reserved and allocated):
         return None
@@ -211,13 +212,13 @@ def _cache(memory: Memory, *, ran_out: bool) -> Diagnosis | None:
     at_its_cap = reserved.peak >= _NEARLY_FULL * (memory.timeline.allocator_cap or memory.limit or float("inf"))
     still_growing = len(reserved.buckets) >= 2 * ENOUGH_STEPS and reserved.record_since(0.6) >= 0.1 * grown
     if ran_out or at_its_cap or still_growing:
-        sizes = reserved.peak - grown, reserved.peak, allocated.floor, needed.peak
+        sizes = reserved.peak - grown, reserved.peak, allocated.baseline, needed.peak
         return Diagnosis("cache", wording.cache(memory, *sizes))
     return None
 
 
 def _taken_by_others(memory: Memory) -> int | None:
-    """What others held as the attempt failed, if that left it less than it was entitled to."""
+    """Returns what others held as the attempt failed, if that left it less than it was entitled to."""
     if not (memory.capacity and memory.limit) or memory.peak >= 0.9 * memory.limit:
         return None
     if memory.kind == "GPU":
@@ -234,12 +235,12 @@ def _taken_by_others(memory: Memory) -> int | None:
 
 
 def _had_settled(memory: Memory, steps: int) -> bool:
-    """Whether an attempt with hardly any steps was nonetheless well past its start."""
+    """Returns whether an attempt with hardly any steps was nonetheless well past its start."""
     if not memory.gauges or memory.seconds < (_LONG_STEPS_SECONDS if steps else _SETTLED_SECONDS):
         return False
     shape = memory.gauges[-1].shape
-    halfway = shape.floors[len(shape.floors) // 2]
-    return halfway >= 0.2 * memory.peak and halfway >= 0.8 * shape.floor
+    halfway = shape.baselines[len(shape.baselines) // 2]
+    return halfway >= 0.2 * memory.peak and halfway >= 0.8 * shape.baseline
 
 
 def _is_past_start_up(memory: Memory) -> bool:

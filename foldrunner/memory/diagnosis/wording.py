@@ -1,4 +1,4 @@
-"""What each verdict says: the evidence, then the next step. Kept apart, so that the rules read without the prose."""
+"""Words each verdict: the evidence, then the next step. It is kept apart, so that the rules read without the prose."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import MIB, format_budget, format_duration, format_size, plural
 from foldrunner.memory.diagnosis.gauges import Gauge, Memory
 from foldrunner.memory.diagnosis.shape import Growth
-from foldrunner.memory.readings import Finding
+from foldrunner.memory.readings import AT_STEPS, BETWEEN_EARLIER_STEPS, SINCE_LAST_STEP, Finding
 
 HOLDERS = ("holder", "bounded", "figures", "cycle", "views", "stray", "registered", "graph")
 _CURES = {
@@ -60,7 +60,7 @@ def leak(memory: Memory, gauge: Gauge, growth: Growth, *, ran_out: bool) -> str:
 
 
 def pile(memory: Memory, steps: int, *, ran_out: bool) -> str:
-    findings = memory.findings(*HOLDERS, when="stretch")
+    findings = memory.findings(*HOLDERS, when=SINCE_LAST_STEP)
     when = "after the last step" if steps else "with no optimizer step or batch in sight"
     outcome = "until it ran out" if ran_out else f"to {format_size(memory.peak)}"
     cure = _NO_GRAD if findings[0].kind == "graph" else _CURES[findings[0].kind]
@@ -92,8 +92,8 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
     shape = memory.gauges[0].shape
     needed = memory.highest("peak_allocated")
     peak = max(shape.peak, needed) if needed else memory.peak
-    evidence = f"{memory.gauges[0].label} has a flat floor of {format_size(shape.floor)}"
-    if peak > 1.1 * shape.floor:
+    evidence = f"{memory.gauges[0].label} has a flat baseline of {format_size(shape.baseline)}"
+    if peak > 1.1 * shape.baseline:
         evidence += f", with peaks of up to {format_size(peak)}"
     evidence += _against(memory)
     if ran_out and memory.limit and memory.peak < 0.8 * memory.limit:
@@ -103,21 +103,21 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
     fewer_workers = "fewer loader workers, " if memory.kind == "host" else ""
     return (
         f"{evidence}. Nothing piles up: a single step needed too much. Bound the largest input, or try "
-        f"{fewer_workers}mixed precision or a smaller batch{_ladder(memory)}."
+        f"{fewer_workers}mixed precision or a smaller batch{_on_oom_hint(memory)}."
     )
 
 
 def too_big(memory: Memory, steps: int) -> str:
     when = f"after only {plural(steps, 'step')}" if steps else "before it had settled or taken a step"
     peak = f"; the highest reading was {format_size(memory.peak)}" if memory.peak else ""
-    found = memory.findings("pass", when="stretch")  # no variable holds most of that
-    found = found or [*memory.findings("loading", when="stretch"), *memory.findings("largest")[-1:]]
+    found = memory.findings("pass", when=SINCE_LAST_STEP)  # no variable holds most of that
+    found = found or [*memory.findings("loading", when=SINCE_LAST_STEP), *memory.findings("largest")[-1:]]
     largest = "".join(f" {finding.text}" for finding in found)
     less = "a smaller batch or input" if memory.kind == "GPU" else "less data in memory, a smaller batch"
     budget = spell(_BUDGET[memory.kind], "", str).rstrip()  # `memory=`, as the bare word would read as prose
     return (
         f"{memory.name} ran out {when}{peak}{_against(memory)}.{largest} It does not fit as it is: allow more with "
-        f"{budget}, or try {less} or mixed precision{_ladder(memory)}."
+        f"{budget}, or try {less} or mixed precision{_on_oom_hint(memory)}."
     )
 
 
@@ -135,17 +135,17 @@ def neighbour(memory: Memory, taken: int) -> str:
 
 
 def steady(memories: Sequence[Memory]) -> str:
-    levels = [
-        f"{memory.name} settled at {format_size(memory.gauges[0].shape.floor)} and peaked at {format_size(memory.peak)}"
-        for memory in memories
-    ]
+    levels = []
     for memory in memories:
-        if graphs := memory.findings("graph", when="past"):
+        baseline = memory.gauges[0].shape.baseline
+        levels.append(f"{memory.name} settled at {format_size(baseline)} and peaked at {format_size(memory.peak)}")
+    for memory in memories:
+        if graphs := memory.findings("graph", when=BETWEEN_EARLIER_STEPS):
             return f"{'; '.join(levels)}. Between two steps it rose for a while. {_texts(graphs)} {_NO_GRAD}"
-        held = memory.findings(*HOLDERS, when="stretch")
+        held = memory.findings(*HOLDERS, when=SINCE_LAST_STEP)
         if held and memory.gauges[0].unit != "second":
             return f"{'; '.join(levels)}. It rose after the last step, as in a validation. {_texts(held)}"
-    heap = "".join(f" {finding.text}" for memory in memories for finding in memory.findings("heap", when="steps"))
+    heap = "".join(f" {finding.text}" for memory in memories for finding in memory.findings("heap", when=AT_STEPS))
     return f"{'; '.join(levels)}.{heap} Nothing needs to change."
 
 
@@ -173,13 +173,13 @@ def never_read(memory: Memory) -> str:
 
 
 def not_the_cause(other: Memory) -> str:
-    """Only where there are two kinds of memory to confuse."""
+    """Clears the other kind of memory, where there are two kinds to confuse."""
     if not (other.is_read and other.limit and other.timeline.gpu_capacity):
         return ""
     return f" It was not {other.name}, which peaked at {format_size(other.peak)} of {format_size(other.limit)}."
 
 
-def _ladder(memory: Memory) -> str:
+def _on_oom_hint(memory: Memory) -> str:
     return ", as with on_oom=[{'amp': True}, {'batch_size': 2}]" if memory.timeline.is_of_a_trial else ""
 
 
@@ -224,8 +224,8 @@ def _whereabouts(memory: Memory, gauge: Gauge) -> str | None:
 
 
 def _latest(memory: Memory, gauge: Gauge) -> list[Finding]:
-    """What was found of the growth that this gauge shows."""
-    for when in ("stretch", "steps") if gauge.unit == "second" else ("steps", "stretch"):
+    """Returns what was found of the growth that this gauge shows."""
+    for when in (SINCE_LAST_STEP, AT_STEPS) if gauge.unit == "second" else (AT_STEPS, SINCE_LAST_STEP):
         for kinds in (HOLDERS, ("garbage",), ("native", "unheld", "heap")):
             if findings := memory.findings(*kinds, when=when):
                 return findings if kinds == HOLDERS else findings[-1:]

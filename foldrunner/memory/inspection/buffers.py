@@ -1,4 +1,4 @@
-"""The memory behind one object. torch and NumPy are looked up, not imported: a task may use neither."""
+"""Finds the memory behind one object. torch and NumPy are never imported here: a task may use neither."""
 
 from __future__ import annotations
 
@@ -36,13 +36,16 @@ def is_array(value: Any) -> bool:
 
 
 def plain_tensors() -> contextlib.AbstractContextManager[Any]:
-    """Inside, asking a tensor for its storage reaches no `__torch_function__` of a subclass or a mode."""
+    """Returns a context in which reading a tensor's storage reaches no `__torch_function__` of a subclass or mode."""
     switch = getattr(sys.modules.get("torch._C"), "DisableTorchFunction", contextlib.nullcontext)
     return switch()
 
 
 def gradient_with_a_graph(value: Any) -> Any:
-    """As `backward(create_graph=True)` leaves it. Only the main thread asks, lest a backward pass be replacing it."""
+    """Returns a tensor's gradient if that has a graph, as after `backward(create_graph=True)`.
+
+    Only the main thread gets an answer, since a backward pass may be replacing the gradient beside any other.
+    """
     if not (is_tensor(value) and value.is_leaf and threading.get_ident() == threading.main_thread().ident):
         return None
     gradient = value.grad
@@ -50,7 +53,7 @@ def gradient_with_a_graph(value: Any) -> Any:
 
 
 def buffer_of(value: Any) -> Buffer | None:
-    """A view counts as all that it keeps alive."""
+    """Returns the memory of a tensor, an array or an image. A view counts as all that it keeps alive."""
     if is_tensor(value):
         storage = sys.modules["torch"].Tensor.untyped_storage(value)
         device = storage.device.type
@@ -93,14 +96,14 @@ def _buffer_of_array(array: Any) -> Buffer | None:
 
 
 def own_size(value: Any) -> int:
-    """Without what it refers to, and without a buffer."""
+    """Returns an object's size, without what it refers to and without its buffer."""
     kind: type = type(value)
     return _native_sizeof(kind)(value)
 
 
 @functools.lru_cache(maxsize=1024)
 def _native_sizeof(kind: type) -> Callable[[Any], int]:
-    """One that is written in Python may do anything, and NumPy's would count the buffer again."""
+    """Finds a native `__sizeof__`. One in Python may do anything, and NumPy's would count the buffer again."""
     for base in kind.__mro__:
         method = vars(base).get("__sizeof__")
         if type(method) is types.MethodDescriptorType and base.__module__ != "numpy":

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.core.trial import variables as names
+from foldrunner.core.trial import variables
 from foldrunner.core.trial.variables import Place, Variables
 from foldrunner.memory.inspection import origins
 from foldrunner.memory.inspection.buffers import (
@@ -48,6 +48,8 @@ _NOT_DATA = (types.ModuleType, types.CodeType, type)
 
 @dataclass
 class Holding:
+    """Sums up what one name leads to."""
+
     host: float = 0
     gpu: float = 0
     nodes: float = 0  # of autograd graphs
@@ -96,16 +98,16 @@ class _Named:
 
 
 class Walk:
-    """Holds on to all that it has seen, so that no id is reused. Drop it before the training goes on."""
+    """Measures variables. It holds all that it has seen, so that no id is reused: drop it before training goes on."""
 
     def __init__(self, *, is_post_mortem: bool = False) -> None:
-        """`is_post_mortem` weighs what can pile up: it leaves out parameters, and adds what graphs have saved."""
+        """With `is_post_mortem`, weighs what can pile up: it leaves out parameters, and adds what graphs have saved."""
         self.is_complete = True
         self._is_post_mortem = is_post_mortem
         self.places: dict[int, Place] = {}  # of all that has a name, by id
         self._seen: dict[int, Any] = {id(sys.modules): None}
         for module in list(sys.modules.values()):
-            namespace = names.attributes_of(module)
+            namespace = variables.attributes_of(module)
             self._seen[id(namespace)] = namespace
         self._buffers: dict[int, Any] = {}
         self._nodes: set[Any] = set()
@@ -118,13 +120,13 @@ class Walk:
         return id(value) in self._seen
 
     def line_that_fills(self, value: Any) -> str | None:
-        """Where the largest of its newest parts was made. It is brief, as our own code is slow while it is traced."""
+        """Returns the line that made the value's largest new part. The walk is short, as tracing slows it too."""
         holding, self._notes_origins = Holding(), True
         self._weigh([value], holding, len(self._seen) + _MOST_FOR_A_LINE)
         return holding.origin[1] or None
 
-    def measure(self, variables: Variables) -> Census:
-        named = self._name_parts(variables)
+    def measure(self, roots: Variables) -> Census:
+        named = self._name_parts(roots)
         for one in reversed(named):  # parts before their wholes
             with contextlib.suppress(Exception):  # such as a dict that another thread changes
                 self._weigh_unnamed_parts(one)
@@ -138,9 +140,9 @@ class Walk:
                 census[one.place] = one.holding
         return census
 
-    def _name_parts(self, variables: Variables) -> list[_Named]:
-        """Breadth first, so that each object gets its shortest name."""
-        waiting: deque[tuple[Place, Any, _Named | None]] = deque((place, value, None) for place, value in variables)
+    def _name_parts(self, roots: Variables) -> list[_Named]:
+        """Names the variables' parts, breadth first, so that each object gets its shortest name."""
+        waiting: deque[tuple[Place, Any, _Named | None]] = deque((place, value, None) for place, value in roots)
         named: list[_Named] = []
         while waiting and len(named) < _MOST_NAMED:
             place, value, whole = waiting.popleft()
@@ -156,14 +158,14 @@ class Walk:
             if type(value) in _ATOMS or len(place.path) >= _MOST_DEPTH:
                 continue
             with contextlib.suppress(Exception):
-                one.holding.items, one.holding.most_items = names.length_of(value), names.most_items(value)
-                for step, part in names.named_parts(value):
+                one.holding.items, one.holding.most_items = variables.length_of(value), variables.most_items(value)
+                for step, part in variables.named_parts(value):
                     if not _is_trivial(part):
                         waiting.append((place.then(step), part, one))
                 if (gradient := gradient_with_a_graph(value)) is not None:
                     waiting.append((place.then(".grad"), gradient, one))
-                if type(value) is types.FunctionType and names.is_users(value.__code__.co_filename):
-                    waiting.extend((*variable, None) for variable in names.captured_by(value))
+                if type(value) is types.FunctionType and variables.is_users(value.__code__.co_filename):
+                    waiting.extend((*variable, None) for variable in variables.captured_by(value))
         return named
 
     def _weigh_unnamed_parts(self, one: _Named) -> None:
@@ -188,10 +190,10 @@ class Walk:
                 continue
 
     def _parts(self, value: Any, holding: Holding, stop_at: int) -> list[Any]:
-        """Those that are still to be weighed. Of many, a sample is weighed here instead."""
+        """Returns the parts that are still to be weighed. If they are many, it weighs a sample instead."""
         if type(value) is types.FunctionType:  # not its globals
-            return [value.__closure__, value.__defaults__, value.__kwdefaults__, names.attributes_of(value)]
-        base, length = names.container_type(value), names.length_of(value)
+            return [value.__closure__, value.__defaults__, value.__kwdefaults__, variables.attributes_of(value)]
+        base, length = variables.container_type(value), variables.length_of(value)
         if length > (2 * _RUNS if type(value) is list else _RUNS * _RUN_LENGTH) and base:
             self._weigh_sample(_runs_of(value, base, length), length, holding, stop_at)
             return []
@@ -206,7 +208,7 @@ class Walk:
         return []
 
     def _weigh_sample(self, runs: Sequence[Sequence[Any]], length: int, holding: Holding, stop_at: int) -> None:
-        """Neighbours share memory, as the rows of a batch do. So an item counts for what it adds to the one before."""
+        """Weighs each item by what it adds to the one before, since neighbours such as a batch's rows share memory."""
         is_whole = sum(map(len, runs)) == length
         firsts, others, weighed, leaders = Holding(), Holding(), 0, 0
         for run in runs:
@@ -288,14 +290,14 @@ def _is_data(value: Any) -> bool:
 
 
 def _is_trivial(value: Any) -> bool:
-    """Not worth a name. Each torch module has a dozen empty tables of hooks."""
+    """Returns whether a value is not worth a name. Each torch module has a dozen empty tables of hooks."""
     if value is None or type(value) in (bool, int, float):
         return True
-    return type(value).__module__ in ("builtins", "collections") and bool(names.container_type(value)) and not value
+    return type(value).__module__ in ("builtins", "collections") and bool(variables.container_type(value)) and not value
 
 
 def _runs_of(container: Any, base: Any, length: int) -> list[Sequence[Any]]:
-    """The newest first. No other item is touched: that would copy its page, if loader workers share it."""
+    """Samples runs of items, the newest first. Touching any other item would copy a page that workers share."""
     if base in (list, tuple):
         if length <= _RUNS * _RUN_LENGTH:
             return [base.__getitem__(container, slice(None, None, -1))]

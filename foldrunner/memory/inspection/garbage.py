@@ -1,12 +1,15 @@
-"""Runs a garbage collection, and measures what it frees.
+"""Measures memory that the program no longer uses: what a garbage collection frees, and what the heap keeps.
 
-Python collects by the number of objects and not their size, so a few dead cycles can hold gigabytes of tensors.
+Python collects by the number of objects and not their size, so a few dead cycles can hold gigabytes of tensors. And the
+C library keeps some of what has been freed, which from outside resembles a leak.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import sys
 import weakref
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -19,6 +22,7 @@ from foldrunner.memory.inspection.buffers import buffer_of, is_array, is_tensor
 from foldrunner.memory.readings import MemoryKind, totals
 
 _MOST_OBJECTS = 100_000
+_FIELDS = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
 _Buffers = dict[int, tuple["weakref.ref[Any]", int, MemoryKind]]
 
 
@@ -34,6 +38,7 @@ class Garbage:
 
 
 def collect_garbage() -> Garbage:
+    """Runs a collection, and measures what it frees."""
     before = _figures()
     buffers, hub = _survey(_unreachable())
     gc.collect()
@@ -85,7 +90,7 @@ def _buffers_in(garbage: list[Any]) -> _Buffers:
 
 
 def _hub_of(garbage: list[Any]) -> str | None:
-    """The class that is most referred to, among objects that are on a cycle and lead to a tensor or an array."""
+    """Returns the class that is most referred to, among objects on a cycle that lead to a tensor or an array."""
     classes = {id(item): type(item) for item in garbage}
     holders = defaultdict(list)
     heavy = []
@@ -113,3 +118,16 @@ def _hub_of(garbage: list[Any]) -> str | None:
     references = Counter(classes[part] for held in parts.values() for part in held)
     named = (cls for cls, _ in references.most_common() if cls.__module__ not in ("builtins", "collections"))
     return next((cls.__name__ for cls in named), None)
+
+
+class _MallInfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS)
+
+
+def idle_heap_bytes() -> int:
+    """Returns the freed memory that the heap keeps, or 0 where that is unknown: only glibc says, from 2.33 on."""
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if mallinfo is None:
+        return 0
+    mallinfo.restype = _MallInfo
+    return int(mallinfo().fordblks)

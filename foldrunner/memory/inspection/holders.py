@@ -1,220 +1,368 @@
-"""Compares one inspection with the next to find what holds the memory that grew, and keeps the findings."""
+"""Inspects the task's variables and measures the memory that each holds.
+
+Comparing two inspections shows which variable grew: the holder, which is then described in a sentence.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import gc
+import itertools
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
-from foldrunner.core.options.units import format_size
+from foldrunner.core.options.checks import is_instance
+from foldrunner.core.options.units import MIB, format_size, plural
+from foldrunner.core.trial import variables
 from foldrunner.core.trial.variables import Place
-from foldrunner.memory.inspection.buffers import plain_tensors
-from foldrunner.memory.inspection.census import Holding, Walk
-from foldrunner.memory.inspection.garbage import Garbage, collect_garbage
-from foldrunner.memory.inspection.look import NO_PLACE, Holder, Look, Notes, pile_of_objects, traced_line
-from foldrunner.memory.inspection.origins import Tracing
-from foldrunner.memory.inspection.strays import LivingTensors, place_of, users_objects
+from foldrunner.memory.inspection import origins, strays
+from foldrunner.memory.inspection.census import Census, Holding, Walk
+from foldrunner.memory.inspection.garbage import idle_heap_bytes
 from foldrunner.memory.readings import Finding, MemoryKind
-from foldrunner.memory.trigger import FIGURES, FIRST_RISE, Trigger
 
-# Each tracing's depth in frames, and its most seconds. Depth gets from inside a library back to the user's line, and is
-# what costs time. So the shallow one comes first, and may wait for slow steps.
-_TRACINGS = ((4, 10.0), (16, 2.0), (48, 2.0))
-_FEWEST_STRAYS = 8  # fewer may be what one large step has in hand
+_MOST_HOLDERS = 2
+_MOST_HIDDEN = 30
+_FEWEST_PASSES = 2  # a graph that is merely deep uses each weight once
+_FEWEST_OF_A_PILE = 8
+_MOST_OF_IT = 0.6
+_LARGE = 32 * MIB
+_WORTH_A_NAME = 4 * MIB
+NO_PLACE = Place(None, "", ())
+_SETTING_UP = {  # by method: its class, and what it does
+    "__init__": ("torch.nn", "Module", "building its model"),
+    "_apply": ("torch.nn", "Module", "moving its model to the card"),
+    "step": ("torch.optim", "Optimizer", "making its optimizer's state"),
+}
 
 
-class Inspector:
-    """The first look notes what every name holds, and later ones compare.
+@dataclass
+class Notes:
+    """Keeps what one inspection leaves for the next. It refers to none of the task's objects."""
 
-    If no variable has grown, a look collects garbage, and then searches the libraries. Once a holder is known, the
-    next few objects are traced to their line.
-    """
+    census: Census
+    lengths: dict[int, int] = field(default_factory=dict)  # of containers that no variable leads to, by id
+    idle_heap: int = 0
+    knows_libraries: bool = False
+    stock: strays.Stock | None = None  # taken only when nothing else has explained the growth
+    counts: dict[str, int] = field(default_factory=dict)  # of the instances of the user's classes, likewise
 
-    def __init__(self, trigger: Trigger, *, is_between_steps: bool) -> None:
-        self._trigger = trigger
-        self._is_between_steps = is_between_steps
-        self._tracing: Tracing | None = None
-        self._tracings = 0
-        self._lines: dict[Place, str] = {}
-        self.start_over()
 
-    def start_over(self) -> None:
-        """Forgets the findings, for another series of readings."""
-        self.stop_tracing()
-        self._notes: Notes | None = None
-        self._figures_then: Mapping[str, int] = {}
-        self._holders: list[Holder] = []
-        self._others: list[Finding] = []
-        self._garbage: list[Finding] = []
+@dataclass(frozen=True)
+class Holder:
+    """Names a variable that grew, with what it holds and where that is made."""
+
+    place: Place
+    memory: MemoryKind
+    size: int  # of the growth
+    holding: Holding
+    is_graph: bool = False
+    others: int = 0  # places of the same name in the same variable, as when each layer has a list
+    added_to_at: str | None = None
+    made_at: str | None = None
 
     @property
-    def findings(self) -> list[Finding]:
-        """The latest look's: an earlier one may have caught a cache that has filled since."""
-        findings = list(self._garbage)
-        for holder in self._holders:
-            with_line = replace(holder, made_at=self._lines.get(holder.place))
-            findings.append(with_line.finding(self._trigger.step, self._most(holder.memory)))
-        return findings + self._others
+    def may_be_of_one_pass(self) -> bool:
+        """Returns whether a single forward pass could look like this growth.
 
-    @property
-    def has_traced_enough(self) -> bool:
-        if self._tracing is None:
-            return False
-        now, then = self._trigger.figures, self._trigger.figures_at_last_inspection
-        names = [FIGURES[holder.memory] for holder in self._holders]
-        rise = max((now.get(name, 0) - then.get(name, 0) for name in names), default=0)
-        return rise >= FIRST_RISE / 8 and self._trigger.readings_since_inspection >= 2
+        In one pass, `x` is a layer's output and then a larger one, and a list of skip connections gains a few items.
+        """
+        if 0 < self.holding.items < _FEWEST_OF_A_PILE and self.holding.nodes and self.holding.passes < _FEWEST_PASSES:
+            return True
+        is_local = bool(self.place.function) and not any(step.startswith(".") for step in self.place.path)
+        is_tensor = issubclass(self.holding.identity[0], getattr(sys.modules.get("torch"), "Tensor", ()))
+        return is_local and is_tensor and not self.is_graph
 
-    def stop_tracing(self, *, only_if_overdue: bool = False) -> None:
-        if self._tracing and (self._tracing.is_overdue or not only_if_overdue):
-            self._tracing.stop()
-            self._tracing = None
-
-    def inspect(self, frames: Sequence[FrameType], *, may_collect: bool) -> None:
-        """Inspects the process. `frames` are the training's, from the outermost in."""
-        with contextlib.suppress(Exception), plain_tensors():
-            if self._tracing:
-                self._find_lines(frames)
-            if self._trigger.growing:
-                self._compare(self._trigger.growing, frames, may_collect)
-        self.stop_tracing()
-        lacks_a_line = any(holder.place not in self._lines for holder in self._holders)
-        if lacks_a_line and self._tracings < len(_TRACINGS):
-            self._tracing = Tracing(*_TRACINGS[self._tracings])
-            self._tracings += 1
-
-    def _find_lines(self, frames: Sequence[FrameType]) -> None:
-        for holder in self._holders:
-            if line := traced_line(holder, frames):
-                self._lines[holder.place] = line
-        self.stop_tracing()
-
-    def _compare(self, growing: MemoryKind, frames: Sequence[FrameType], may_collect: bool) -> None:
-        figures = self._trigger.figures
-        look = Look(frames, self._notes)
-        self._others = self._largest(look)
-        loading = look.dataset_being_built()
-        if self._is_between_steps and growing == "GPU":
-            loading = loading or look.model_being_set_up(figures["allocated"])
-        if loading:
-            self._others.append(Finding("loading", loading, self._trigger.step, 0, growing))
-            self._trigger.rise_needed[growing] *= 4
-        elif self._notes is not None:
-            self._holders = self._holders_in(look)
-            if self._is_explained(growing):
-                self._trigger.rise_needed[growing] *= 2
-            elif self._is_between_steps and look.has_a_deeper_graph:
-                text = "It went to what one forward pass saves for its backward pass."
-                self._holders = []
-                self._others.append(Finding("pass", text, self._trigger.step, self._grown(growing), growing))
-            else:
-                look.include_hidden()
-                self._holders = self._holders_in(look)
-                if not self._is_explained(growing):
-                    notes, has_seen_everything = look.notes, look.has_seen_everything
-                    del look  # it holds on to garbage
-                    garbage = collect_garbage() if may_collect else Garbage()
-                    if not self._is_garbage(growing, garbage):
-                        self._explain_the_rest(growing, notes, has_seen_everything)
-                    self._notes, self._figures_then = notes, {**figures, **garbage.figures}
-                    return
-                self._trigger.rise_needed[growing] *= 2
-        self._notes, self._figures_then = look.notes, figures
-        self._trigger.can_compare = True
-
-    def _is_garbage(self, growing: MemoryKind, garbage: Garbage) -> bool:
-        if garbage.freed[growing] < max(self._grown(growing), FIRST_RISE) / 2:
-            return False
-        self._holders = []
-        self._note_garbage(garbage, growing)
-        baseline = self._trigger.baselines[growing]
-        baseline.begin_at(garbage.figures.get(FIGURES[growing], baseline.level))
-        return True
-
-    def _explain_the_rest(self, growing: MemoryKind, notes: Notes, has_seen_everything: bool) -> None:
-        """By the living tensors and objects of the user's, wherever they are. Else Python holds none of it."""
-        tensors, grown = LivingTensors(growing), self._grown(growing)
-        earlier = self._notes.stock if self._notes else None
-        notes.stock, objects = tensors.stock, users_objects()
-        notes.counts = {name: len(instances) for name, instances in objects.items()}
-        if any(holder.memory == growing for holder in self._holders):  # the rest is the heap's waste around it
-            self._trigger.rise_needed[growing] *= 2
-            return
-        if self._notes and earlier is not None:
-            self._trigger.rise_needed[growing] *= 2
-            added = sum(tensors.stock.values()) - sum(earlier.values())
-            if added >= grown / 2 and len(tensors.stock) - len(earlier) < _FEWEST_STRAYS:
-                has_seen_everything = False
-            elif added >= grown / 2:
-                place = place_of(tensors.typical_new_one(earlier), {}) or NO_PLACE
-                holding = Holding(host=added, gpu=added)
-                self._holders.append(Holder(place, growing, min(added, grown), holding))
-                return
-            for name, instances in objects.items():
-                added = len(instances) - self._notes.counts.get(name, 0)
-                if added >= _FEWEST_STRAYS and (pile := pile_of_objects(instances, added, growing, grown)):
-                    self._holders.append(pile)
-                    return
-        if growing == "host" and self._notes and notes.idle_heap - self._notes.idle_heap >= grown / 2:
-            text = f"The heap keeps {format_size(min(notes.idle_heap, self._most(growing)))} that has been freed."
-            self._others.append(Finding("heap", text, self._trigger.step, grown, growing))
-        elif has_seen_everything and earlier is not None:
-            self._others.append(Finding("native", "No Python object grew with it.", self._trigger.step, grown, growing))
+    def finding(self, step: float, most: int) -> Finding:
+        """Describes the holder. `most` is all that the process holds, which no estimate from a sample may pass."""
+        holding, kind = self.holding, "holder"
+        text = f"It is held by {self.place}"
+        if self.others:
+            text += f", and {self.others} more like it"
+        if self.place == NO_PLACE and holding.identity[0] is not object:
+            objects = f"`{holding.identity[0].__name__}` objects that no variable leads to"
+            kind, text = "registered", f"It is in {objects}, by then {_contents(holding, self.memory, most)}."
+        elif self.place == NO_PLACE:
+            kind, text = "stray", f"It is in {self.place}, by then {_contents(holding, self.memory, most)}."
+        elif self.is_graph:
+            kind = "graph"
+            what = "tensors that are still attached to their graphs"
+            if not holding.items:
+                what = "a tensor still attached to its graph"
+            length = plural(round(holding.nodes), "operation")
+            text += f": {what}, by then {'over ' if holding.is_cut else ''}{length} long."
         else:
-            self._others.append(
-                Finding("unheld", "None of your variables grew with it.", self._trigger.step, grown, growing)
-            )
+            text += f", which had reached {_contents(holding, self.memory, most)}"
+            if holding.identity[0] is itertools.cycle:
+                kind = "cycle"
+            if holding.viewed < holding.stored / 4:
+                kind = "views"
+            if holding.most_items and holding.items < holding.most_items:
+                kind = "bounded"
+                text += f" of at most {holding.most_items:,}"
+            text += "."
+        if self.made_at:
+            text += f" What is kept is made at {self.made_at}."
+        elif self.added_to_at:
+            text += f" It is added to at {self.added_to_at}."
+        if "".join(self.place.path).startswith("matplotlib._pylab_helpers"):
+            kind = "figures"
+        return Finding(kind, text, step, self.size, self.memory)
 
-    def after_failure(self, frames: Sequence[FrameType], *, may_collect: bool) -> None:
-        """Inspects the frames that the traceback of an out-of-memory error keeps alive."""
-        with plain_tensors():
-            look = Look(frames, self._notes)
-            self._holders = self._holders_in(look) or self._holders
-            self._others = [finding for finding in self._others if finding.kind != "largest"] + self._largest(look)
-            del look
-            garbage = collect_garbage() if may_collect else Garbage()
-            for kind in FIGURES:
-                if garbage.freed[kind] >= FIRST_RISE:
-                    self._note_garbage(garbage, kind)
 
-    def find_quick_pile(
-        self, frames: Sequence[FrameType], kind: MemoryKind, at_last_step: Mapping[str, int], now: Mapping[str, int]
-    ) -> None:
-        """Looks for a pile that filled the memory before two looks could be compared. The task has failed."""
-        before, after = at_last_step.get(FIGURES[kind], 0), now.get(FIGURES[kind], 0)
-        if self._holders or after - before < FIRST_RISE:
-            return
-        with plain_tensors():
-            look = Look(frames, None, Walk(is_post_mortem=True))
-            is_setting_up = look.dataset_being_built() or (kind == "GPU" and look.model_being_set_up(after))
-            if not is_setting_up and (pile := look.pile(kind, before, after - before)):
-                self._trigger.figures, self._holders = now, [pile]
-                self._others = [finding for finding in self._others if finding.kind == "largest"]
+class Inspection:
+    def __init__(self, frames: Sequence[FrameType], earlier: Notes | None, walk: Walk | None = None) -> None:
+        """Measures what every variable holds. `frames` are the training's, from the outermost in."""
+        idle_heap = idle_heap_bytes()  # before the inspection itself uses any
+        self._frames, self._earlier, self._walk = frames, earlier, walk or Walk()
+        self._lists = strays.all_lists()
+        lengths = {id(one): len(one) for one in self._lists}
+        self._lists = [one for one in self._lists if earlier and len(one) > earlier.lengths.get(id(one), len(one))]
+        everywhere = [*frames, *_frames_of_other_threads(frames)]
+        # An object keeps its first name, and any other says more than `self`.
+        census = self._walk.measure(
+            sorted(variables.users_variables(everywhere), key=lambda one: one[0].path == ("self",))
+        )
+        # A user knows a library's objects by the one that was called, as a trainer's loops by the trainer.
+        called = variables.called_by_the_user(frames)
+        census |= self._walk.measure(variables.libraries_locals(called))
+        census |= self._walk.measure(variables.libraries_locals([frame for frame in everywhere if frame not in called]))
+        self.notes = Notes(census, lengths, idle_heap)
+        self._changes: Census = {}
+        if earlier:
+            for place, holding in census.items():
+                self._changes[place] = holding.since(earlier.census.get(place, Holding()))
 
-    def _note_garbage(self, garbage: Garbage, kind: MemoryKind) -> None:
-        self._garbage.append(Finding("garbage", garbage.describe(kind), self._trigger.step, garbage.freed[kind], kind))
-        self._trigger.is_off = len(self._garbage) > 1  # the cause is known, and further collections would only hide it
+    @property
+    def has_seen_everything(self) -> bool:
+        return self._walk.is_complete and self._earlier is not None and self._earlier.knows_libraries
 
-    def _holders_in(self, look: Look) -> list[Holder]:
-        holders = []
-        for kind in FIGURES:
-            if self._notes is not None and self._grown(kind) >= FIRST_RISE / 4:
-                holders += look.holders(kind, self._grown(kind))
-        if self._is_between_steps:
-            return [holder for holder in holders if not holder.may_be_of_one_pass]
+    def include_hidden(self) -> None:
+        """Adds what has grown where no variable leads."""
+        assert self._earlier is not None
+        before = self._earlier.lengths
+        # A list that is being filled may have empty slots, which only the collector's view of it skips.
+        unnamed = self._unnamed_place()
+        containers = {id(one): (unnamed, gc.get_referents(one)) for one in self._lists}
+        for place, value in strays.libraries_containers():
+            self.notes.lengths[id(value)] = variables.length_of(value)
+            containers[id(value)] = (place, value)
+        self.notes.knows_libraries = True
+        seen = {id(one) for one in self._lists if self._walk.has_seen(one)}
+        grown = []
+        for key, (place, value) in containers.items():
+            length = variables.length_of(value)
+            added = length - before.get(key, 0 if self._earlier.knows_libraries else length)
+            if added > 0 and key not in seen:
+                grown.append((not place.path, -added / length, place, value, key))
+        heaviest = None  # of the lists without a name
+        for _, share, place, value, key in sorted(grown, key=lambda one: one[:2])[:_MOST_HIDDEN]:
+            holding = self._walk.measure([(place, value)]).get(place)
+            known = self.notes.census.get(place)
+            if holding and (known is None or _weight(holding) > _weight(known)):
+                change = Holding(items=round(-share * holding.items))
+                change.add(holding, -share)
+                holding.identity = (type(value), key)
+                self.notes.census[place], self._changes[place] = holding, change
+                if place == unnamed and _weight(holding) >= _WORTH_A_NAME:
+                    heaviest = key
+        if heaviest:
+            self._name(unnamed, next(one for one in self._lists if id(one) == heaviest))
+
+    def _name(self, unnamed: Place, value: Any) -> None:
+        if place := strays.place_of(value, self._walk.places):
+            holding, change = self.notes.census.pop(unnamed), self._changes.pop(unnamed)
+            place = place._replace(path=("".join(place.path),))  # it stands alone, as a variable does
+            self.notes.census[place], self._changes[place] = holding, change
+
+    def _unnamed_place(self) -> Place:
+        for frame in reversed(self._frames):
+            code = frame.f_code
+            if variables.is_users(code.co_filename) and not code.co_name.endswith(("comp>", "genexpr>", "forward")):
+                return Place(code.co_name, f"{code.co_filename}:{frame.f_lineno}", ())
+        return Place("a library", "", ())
+
+    def holders(self, kind: MemoryKind, grown: int) -> list[Holder]:
+        """Returns the variables that grew most since the earlier inspection. Their sizes add up to `grown` at most."""
+        sizes = {place: change.size(kind) for place, change in self._changes.items()}
+        holders, left = [], grown
+        for variable, place, others in self._innermost(sizes, grown / 5)[:_MOST_HOLDERS]:
+            if self._has_piled_up(place) and left >= grown / 5:
+                holders.append(self._holder(place, kind, min(sizes[variable], left), others))
+                left -= holders[-1].size
+        nodes = {place: round(change.nodes) for place, change in self._changes.items()}
+        for _, place, others in self._innermost(nodes, 3):
+            # What a graph has saved cannot be read without running hooks, so it is whatever nothing else explains.
+            unrelated = [holder for holder in holders if holder.place != place]
+            size = grown - sum(holder.size for holder in unrelated)
+            change, now = self._changes[place], self.notes.census[place]
+            is_of_several_passes = max(change.passes, change.items) >= _FEWEST_PASSES
+            if is_of_several_passes and change.nodes >= now.nodes / 10 and size >= grown / 3:
+                return [self._holder(place, kind, size, others, is_graph=True), *unrelated]
         return holders
 
-    def _largest(self, look: Look) -> list[Finding]:
-        return [finding for kind in FIGURES for finding in look.largest(kind, self._trigger.step, self._most(kind))]
+    def pile(self, kind: MemoryKind, before: int, grown: int) -> Holder | None:
+        """Finds, with no earlier inspection, a variable that took much of what has `grown` since `before`."""
+        sizes = {place: holding.size(kind) for place, holding in self.notes.census.items()}
+        for _, place, others in self._innermost(sizes, grown / 4):
+            holding = self.notes.census[place]
+            if place.function == "forward" or not variables.is_users(place.file):  # it lasts for one step
+                continue
+            is_graph = holding.passes >= _FEWEST_OF_A_PILE
+            is_collection = (
+                issubclass(holding.identity[0], list | deque | dict) and holding.buffers >= _FEWEST_OF_A_PILE
+            )
+            # A collection may have held all that there was before, as one of cached cases does.
+            if is_graph or (is_collection and not holding.nodes and sizes[place] - before >= grown / 4):
+                return self._holder(place, kind, min(sizes[place], grown), others, is_graph=is_graph)
+        return None
 
-    def _is_explained(self, kind: MemoryKind) -> bool:
-        return sum(holder.size for holder in self._holders if holder.memory == kind) >= self._grown(kind) / 2
+    def _has_piled_up(self, place: Place) -> bool:
+        """Returns false for what a step uses in passing, which the earlier inspection may just have missed."""
+        if self._changes[place].items > 1:
+            return True
+        is_a_librarys_local = place.function and len(place.path) == 1 and not variables.is_users(place.file)
+        return self._earlier is not None and place in self._earlier.census and not is_a_librarys_local
 
-    def _grown(self, kind: MemoryKind) -> int:
-        name = FIGURES[kind]
-        return self._trigger.figures.get(name, 0) - self._figures_then.get(name, 0)
+    @property
+    def has_a_deeper_graph(self) -> bool:
+        """Returns whether graphs have grown, as in a forward pass. Nodes change names, so all names count together."""
+        assert self._earlier is not None
+        return _nodes_in(self.notes.census) >= _nodes_in(self._earlier.census) + 2
 
-    def _most(self, kind: MemoryKind) -> int:
-        return max(self._trigger.highest_inspected[kind], self._trigger.figures.get(FIGURES[kind], 0)) or sys.maxsize
+    def _holder(self, place: Place, kind: MemoryKind, size: int, others: int, *, is_graph: bool = False) -> Holder:
+        holding = self.notes.census[place]
+        line = origins.line_that_adds_to(place, self._frames)
+        return Holder(place, kind, size, holding, is_graph, others, line)
+
+    def _innermost(self, amounts: Mapping[Place, int], least: float) -> list[tuple[Place, Place, int]]:
+        """Returns the variables with the most, each with its deepest name for that and the number of others like it."""
+        parts = defaultdict(list)
+        for place, amount in amounts.items():
+            if amount > 0:
+                parts[place._replace(path=place.path[:-1]) if len(place.path) > 1 else None].append(place)
+        found = []
+        for variable in sorted(parts[None], key=amounts.__getitem__, reverse=True):
+            if amounts[variable] >= least:
+                found.append((variable, *self._descend(variable, parts, amounts.__getitem__)))
+        return found
+
+    def _descend(
+        self, variable: Place, parts: Mapping[Any, list[Place]], amount: Callable[[Place], int]
+    ) -> tuple[Place, int]:
+        """Goes from `self` to `self.history`, and no further than a container that gains items."""
+        place = last_with_most = variable
+        while place in parts and self._changes.get(place, Holding()).items <= 0:
+            part = max(parts[place], key=amount)
+            is_chain = len(place.path) > 1 and part.path[-1] == place.path[-1] and part.path[-1].startswith(".")
+            if is_chain or sum(map(amount, parts[place])) < _MOST_OF_IT * amount(place):
+                break
+            place = part
+            if amount(place) >= _MOST_OF_IT * amount(variable):
+                last_with_most = place
+        if place == last_with_most:
+            return place, 0
+        alike = [last_with_most]
+        for one in alike:  # grows as it goes
+            alike += parts.get(one, [])
+        alike = [one for one in alike if one.path[-1] == place.path[-1] and one != place]
+        change = self._changes.get(place, Holding())
+        if alike and place.path[-1].startswith(".") and (change.items > 0 or change.nodes > 0):
+            return place, len(alike)
+        return last_with_most, 0
+
+    def largest(self, kind: MemoryKind, step: float, most: int) -> list[Finding]:
+        census = self.notes.census
+        sizes = {place: holding.size(kind) for place, holding in census.items()}
+        for variable, place, _ in self._innermost(sizes, _LARGE)[:1]:
+            if sizes[place] < _MOST_OF_IT * sizes[variable]:
+                place = variable
+            text = f"The largest variable was {place}, with {_contents(census[place], kind, most)}."
+            return [Finding("largest", text, step, sizes[place], kind)]
+        return []
+
+    def dataset_being_built(self) -> str | None:
+        """Says so if a dataset is being built. What grows meanwhile is loaded data, and stops by itself."""
+        for position, frame in enumerate(self._frames):
+            if frame.f_code.co_name != "__init__":
+                continue
+            for place, value in variables.locals_of([frame]):
+                if place.path == ("self",) and is_instance(value, "torch.utils.data", "Dataset") and position:
+                    caller = self._frames[position - 1]
+                    line = f"{variables.short_path(caller.f_code.co_filename)}:{caller.f_lineno}"
+                    return f"It was still loading data into the {type(value).__name__} that {line} makes."
+        return None
+
+    def model_being_set_up(self, allocated: int) -> str | None:
+        """Says so if most of the `allocated` GPU memory is in a model or an optimizer that is still being set up."""
+        for frame in self._frames:
+            if frame.f_code.co_name not in _SETTING_UP:
+                continue
+            module, kind, activity = _SETTING_UP[frame.f_code.co_name]
+            own = list(variables.locals_of([frame]))
+            if any(place.path == ("self",) and is_instance(value, module, kind) for place, value in own):
+                census = Walk().measure(own)
+                size = sum(holding.gpu for place, holding in census.items() if len(place.path) == 1)
+                return f"It was still {activity}." if size >= allocated / 2 else None
+        return None
+
+
+def pile_of_objects(objects: Sequence[Any], added: int, kind: MemoryKind, grown: int) -> Holder | None:
+    """Returns these instances of one class as a holder, if the `added` ones account for the growth."""
+    walk, half = Walk(), len(objects) // 2
+    walk.measure([(NO_PLACE, objects[:half])])  # so that what they all share does not count
+    each = walk.measure([(NO_PLACE, objects[half:])])[NO_PLACE].size(kind) / (len(objects) - half)
+    if each * added < grown / 2:
+        return None
+    size = each * len(objects)
+    holding = Holding(host=size, gpu=size, items=len(objects), identity=(type(objects[0]), 0))
+    return Holder(NO_PLACE, kind, min(round(each * added), grown), holding)
+
+
+def traced_line(holder: Holder, frames: Sequence[FrameType]) -> str | None:
+    """Returns the line that made what the holder has kept since the tracing began."""
+    for value in _find_again(holder, frames):
+        if line := Walk().line_that_fills(value):
+            return line
+    return strays.LivingTensors(holder.memory).line_of_most() if holder.holding.identity[0] is object else None
+
+
+def _find_again(holder: Holder, frames: Sequence[FrameType]) -> list[Any]:
+    """Finds the holder's object by its name, or else by its id, since no inspection keeps a reference."""
+    place, (kind, identity) = holder.place, holder.holding.identity
+    variable = place._replace(path=place.path[:1])
+    everywhere = [*frames, *_frames_of_other_threads(frames)]
+    values = [value for named, value in variables.variables_of(everywhere) if named == variable]
+    for step in place.path[1:]:
+        values = [part for value in values for name, part in variables.named_parts(value) if name == step]
+    if values or kind is object:
+        return values
+    if place == NO_PLACE:
+        return [strays.instances_of(kind)]
+    return [value for value in strays.instances_of(kind) if id(value) == identity]
+
+
+def _frames_of_other_threads(known: Sequence[FrameType]) -> list[FrameType]:
+    frames, by_thread = [], sys._current_frames()
+    del by_thread[threading.get_ident()]  # a frame that refers to itself would keep all that was inspected alive
+    for innermost in by_thread.values():
+        stack = variables.outermost_first(innermost)
+        if stack[0] not in known:
+            frames += stack
+    return frames
+
+
+def _nodes_in(census: Census) -> float:
+    return sum(holding.nodes for place, holding in census.items() if len(place.path) == 1)
+
+
+def _weight(holding: Holding) -> float:
+    return holding.host + holding.gpu + holding.nodes * 1024
+
+
+def _contents(holding: Holding, kind: MemoryKind, most: int) -> str:
+    size = format_size(min(holding.size(kind), most))
+    return f"{size} in {plural(holding.items, 'item')}" if holding.items else size

@@ -1,4 +1,4 @@
-"""The line of the user's code at which a kept object was made.
+"""Finds the line of the user's code at which a kept object was made.
 
 `tracemalloc` does not see a tensor's storage, but it sees the Python object, on whichever device the storage is. It
 slows Python code down, so it runs only for a moment, once a holder is known.
@@ -29,7 +29,7 @@ def line_that_made(value: Any) -> str | None:
 
 
 def _frames_that_made(value: Any) -> Sequence[tuple[str, int]]:
-    """From the innermost out."""
+    """Returns the file and line of each frame that made the value, from the innermost out."""
     if sys.version_info[:2] == (3, 11) and type(value).__flags__ & _HAS_MANAGED_DICT:
         # Such an object, a tensor among them, begins four words before its id. Python 3.11 looks for it at two.
         look_up = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
@@ -39,7 +39,7 @@ def _frames_that_made(value: Any) -> Sequence[tuple[str, int]]:
 
 
 class Tracing:
-    """From now until `stop`. If the task traces by itself, that is used, and left as it is."""
+    """Runs `tracemalloc` until `stop`. If the task traces by itself, that tracing is used, and left as it is."""
 
     def __init__(self, depth: int, most_seconds: float) -> None:
         self._ends = time.monotonic() + most_seconds
@@ -57,9 +57,9 @@ class Tracing:
 
 
 def line_that_adds_to(place: Place, frames: Sequence[FrameType]) -> str | None:
-    """If one line alone does, in the function that has the variable.
+    """Returns the line that adds to a variable, if its function has exactly one.
 
-    For when tracing finds nothing: `total += loss` makes no new object, and a list may grow only once an epoch.
+    This serves when tracing finds nothing: `total += loss` makes no new object, and a list may grow only once an epoch.
     """
     name, lines = place.path[-1].lstrip(".") if place.path else None, set()
     for frame in frames:

@@ -1,6 +1,7 @@
-"""Starts from what has grown and walks back to a name, for what no walk down from the variables has reached.
+"""Finds what grows where no variable of the task leads: in a library's globals, in an unfinished list, or anywhere.
 
-It asks the collector who refers to an object, which reads the whole heap each time. So it is the last thing tried.
+Such containers are too many to weigh, so one inspection notes their lengths, and the next weighs those that have grown.
+Walking back from an object to a name reads the whole heap at each level, so it is the last thing tried.
 """
 
 from __future__ import annotations
@@ -10,15 +11,23 @@ import functools
 import gc
 import itertools
 import sys
+import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from foldrunner.core.trial import variables as names
+from foldrunner.core.trial import variables
 from foldrunner.core.trial.variables import Place
 from foldrunner.memory.inspection import origins
 from foldrunner.memory.inspection.buffers import buffer_of
 from foldrunner.memory.readings import MemoryKind
 
+_MOST_OBJECTS = 150_000
+_MOST_DEPTH = 6
+_FEWEST_ITEMS = 2
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, property, staticmethod, classmethod)
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
+_HOLD_NOTHING = frozenset({type(None), bool, int, float, str, bytes, tuple, frozenset, *_CODE, *_DESCRIPTORS})
 _MOST_TENSORS = 200_000
 _MOST_LEVELS = 10
 _MOST_PER_LEVEL = 16
@@ -27,12 +36,12 @@ Stock = dict[int, int]  # the size of each storage that a Python tensor uses, by
 
 
 def instances_of(base: type) -> list[Any]:
-    """All that the collector knows."""
+    """Returns all instances that the garbage collector knows."""
     return _objects_where(lambda kinds: map(functools.partial(type.__subclasscheck__, base), kinds))
 
 
 def _objects_where(test: Callable[[Iterator[type]], Iterator[bool]]) -> list[Any]:
-    """`test` turns their types into answers, lazily and by native code alone."""
+    """Returns the objects whose types pass `test`, which must answer lazily and by native code alone."""
     # This is one call that runs no bytecode, so that no other thread runs while every object is held: a tuple that is
     # being filled cannot grow while anything else refers to it.
     everything: list[Any] = []
@@ -44,9 +53,43 @@ def _objects_where(test: Callable[[Iterator[type]], Iterator[bool]]) -> list[Any
     return found
 
 
+def all_lists() -> list[list[Any]]:
+    """Returns every list, also that of an unfinished comprehension, which no frame shows."""
+    return [one for one in instances_of(list) if type(one) is list and len(one) >= _FEWEST_ITEMS]
+
+
+def libraries_containers() -> Iterator[tuple[Place, Any]]:
+    """Yields the containers within a few steps of a library's globals, each by its shortest name."""
+    waiting, seen = deque(_libraries_globals()), {id(sys.modules)}
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, value = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        with contextlib.suppress(Exception):
+            if variables.length_of(value) >= _FEWEST_ITEMS:
+                yield Place(None, "", ("".join(path),)), value  # it stands alone, as a variable does
+            if len(path) < _MOST_DEPTH:
+                for step, part in variables.named_parts(value):
+                    if type(part) not in _HOLD_NOTHING and not issubclass(type(part), type):
+                        waiting.append(((*path, step), part))
+
+
+def _libraries_globals() -> Iterator[tuple[tuple[str, ...], Any]]:
+    for module_name, module in list(sys.modules.items()):
+        namespace = variables.attributes_of(module)
+        if module_name.startswith("foldrunner") or variables.is_users(namespace.get("__file__")):
+            continue
+        for name, value in list(namespace.items()):
+            if type(value) in _HOLD_NOTHING or name.startswith("__"):
+                continue
+            if not issubclass(type(value), type) or vars(value).get("__module__") == module_name:
+                yield (f"{module_name}.{name}",), value
+
+
 def users_objects() -> dict[str, list[Any]]:
-    """The living instances of the classes that the user's modules define, by class name."""
-    classes = {id(value) for _, value in names.users_variables([]) if issubclass(type(value), type)}
+    """Returns the living instances of the classes that the user's modules define, by class name."""
+    classes = {id(value) for _, value in variables.users_variables([]) if issubclass(type(value), type)}
     found: dict[str, list[Any]] = {}
     for value in _objects_where(lambda kinds: map(classes.__contains__, map(id, kinds))):
         found.setdefault(type(value).__name__, []).append(value)
@@ -54,7 +97,7 @@ def users_objects() -> dict[str, list[Any]]:
 
 
 class LivingTensors:
-    """Whoever holds them. Drop it before the training goes on."""
+    """Holds every tensor of one kind of memory, whoever else holds it. Drop it before the training goes on."""
 
     def __init__(self, kind: MemoryKind) -> None:
         self.stock: Stock = {}
@@ -67,7 +110,7 @@ class LivingTensors:
                     self.stock[buffer.address], self._tensors[buffer.address] = buffer.size, tensor
 
     def typical_new_one(self, earlier: Stock) -> Any:
-        """That of the middle byte: the last few belong to the step that is under way."""
+        """Returns the new tensor with the middle byte, as the last few belong to the step that is under way."""
         new = [address for address in self.stock if address not in earlier]
         left = sum(self.stock[address] for address in new) / 2
         for address in new:
@@ -77,7 +120,7 @@ class LivingTensors:
         return None
 
     def line_of_most(self) -> str | None:
-        """Where most of the bytes were made, of those that were traced."""
+        """Returns the line that made most of the bytes that were traced."""
         sizes: dict[str, int] = {}
         for address, tensor in self._tensors.items():
             if line := origins.line_that_made(tensor):
@@ -86,8 +129,8 @@ class LivingTensors:
 
 
 def place_of(value: Any, known: Mapping[int, Place]) -> Place | None:
-    """The nearest global that leads to it, or object whose place is `known` by its id."""
-    modules = {id(names.attributes_of(module)): name for name, module in list(sys.modules.items())}
+    """Walks back from a value to the nearest global, or object whose place is `known` by its id."""
+    modules = {id(variables.attributes_of(module)): name for name, module in list(sys.modules.items())}
     found, below = [value], {id(value): -1}  # each object's position in `found` of the one that it leads to
     start = 0
     for _ in range(_MOST_LEVELS):
@@ -115,17 +158,17 @@ def _is_ours(value: Any, modules: Mapping[int, str]) -> bool:
 
 
 def _as_typed(chain: Sequence[Any], known: Mapping[int, Place], modules: Mapping[int, str]) -> Place:
-    """As far down the chain as each step has a name, and no further than the first container."""
+    """Spells the chain as far as each step has a name, and no further than the first container."""
     if id(chain[0]) in known:
         place, rest = known[id(chain[0])], chain
     else:
         name, file = next(name for name, part in chain[0].items() if part is chain[1]), chain[0].get("__file__")
         place, rest = Place(None, "", (f"{modules[id(chain[0])]}.{name}",)), chain[1:]
-        if names.is_users(file):
+        if variables.is_users(file):
             place = Place(None, file, (name,))
     whole, ids = rest[0], set(map(id, rest[1:]))
-    while not names.container_type(whole):
-        step = next((step for step in names.named_parts(whole) if id(step[1]) in ids), None)
+    while not variables.container_type(whole):
+        step = next((step for step in variables.named_parts(whole) if id(step[1]) in ids), None)
         if step is None:
             break
         place, whole = place.then(step[0]), step[1]
