@@ -10,9 +10,8 @@ import numpy as np
 
 from foldrunner.core.options.checks import whole_number
 from foldrunner.core.options.declaring import public_init
-from foldrunner.data.cases import Cases
-from foldrunner.data.identity import case_ids
-from foldrunner.data.splits import Indices
+from foldrunner.data.cases import Cases, Indices
+from foldrunner.data.split_file import case_ids
 from foldrunner.errors import DataError
 
 __all__ = ["MonaiKFold", "NnUNetKFold"]

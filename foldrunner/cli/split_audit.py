@@ -1,4 +1,4 @@
-"""`splits`: the audit and balance of a data list's splits, without running anything."""
+"""Implements `foldrunner splits`, which prints the audit and balance of a list's splits without running anything."""
 
 from __future__ import annotations
 

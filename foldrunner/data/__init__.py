@@ -1,1 +1,1 @@
-"""Data lists, cases, splits and the leakage audit."""
+"""Reads the cases, divides them into splits, and audits the splits for leakage."""

@@ -1,6 +1,6 @@
-"""One view of every kind of data that `run_folds` takes: a data list, a sequence, an array, a DataFrame or a dataset.
+"""Gives one view of every kind of data: a data list, a sequence, an array, a DataFrame or a dataset.
 
-Splitting and the audit ask it for rows and columns, and so need not know the kind, nor load any image.
+Splitting and the audit ask this view for rows and columns, and so need not know the kind, nor load any image.
 """
 
 from __future__ import annotations
@@ -23,19 +23,23 @@ from foldrunner.core.options.matching import matching_column
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.store.records import CASE_DIGEST_LENGTH
 from foldrunner.core.trial.subsets import take
-from foldrunner.data.alignment import align
 from foldrunner.data.datalists import DataList, read_datalist
 from foldrunner.data.datalists.model import resolved_rows
-from foldrunner.data.names import is_id_name, quoted
-from foldrunner.errors import DataError, suggest
+from foldrunner.data.names import is_id_name, is_patient_name, quoted
+from foldrunner.errors import DataError, listing, suggest
 from foldrunner.shipping.digest import Digester
 from foldrunner.shipping.syntax import short_hash
 
+Indices = NDArray[np.int64]
+
 _MOST_CASE_DIGESTS = 20_000  # they are stored with the run
 _WIDE = 50  # columns, beyond which whole numbers are features too
+_EXAMPLES = 3
 
 
 class Cases:
+    """Holds the data of a call, and reads it by rows and columns."""
+
     def __init__(self, data: Any) -> None:
         self.datalist: DataList | None = None
         self.warnings: list[str] = []  # about the list, and about what was matched with its cases
@@ -59,7 +63,7 @@ class Cases:
 
     @cached_property
     def rows(self) -> Any:
-        """The cases as they are listed, without loading or transforming any. `None` if that cannot be had."""
+        """Returns the cases as they are listed, without loading or transforming any, or `None` if it cannot."""
         data = self.data
         if self.datalist:
             return self.datalist.rows
@@ -77,11 +81,11 @@ class Cases:
         return (self.data[index] for index in range(self.count)) if rows is None else rows
 
     def place(self, index: int) -> str:
-        """Where the user finds this case."""
+        """Says where the user finds this case."""
         return f"{self.datalist.path}, {self.datalist.place(index)}" if self.datalist else f"Case {index}"
 
-    def some(self, indices: Sequence[int] | NDArray[Any], most: int = 3) -> str:
-        """The first few of these cases, for a message."""
+    def examples(self, indices: Sequence[int] | NDArray[Any], most: int = 3) -> str:
+        """Names the first few of these cases, for a message."""
         place = self.datalist.place if self.datalist else "case {}".format
         rest = f", and {len(indices) - most:,} more" if len(indices) > most else ""
         return ", ".join(place(index) for index in indices[:most]) + rest
@@ -106,24 +110,29 @@ class Cases:
         return [row.get(name, absent) if isinstance(row, Mapping) else None for row in self.rows]
 
     @cached_property
-    def telling_columns(self) -> list[Any]:
-        """Those that may name a file, a subject or a fold. A large table is spared the walk through the others."""
+    def descriptive_columns(self) -> list[Any]:
+        """Returns the columns that may name a file, a subject or a fold. The others are features."""
         if self._is_frame:
             first = self.data.iloc[:1].astype(object).to_numpy()[0]
         elif self.columns and isinstance(self.rows[0], Mapping):
             first = [self.rows[0].get(name) for name in self.columns]
         else:
             return self.columns
-        telling = []
+        descriptive = []
         for name, value in zip(self.columns, first, strict=True):
             is_fraction = isinstance(value, (float, np.floating)) and value % 1 > 0
             is_feature = is_fraction or (isinstance(value, numbers.Number) and len(self.columns) > _WIDE)
-            if not is_feature or is_id_name(name) or re.search("(?i)fold|split|test|val", str(name)):
-                telling.append(name)
-        return telling
+            if (
+                not is_feature
+                or is_id_name(name)
+                or is_patient_name(name)
+                or re.search("(?i)fold|split|test|val", str(name))
+            ):
+                descriptive.append(name)
+        return descriptive
 
     def values(self, source: Any, argument: str, absent: Any = None) -> list[Any]:
-        """One value per case, from a column name, a function of one case, or a sequence.
+        """Returns one value per case, from a column name, a function of one case, or a sequence.
 
         A case that lacks the named key has the value `absent`.
         """
@@ -158,8 +167,8 @@ class Cases:
         return values
 
     def aligned(self, values: Any, argument: str) -> Any:
-        """One value per case, in the cases' order if both have a pandas index."""
-        values, doubt = align(values, self.data, spell(argument))
+        """Puts one value per case into the cases' order, if both have a pandas index."""
+        values, doubt = _align(values, self.data, spell(argument))
         if doubt and doubt not in self.warnings:
             self.warnings.append(doubt)
         return values
@@ -182,7 +191,7 @@ class Cases:
         raise DataError(f"{given} names a column, but the cases have none. Pass one value per case.")
 
     def digests(self) -> tuple[str, str]:
-        """Of the whole, and of each case in a row if there are few enough."""
+        """Returns the digest of the whole data, and those of the cases in one string if there are few enough."""
         digester, each = _digester(), ""
         if self.count <= _MOST_CASE_DIGESTS and self.rows is not None:
             each = "".join(_digest(row, digester)[:CASE_DIGEST_LENGTH] for row in self.rows)
@@ -199,7 +208,7 @@ class Cases:
         return "csv" if self._is_frame else "json"
 
     def file_content(self, indices: Sequence[int]) -> bytes:
-        """These cases, for a command to read. Values stay exactly as they are, since no spreadsheet opens this."""
+        """Writes these cases for a command to read. Values stay as they are, since no spreadsheet opens this."""
         if self._is_frame:
             return str(self.data.iloc[list(indices)].to_csv(index=False)).encode()
         chosen = take(self.data if self.datalist or self.rows is None else self.rows, list(indices))
@@ -240,3 +249,85 @@ def _for_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise DataError(f"{{train}} and {{val}} are JSON files, which cannot hold a case's {type(value).__name__}.")
+
+
+def _align(values: Any, data: Any, argument: str) -> tuple[Any, str | None]:
+    """Returns the values in the data's order, and a warning if index and position give two readings.
+
+    After a shuffle or a sort, positions would pair a Series with the wrong rows.
+    """
+    if not (_has_index(values) and _has_index(data)) or values.index.equals(data.index) or _is_column(values, data):
+        return values, None
+    if values.index.is_unique and data.index.isin(values.index).all():
+        matched = values.loc[data.index]
+        if _is_column(matched, data) or _are_equal(matched, values):
+            return matched, None
+        return matched, (
+            f"The index of {argument} is in another order than that of the data, so they are matched by index. "
+            "Give both one index, or pass its .to_numpy() to match by position."
+        )
+    # A Series made from a bare list has an index that nobody chose, so its order is all that it says.
+    is_plain_list = getattr(values, "name", None) is None and values.index.tolist() == list(range(len(values)))
+    if is_plain_list and not data.index.isin(values.index).any():
+        return values, None
+    return values, (
+        f"The index of {argument} cannot be matched with that of the data, so its values may belong to other cases. "
+        "They are taken in their order. Give both one index, or pass its .to_numpy() if that order is right."
+    )
+
+
+def _has_index(value: Any) -> bool:
+    return is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame")
+
+
+def _is_column(values: Any, data: Any) -> bool:
+    """Tells whether the data's own column of the same name confirms this order."""
+    if values.ndim != 1 or data.ndim != 2 or values.name not in data.columns.tolist():
+        return False
+    return _are_equal(data[values.name], values)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return bool(one.reset_index(drop=True).astype(object).equals(other.reset_index(drop=True).astype(object)))
+
+
+class Labels:
+    """Numbers the values that cases hold, such as their groups or files, so that many splits are quick to check.
+
+    There is a value per case, or per entry of `owners`, which gives its case. `None` is equal to no other value.
+    """
+
+    def __init__(self, values: Iterable[Any], owners: Sequence[int] | None = None) -> None:
+        numbers: dict[Any, int] = {}
+        keys = ((index,) if value is None else value for index, value in enumerate(values))
+        self.codes = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+        self.values = list(numbers)  # by code
+        self._owners = None if owners is None else np.array(owners, np.int64)
+
+    @classmethod
+    def as_split_by(cls, values: list[Any]) -> Labels:
+        """Numbers groups or classes, which count as equal where they do for a splitter."""
+        return cls(group_labels(values).tolist())
+
+    def counts(self, side: Indices) -> Indices:
+        """Counts how often these cases hold each value, by code."""
+        entries = side if self._owners is None else np.isin(self._owners, side)
+        return np.bincount(self.codes[entries], minlength=len(self.values))
+
+    def shared(self, one: Indices, other: Indices) -> Indices:
+        """Returns the codes of the values that both sets of cases hold."""
+        return np.flatnonzero((self.counts(one) > 0) & (self.counts(other) > 0))
+
+    def holders(self, codes: Indices) -> Indices:
+        """Returns the cases that hold any of these codes."""
+        entries = np.flatnonzero(np.isin(self.codes, codes))
+        return entries if self._owners is None else np.unique(self._owners[entries])
+
+    def examples(self, codes: Iterable[Any]) -> str:
+        return listing((quoted(self.values[code]) for code in codes), _EXAMPLES)
+
+
+def group_labels(values: list[Any]) -> NDArray[Any]:
+    """Returns the values as scikit-learn would see them. Mixed types and tuples become text: 7 and '7' are one."""
+    kinds = {type(value) for value in values}
+    return np.asarray(values if kinds <= {int, float, bool} else [str(value) for value in values])

@@ -1,24 +1,27 @@
-"""Finds the cases that a list marks as test, and keeps them out of the splits."""
+"""Sets test cases aside: keeps those that a list marks out of the splits, and appends those given apart."""
 
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.checks import is_instance
 from foldrunner.core.options.spelling import spell
-from foldrunner.core.trial.subsets import take
-from foldrunner.data.cases import Cases
+from foldrunner.core.trial.subsets import Joined, take
+from foldrunner.data.cases import Cases, Indices
 from foldrunner.data.datalists.model import resolved_rows
-from foldrunner.data.foldnames import marked_test_cases
+from foldrunner.data.folds import marked_test_cases
 from foldrunner.data.names import is_fold_name, quoted
-from foldrunner.data.splits import Division, Indices, divide
-from foldrunner.errors import DataError
+from foldrunner.data.splits import Division, divide, values_at
+from foldrunner.errors import DataError, listing, warn
 
 
 def marked_as_test(cases: Cases, cv: Any) -> Indices:
+    """Returns the cases that any column marks as test."""
     is_marked = np.zeros(cases.count, bool)
     for _, marked in marked_test_cases(cases, cases.find_column(cv) if isinstance(cv, str) else None):
         is_marked |= marked
@@ -26,7 +29,7 @@ def marked_as_test(cases: Cases, cv: Any) -> Indices:
 
 
 def listed_as_test(cases: Cases) -> Cases | None:
-    """Those in a JSON file's list of test cases."""
+    """Returns the cases in a JSON file's list of test cases."""
     if cases.datalist is None:
         return None
     rows = cases.datalist.listed_test_rows
@@ -41,7 +44,7 @@ def listed_as_test(cases: Cases) -> Cases | None:
 def divide_around_tests(
     cases: Cases, cv: Any, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int, configs: int
 ) -> Division:
-    """As `divide`, with the cases that are marked as test in no split. They keep their place in the data."""
+    """Divides the data with the cases that are marked as test in no split. They keep their place in the data."""
     marked = marked_as_test(cases, cv)
     rest = np.setdiff1d(np.arange(cases.count), marked)
     if not marked.size:
@@ -64,7 +67,7 @@ def divide_around_tests(
 
 
 def classes_around_tests(cases: Cases, cv: Any, stratify: Any) -> list[Any]:
-    """Cases that are marked as test need no class, as they are in no split. They get that of the first other one."""
+    """Returns each case's class. Test cases are in no split and need none, so they get that of the first other case."""
     rest = np.setdiff1d(np.arange(cases.count), marked_as_test(cases, cv)).tolist()
     if len(rest) in (0, cases.count) or not (isinstance(stratify, str) or callable(stratify)):
         return cases.values(stratify, "stratify")
@@ -72,12 +75,8 @@ def classes_around_tests(cases: Cases, cv: Any, stratify: Any) -> list[Any]:
     return [known.get(index, known[rest[0]]) for index in range(cases.count)]
 
 
-def values_at(values: list[Any] | None, indices: Indices) -> list[Any] | None:
-    return None if values is None else [values[index] for index in indices]
-
-
 def _lists_cases(cases: Cases, cv: Any) -> bool:
-    """Whether the splits name cases of the whole data, as pairs of indices and a splits file do."""
+    """Tells whether the splits name cases of the whole data, as pairs of indices and a splits file do."""
     if cv is None:
         return bool(cases.datalist and (cases.datalist.splits or cases.datalist.splits_file))
     if isinstance(cv, str):
@@ -99,3 +98,66 @@ def _cases_at(cases: Cases, indices: list[int]) -> Cases:
         rows = take(cases.datalist.rows, indices)
         part.datalist = replace(cases.datalist, rows=rows, place=lambda index: place(indices[index]), splits=[])
     return part
+
+
+def followed_by(cases: Cases, test: Cases) -> Cases:
+    """Appends the test cases to the data, in the same kind of container."""
+    joined = Cases(_concatenated(cases.data, test.data))
+    if cases.datalist:
+        # With their paths resolved, since two lists may start at different folders.
+        def place(index: int) -> str:
+            return cases.place(index) if index < cases.count else test.place(index - cases.count)
+
+        joined.datalist = replace(cases.datalist, rows=joined.data, place=place, splits=[], test_rows=[])
+    elif joined.rows is None and cases.rows is not None and test.rows is not None:
+        joined.rows = [*cases.rows, *test.rows]
+    return joined
+
+
+def _concatenated(data: Any, test: Any) -> Any:
+    if _kind(data) != _kind(test):
+        raise DataError(f"{spell('test')} must be given like the data, which is {_kind(data)}, not as {_kind(test)}.")
+    if isinstance(data, (list, tuple, range)):
+        return (*data, *test) if isinstance(data, tuple) else [*data, *test]
+    if hasattr(data, "iloc"):
+        return _stacked_tables(data, test)
+    if hasattr(data, "shape") and hasattr(data, "dtype"):
+        if data.shape[1:] != test.shape[1:]:
+            raise DataError(f"A case of the data has the shape {data.shape[1:]}, and a test case {test.shape[1:]}.")
+        if hasattr(data, "tocsr"):
+            return sys.modules["scipy.sparse"].vstack([data, test], "csr")
+        is_tensor = is_instance(data, "torch", "Tensor")
+        return sys.modules["torch"].cat([data, test]) if is_tensor else np.concatenate([data, test])
+    if is_instance(data, "torch.utils.data", "Dataset"):
+        return sys.modules["torch.utils.data"].ConcatDataset([data, test])
+    return Joined(data, test)
+
+
+def _stacked_tables(data: Any, test: Any) -> Any:
+    """Stacks two tables and keeps the data's categories, so that the refit trains on columns like the other trials'."""
+    pandas = sys.modules["pandas"]
+    joined = pandas.concat([data, test])
+    if not hasattr(data, "columns"):
+        return joined
+    differing = data.columns.symmetric_difference(test.columns, sort=False)
+    if len(differing):
+        warn(
+            f"Only one of the data and {spell('test')} has {listing(map(quoted, differing))}. The refit gets NaN there."
+        )
+    for name in data.select_dtypes("category"):
+        known = data[name].cat.categories
+        added = [value for value in joined[name].dropna().unique() if value not in known]
+        joined[name] = pandas.Categorical(joined[name], [*known, *added], data[name].cat.ordered)
+    return joined
+
+
+def _kind(data: Any) -> str:
+    if isinstance(data, (list, tuple, range)):
+        return "a data list or a list"
+    if hasattr(data, "iloc"):
+        return "a DataFrame" if hasattr(data, "columns") else "a Series"
+    if hasattr(data, "tocsr"):
+        return "a sparse matrix"
+    if is_instance(data, "torch", "Tensor"):
+        return "a tensor"
+    return "an array" if hasattr(data, "shape") and hasattr(data, "dtype") else "a dataset"

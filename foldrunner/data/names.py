@@ -1,4 +1,4 @@
-"""What the name of a column, or of a file, says about it. One place decides, so that reader and audit agree."""
+"""Says what the name of a column or of a file means. One place decides, so that reader and audit agree."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _MARKS = SIDES | {"dev": "val", "validate": "val", "holdout": "test", "heldout":
 _PERSON = r"(patient|pat|subject|subj|sub|participant|person|individual|donor|animal)"
 _NUMBER = r"(id|uid|identifier|no|nr|num|number|code|name)"
 _PATIENT = re.compile(rf"{_PERSON}{_NUMBER}?|p(t)?id|mrn|case{_NUMBER}")
+_QUALIFIED_PATIENT = re.compile(r".* ((patient|subject|participant) ?(id|uid|identifier)|mrn)")
 _ID = re.compile(r"(.*[\W_])?(?i:u?id|case|name)|.*[a-z](Id|U?ID)")
 _ENDING = re.compile(r"(?<=[^\s.])\.([a-z][a-z0-9]{1,5}|[A-Z][A-Z0-9]{2,3})(\.gz|\.GZ)?$")
 
@@ -30,17 +31,17 @@ _short.maxstring = _short.maxother = 120
 
 
 def quoted(value: object) -> str:
-    """For a message: short, and with nothing left in it that steers a terminal."""
+    """Writes a value for a message: short, and with nothing left in it that steers a terminal."""
     return _short.repr(value)
 
 
 def words(name: object) -> list[str]:
-    """`testFold_2` gives `test` and `fold`."""
+    """Splits a name into words: `testFold_2` gives `test` and `fold`."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", str(name)).lower())
 
 
 def marked_side(value: object) -> str | None:
-    """`train`, `val` or `test`, if a cell says so."""
+    """Returns `train`, `val` or `test`, if a cell says so."""
     return _MARKS.get(simplified(value).removesuffix("set")) if isinstance(value, str) else None
 
 
@@ -49,16 +50,22 @@ def is_fold_name(name: object) -> bool:
 
 
 def is_side_name(name: object) -> bool:
-    """Of a column that may mark cases as train, val or test."""
+    """Tells whether a column of this name may mark cases as train, val or test."""
     return simplified(name) in ("split", "set", "subset", "partition")
 
 
 def is_patient_name(name: object) -> bool:
-    return bool(_PATIENT.fullmatch(simplified(name)))
+    """Tells whether a column is named as the id of a patient or subject, as `Subject No.` and `hospital_mrn` are."""
+    return bool(_PATIENT.fullmatch(simplified(name)) or _QUALIFIED_PATIENT.fullmatch(" ".join(words(name))))
+
+
+def is_lesion_name(name: object) -> bool:
+    return simplified(name) in ("lesionid", "lesionuid")
 
 
 def is_id_name(name: object) -> bool:
-    return is_patient_name(name) or bool(_ID.fullmatch(str(name)))
+    """Tells whether a column holds ids. Such a column's fractions stay text, so a change here changes runs' digests."""
+    return bool(_PATIENT.fullmatch(simplified(name)) or _ID.fullmatch(str(name)))
 
 
 def is_file_name(value: object) -> bool:
@@ -66,7 +73,7 @@ def is_file_name(value: object) -> bool:
 
 
 def texts_in(value: Any, levels: int) -> Iterator[str]:
-    """All that may name a file in a value, down to so many levels of lists and mappings."""
+    """Yields all that may name a file in a value, down to so many levels of lists and mappings."""
     if isinstance(value, (str, os.PathLike)):
         yield str(value)
     elif levels and isinstance(value, Mapping):
@@ -78,10 +85,10 @@ def texts_in(value: Any, levels: int) -> Iterator[str]:
 
 
 def _is_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Such a list may be long, and is skipped."""
+    """Tells by its first items whether a list holds numbers, and so can be skipped."""
     return all(isinstance(item, (int, float)) for item in items[:8])
 
 
 def stem(path: str) -> str:
-    """`scans/a.nii.gz` gives `a`."""
+    """Returns a file's name without folder and ending: `scans/a.nii.gz` gives `a`."""
     return _ENDING.sub("", re.split(r"[/\\]", path.rstrip("/\\"))[-1])

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from foldrunner.core.store.case_table import CaseTable
-from foldrunner.data.case_codes import Labels
-from foldrunner.data.cases import Cases, is_missing
+from foldrunner.data.cases import Cases, Labels, is_missing
 from foldrunner.data.names import is_file_name, is_id_name
 from foldrunner.data.splits import Division
 
@@ -27,10 +26,13 @@ class _NotPlain(Exception):
 
 
 def case_table(cases: Cases, division: Division, groups: list[Any] | None, first: Sequence[Any]) -> CaseTable:
-    """`first` are the columns that the call has named, which are kept however large the table is."""
+    """Collects the columns of plain values.
+
+    Those in `first`, which the call names, are kept however large the table.
+    """
     room = max(_LEAST_COLUMNS, _MOST_VALUES // cases.count)
     kept: dict[Any, list[Any]] = {}
-    for name in _most_telling_first(cases, [*first, division.column]):
+    for name in _by_priority(cases, [*first, division.column]):
         if len(kept) == room:
             break
         values = _plain_column(cases.column(name))
@@ -43,7 +45,7 @@ def case_table(cases: Cases, division: Division, groups: list[Any] | None, first
 
 
 def _fold_names(cases: Cases, division: Division, groups: list[Any] | None) -> dict[str, Any]:
-    """By the name of the split: its value in the column of folds, or the one group that it validates."""
+    """Names each split by its value in the column of folds, or by the one group that it validates."""
     values = groups if division.column is None else cases.column(division.column)
     if values is None:
         return {}
@@ -59,10 +61,10 @@ def _fold_names(cases: Cases, division: Division, groups: list[Any] | None) -> d
     return names
 
 
-def _most_telling_first(cases: Cases, first: Sequence[Any]) -> list[Any]:
-    """Among features, a target is most often the last or the first column."""
+def _by_priority(cases: Cases, first: Sequence[Any]) -> list[Any]:
+    """Orders the columns by their use in results. Among features, a target is most often the first or the last."""
     named = [name for name in first if name is not None]
-    return list(dict.fromkeys([*named, *cases.telling_columns, *cases.columns[:1], *reversed(cases.columns)]))
+    return list(dict.fromkeys([*named, *cases.descriptive_columns, *cases.columns[:1], *reversed(cases.columns)]))
 
 
 def _plain_column(values: list[Any]) -> list[Any] | None:
@@ -95,7 +97,7 @@ def _plain(value: Any) -> Any:
 
 
 def _naming_columns(columns: dict[str, list[Any]]) -> list[str]:
-    """The first column of ids, and if those repeat, the first of files or other texts that do not."""
+    """Returns the first column of ids and, if those repeat, the first column of files or texts that do not."""
     ids = [name for name in columns if is_id_name(name)]
     files = [name for name, values in columns.items() if is_file_name(values[0])]
     texts = [name for name, values in columns.items() if isinstance(values[0], str)]

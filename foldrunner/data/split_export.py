@@ -15,8 +15,8 @@ from foldrunner.core.options.safe_text import without_formula
 from foldrunner.core.store.output import write_text
 from foldrunner.data.cases import Cases
 from foldrunner.data.datalists.model import Row
-from foldrunner.data.identity import case_ids
 from foldrunner.data.names import is_fold_name
+from foldrunner.data.split_file import case_ids
 from foldrunner.data.splits import Division
 from foldrunner.errors import ArgumentError, DataError
 
@@ -36,7 +36,7 @@ def export_splits(cases: Cases, division: Division, path: Path, file_format: str
 
 
 def _fold_of_each(cases: Cases, division: Division) -> list[int] | None:
-    """`None` unless one number per case says it all: each is validated once, and trained on otherwise."""
+    """Returns each case's fold, or `None` unless every case is validated once and trained on otherwise."""
     folds = np.full(cases.count, -1)
     for number, (train, val) in enumerate(division.sides):
         if (folds[val] >= 0).any() or not np.array_equal(np.sort(np.r_[train, val]), np.arange(cases.count)):

@@ -1,10 +1,11 @@
 """Turns `cv`, `groups` and `stratify` into splits, and checks each one.
 
-scikit-learn draws them. Folds that exist already are used as they are, and passing them over gets a warning.
+scikit-learn draws the splits. Folds that exist already are used as they are, and passing them over gets a warning.
 """
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import itertools
 import numbers
@@ -21,19 +22,21 @@ from foldrunner.core.options.checks import MAX_TRIALS, limit_trials, whole_numbe
 from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.store.records import SplitInfo, Stage
+from foldrunner.core.trial.subsets import take
 from foldrunner.data import folds as own
-from foldrunner.data.cases import Cases
+from foldrunner.data.cases import Cases, Indices, group_labels
 from foldrunner.data.names import quoted
-from foldrunner.data.splitfile import read_splits_file
+from foldrunner.data.split_file import read_splits_file
 from foldrunner.errors import ArgumentError, DataError
 
-Indices = NDArray[np.int64]
 _DEFAULT_FOLDS = 5
 _MAX_INDICES = 200_000_000  # 1.5 GiB
 
 
 @dataclass(frozen=True)
 class Split:
+    """Holds one (repeat, fold) with its training and validation cases. A run without data has no indices."""
+
     repeat: int
     fold: int
     train: Indices | None = None
@@ -45,6 +48,7 @@ class Split:
     test_case_digests: tuple[str, ...] = ()  # of each, to tell which refits were scored on the same ones
 
     def info(self, run_seed: int) -> SplitInfo:
+        """Returns what a run stores of this split, with the seed of its trials."""
         place = f"{run_seed}/{self.repeat}/{self.fold}"
         if self.inner_fold is not None:
             place += f"/{self.inner_fold}"
@@ -56,18 +60,13 @@ class Split:
         sizes = len(self.train), len(self.val)
         return SplitInfo(self.repeat, self.fold, seed, *sizes, digest, self.stage, self.inner_fold, self.is_of_refit)
 
-
-def splits_without_data(cv: Any, repeats: int, configs: int) -> list[Split]:
-    if cv is not None and not isinstance(cv, numbers.Integral):
-        raise ArgumentError(f"Without data, {spell('cv')} can only be a number of folds. Pass the cases as data.")
-    folds = 1 if cv is None else whole_number(cv, "cv")
-    limit_trials(configs, folds * repeats)
-    return [Split(repeat, fold) for repeat in range(repeats) for fold in range(folds)]
+    def describe(self) -> str:
+        return "the refit" if self.stage == "refit" else self.info(0).describe()
 
 
 @dataclass(frozen=True)
 class Division:
-    """The splits of some data, and how they came about."""
+    """Holds the splits of some data, and how they came about."""
 
     sides: list[tuple[Indices, Indices]]
     repeats: int
@@ -90,9 +89,18 @@ class Division:
         return [Split(*divmod(number, folds), *pair) for number, pair in enumerate(self.sides)]
 
 
+def splits_without_data(cv: Any, repeats: int, configs: int) -> list[Split]:
+    if cv is not None and not isinstance(cv, numbers.Integral):
+        raise ArgumentError(f"Without data, {spell('cv')} can only be a number of folds. Pass the cases as data.")
+    folds = 1 if cv is None else whole_number(cv, "cv")
+    limit_trials(configs, folds * repeats)
+    return [Split(repeat, fold) for repeat in range(repeats) for fold in range(folds)]
+
+
 def divide(
     cases: Cases, cv: Any, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int, configs: int
 ) -> Division:
+    """Takes the splits that `cv` names, or draws them. `configs` counts towards the limit on trials."""
     given = _given(cases, cv)
     pairs: Iterable[Any]
     expected = 1
@@ -100,7 +108,7 @@ def divide(
         folds = whole_number(_DEFAULT_FOLDS if cv is None else cv, "cv", least=2)
         limit_trials(configs, folds * repeats)
         source = f"{_splitter_name(groups, classes)} with seed {seed}"
-        pairs = shuffled_pairs(cases.count, folds, groups, classes, repeats, seed)
+        pairs = _shuffled_pairs(cases.count, folds, groups, classes, repeats, seed)
         limit_indices(min(folds, cases.count) * repeats * cases.count, source)
     elif repeats != 1:
         raise ArgumentError(
@@ -111,12 +119,12 @@ def divide(
         source, pairs = given.source, given.pairs
         limit_indices(given.listed, source)
     else:
-        source, pairs = type(cv).__name__, splitter_pairs(cv, features_of(cases), groups, classes)
+        source, pairs = type(cv).__name__, _splitter_pairs(cv, _features_of(cases), groups, classes)
         repeats = getattr(cv, "n_repeats", 1)
         expected = _foreseen_splits(cv, cases, groups)
         limit_trials(configs, expected)
 
-    sides = checked_pairs(pairs, source, cases, configs, expected)
+    sides = _checked_pairs(pairs, source, cases, configs, expected)
 
     notes = list(given.warnings) if given else []
     uses_own_folds = cv is None and given is not None
@@ -134,10 +142,39 @@ def divide(
     return Division(sides, repeats if is_repeated else 1, source, is_holdout, not given, notes, column)
 
 
-def checked_pairs(
+def inner_splits(
+    cases: Cases, outer: Split, inner_cv: Any, groups: list[Any] | None, classes: list[Any] | None, seed: int
+) -> list[Split]:
+    """Draws the inner splits of nested cross-validation from one split's training cases.
+
+    Their indices count in the whole data, as all indices do.
+    """
+    assert outer.train is not None
+    # A case that is listed twice for training must not be on both inner sides. The order is scikit-learn's.
+    train = outer.train[np.sort(np.unique(outer.train, return_index=True)[1])]
+    groups, classes = values_at(groups, train), values_at(classes, train)
+    if isinstance(inner_cv, int):
+        pairs = _shuffled_pairs(len(train), inner_cv, groups, classes, 1, seed, "inner_cv")
+    else:  # a copy, so that a splitter with a generator draws alike however many splits came before
+        pairs = _splitter_pairs(copy.deepcopy(inner_cv), take(_features_of(cases), train.tolist()), groups, classes)
+    try:
+        sides = _checked_pairs(pairs, spell("inner_cv"), Cases(np.arange(len(train))), configs=1, expected=1)
+    except DataError as error:
+        raise DataError(f"In the training cases of {outer.describe()}: {error}") from None
+    return [
+        Split(outer.repeat, outer.fold, train[inner_train], train[inner_val], "inner", number, outer.stage == "refit")
+        for number, (inner_train, inner_val) in enumerate(sides)
+    ]
+
+
+def values_at(values: list[Any] | None, indices: Indices) -> list[Any] | None:
+    return None if values is None else [values[index] for index in indices]
+
+
+def _checked_pairs(
     pairs: Iterable[Any], source: str, cases: Cases, configs: int, expected: int
 ) -> list[tuple[Indices, Indices]]:
-    """The limits are checked after each pair, as a generator may be endless."""
+    """Checks each pair of indices. The limits are checked after each pair, as a generator may be endless."""
     sides, indices = [], 0
     for number, pair in enumerate(itertools.islice(pairs, MAX_TRIALS + 1)):
         limit_trials(configs, number + 1)
@@ -156,7 +193,10 @@ def limit_indices(count: int, source: str) -> None:
 
 
 def _foreseen_splits(splitter: Any, cases: Cases, groups: list[Any] | None) -> int:
-    """How many there are at least. Only known splitters are asked: their first split is about as large as any."""
+    """Returns how many splits there are at least.
+
+    Only known splitters are asked: their first split is about as large as any.
+    """
     if not type(splitter).__module__.startswith(("sklearn.", "foldrunner.")):
         return 1
     try:
@@ -166,7 +206,7 @@ def _foreseen_splits(splitter: Any, cases: Cases, groups: list[Any] | None) -> i
 
 
 def _given(cases: Cases, cv: Any) -> own.Given | None:
-    """The splits that exist already. `None` if they are to be drawn."""
+    """Returns the splits that exist already, or `None` if they are to be drawn."""
     if cv is None and cases.datalist and cases.datalist.splits_file:
         return read_splits_file(cases.datalist.splits_file, cases)
     if cv is None:
@@ -186,7 +226,7 @@ def _given(cases: Cases, cv: Any) -> own.Given | None:
 
 
 def _listed_in(pairs: Iterable[Any]) -> int:
-    """Ranges take no memory until they become arrays."""
+    """Counts the indices in ranges, which take no memory until they become arrays."""
     if not isinstance(pairs, Sequence):  # a generator would be used up
         return 0
     listed = 0
@@ -200,14 +240,8 @@ def _is_meant_as_path(text: str) -> bool:
     return os.sep in text or text.lower().endswith((".json", ".pkl", ".csv")) or os.path.isfile(text)
 
 
-def group_labels(values: list[Any]) -> NDArray[Any]:
-    """As scikit-learn would see them, except that mixed types and tuples become text: 7 and "7" are one group."""
-    kinds = {type(value) for value in values}
-    return np.asarray(values if kinds <= {int, float, bool} else [str(value) for value in values])
-
-
 def _class_labels(values: list[Any]) -> NDArray[Any]:
-    """Several labels per case stay a matrix, which multi-label splitters take."""
+    """Returns the classes as an array. Several labels per case stay a matrix, which multi-label splitters take."""
     is_matrix = all(isinstance(value, list) for value in values) and len(set(map(len, values))) == 1
     return np.asarray(values) if is_matrix else group_labels(values)
 
@@ -217,7 +251,7 @@ def _splitter_name(groups: list[Any] | None, classes: list[Any] | None) -> str:
     return name if classes is None else f"Stratified{name}"
 
 
-def shuffled_pairs(
+def _shuffled_pairs(
     count: int,
     folds: int,
     groups: list[Any] | None,
@@ -243,21 +277,24 @@ def shuffled_pairs(
         splitter = getattr(model_selection, _splitter_name(groups, classes))(
             folds, shuffle=True, random_state=generator
         )
-        yield from splitter_pairs(splitter, np.zeros(count), groups, classes)
+        yield from _splitter_pairs(splitter, np.zeros(count), groups, classes)
 
 
 def is_measure(value: Any) -> bool:
     return isinstance(value, float) and not value.is_integer()
 
 
-def features_of(cases: Cases) -> Any:
-    """What a splitter gets as `X`. A dataset gives way to its list or to positions, so that nothing is loaded."""
+def _features_of(cases: Cases) -> Any:
+    """Returns what a splitter gets as `X`.
+
+    A dataset gives way to its list or to positions, so that nothing is loaded.
+    """
     if hasattr(cases.data, "shape") or cases.datalist:
         return cases.data
     return np.arange(cases.count) if cases.rows is None else cases.rows
 
 
-def splitter_pairs(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
+def _splitter_pairs(splitter: Any, features: Any, groups: list[Any] | None, classes: list[Any] | None) -> Iterator[Any]:
     name = type(splitter).__name__
     if "Stratified" in name and classes is None:
         raise ArgumentError(f"{name} needs each case's class. Pass it as {spell('stratify')}.")

@@ -80,9 +80,7 @@ def split_data(data: Any, splitting: Splitting, configs: int = 1, around_tests: 
     division = draw(cases, splitting.cv, group_values, classes, splitting.repeats, splitting.seed, configs)
     group_column = cases.find_column(groups) if isinstance(groups, str) else None
     class_column = cases.find_column(stratify) if isinstance(stratify, str) else None
-    audit, is_apart = audit_splits(
-        cases, division, group_values, group_column, classes, class_column, splitting.allow_leakage
-    )
+    audit, is_apart = audit_splits(cases, division, group_values, group_column, classes, splitting.allow_leakage)
     table = case_table(cases, division, group_values, [group_column, class_column])
     return SplitData(cases, division, audit, is_apart, table, group_values, classes)
 

@@ -18,11 +18,11 @@ from foldrunner.core.run.configs import count_configs
 from foldrunner.core.store.folder import content_name
 from foldrunner.core.store.records import SearchInfo, Selection, split_digests
 from foldrunner.data import held_out
+from foldrunner.data.audit import inner_leaks, inner_warnings
 from foldrunner.data.cases import Cases
+from foldrunner.data.held_out import followed_by
 from foldrunner.data.held_out_audit import audit_test, groups_with_test
-from foldrunner.data.joining import followed_by
-from foldrunner.data.nesting import inner_doubts, inner_leaks, inner_splits
-from foldrunner.data.splits import Split, limit_indices
+from foldrunner.data.splits import Split, inner_splits, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
 from foldrunner.search import tpe
 from foldrunner.search.space import Search, Space, draws, size_of, space_of
@@ -160,7 +160,7 @@ def _nested(plan: Plan, inner_cv: Any, configs: int) -> Plan:
         limit_indices(len(splits) * len(parents) * divided.cases.count, spell("inner_cv"))
         nested.append((parent, splits))
     leaks = list(itertools.islice(inner_leaks(divided.cases, divided.division, nested, divided.groups), 1))
-    doubts = inner_doubts(divided.cases, divided.division, *nested[0]) if divided.groups is None else []
+    doubts = inner_warnings(divided.cases, divided.division, *nested[0]) if divided.groups is None else []
     plan = _with_findings(plan, leaks, doubts, f"Keep each group together, as a number for {spell('inner_cv')} does")
     inner = [split for _, splits in nested for split in splits]
     selection = replace(plan.selection, inner=[split.info(plan.seed) for split in inner])

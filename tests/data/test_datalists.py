@@ -295,6 +295,15 @@ def test_workbook_reads_like_the_table(tmp_path):
         plan(tmp_path / "cases.xlsx")
 
 
+def test_text_in_a_workbook_that_may_be_a_thousand_is_named(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["id", "voxels", "ml"], ["a", "987", "1,5"], ["b", "1.200", "2,5"]):
+        book.active.append(row)
+    book.save(tmp_path / "cases.xlsx")
+    with pytest.warns(FoldrunnerWarning, match=r"row 3.*'1\.200'"):
+        plan(tmp_path / "cases.xlsx", cv=2)
+
+
 def test_workbook_with_two_tables_says_which_is_read(tmp_path):
     book = openpyxl.Workbook()
     for sheet in (book.active, book.create_sheet("second site")):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import uuid
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ import pytest
 from sklearn.model_selection import LeaveOneOut
 
 from foldrunner.core.options.run_options import Splitting
+from foldrunner.errors import DataError
 from foldrunner.session.plan import split_data
 
 SCANS = [f"scans/{n}.nii.gz" for n in range(12)]
@@ -66,38 +66,32 @@ def test_file_that_is_not_a_case_may_be_on_both_sides(way):
     assert said(SHARING_NOTHING[way]) == ""
 
 
-@pytest.mark.parametrize("shuffled", [False, True])
-@pytest.mark.parametrize(
-    ("name", "spell"),
-    [
-        ("lesion_id", "HAM_{:07}".format),
-        ("slideID", lambda n: 7 * n + 50),
-        ("source_photograph", "p{}".format),
-        ("Proband", "{:03}".format),
-        ("who", int),
-        ("eid", lambda n: 1_000_003 + 977 * n * n + 30 * n),
-        ("series", lambda n: str(uuid.UUID(int=n + 2**127 + 10 * 2**100))),
-        ("speaker", lambda n: "abcdefghijklmnopqrstuvwxyz"[n] * 3),
-    ],
-)
-def test_subject_under_any_name(name, spell, shuffled):
-    table = pd.DataFrame({name: [spell(n // 3) for n in range(60)], "x": np.linspace(0.5, 1, 60)})
-    if shuffled:
-        table = table.sample(frac=1, random_state=0)
+@pytest.mark.parametrize("features", [1, 60])
+@pytest.mark.parametrize("name", ["patient", "lesion_id", "LesionID", "hospital_mrn", "site_subject_id", "case_id"])
+def test_column_that_is_named_as_a_subject(name, features):
+    table = pd.DataFrame({name: np.arange(60) // 3} | {f"x{n}": range(60) for n in range(features)})
     assert f"pass groups={name!r}" in said(table)
     assert said(table, groups=name) == ""
 
 
-def test_subject_in_a_path():
-    paths = [f"train/patient{n // 2:05}/study{n % 2}/view1.jpg" for n in range(20)]
-    assert "The paths in 'Path' seem to name patients" in said({"Path": paths})
-    assert said({"Path": paths}, groups=[n // 2 for n in range(20)]) == ""
+@pytest.mark.parametrize("name", ["who", "slide_id", "lesion", "patient_site", "is_patient", "hospital_number"])
+def test_other_names_are_checked_only_as_groups(name):
+    table = {name: [f"K{n // 3:03}" for n in range(60)]}
+    assert said(table) == ""
+    with pytest.raises(DataError, match="'K000'"):
+        said(table, cv=LeaveOneOut(), groups=name)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_labels_sites_and_measurements_are_no_subjects(seed):
-    rng = np.random.default_rng(seed)
-    count = int(rng.choice([30, 100, 400]))
+def test_lesions_may_be_numbered_within_each_patient():
+    patients, lesions = np.arange(30) // 3, np.arange(30) % 3
+    assert said({"lesion_id": lesions}, groups=patients) == ""
+    assert said({"patient": patients, "lesion_id": lesions, "fold": patients % 2}) == ""
+    assert "pass groups='lesion_id'" in said({"case_id": range(30), "lesion_id": patients})
+
+
+@pytest.mark.parametrize("count", [30, 400])
+def test_labels_sites_and_measurements_are_no_subjects(count):
+    rng = np.random.default_rng(0)
     table = {
         "age": np.sort(rng.integers(20, 90, count)),
         "class_id": rng.integers(0, count // 3, count),
@@ -110,59 +104,6 @@ def test_labels_sites_and_measurements_are_no_subjects(seed):
         "pT": rng.choice(["T1", "T2", "T3"], count),
     }
     assert said(table) == ""
-
-
-def visits(seed=0):
-    """The subject of each case: 40 subjects with one to four cases each, shuffled."""
-    rng = np.random.default_rng(seed)
-    return rng.permutation(np.repeat(np.arange(40), rng.integers(1, 5, 40)))
-
-
-def with_images(**columns):
-    table = pd.DataFrame(columns)
-    return table.assign(image=[f"{n}.png" for n in range(len(table))])
-
-
-@pytest.mark.parametrize("name", ["hospital_number", "hospital_mrn", "clinic_no", "DeviceID"])
-def test_too_many_values_for_sites_are_subjects(name):
-    assert f"pass groups={name!r}" in said({name: [f"K{37 * n + 1000}" for n in visits()]})
-
-
-def test_few_values_are_sites_unless_the_name_goes_on_to_a_patient():
-    codes = [f"K{n % 12}" for n in range(36)]
-    assert said({"hospital_number": codes, "patient_site": codes}) == ""
-    assert said({"hospital_number": [f"K{n % 40}" for n in range(800)]}) == ""
-    assert "pass groups='hospital_mrn'" in said({"hospital_mrn": codes})
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_shuffled_numbers_are_subjects_if_their_cases_share_a_trait(seed):
-    rng, subjects = np.random.default_rng(seed), visits(seed)
-    numbers = rng.choice(900, 40, replace=False)[subjects]
-    sex = pd.array(rng.choice(["f", "m", None], 40)[subjects], "string")
-    assert "pass groups='speaker'" in said(with_images(speaker=numbers, sex=sex))
-    assert said(with_images(pulse=numbers, sex=rng.permutation(sex))) == ""
-    assert said(with_images(pulse=numbers, band=numbers // 200, is_normal=abs(numbers - 450) < 200)) == ""
-
-
-def test_only_column_beside_the_images_is_the_label():
-    birds = [f"bird_{n // 5}" for n in range(100)]
-    assert said(with_images(bird=birds)) == ""
-    assert said(with_images(id=range(100), bird=birds)) == ""
-    assert said(with_images(synset=[f"n0{1440764 + n // 10}" for n in range(200)], blurred=[0, 1] * 100)) == ""
-    assert "pass groups='bird'" in said(with_images(bird=birds, label=[0, 1] * 50))
-    assert "pass groups='bird'" in said(with_images(bird=birds, mask=[f"m{n}.png" for n in range(100)]))
-    assert "pass groups='bird'" in said(with_images(bird=[f"bird_{n}" for n in visits()]))
-
-
-def test_sorted_round_numbers_are_a_setting():
-    assert said(with_images(kvp=np.repeat(range(80, 130, 5), 8), label=[0, 1] * 40)) == ""
-    assert "pass groups='who'" in said(with_images(who=np.repeat(range(80, 150, 7), 8), label=[0, 1] * 40))
-
-
-def test_value_that_two_groups_share_by_chance_is_no_subject():
-    pulses = np.repeat([*range(60, 79), 60], 3)
-    assert said({"who": np.arange(60) // 3, "pulse": pulses}, groups="who", cv=20) == ""
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""When two names that people typed are the same, and in which order names go."""
+"""Compares and orders names that people typed."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 
 @functools.lru_cache(maxsize=1024, typed=True)  # asked of each key of each case
 def simplified(name: Any) -> str:
-    """Equal for names that differ only in letter case, spaces and punctuation."""
+    """Returns a text that is equal for names that differ only in letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
 def matching_column(name: str, columns: Collection[Any]) -> Any:
-    """The column of this name, else the one that differs only in letter case and spaces, else `None`."""
+    """Returns the column of this name, else the only one that is equal when `simplified`, else `None`."""
     if name in columns:
         return name
     wanted = simplified(name)
@@ -25,6 +25,6 @@ def matching_column(name: str, columns: Collection[Any]) -> Any:
 
 
 def natural_order(value: object) -> list[tuple[int, str]]:
-    """A sort key that puts `fold2` before `fold10`."""
+    """Returns a sort key that puts `fold2` before `fold10`."""
     parts = re.split(r"([0-9]+)", str(value))
     return [(len(part) if position % 2 else 0, part) for position, part in enumerate(parts)]

@@ -1,4 +1,4 @@
-"""What a run knows of its cases without unpickling them: their plain columns, their groups and the folds' names.
+"""Stores what a run knows of its cases without unpickling them: plain columns, groups and the folds' names.
 
 These can name patients, so only the owner can read them, as with the data itself.
 """
@@ -35,13 +35,14 @@ def _fold_names_file(folder: RunFolder) -> Path:
 
 
 def write_case_table(folder: RunFolder, table: CaseTable) -> None:
-    """The folds' names have a file of their own too, as every table of trials reads them."""
+    """Writes the table. The folds' names get a file of their own too, as every table of trials reads them."""
     _table_file(folder).parent.mkdir(exist_ok=True)
     for path, content in ((_table_file(folder), vars(table)), (_fold_names_file(folder), table.fold_names)):
         files.publish(path, json.dumps(content, separators=(",", ":")).encode(), private=True)
 
 
 def read_case_table(folder: RunFolder) -> CaseTable:
+    """Reads the table, or returns an empty one that says why it is absent."""
     path = _table_file(folder)
     try:
         stored = files.read_json(path)

@@ -119,8 +119,7 @@ def doubts(cells: dict[str, list[str]], values: dict[str, list[Any]], separator:
             continue
         marked = [text for text in texts if "." in text or "," in text]
         may_be_thousands = marked and all(_MAYBE_THOUSANDS.fullmatch(_plain_digits(text)) for text in marked)
-        # A workbook stores numbers, not their spelling.
-        if separator and may_be_thousands and any(mark not in marked[0] for mark in marks):
+        if may_be_thousands and any(mark not in marked[0] for mark in marks):
             case = column.index(marked[0])
             yield Doubt(
                 case,

@@ -1,22 +1,23 @@
-"""Reading nnU-Net's `splits_final.json`, and finding the cases that it names.
+"""Reads nnU-Net's `splits_final.json`, and gives the cases the ids by which such a file names them.
 
-The file names cases by id and does not say where ids come from, so each way to name the cases is tried in turn.
+The file does not say where its ids come from, so each way to name the cases is tried in turn.
 """
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from foldrunner.data.cases import Cases
+from foldrunner.data.cases import Cases, is_missing
 from foldrunner.data.datalists import reading
 from foldrunner.data.folds import Given
-from foldrunner.data.identity import possible_ids
-from foldrunner.data.names import quoted
+from foldrunner.data.names import NNUNET_ID, is_file_name, is_id_name, quoted, stem
 from foldrunner.errors import DataError, listing, suggest
 
 _FORM = 'A splits file is JSON of the form [{"train": ["case_1", ...], "val": ["case_2", ...]}, ...].'
+_FIRST_CHANNEL = "_0000"
 
 
 def read_splits_file(location: str | os.PathLike[str], cases: Cases) -> Given:
@@ -51,9 +52,9 @@ def _ids(path: Path, number: int, entry: Any, side: str) -> list[str]:
 
 
 def _positions(path: Path, wanted: set[str], cases: Cases) -> dict[str, list[int]]:
-    """The cases of each id. Only a column of ids may give one id to several, as with a patient's scans."""
+    """Returns the cases of each id. Only a column of ids may give one id to several, as with a patient's scans."""
     nearest: set[str] = set()
-    for ids, is_id_column in possible_ids(cases):
+    for ids, is_id_column in _possible_ids(cases):
         known = set(ids)
         if len(known) < len(ids) and not is_id_column:
             continue
@@ -69,3 +70,46 @@ def _positions(path: Path, wanted: set[str], cases: Cases) -> dict[str, list[int
         f"{path} names cases that are not in the data: {listing(map(quoted, sorted(wanted - nearest)), 5)}. {have}. "
         "Use the list that the splits were made for, or add a column 'id' with these ids."
     )
+
+
+def case_ids(cases: Cases) -> list[str]:
+    """Returns the likeliest ids that differ for every case."""
+    for ids, _ in _possible_ids(cases):
+        if len(set(ids)) == len(ids) and all(ids):
+            return ids
+    raise DataError(
+        "nnU-Net's splits need an id for each case, but no file name or column is different for every case. "
+        "Add a column 'id'."
+    )
+
+
+def _possible_ids(cases: Cases) -> Iterator[tuple[list[str], bool]]:
+    """Yields each way to name the cases, likeliest first, and whether a column of ids gives it."""
+    if not cases.columns:
+        if cases.rows is not None and all(isinstance(row, (str, os.PathLike)) for row in cases.rows):
+            for ids in _spellings([os.fspath(row) for row in cases.rows]):
+                yield ids, False
+        return
+    first = [NNUNET_ID, cases.find_column("label"), cases.find_column("image")]
+
+    def rank(name: Any) -> int:
+        if name in first:
+            return first.index(name)
+        return len(first) if is_id_name(name) else len(first) + 1
+
+    for name in sorted(cases.columns, key=rank):
+        values = [value[0] if isinstance(value, list) and value else value for value in cases.column(name)]
+        kinds = (str, os.PathLike, int) if is_id_name(name) else (str, os.PathLike)
+        if all(isinstance(value, kinds) and not is_missing(value) for value in values):
+            for ids in _spellings([str(value) for value in values]):
+                yield ids, is_id_name(name)
+
+
+def _spellings(texts: list[str]) -> Iterator[list[str]]:
+    if all(is_file_name(text) or "/" in text for text in texts):
+        stems = [stem(text) for text in texts]
+        if all(name.endswith(_FIRST_CHANNEL) for name in stems):
+            yield [name.removesuffix(_FIRST_CHANNEL) for name in stems]
+        yield stems
+        yield [os.path.basename(os.path.dirname(text)) for text in texts]  # as in case_7/imaging.nii.gz
+    yield texts
