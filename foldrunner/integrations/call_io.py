@@ -1,4 +1,4 @@
-"""For Hydra and joblib: gives a trial its input, and brings its return value or exception back to the parent."""
+"""Gives a trial of Hydra or joblib its input, and brings its return value or exception back to the parent."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def load_input(trial: Trial) -> Any:
 
 
 def run_input(trial: Trial) -> dict[str, float] | None:
-    """The task of trials whose input is a function without arguments."""
+    """Calls the trial's input, a function without arguments. This is the task of joblib's trials."""
     return store_outcome(trial, lambda: load_input(trial)())
 
 
@@ -65,7 +65,7 @@ def store_outcome(trial: Trial, work: Callable[[], Any], hidden: Collection[str]
 
 
 def returned_value(state: TrialState) -> Any:
-    """Of a trial that is done."""
+    """Loads the value that a done trial returned."""
     try:
         return _load(state)
     except Exception as error:
@@ -75,7 +75,7 @@ def returned_value(state: TrialState) -> Any:
 
 
 def failure_of(state: TrialState) -> Exception:
-    """The trial's own exception, with its frames and causes, if it left one."""
+    """Returns the trial's own exception, with its frames and causes, or else a `TrialFailed` that names the cause."""
     if state.status in ("error", "gpu_oom", "ram_oom"):
         with contextlib.suppress(Exception):
             if isinstance(error := _load(state), Exception):
@@ -111,11 +111,13 @@ def _numbers_in(value: Any) -> dict[str, float]:
 
 
 def _check_digits(text: str) -> int:
-    """Enough to notice another value, and too few to find a secret by."""
+    """Returns a checksum that is long enough to notice another value, and too short to find a secret by."""
     return zlib.crc32(text.encode(errors="replace")) & 0xFFFF
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles an outcome, and stores the name of a hidden variable wherever a string holds its value."""
+
     def __init__(self, file: BinaryIO, hidden: Collection[str]) -> None:
         super().__init__(file, protocol=5)
         self._names = {os.environ[name]: name for name in hidden if os.environ.get(name)}
@@ -150,6 +152,8 @@ def _is_of_the_script(value: type | types.FunctionType) -> bool:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Puts the hidden variables' values back, or `$NAME` where a variable has changed since."""
+
     def persistent_load(self, stored: bytes) -> str:
         pieces = json.loads(stored)
         pieces[1::2] = [

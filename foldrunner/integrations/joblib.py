@@ -105,7 +105,7 @@ class _Backend(ParallelBackendBase):  # type: ignore[misc]
     supports_inner_max_num_threads = True
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
-        """Never 1, at which joblib would make the calls in this process. The scheduler keeps to the real limit."""
+        """Returns at least 2, since at 1 joblib makes the calls in this process. The scheduler keeps the real limit."""
         return max(2, _most_at_once(n_jobs) or max(4, usable_cores()))
 
 
@@ -148,6 +148,8 @@ def _most_at_once(n_jobs: int | None) -> int | None:
 
 
 class _ParallelsBackend(_Backend):
+    """Serves one `Parallel`, with a run for each time that it is called."""
+
     def __init__(self, settings: _Settings, temp_folder: str | None) -> None:
         super().__init__(nesting_level=0)
         self._settings = settings
@@ -178,7 +180,7 @@ class _ParallelsBackend(_Backend):
 
 
 class _TrialTraceback(Exception):
-    """Where in the trial's process the exception below was raised."""
+    """Shows where in the trial's process the exception below was raised."""
 
 
 def _keep_frames(error: BaseException) -> None:
@@ -193,7 +195,7 @@ class _Closed(Exception):
 
 
 class _Run(Source[Plan]):
-    """The calls of one `Parallel`, as a source of the folds of one config. The session has a thread of its own."""
+    """Feeds the calls of one `Parallel` to a session, as the folds of one config. The session has its own thread."""
 
     def __init__(self, settings: _Settings, temp_folder: str | None) -> None:
         self._settings = settings

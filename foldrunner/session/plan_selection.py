@@ -1,4 +1,4 @@
-"""Adds to a plan what choosing takes: a search's first configs, the inner splits, the refit and its test cases."""
+"""Adds to a plan a search's first configs, the inner splits, and the refit with its test cases."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from foldrunner.session.tasks import plan_task
 
 @dataclass(frozen=True)
 class _Drawn:
-    """Stands for `params`. It is counted before it is drawn, so that too large a search is refused at once."""
+    """Takes the place of `params`. It is counted before it is drawn, so that too large a search is refused at once."""
 
     space: Space
     seed: int
@@ -47,6 +47,7 @@ class _Drawn:
 
 
 def plan_selection(task: Any, data: Any, splitting: Splitting, selecting: Selecting, params: Any, prepare: Any) -> Plan:
+    """Returns the checked plan of a `run_folds` call."""
     search = None
     if isinstance(params, Search):
         params, search = _first_draws(params, splitting.seed)
@@ -129,7 +130,7 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
 
 
 def _cases_apart(cases: Cases, test: Any, has_marked: bool) -> Cases | None:
-    """The test cases that are not among the data's own."""
+    """Returns the test cases that are not among the data's own."""
     if test is None:
         return None
     if test is True:

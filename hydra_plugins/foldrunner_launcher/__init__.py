@@ -1,1 +1,1 @@
-"""`hydra/launcher=foldrunner`. Every Hydra app runs these modules as it starts, so they import next to nothing."""
+"""Provides `hydra/launcher=foldrunner`. Every Hydra app runs these modules as it starts, so they import little."""

@@ -1,4 +1,4 @@
-"""The classes and the config nodes that Hydra looks for."""
+"""Defines the classes and the config nodes that Hydra looks for."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The options by which a run chooses among its configs. Hydra and joblib have searches of their own, and lack them."""
+"""Declares the options by which a run chooses among configs. Hydra and joblib have their own searches instead."""
 
 from __future__ import annotations
 
@@ -74,11 +74,14 @@ def lacks_objective(objective: str, metrics: Collection[str]) -> str:
 
 
 def refuse_what_hinders_choosing(is_tpe: bool, prunes: bool, executor: object, only_folds: list[int] | None) -> None:
+    """Refuses the options under which TPE or pruning would not see all results as they come in."""
     if not (is_tpe or prunes):
         return
     option = spell("sampler", "tpe") if is_tpe else spell("prune")
     if only_folds is not None:
-        raise ArgumentError(f"{option} weighs configs on all their splits, so it cannot go with {spell('only_folds')}.")
+        raise ArgumentError(
+            f"{option} compares configs on all their splits, so it cannot go with {spell('only_folds')}."
+        )
     if not getattr(executor, "wait", True):
         raise ArgumentError(
             f"{option} decides as results come in, so a process has to follow the run. "

@@ -21,6 +21,7 @@ from foldrunner.errors import ArgumentError
 
 
 def is_axis(value: Any) -> bool:
+    """Says whether a parameter's value lists values to try. A tuple is one fixed value."""
     return isinstance(value, (list, range)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
@@ -40,7 +41,7 @@ def _axes(params: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def count_configs(params: Any) -> int:
-    """Without expanding the grid."""
+    """Counts the configs without expanding the grid."""
     if params is None:
         return 1
     if isinstance(params, Mapping):

@@ -1,4 +1,4 @@
-"""From a job's overrides to its trials, each with its composed config.
+"""Turns a job's overrides into its trials, each with its composed config.
 
 The parent composes every config of a batch, so that a wrong key is refused before any of its trials starts.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -23,14 +24,15 @@ from foldrunner.core.run.configs import make_config
 from foldrunner.core.store.records import Config
 from foldrunner.data.splits import Split
 from foldrunner.errors import ArgumentError, warn
-from foldrunner.integrations.hydra.env_references import copy_by_reference, variables_read
 from foldrunner.integrations.hydra.job import change_config
 from foldrunner.integrations.hydra.settings import DEFAULT_FOLD_KEY, Settings
-from foldrunner.shipping.digest import Digester, is_secret_name
+from foldrunner.shipping.digest import SHORTEST_SECRET, Digester, is_secret_name, secrets_in_environment
 
 
 @dataclass(frozen=True)
 class JobTrial:
+    """Holds one trial of a job, with the config that the app gets in that trial."""
+
     id: str
     split: Split
     split_name: str
@@ -40,7 +42,7 @@ class JobTrial:
 
 @dataclass(frozen=True)
 class Job:
-    """What a sweeper asked for: one trial, or one for each split if it `is_cross_validated`."""
+    """Holds what a sweeper asked for: one trial, or one for each split if it `is_cross_validated`."""
 
     overrides: list[str]
     config: Config
@@ -60,7 +62,7 @@ class Job:
 
 
 class _ReadOnce:
-    """A config repository that reads each file once, so that an edit does not reach a sweep's later batches."""
+    """Wraps a config repository to read each file once, so that an edit does not reach a sweep's later batches."""
 
     def __init__(self, repository: Any, loaded: dict[str, Any]) -> None:
         self._repository = repository
@@ -79,6 +81,8 @@ class _ReadOnce:
 
 
 class Composer:
+    """Composes and checks the configs of a sweep's jobs."""
+
     def __init__(self, loader: ConfigLoader, master: DictConfig, settings: Settings, splits: list[Split]) -> None:
         self._loader = cast(Any, copy.copy(loader))
         self._loader.repository = _ReadOnce(self._loader.repository, {})
@@ -111,7 +115,7 @@ class Composer:
 
     def _compose(self, overrides: Sequence[str]) -> DictConfig:
         composed: DictConfig = self._loader.load_sweep_config(self._master, list(overrides))
-        copy_by_reference(composed)
+        _copy_by_reference(composed)
         return composed
 
     def _compose_fold(self, overrides: Sequence[str], whole: DictConfig, split: Split) -> DictConfig:
@@ -185,7 +189,7 @@ def _raw(config: DictConfig) -> dict[Any, Any]:
 
 
 def _holder(plain: Any, key: str) -> dict[Any, Any] | None:
-    """The mapping that holds a dotted key's last part."""
+    """Returns the mapping that holds a dotted key's last part."""
     *parents, last = key.split(".")
     for name in parents:
         plain = plain.get(name) if isinstance(plain, dict) else None
@@ -208,7 +212,7 @@ def _params(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _digest(composed: DictConfig, fold_key: str) -> str:
-    """Of the config as written, since resolved it would differ with the time and the job's number.
+    """Digests the config as written, since resolved it would differ with the time and the job's number.
 
     The fold is left out, so that a config's folds share one digest.
     """
@@ -220,3 +224,32 @@ def _digest(composed: DictConfig, fold_key: str) -> str:
     variables = variables_read([written, env_set], composed)
     read = {name: os.environ.get(name) for name in variables if not is_secret_name(name)}
     return Digester().digest([written, env_set, read])
+
+
+# The environment variables that a config reads. Their values may be secrets, and so are never stored.
+
+_READING = re.compile(r"""oc\.env:[\s'"\\]*(?:\$\{([\w.]+)\}|([\w.-]+))""")
+
+
+def variables_read(part: object, config: DictConfig) -> set[str]:
+    """Returns the names of the variables that `part` of the config reads, which is given in plain containers.
+
+    A name may itself come from a key, as in `${oc.env:${name}}`.
+    """
+    return {
+        name or str(OmegaConf.select(config, key, throw_on_resolution_failure=False))
+        for key, name in _READING.findall(repr(part))
+    }
+
+
+def hidden_variables(config: DictConfig) -> list[str]:
+    """Returns the variables whose values are cut out of whatever a job returns or raises."""
+    read = variables_read(OmegaConf.to_container(config), config)
+    long_enough = {name for name in read if len(os.environ.get(name, "")) >= SHORTEST_SECRET}
+    return sorted({*long_enough, *secrets_in_environment().values()})
+
+
+def _copy_by_reference(config: DictConfig) -> None:
+    """Replaces the values that Hydra filled in for `env_copy` by references, as a trial inherits the environment."""
+    for name in config.hydra.job.env_copy:
+        config.hydra.job.env_set[name] = f"${{oc.env:{name}}}"

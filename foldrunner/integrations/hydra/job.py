@@ -1,4 +1,4 @@
-"""What runs in a trial's process: Hydra's own `run_job`, on a config that the parent composed."""
+"""Runs Hydra's own `run_job` in a trial's process, on a config that the parent composed."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from foldrunner.integrations.call_io import load_input, store_outcome
 
 @dataclass(frozen=True)
 class JobInput:
+    """Holds what the parent sends to one trial."""
+
     config: DictConfig  # unresolved, so that it holds no value of the environment
     singletons: Any
     context: HydraContext  # with `None` for each callback that the trial makes anew
@@ -36,7 +38,7 @@ def run_app(trial: Trial, app: TaskFunction) -> dict[str, float] | None:
 
 
 def job_folders(folder: TrialFolder) -> dict[str, str]:
-    """`output_dir` and `working_dir`, once the job has started."""
+    """Returns `output_dir` and `working_dir`, once the job has started."""
     return files.read_json_if_sound(folder.hydra_folders_file)
 
 
@@ -78,7 +80,7 @@ def _new_callback(job: JobInput, index: int) -> Any:
 
 
 class _FolderNote(Callback):
-    """Leads from a trial to its Hydra folder, whose name only `run_job` works out."""
+    """Records a trial's Hydra folder, whose name only `run_job` works out."""
 
     def __init__(self, folder: TrialFolder) -> None:
         self._file = folder.hydra_folders_file

@@ -1,4 +1,4 @@
-"""From the app and a batch of its jobs to a plan, so that a sweep is stored and resumed as any other run is."""
+"""Turns the app and a batch of its jobs into a plan, so that a sweep is stored and resumed as any other run is."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from foldrunner.core.store.records import Code, CodePart, Config
-from foldrunner.integrations.hydra.composing import Job
-from foldrunner.integrations.hydra.env_references import hidden_variables, variables_read
+from foldrunner.integrations.hydra.composing import Job, hidden_variables, variables_read
 from foldrunner.integrations.hydra.job import JobInput, run_app
 from foldrunner.integrations.hydra.settings import Settings
 from foldrunner.session.plan import Plan, make_plan
@@ -27,7 +26,7 @@ from foldrunner.shipping.script import guarded_script
 
 
 class Planner:
-    """The app, its data and Hydra's state are taken once, and serve every batch."""
+    """Plans each batch of a sweep. The app, its data and Hydra's state are taken once, and serve every batch."""
 
     def __init__(self, app: TaskFunction, context: HydraContext, master: DictConfig, settings: Settings) -> None:
         self._singletons = Singleton.get_state()
@@ -62,7 +61,7 @@ class Planner:
 
 
 def _sendable(callbacks: Sequence[Any], master: DictConfig) -> list[Any]:
-    """The app's callbacks. `None` stands for one that holds a value of the environment or cannot be pickled."""
+    """Returns the app's callbacks, with `None` for each that holds a value of the environment or cannot be pickled."""
     values = [os.environ.get(name) for name in variables_read(OmegaConf.to_container(master), master)]
     sent: list[Any] = []
     for callback, arguments in zip(callbacks, (master.hydra.callbacks or {}).values(), strict=False):
@@ -78,7 +77,7 @@ def _sendable(callbacks: Sequence[Any], master: DictConfig) -> list[Any]:
 
 
 def _resolver_code(resolvers: dict[str, Any]) -> Code:
-    """The app's own resolvers count as its code, since they decide values of the config."""
+    """Digests the app's own resolvers as part of its code, since they decide values of the config."""
     code = {}
     for name, wrapper in resolvers.items():
         function = captured_by(wrapper).get("resolver", wrapper)

@@ -1,4 +1,4 @@
-"""The keys under `hydra.launcher`. Every Hydra app imports this module, so it stays light."""
+"""Declares and checks the keys under `hydra.launcher`. Every Hydra app imports this module, so it stays light."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ def launcher_defaults(*, on_slurm: bool) -> dict[str, Any]:
 
 
 def as_key(name: str, value: str | None) -> str | None:
+    """Spells an option as its key in Hydra's config, or returns `None` if it has no key."""
     if name != "out" and name not in launcher_defaults(on_slurm=True):
         return None
     key = "hydra.sweep.dir" if name == "out" else _PREFIX + name
