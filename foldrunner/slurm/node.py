@@ -64,7 +64,7 @@ def main() -> None:
         print("This task was given up, and its trials may be another's by now. It runs nothing.")
         return
     parts = pkgutil.resolve_name(parts_name)()
-    sys.exit(_Node(_TaskFolder(path, submission, task), submission, task, own, parts).run())
+    sys.exit(_Node(_TaskFolder(path, submission, task), own, parts).run())
 
 
 def _wait_for(condition: Callable[[], bool]) -> None:
@@ -103,11 +103,11 @@ class _TaskFolder(RunFolder):
         super().__init__(path)
         self.notices: list[str] = []
         queue_of(self).as_task = True
-        self._submission, self._task = submission, task
+        self.submission, self.task = submission, task
 
     def write_writer(self, state: dict[str, Any]) -> None:
         self.notices = list(dict.fromkeys([*self.notices, *state.get("notices", [])]))
-        self._submission.write_state(self._task, state | {"notices": self.notices})
+        self.submission.write_state(self.task, state | {"notices": self.notices})
 
     def cancel_requested(self, writer: str) -> bool:
         return False  # `_listen` checks for a request to stop, and passes on its reason
@@ -127,13 +127,14 @@ class _Failures(Observer):
 class _Node:
     """Takes one array task from its start to its ending or requeue."""
 
-    def __init__(
-        self, folder: _TaskFolder, submission: SubmissionFolder, number: int, own: programs.OwnTask, parts: NodeParts
-    ) -> None:
-        self._folder, self._submission, self._number, self._own = folder, submission, number, own
-        self._record, self._parts, self._queue = submission.record, parts, queue_of(folder)
-        self._given = submission.record.tasks[number]
-        self._manifest = submission.manifest()
+    def __init__(self, folder: _TaskFolder, own: programs.OwnTask, parts: NodeParts) -> None:
+        self._folder, self._submission, self._number = folder, folder.submission, folder.task
+        self._own = own
+        self._parts = parts
+        self._queue = queue_of(folder)
+        self._record = folder.submission.record
+        self._given = self._record.tasks[folder.task]
+        self._manifest = folder.submission.manifest()
         self._options = replace(Options(**self._manifest.options), n_jobs=self._record.trials_at_once)
         self._failures = _Failures()
         self._log = Observers([self._failures, parts.log])

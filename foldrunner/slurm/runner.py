@@ -35,6 +35,8 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class SlurmRunner:
+    """Implements the core's `Runner` for SLURM."""
+
     settings: Slurm
     options: Options
     node_parts: str  # the `module:function` that gives a node its `NodeParts`
@@ -162,8 +164,12 @@ class _Arrays:
         self, runner: SlurmRunner, folder: RunFolder, work: Work, record: Submission, number: int, live: list[ArrayTask]
     ) -> None:
         self.jobs: list[str] = []
-        self._folder, self._work, self._record, self._number = folder, work, record, number
-        self._setup, self._n_jobs, self._node_parts = runner.settings.setup, runner.options.n_jobs, runner.node_parts
+        self._runner = runner
+        self._folder = folder
+        self._work = work
+        self._record = record
+        self._number = number
+        self._n_jobs = runner.options.n_jobs
         self._request = batch_script.request(runner.settings, runner.options, record.trials_at_once)
         # SLURM throttles one array only, so under n_jobs each array waits for all before it.
         self._earlier = sorted({task.job for task in live if task.job and (self._n_jobs or PREPARE.id in task.trials)})
@@ -177,9 +183,10 @@ class _Arrays:
             after += self.jobs
         elif self._work.prepare:
             after += self.jobs[:1]
-        arguments = [self._node_parts, str(self._folder.path), str(self._number), str(array)]
+        arguments = [self._runner.node_parts, str(self._folder.path), str(self._number), str(array)]
         argv = [*python_running("foldrunner.slurm.node", sys.executable), *arguments]
-        return batch_script.script(self._request, self._setup, self._work.manifest.task.cwd, argv, span, after)
+        cwd = self._work.manifest.task.cwd
+        return batch_script.script(self._request, self._runner.settings.setup, cwd, argv, span, after)
 
     def submit(self, submission: SubmissionFolder) -> None:
         for array in range(len(self._record.arrays)):

@@ -1,6 +1,7 @@
 """Tells which array tasks of a run are still to end, stops them, and lets held ones start.
 
 A task's files say how it ended. squeue is asked only about tasks that have left no ending.
+Beside the submissions, slurm/settings.json and slurm/turn.json record the latest call that used SLURM.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ from support.slurm_trials import seeded
 
 from foldrunner import FoldrunnerError, Slurm, run_folds
 from foldrunner.core.store import files
+from foldrunner.errors import ArgumentError
 
 
 @pytest.fixture(autouse=True)
@@ -103,25 +104,25 @@ def test_a_dry_run_shows_prepare_and_what_depends_on_it(directives):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "named"),
     [
-        ({"partition": "gpu\n#SBATCH --exclusive"}, "one line"),
-        ({"sbatch": {"comment": "a\rb"}}, "one line"),
-        ({"sbatch": {"comment=a --exclusive": True}}, "not an option's long name"),
-        ({"sbatch": {"arr": "0-9"}}, "cannot set 'array'"),
-        ({"sbatch": {"wrap": "true"}}, "cannot set 'wrap'"),
+        ({"partition": "gpu\n#SBATCH --exclusive"}, "partition"),
+        ({"sbatch": {"comment": "a\rb"}}, "comment"),
+        ({"sbatch": {"comment=a --exclusive": True}}, "comment=a"),
+        ({"sbatch": {"arr": "0-9"}}, "'array'"),
+        ({"sbatch": {"wrap": "true"}}, "'wrap'"),
         ({"sbatch": {"signal": "TERM@5"}}, "B:USR2@SECONDS"),
-        ({"sbatch": ["--exclusive"]}, "must map options"),
-        ({"qos": "a", "sbatch": {"qos": "b"}}, "given twice"),
-        ({"setup": ["#SBATCH --exclusive"]}, "Pass it in sbatch"),
-        ({"time": 60}, "needs a unit"),
-        ({"time": "4:00"}, "hours or minutes"),
-        ({"trials_per_job": 0}, "whole number"),
-        ({"wait": "no"}, "True or False"),
+        ({"sbatch": ["--exclusive"]}, "sbatch"),
+        ({"qos": "a", "sbatch": {"qos": "b"}}, "qos"),
+        ({"setup": ["#SBATCH --exclusive"]}, "setup.*#SBATCH --exclusive"),
+        ({"time": 60}, "time=60.*unit"),
+        ({"time": "4:00"}, "time='4:00'"),
+        ({"trials_per_job": 0}, "trials_per_job=0"),
+        ({"wait": "no"}, "wait='no'"),
     ],
 )
-def test_bad_settings_are_named(settings, message):
-    with pytest.raises(FoldrunnerError, match=message):
+def test_bad_settings_are_named(settings, named):
+    with pytest.raises(ArgumentError, match=named):
         Slurm(**settings)
 
 
