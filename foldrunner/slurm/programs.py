@@ -302,9 +302,10 @@ def watching_for_warning() -> Iterator[Callable[[], bool]]:
         step = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def was_warned() -> bool:
-        assert sys.platform != "win32"
-        signalled = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)  # as srun reports it
-        return signal.SIGUSR2 in signal.sigpending() or (step is not None and step.poll() in signalled)
+        if sys.platform != "win32":
+            signalled = (128 + signal.SIGTERM, 128 + signal.SIGUSR2)  # as srun reports it
+            return signal.SIGUSR2 in signal.sigpending() or (step is not None and step.poll() in signalled)
+        return False
 
     try:
         yield was_warned
