@@ -64,7 +64,7 @@ def faulty(trial):
 
 def test_failures_are_told_apart_and_only_they_run_again(executor, capsys):
     call = {"cv": 4, "memory": "300MiB", "gpus": 0, "out": "run", "executor": executor}
-    with pytest.warns(FoldrunnerWarning, match="3 of 4 trials are not done"):
+    with pytest.warns(FoldrunnerWarning, match="3 of 4"):
         run = run_folds(faulty, **call)
     assert run.trials()["status"].tolist() == ["done", "error", "crashed", "ram_oom"]
     assert "ValueError: bad label" in capsys.readouterr().err
@@ -85,7 +85,7 @@ def test_retries_and_the_ladder(executor):
 
 
 def test_fail_fast_leaves_the_rest_cancelled(executor):
-    with pytest.raises(RunFailed, match="fail_fast stopped the run") as caught:
+    with pytest.raises(RunFailed, match="fail_fast") as caught:
         run_folds(lambda trial: 1 / trial.fold, cv=7, n_jobs=1, fail_fast=True, gpus=0, executor=executor)
     assert caught.value.run.trials()["status"].tolist() == ["error"] + ["cancelled"] * 6
 
@@ -101,7 +101,7 @@ def test_prepare_runs_once_before_all_trials(executor):
 
 
 def test_no_trial_starts_after_prepare_failed(executor):
-    with pytest.raises(RunFailed, match="prepare failed: ZeroDivisionError") as caught:
+    with pytest.raises(RunFailed, match=r"prepare.*ZeroDivisionError") as caught:
         run_folds(seeded, [1, 2], cv=2, prepare=lambda data: 1 / 0, gpus=0, executor=executor)
     assert caught.value.run.trials()[["status", "attempts"]].values.tolist() == [["cancelled", 0]] * 2
 

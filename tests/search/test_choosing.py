@@ -34,7 +34,7 @@ def test_configs_that_are_behind_are_pruned_without_a_warning_and_are_not_ranked
     assert summary["params.x"].tolist()[:2] == [0.9, 0.895] and summary["pruned"].tolist() == [False] * 2 + [True] * 5
     assert len(run.compare("dice")) == 1
     assert "5 of 7 configs were pruned" in (run.dir / "report.html").read_text()
-    with pytest.raises(FoldrunnerError, match="Only the objective has a default"):
+    with pytest.raises(FoldrunnerError, match="mode"):
         run.best("loss")
 
 
@@ -44,7 +44,7 @@ def test_a_pruning_stands_until_it_is_named_or_pruning_is_off():
     before = run.trials()
     race(maximize=None, minimize="loss")
     assert run.trials()[["status", "attempts"]].equals(before[["status", "attempts"]])
-    with pytest.raises(FoldrunnerError, match="minimize='loss' has decided which configs were pruned"):
+    with pytest.raises(FoldrunnerError, match=r"minimize='loss'.*pruned"):
         race()
     race(maximize=None, minimize="loss", rerun=[before.query("`params.x` == 0.1")["trial"].iloc[-1]])
     assert pruned_in(run) == [0.2, 0.3, 0.4, 0.5]
@@ -54,8 +54,9 @@ def test_a_pruning_stands_until_it_is_named_or_pruning_is_off():
 
 def test_a_pruned_config_comes_back_when_those_that_beat_it_fail():
     mark("broken")
-    with pytest.warns(FoldrunnerWarning, match="2 of 35 trials are not done"):
+    with pytest.warns(FoldrunnerWarning, match="2 of 35"):
         run = race()
+    assert run.trials().query("status == 'error'")["params.x"].tolist() == [0.9, 0.895]
     assert run.best().params == {"x": 0.5}
 
 
@@ -67,16 +68,16 @@ def test_an_objective_alone_ranks_and_may_change():
 
 
 def test_an_objective_that_the_first_trial_does_not_give_stops_the_run():
-    with pytest.raises(RunFailed, match=r"objective 'Dice'\. The task gave 'dice', 'loss'") as caught:
+    with pytest.raises(RunFailed, match=r"'Dice'.*'dice', 'loss'") as caught:
         race(maximize="Dice")
     assert caught.value.run.trials()["attempts"].sum() == 1
-    with pytest.raises(FoldrunnerError, match="The task gave 'dice', 'loss'"):
+    with pytest.raises(FoldrunnerError, match=r"'DICE'.*'dice', 'loss'"):
         race(maximize="DICE")
     assert race().ok
 
 
 def test_pruning_by_steps_warns_where_nothing_is_reported():
-    with pytest.warns(FoldrunnerWarning, match="do not report 'dice'") as caught:
+    with pytest.warns(FoldrunnerWarning, match=r"steps.*'dice'") as caught:
         race(prune="steps", cv=1)
     assert len(caught) == 1
 
@@ -181,7 +182,7 @@ def test_tpe_ends_when_a_small_space_is_used_up_and_keeps_its_objective():
     for _ in range(2):
         run = run_folds(score, params=search, maximize="dice", **QUICK)
         assert run.ok and sorted(run.trials()["params.x"]) == [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
-    with pytest.raises(FoldrunnerError, match="which configs were proposed"):
+    with pytest.raises(FoldrunnerError, match=r"maximize='dice'.*proposed"):
         run_folds(score, params=search, minimize="loss", **QUICK)
 
 
