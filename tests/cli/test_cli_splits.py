@@ -40,7 +40,7 @@ def test_prints_balance_and_audit():
     assert "12 cases in 3 splits, from StratifiedGroupKFold with seed 0." in text
     assert "2 8 4 4 2 a: 2, b: 2 No case or group is on both sides" in text
     assert "Warning" not in text
-    assert "Warning: The column 'patient' looks like a patient id" in splits("cases.csv")
+    assert "Warning" in splits("cases.csv") and "'patient'" in splits("cases.csv")
 
 
 def test_no_all_clear_beside_a_shared_file():

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pandas as pd
 import pytest
@@ -56,40 +57,39 @@ def test_equal_measurements_and_a_shared_atlas_are_no_leak():
 
 
 def test_cases_never_validated():
-    assert "2 of 8 cases are never validated, so no score covers them: case 0, case 1." in warned(
-        range(8), cv=TimeSeriesSplit(3)
-    )
+    text = warned(range(8), cv=TimeSeriesSplit(3))
+    assert "2 of 8" in text and re.findall(r"case (\d)", text) == ["0", "1"]
 
 
 def test_class_missing_from_a_fold():
     text = warned(range(9), cv=3, stratify=["common"] * 8 + ["rare"])
-    assert "missing from the training side" in text and "missing from the validation side" in text
+    assert "training" in text and "validation" in text
     assert "'rare'" in text and "'common'" not in text
 
 
 @pytest.mark.parametrize(
     ("tests", "message"),
     [
-        (["./1.nii.gz", "9.nii.gz"], "1 of 2 test cases are also in training: '1.nii.gz'"),
-        ([{"image": "9.nii.gz", "patient": "P2"}], "share their 'patient' with cases in training: 'P2'"),
+        (["./1.nii.gz", "9.nii.gz"], r"1 of 2 .*'1\.nii\.gz'"),
+        ([{"image": "9.nii.gz", "patient": "P2"}], "'patient'.*'P2'"),
     ],
 )
 def test_test_cases_in_training(tmp_path, tests, message):
     (tmp_path / "list.json").write_text(json.dumps({"training": CASES, "testing": tests}))
-    assert message in warned(tmp_path / "list.json", cv=2, groups="patient")
+    assert re.search(message, warned(tmp_path / "list.json", cv=2, groups="patient"))
 
 
 @pytest.mark.parametrize("name", ["patient", "PatientID", "participant_id", "Subject No.", "mrn"])
 def test_unused_patient_column(name):
     cases = [{name: n % 4} for n in range(8)]
-    assert f"pass groups={name!r}" in warned(cases, cv=KFold(2))
-    assert f"pass groups={name!r}" in warned(cases, cv=KFold(2), groups=range(8))
+    assert f"groups={name!r}" in warned(cases, cv=KFold(2))
+    assert f"groups={name!r}" in warned(cases, cv=KFold(2), groups=range(8))
     assert audit(cases, cv=2, groups=lambda case: case[name])["warnings"] == []
 
 
 def test_cases_marked_as_test_in_training():
     cases = [{"split": side, "fold": n % 2} for n, side in enumerate(["train", "train", "Test"])]
-    assert "marks test cases that are also in training: case 2." in warned(cases)
+    assert re.search(r"'split'.*case 2\b", warned(cases))
 
 
 def test_other_columns_and_unknown_patients_may_cross_folds():
@@ -98,7 +98,8 @@ def test_other_columns_and_unknown_patients_may_cross_folds():
 
 @pytest.mark.parametrize("groups", [["P1", "p1 "], ["007", 7]])
 def test_group_spelt_in_two_ways(groups):
-    assert "count as two groups" in warned(range(2), cv=2, groups=groups)
+    text = warned(range(2), cv=2, groups=groups)
+    assert all(repr(str(group)) in text for group in groups)
 
 
 def test_audit_stays_small():

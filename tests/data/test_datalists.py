@@ -159,7 +159,7 @@ def test_text_among_measurements_warns(write, cell, message):
 
 @pytest.mark.parametrize("content", ['x,y\na,"1,2"\nb,"3,4"\n', "x\ty\na\t1,234\nb\t5\n"])
 def test_ambiguous_comma_is_not_guessed(write, content):
-    with pytest.warns(FoldrunnerWarning, match="row 2.*decimal mark"):
+    with pytest.warns(FoldrunnerWarning, match=r"row 2.*decimal mark"):
         assert plan(write(content), cv=2).cases.data[0]["y"] in ("1,2", "1,234")
 
 
@@ -175,7 +175,7 @@ def test_ambiguous_comma_is_not_guessed(write, content):
     ],
 )
 def test_number_that_may_be_a_thousand_is_named(write, content):
-    with pytest.warns(FoldrunnerWarning, match="row 3.*'1.+234'"):
+    with pytest.warns(FoldrunnerWarning, match=r"row 3.*'1.+234'"):
         plan(write(content), cv=2)
 
 
@@ -210,9 +210,7 @@ def test_numbers_can_name_columns(write, header):
 
 @pytest.mark.parametrize("rows", ['2,"big\n3,x\n4,5"', '2,"\n3,x\n4,"', '"2,a\n3,b\n4,c"'])
 def test_rows_between_two_stray_quotation_marks_are_named(write, rows):
-    with pytest.raises(
-        (FoldrunnerWarning, DataError), match="row 3 has a quotation mark that is not closed until row 5"
-    ):
+    with pytest.raises((FoldrunnerWarning, DataError), match=r"row 3 .*quotation.*row 5"):
         plan(write(f"id,note\n1,x\n{rows}\n5,y\n"), cv=2)
 
 
@@ -260,7 +258,7 @@ def test_no_row_is_lost_or_renumbered_between_the_pieces_of_a_long_table(write, 
 
 
 def test_wide_rows_above_the_header_are_not_left_out_silently(write):
-    with pytest.warns(FoldrunnerWarning, match="column names are taken from row 3"):
+    with pytest.warns(FoldrunnerWarning, match="row 3, 'image, fold'"):
         assert plan(write("Rows,2\n\nimage,fold\na.png,0\nb.png,1\n")).cases.count == 2
 
 

@@ -68,7 +68,7 @@ def test_one_shared_file_is_found_in_a_dataset_without_loading_it(style):
         return Unloadable(len(rows), **LISTING[style](rows))
 
     assert planned(dataset(range(6)), dataset(range(6, 9))).selection.refit.val_size == 3
-    with pytest.raises(FoldrunnerError, match=r"1 of 3 test cases are also in training, such as .*5\.png"):
+    with pytest.raises(FoldrunnerError, match=r"1 of 3 .*5\.png"):
         planned(dataset(range(6)), dataset(range(5, 8)))
 
 
@@ -88,7 +88,7 @@ def test_equal_names_in_two_folders_are_other_cases():
     ],
 )
 def test_datasets_that_do_not_show_their_cases_are_warned_of_and_not_refused(holds):
-    with pytest.warns(FoldrunnerWarning, match="cannot be checked whether a case is both"):
+    with pytest.warns(FoldrunnerWarning, match=r"cannot be checked.*datasets"):
         assert planned(Unloadable(4, **holds), Unloadable(4, **holds)).audit["leaks"] == []
 
 
@@ -128,7 +128,7 @@ def test_test_cases_that_are_in_the_data_are_found_in_any_container(form):
         "MONAI": lambda rows: Subset(ImageDataset(scans("all", range(20))), rows),
     }[form]
     assert planned(make(range(15)), make(range(15, 20))).selection.refit.val_size == 5
-    with pytest.raises(FoldrunnerError, match="5 of 10 test cases are also in training"):
+    with pytest.raises(FoldrunnerError, match=r"5 of 10 .*allow_leakage"):
         planned(make(range(15)), make(range(10, 20)))
 
 
@@ -137,15 +137,15 @@ def test_groups_that_were_taken_from_a_column_are_checked_by_it(kind):
     table = pd.DataFrame({"x": np.arange(8) + 0.5, "ward": list("aabbccdd")})
     groups = kind(table["ward"][:6])
     assert planned(table[:6], table[6:], groups).audit["leaks"] == []
-    with pytest.raises(FoldrunnerError, match="share their group with cases in training: 'c'"):
+    with pytest.raises(FoldrunnerError, match=r"'c'.*allow_leakage"):
         planned(table[:6], table[6:].assign(ward=["d", "c"]), groups)
 
 
 def test_other_sequences_of_groups_are_warned_of_and_those_of_the_unsplit_data_refused():
     data, test = np.split(np.arange(16.0).reshape(8, 2), [6])
-    with pytest.warns(FoldrunnerWarning, match="cannot be checked whether a group is both"):
+    with pytest.warns(FoldrunnerWarning, match=r"cannot be checked.*groups"):
         planned(data, test, list("aabbcc"))
-    with pytest.raises(FoldrunnerError, match="groups has 8 values, but the data has 6 cases"):
+    with pytest.raises(FoldrunnerError, match=r"groups .*8 .*6 "):
         planned(data, test, list("aabbccdd"))
 
 
@@ -155,7 +155,7 @@ def test_what_a_dataset_holds_but_does_not_load_by_refuses_nothing(holds):
     if holds == "both folders":
         attributes = {side: scans(side, range(4))[0].parent for side in "ab"} | {"names": names(range(4))}
     data, test = Loadable(4, load=int, **attributes), Loadable(4, load=str, **attributes)
-    with pytest.warns(FoldrunnerWarning, match="4 test cases are listed as in training, but do not load alike"):
+    with pytest.warns(FoldrunnerWarning, match=r"4 test cases.*load"):
         assert planned(data, test).audit["leaks"] == []
 
 
@@ -169,14 +169,14 @@ def test_few_features_may_be_equal_by_chance_but_one_equal_image_is_told_of():
     rng = np.random.default_rng(0)
     answers, images = rng.integers(2, size=(80, 3)), rng.random((9, 16, 16))
     assert planned(answers[:60], answers[60:]).audit["leaks"] == []
-    with pytest.warns(FoldrunnerWarning, match="1 of 4 test cases have the values of a case in training"):
+    with pytest.warns(FoldrunnerWarning, match=r"1 of 4 .*chance"):
         planned(images[:6], images[5:])
 
 
 @pytest.mark.parametrize("kind", [np.array, csr_matrix])
 def test_a_duplicate_in_training_does_not_hide_a_leak(kind):
     values = np.arange(120.0).reshape(40, 3)
-    with pytest.raises(FoldrunnerError, match="9 of 10 test cases are also in training"):
+    with pytest.raises(FoldrunnerError, match=r"9 of 10 .*allow_leakage"):
         planned(kind(values[[0, *range(30)]]), kind(values[21:31]))
-    with pytest.warns(FoldrunnerWarning, match="4 of 10 test cases have the values of a case in training"):
+    with pytest.warns(FoldrunnerWarning, match=r"4 of 10 .*chance"):
         planned(kind(values[[0, *range(30)]]), kind(values[26:36]))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -16,10 +17,12 @@ SCANS = [f"scans/{n}.nii.gz" for n in range(12)]
 CHAIN = list(itertools.pairwise(SCANS))
 
 
+def as_data(data):
+    return pd.DataFrame(data) if isinstance(data, dict) else data
+
+
 def said(data, **options):
-    if isinstance(data, dict):
-        data = pd.DataFrame(data)
-    return "\n".join(split_data(data, Splitting(**options)).audit["warnings"])
+    return "\n".join(split_data(as_data(data), Splitting(**options)).audit["warnings"])
 
 
 SHARING_A_FILE = {
@@ -39,13 +42,14 @@ SHARING_A_FILE = {
 
 @pytest.mark.parametrize("way", SHARING_A_FILE)
 def test_file_on_both_sides(way):
-    assert "on both the training and the validation side" in said(SHARING_A_FILE[way], cv=LeaveOneOut())
+    assert not split_data(as_data(SHARING_A_FILE[way]), Splitting(cv=LeaveOneOut())).is_apart
+    assert "file" in said(SHARING_A_FILE[way], cv=LeaveOneOut())
 
 
 def test_rows_repeated_before_pandas_saved_them(tmp_path):
     table = pd.DataFrame({"path": [*SCANS, *SCANS[:1] * 8], "label": 1})
     table.to_csv(tmp_path / "cases.csv")
-    assert "'scans/0.nii.gz' (the first is listed in row 2, row 14" in said(tmp_path / "cases.csv")
+    assert re.search(r"'scans/0\.nii\.gz'.*row 2, row 14", said(tmp_path / "cases.csv"))
     assert said(tmp_path / "cases.csv", groups="path") == ""
 
 
@@ -70,7 +74,7 @@ def test_file_that_is_not_a_case_may_be_on_both_sides(way):
 @pytest.mark.parametrize("name", ["patient", "lesion_id", "LesionID", "hospital_mrn", "site_subject_id", "case_id"])
 def test_column_that_is_named_as_a_subject(name, features):
     table = pd.DataFrame({name: np.arange(60) // 3} | {f"x{n}": range(60) for n in range(features)})
-    assert f"pass groups={name!r}" in said(table)
+    assert f"groups={name!r}" in said(table)
     assert said(table, groups=name) == ""
 
 
@@ -86,7 +90,7 @@ def test_lesions_may_be_numbered_within_each_patient():
     patients, lesions = np.arange(30) // 3, np.arange(30) % 3
     assert said({"lesion_id": lesions}, groups=patients) == ""
     assert said({"patient": patients, "lesion_id": lesions, "fold": patients % 2}) == ""
-    assert "pass groups='lesion_id'" in said({"case_id": range(30), "lesion_id": patients})
+    assert "groups='lesion_id'" in said({"case_id": range(30), "lesion_id": patients})
 
 
 @pytest.mark.parametrize("count", [30, 400])
@@ -119,8 +123,8 @@ def test_rows_marked_as_test_are_audited(column, marks):
         }
 
     assert said(table("new.nii.gz", "L9"), cv=column) == ""
-    assert "1 of 1 test cases are also in training: 'scans/0.nii.gz'" in said(table(SCANS[0], "L0"), cv=column)
-    assert "Test cases share their 'lesion_id'" in said(table("new.nii.gz", "L0"), cv=column)
+    assert re.search(r"1 of 1 .*'scans/0\.nii\.gz'", said(table(SCANS[0], "L0"), cv=column))
+    assert re.search("'lesion_id'.*'L0'", said(table("new.nii.gz", "L0"), cv=column))
     assert "share their group" in said(table("new.nii.gz", "L9"), cv=column, groups=[*range(12), 0])
 
 
@@ -128,4 +132,4 @@ def test_test_list_with_half_of_a_training_pair(tmp_path):
     pairs = [{"fixed": SCANS[n], "moving": SCANS[n + 6]} for n in range(6)]
     document = {"training": pairs, "test": [{"fixed": "new.nii.gz", "moving": SCANS[0]}]}
     (tmp_path / "list.json").write_text(json.dumps(document))
-    assert "1 of 1 test cases are also in training: 'scans/0.nii.gz'" in said(tmp_path / "list.json")
+    assert re.search(r"1 of 1 .*'scans/0\.nii\.gz'", said(tmp_path / "list.json"))

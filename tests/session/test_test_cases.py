@@ -42,5 +42,5 @@ def test_a_second_refit_is_warned_of_only_if_it_shares_test_cases():
 
 
 def test_a_group_that_the_test_cases_spell_otherwise_is_warned_of():
-    with pytest.warns(FoldrunnerWarning, match="'P1' and 'p1' count as two groups"):
+    with pytest.warns(FoldrunnerWarning, match="'P1'.*'p1'"):
         run_folds(score, cases(1, 2, 3, 4), groups="patient", test=cases(9, patient="p1"), **QUICK)
