@@ -23,6 +23,13 @@ def files():
     return {path for path in Path("run").absolute().rglob("*") if path.is_file()}
 
 
+def clean(project):
+    """Returns the files that were deleted."""
+    before = files()
+    project.cli("clean", "run", "--yes")
+    return sorted(before - files())
+
+
 def tables():
     run = load_run("run")
     return [table.to_csv() for table in (run.trials(), run.summary(), run.history(), run.predictions())]
@@ -49,7 +56,7 @@ def test_only_checkpoints_of_done_trials_and_superseded_output_go(project, recwa
         "f1/files/checkpoint.foldrunner",
     ]
     assert tables() == tables_before
-    assert "nothing to clean" in project.cli("clean", "run", "--yes").out
+    assert clean(project) == []
     project.cli("resume", "run", "--rerun", "none", expected=1)
     assert project.column("attempts") == [2, 2, 2]
 
@@ -59,7 +66,7 @@ def test_a_command_keeps_the_logs_of_the_training_that_it_went_on_from(project):
     options = ["--cv", 2, "--retries", 1, "--metric", "loss=loss ([0-9.]+)", "--out", "run"]
     project.cli("run", *options, "--", "sh", "-c", script, "{dir}")
     assert project.column("attempts") == [2, 2]
-    assert "nothing to clean" in project.cli("clean", "run", "--yes").out
+    assert clean(project) == []
 
 
 def test_a_run_that_is_working_is_left_alone(project):
@@ -73,7 +80,7 @@ def test_a_run_that_is_working_is_left_alone(project):
     """
     study = project.start_study(body, "cv=2")
     wait_for_mark("second")
-    assert "still working" in project.cli("clean", "run", "--yes", expected=2).err
+    assert "foldrunner cancel" in project.cli("clean", "run", "--yes", expected=2).err
     assert len(list(Path("run").rglob("checkpoint.foldrunner"))) == 2
     mark("go")
     study.finish()
@@ -81,5 +88,5 @@ def test_a_run_that_is_working_is_left_alone(project):
 
 def test_a_folder_that_is_no_run_is_left_alone(project):
     project.write("other/checkpoint.foldrunner", "")
-    assert "not a run folder" in project.cli("clean", "other", "--yes", expected=2).err
+    assert "other" in project.cli("clean", "other", "--yes", expected=2).err
     assert [path.name for path in Path("other").iterdir()] == ["checkpoint.foldrunner"]

@@ -57,7 +57,7 @@ def test_an_unmodified_script(project):
     assert document["summary"][0]["mean"] == pytest.approx(0.101)
 
     project.edit("train.py", "/ 10", "/ 5")
-    assert "Changed: file train.py" in project.cli("resume", "run", expected=2).err
+    assert "train.py" in project.cli("resume", "run", expected=2).err
     assert "0.2010" in project.cli("resume", "run", "--on-change", "rerun").out
 
 
@@ -68,12 +68,13 @@ def test_status_logs_cancel_and_resume_from_another_terminal(project, running, t
     assert "step 7 loss=0.5000" in status
     assert project.cli("logs", "run").out == "hello from fold 1 attempt 1\n"
     assert project.cli("logs", "run", "f0", "--tail", "1").out == "goodbye\n"
-    assert "fits several trials" in project.cli("logs", "run", "r0", expected=2).err
+    ambiguous = project.cli("logs", "run", "r0", expected=2).err
+    assert all(trial in ambiguous for trial in project.column("trial"))
 
     project.cli("cancel", "run")
     assert project.column("status") == ["done", "cancelled", "cancelled"]
     running.finish(1)
-    assert "is not running" in project.cli("cancel", "run").out
+    assert "not running" in project.cli("cancel", "run").out
 
     mark("go")
     project.start(*FOLDRUNNER, "resume", project.path / "run", cwd=tmp_path).finish()

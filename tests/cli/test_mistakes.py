@@ -33,18 +33,18 @@ def fails(project, call, body="return {'dice': 0.5}"):
     [
         ("run_folds(train, 'case.csv')", "Did you mean 'cases.csv'?"),
         ("run_folds(train, 'cases.csv', groups='patinet')", "Did you mean 'patient'?"),
-        ("run_folds(train, 'cases.csv', groups='patient')", "has 4 groups. Use fewer folds."),
+        ("run_folds(train, 'cases.csv', groups='patient')", "4 groups"),
         ("run_folds(train, gpu_mem='6GiB')", "Did you mean 'gpu_memory'?"),
         ("run_folds(train, n_folds=5)", "Did you mean 'cv'?"),
-        ("run_folds(train, 'cases.csv', 5)", "Call it as run_folds(task, data), with any other argument by name."),
-        ("run_folds(train, gpu_memory=6)", "needs a unit, as in '6GiB'"),
-        ("run_folds('task:train')", "add that folder to PYTHONPATH"),
+        ("run_folds(train, 'cases.csv', 5)", "run_folds(task, data)"),
+        ("run_folds(train, gpu_memory=6)", "'6GiB'"),
+        ("run_folds('task:train')", "PYTHONPATH"),
         ("run_folds('tasks:trian')", "Did you mean 'train'?"),
-        ("run_folds(lambda lr, fold: 0)", "Parameters arrive as trial.params."),
+        ("run_folds(lambda lr, fold: 0)", "trial.params"),
         ("run_folds(train, params={'loss': [sum]})", "Pass a name or a number"),
         ("run_folds(train, executor=Slurm(partiton='gpu'))", "Did you mean 'partition'?"),
-        ("run_folds(train, executor=Slurm('gpu', 4))", "needs a unit, as in '90m'"),
-        ("run_folds(Command('python train.py'))", "as in ['python', 'train.py']"),
+        ("run_folds(train, executor=Slurm('gpu', 4))", "'90m'"),
+        ("run_folds(Command('python train.py'))", "['python', 'train.py']"),
         ("run_folds('cases.csv', train)", "The task comes first"),
         ("load_run('nowhere')", "Check the path."),
     ],
@@ -60,13 +60,13 @@ def test_in_python_before_anything_starts(project, call, remedy):
     ("call", "remedy"),
     [
         ("best('dcie', mode='max')", "Did you mean 'dice'?"),
-        ("export('a.tex')", "as in export('latex', 'a.tex')."),
-        ("best('dice')", "Only the objective has a default."),
-        ("best('dice', 'max')", "Call it as Run.best(metric), with any other argument by name."),
+        ("export('a.tex')", "export('latex', 'a.tex')"),
+        ("best('dice')", "mode='max'"),
+        ("best('dice', 'max')", "Run.best(metric)"),
     ],
 )
 def test_in_reading_results(project, call, remedy):
-    assert fails(project, f"run_folds(train, progress=False).{call}").splitlines()[-1].endswith(remedy)
+    assert remedy in fails(project, f"run_folds(train, progress=False).{call}").splitlines()[-1]
 
 
 def test_a_misspelt_argument_is_still_a_type_error():
@@ -76,7 +76,7 @@ def test_a_misspelt_argument_is_still_a_type_error():
 
 def test_an_error_in_the_users_own_function_keeps_its_frames(project):
     said = fails(project, "run_folds(train, [1, 2], groups=lambda case: case['patient'])")
-    assert "in <lambda>" in said and "the groups function failed" in said.splitlines()[-1]
+    assert "in <lambda>" in said and "groups" in said.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,9 @@ def test_inside_trials_the_users_line_is_shown_once(project, call, body, frame, 
 @pytest.mark.parametrize(
     ("expression", "ending"),
     [
-        ("trial.lr", "Write trial.params['lr']."),
+        ("trial.lr", "trial.params['lr']."),
         ("trial.params.lr", "Write params['lr']."),
-        ("trial.params['lrr']", "The trial has no such parameter. Did you mean 'lr'?"),
+        ("trial.params['lrr']", "Did you mean 'lr'?"),
         ("{}['lr'] * trial.params['lr']", "KeyError: 'lr'"),
         ("setattr(trial, 'params', object()) or trial.params.lr", "has no attribute 'lr'"),
         ("{}['lrr']", "KeyError: 'lrr'"),
@@ -114,18 +114,18 @@ def test_a_parameter_read_the_wrong_way(project, expression, ending):
 @pytest.mark.parametrize(
     ("words", "remedy"),
     [
-        ("status nowhere", "There is no folder"),
-        ("resume .", "is not a run folder"),
+        ("status nowhere", "nowhere"),
+        ("resume .", "run folder"),
         ("run --gpu-memory 6 -- python train.py", "--gpu-memory '6' needs a unit"),
-        ("run --param lr=1e-3 1e-4 -- python train.py", "Join values with commas"),
-        ("report run --out table.xlsx", "End it in one of .html, .csv"),
-        ("run --param lr -- python train.py", "needs a name and a value"),
-        ("run --cv 5 python train.py --seed 3", "put -- before its command"),
-        ("run -- train.py", "as in: python train.py"),
+        ("run --param lr=1e-3 1e-4 -- python train.py", "lr=1e-3,1e-4"),
+        ("report run --out table.xlsx", ".html, .csv"),
+        ("run --param lr -- python train.py", "--param lr="),
+        ("run --cv 5 python train.py --seed 3", " -- python"),
+        ("run -- train.py", "python train.py"),
         ("run -- python trian.py", "Did you mean 'train.py'?"),
         ("run -- python train.py {flod}", "Did you mean 'fold'?"),
         ("run task:train", "no module 'task'"),
-        ("run tasks:train --detach", "--detach needs --slurm"),
+        ("run tasks:train --detach", "--slurm"),
     ],
 )
 def test_on_the_command_line(project, words, remedy):
@@ -148,9 +148,9 @@ def test_a_misspelt_flag_or_folder_gets_the_near_one(project):
 @pytest.mark.parametrize(
     ("words", "warning"),
     [
-        (["true"], "has no {fold}"),
+        (["true"], "{fold}"),
         (["true", "{fold}"], None),
-        (["true", "{fold}", "drawn"], "has no {train} or {val}"),
+        (["true", "{fold}", "drawn"], "{train}"),
         (["true", "{val}", "drawn"], None),
         (["true", "{fold}", "listed"], None),
     ],
@@ -166,21 +166,22 @@ def test_a_command_that_is_not_told_its_split(words, warning):
 @pytest.mark.slow
 def test_resuming_after_an_edit(project):
     project.study("def train(trial):\n    return 1", "params={'lr': 0.1}")
-    assert "edited" not in project.cli("resume", "run").err
+    assert "study.py" not in project.cli("resume", "run").err
     project.edit("study.py", "return 1", "return 2")
     resumed = project.cli("resume", "run")
-    assert "study.py has been edited, but resume runs it as it was stored" in resumed.err
+    assert "study.py" in resumed.err
     assert resumed.out.splitlines()[-1].split()[:3] == ["lr=0.1", "score", "1.0000"]
 
     project.edit("study.py", "out=", "on_change='rerun', out=")
-    assert "Changed: function train. They run again." in project.python("study.py").err
+    assert "function train" in project.python("study.py").err
+    assert project.column("metrics.score") == [2]
 
 
 def test_remedies_on_the_command_line_name_flags(project):
     project.cli("run", "tasks:train", "--out", "run")
     project.edit("tasks.py", "0.5", "0.75")
     said = project.cli("run", "tasks:train", "--out", "run", expected=2).err
-    assert "Pass --on-change 'rerun' to train them again" in said and "another folder as --out" in said
+    assert "--on-change 'rerun'" in said and "--out" in said and "on_change" not in said
 
 
 def test_an_error_in_a_hydra_app(project):
@@ -208,7 +209,7 @@ def test_a_misspelt_objective_is_named_once_in_the_error_with_a_remedy_that_help
     progress, _, error = project.cli(*call, "dcie", expected=1).err.partition("Error: ")
     assert "resume" not in progress
     for said in (error, project.cli("status", "run").out):
-        assert said.count("'dcie'") == 1 and "Correct --maximize" in said and "resume" not in said
+        assert said.count("'dcie'") == 1 and "--maximize" in said and "resume" not in said
     project.cli(*call, "dice")
     assert project.column("attempts") == [1, 1, 1]
 

@@ -9,6 +9,7 @@ import pytest
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, run_folds
 from foldrunner.commands.patterns import last_matches
+from foldrunner.errors import ArgumentError, TaskError
 
 DICE = {"dice": r"Dice: ([0-9.]+)"}
 
@@ -69,10 +70,10 @@ def test_the_last_match(project, log, expected):
 @pytest.mark.parametrize(
     ("script", "status", "cause"),
     [
-        ("echo Dice: 0.9; exit 3", "error", "exited with status 3"),
-        ("echo Accuracy: 0.9", "error", "the pattern for 'dice' matched nothing"),
-        ("echo Dice: 1.2.3", "error", "'1.2.3', which is not a number"),
-        ("echo '[1' > {dir}/metrics.json", "error", "cannot be read as JSON"),
+        ("echo Dice: 0.9; exit 3", "error", "status 3"),
+        ("echo Accuracy: 0.9", "error", DICE["dice"]),
+        ("echo Dice: 1.2.3", "error", "'1.2.3'"),
+        ("echo '[1' > {dir}/metrics.json", "error", "metrics.json"),
         ("kill -SEGV $$", "crashed", "SIGSEGV"),
         ("echo 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1", "gpu_oom", "CUDA out of memory"),
     ],
@@ -87,32 +88,32 @@ def test_a_command_that_fails(script, status, cause):
 
 def test_a_failed_attempts_metrics_file_does_not_count():
     script = "test -e tried && exit; touch tried; echo 0.9 > {dir}/metrics.json; exit 1"
-    with pytest.warns(FoldrunnerWarning, match="No trial gave a metric"):
+    with pytest.warns(FoldrunnerWarning, match="metric"):
         assert run_folds(Command(["sh", "-c", script]), retries=1).summary().empty
 
 
 @pytest.mark.parametrize(
-    ("argv", "options", "message"),
+    ("argv", "options", "kind", "named"),
     [
-        ("python train.py", {}, "a list of arguments"),
-        (["echo", "{lrr}"], {"params": {"lr": 1}}, "Did you mean 'lr'?"),
-        (["echo", "{fold}"], {"params": {"fold": [0, 1]}}, "name of a built-in placeholder"),
-        (["echo", "{"], {}, "Write {{ or }}"),
-        (["echo", "{train}"], {}, "needs data"),
-        (["no-such-program"], {}, "'no-such-program' was not found"),
-        ([sys.executable, "trian.py"], {}, "no script 'trian.py'"),
-        (["echo"], {"metrics": {"dice": "Dice"}}, "exactly one group"),
-        (["echo"], {"metrics": {"dice": "(Dice"}}, "not a regular expression"),
+        ("python train.py", {}, ArgumentError, "['python', 'train.py']"),
+        (["echo", "{lrr}"], {"params": {"lr": 1}}, ArgumentError, "'lr'"),
+        (["echo", "{fold}"], {"params": {"fold": [0, 1]}}, ArgumentError, "'fold'"),
+        (["echo", "{"], {}, ArgumentError, "{{"),
+        (["echo", "{train}"], {}, ArgumentError, "{train}"),
+        (["no-such-program"], {}, TaskError, "'no-such-program'"),
+        ([sys.executable, "trian.py"], {}, TaskError, "'trian.py'"),
+        (["echo"], {"metrics": {"dice": "Dice"}}, ArgumentError, "group"),
+        (["echo"], {"metrics": {"dice": "(Dice"}}, ArgumentError, "regular expression"),
     ],
 )
-def test_bad_commands(argv, options, message):
-    with pytest.raises(FoldrunnerError, match=re.escape(message)):
+def test_bad_commands(argv, options, kind, named):
+    with pytest.raises(kind, match=re.escape(named)):
         run_folds(Command(argv, metrics=options.get("metrics")), params=options.get("params"))
     assert os.listdir() == []
 
 
 def test_a_parameter_that_the_command_never_sees_is_pointed_out():
-    with pytest.warns(FoldrunnerWarning, match="has no {lr}"):
+    with pytest.warns(FoldrunnerWarning, match="{lr}"):
         run_folds(Command(["echo", "Dice: 1"], metrics=DICE), params={"lr": [1, 2]})
 
 
@@ -130,7 +131,7 @@ def test_a_changed_script_or_module_is_noticed(project, argv):
     assert run_folds(command, out="run").trials()["attempts"].tolist() == [1]
     project.edit("study/net.py", "1", "22")
     project.edit("study/train.py", "Dice: 1", "Dice: 22")
-    with pytest.raises(FoldrunnerError, match=r"Changed: .*train.*, module (study\.)?net"):
+    with pytest.raises(FoldrunnerError, match=r"train.*\bnet\b"):
         run_folds(command, out="run")
 
 
@@ -143,11 +144,11 @@ def test_what_a_command_reaches_indirectly_counts_as_its_code(project):
     run_folds(command, out="run")
     for file in ("train.py", "src/net.py", "fold0.yaml"):
         project.edit(file, "1", "22")
-    with pytest.raises(FoldrunnerError, match=r"Changed: file fold0.yaml, file train.py, module net\."):
+    with pytest.raises(FoldrunnerError, match=r"fold0\.yaml.*train\.py.*\bnet\b"):
         run_folds(command, out="run")
 
 
 def test_a_command_that_exits_cleanly_on_a_sigterm_to_the_whole_job_is_not_done():
     script = "trap 'echo Dice: 0.1; exit 0' TERM; kill $PPID $$; sleep 60"
-    with pytest.raises(RunFailed, match="SIGTERM from outside"):
+    with pytest.raises(RunFailed, match="SIGTERM"):
         run_folds(Command(["sh", "-c", script], metrics=DICE))

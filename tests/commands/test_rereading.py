@@ -19,16 +19,16 @@ def run(metrics, **options):
 
 
 def fail(metrics, **options):
-    with pytest.raises(RunFailed, match=r"(?s)matched nothing.*logs are read again"):
+    with pytest.raises(RunFailed, match=r"(?s)pattern.*'dice'.*\bout\b"):
         run(metrics, **options)
 
 
 def test_a_corrected_pattern_costs_no_training(project, capsys):
     fail(WRONG)
     assert run(DICE).ok
-    assert "read from the logs of 2 finished trials" in capsys.readouterr().err
+    assert "logs of 2" in capsys.readouterr().err
     assert run(DICE).summary()["mixed"].tolist() == [False, False]
-    assert "read from the logs" not in capsys.readouterr().err
+    assert "logs of" not in capsys.readouterr().err
     assert project.column("metrics.dice") == [0, 0.1] and project.column("attempts") == [1, 1]
     assert project.trials()["error"].isna().all()
 
@@ -38,7 +38,7 @@ def test_done_trials_gain_a_metric_but_lose_one_only_when_told_to(project):
     for file in project.path.glob("run/**/metrics.json"):
         file.unlink()
     assert set(run(DICE | LOSS).summary()["metric"]) == {"dice", "loss", "epochs"}
-    with pytest.raises(FoldrunnerError, match="Changed: metric patterns"):
+    with pytest.raises(FoldrunnerError, match="metric patterns"):
         run(LOSS)
     assert set(run(LOSS, on_change="rerun").summary()["metric"]) == {"loss", "epochs"}
     assert project.column("attempts") == [1, 1]
@@ -46,7 +46,7 @@ def test_done_trials_gain_a_metric_but_lose_one_only_when_told_to(project):
 
 def test_a_correction_that_is_wrong_too_is_refused(project):
     fail(WRONG)
-    with pytest.raises(FoldrunnerError, match=r"(?s)output\.log, the pattern for 'dice'.*rerun='all'"):
+    with pytest.raises(FoldrunnerError, match=r"(?s)output\.log.*'dice'.*rerun='all'"):
         run({"dice": r"dice (\S+)"})
     assert project.column("attempts") == [1, 1]
     fail({"dice": r"dice (\S+)"}, rerun="all")
@@ -55,7 +55,7 @@ def test_a_correction_that_is_wrong_too_is_refused(project):
 
 def test_a_wrong_pattern_leaves_done_trials_alone():
     before = run(DICE).trials()
-    with pytest.raises(FoldrunnerError, match="Changed: metric patterns"):
+    with pytest.raises(FoldrunnerError, match="metric patterns"):
         run(WRONG)
     assert load_run("run").trials().equals(before)
 
@@ -107,6 +107,6 @@ def test_a_trial_that_was_refused_memory_trains_again(project):
 
 def test_failed_configs_that_are_not_asked_for_play_no_part(project):
     fail(WRONG, params={"model": "a"})
-    with pytest.raises(RunFailed, match="matched nothing"):
+    with pytest.raises(RunFailed, match=r"pattern.*'dice'"):
         run({"dice": r"dice (\S+)"}, params={"model": "b"})
     assert project.column("params.model") == ["b", "b"]

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.documented, pytest.mark.filterwarnings("ignore::foldru
 ROOT = Path(__file__).parents[2]
 _SET_UP = re.compile(r"^(make|pip|exports=|tests/)", re.MULTILINE)  # `.ci/run` does these itself
 _TESTED_APART = ("tutorial.md", "nnunet.md")
+_HAS_A_RUN = re.compile(r"run_folds\(|load_run\(|hydra\.main|hydra/launcher=|foldrunner (run|demo)\b")
 _OF_A_PROTOCOL = ("split", "get_n_splits", "forward")
 _CALL = """
 if __name__ == "__main__":
@@ -94,24 +95,35 @@ def as_script(example):
     return with_cast(example + _CALL * ("def train" in example and "run_folds" not in example))
 
 
-def assert_every_run_is_done():
-    for plan in Path().rglob("foldrunner.json"):
+def assert_every_run_is_done(source):
+    plans = list(Path().rglob("foldrunner.json"))
+    assert plans or not _HAS_A_RUN.search(source), "the example left no run"
+    for plan in plans:
         run = load_run(plan.parent).wait()
         assert run.ok, run.trials()["error"].tolist()
-        assert run.summary()["mean"].notna().all()
+        means = run.summary()["mean"]
+        is_command_without_patterns = " -- " in source and "--metric" not in source
+        assert means.notna().all() and (is_command_without_patterns or not means.empty)
+
+
+def test_an_example_that_should_leave_a_run_and_does_not_is_caught():
+    with pytest.raises(AssertionError, match="no run"):
+        assert_every_run_is_done("if False:\n    run_folds(train)")
 
 
 @pytest.mark.parametrize("example", [*blocks("python"), *docstring_examples()])
-def test_python(example, readers_folder, request):
+def test_python(example, readers_folder, request, monkeypatch):
     if "Slurm(" in example:
         request.getfixturevalue("cluster")
+    if "debug=True" in example:  # its run goes to a temporary folder
+        monkeypatch.setenv("TMPDIR", str(readers_folder.path))
     script = as_script(example)
     if "load_run(" in script:
         first = _FINISHED_RUN.format(weights="ensemble" in script, baseline="runs/baseline" in script)
         readers_folder.python(readers_folder.write("first.py", first))
     sweep = ["-m", "lr=1e-3", "epochs=2", "cross_validation.folds=2", "data=own", "data.list=cases.csv"]
     readers_folder.python(readers_folder.write("example.py", script), *sweep * ("hydra.main" in script))
-    assert_every_run_is_done()
+    assert_every_run_is_done(script)
 
 
 @pytest.mark.parametrize("example", list(blocks("sh")))
@@ -122,7 +134,7 @@ def test_shell(example, readers_folder, request):
         machine = request.getfixturevalue("gpus")
         machine.add(), machine.add()
     readers_folder.start("bash", "-ec", example).finish()
-    assert_every_run_is_done()
+    assert_every_run_is_done(example)
 
 
 @pytest.mark.parametrize("example", list(blocks("console")))

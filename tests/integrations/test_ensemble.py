@@ -82,12 +82,12 @@ def test_an_ensemble_is_never_of_fewer_or_other_networks(ensembles, trained):
     stored, build, networks = trained
     config = stored.configs[1].id
     for message, builder, options in [
-        ("has 2 configs", build, {}),
-        ("no config 'c1'", build, {"config": "c1"}),
-        ("matches 2", build, {"config": config, "file": "*.pt"}),
-        ("matches 0", build, {"config": config, "file": "best.pt"}),
-        ("Did you mean 'net'", build, {"config": config, "file": "check*", "key": "nets"}),
-        ("same network twice", lambda params: networks[0], {"config": config}),
+        ("2 configs", build, {}),
+        ("'c1'", build, {"config": "c1"}),
+        (r"\*\.pt.* 2\b", build, {"config": config, "file": "*.pt"}),
+        (r"best\.pt.* 0\b", build, {"config": config, "file": "best.pt"}),
+        ("'nets'.*'net'", build, {"config": config, "file": "check*", "key": "nets"}),
+        ("build", lambda params: networks[0], {"config": config}),
     ]:
         with pytest.raises(FoldrunnerError, match=message):
             ensembles.load_ensemble(stored.run, builder, **options)

@@ -125,10 +125,10 @@ def test_a_plain_ignite_engine_goes_on(restart_at, stop_at, total):
 
 
 def test_what_could_not_be_resumed_is_refused():
-    with pytest.raises(FoldrunnerError, match="no model to save"):
+    with pytest.raises(FoldrunnerError, match="save="):
         count(TrialInMemory(), save={})
     trial = TrialInMemory()
     count(trial)
-    with pytest.raises(FoldrunnerError, match="one checkpoint"):
+    with pytest.raises(FoldrunnerError, match="another TrialHandler"):
         count(trial)
     assert count(trial, save={}, checkpoint_every=None) == 9

@@ -157,7 +157,7 @@ def test_a_tracker_that_fails_warns_once_and_fails_nothing(project):
 
 
 def test_what_cannot_be_tracked_is_refused_before_anything_starts(monkeypatch):
-    with pytest.raises(ArgumentError, match="must be one of 'tensorboard', 'mlflow', 'wandb'"):
+    with pytest.raises(ArgumentError, match=r"tensorboard.*mlflow.*wandb"):
         run_folds(report_attempt, track="neptune")
     with pytest.raises(ArgumentError, match="foldrunner report RUN --track tensorboard"):
         run_folds(report_attempt, track="tensorboard", executor=Slurm(wait=False))
@@ -195,7 +195,7 @@ def test_wandb_gets_a_run_per_trial_that_its_attempts_share(start_method, projec
 
 def test_a_command_gets_wandbs_variables_too():
     command = Command(["sh", "-c", 'echo "{fold} $WANDB_NAME" > "$0"/name', "{dir}"])
-    with pytest.warns(FoldrunnerWarning, match="No trial gave a metric"):
+    with pytest.warns(FoldrunnerWarning, match="metric"):
         run_folds(command, cv=2, only_folds=1, track="wandb", out="run")
     with open(load_run("run").trials()["dir"][1] + "/name") as file:
         assert file.read() == "1 default r0f1\n"

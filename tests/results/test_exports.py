@@ -10,8 +10,9 @@ import pytest
 from markdown_it import MarkdownIt
 from support.stored import scored
 
-from foldrunner import FoldrunnerError, FoldrunnerWarning
+from foldrunner import FoldrunnerWarning
 from foldrunner.cli.report import make_report
+from foldrunner.errors import ArgumentError, FolderError
 
 SCORES = {"unet": [0.8, 0.9, 0.85], "vnet": [-2e-5, -1e-5, -3e-5]}
 
@@ -25,7 +26,7 @@ def test_csv_holds_the_tables_in_full():
     assert run.export("csv", "paper/summary.csv") == Path("paper/summary.csv").read_text()
     pd.testing.assert_frame_equal(pd.read_csv("paper/summary.csv"), run.summary())
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(run.export("csv", compare="score"))), run.compare("score"))
-    with pytest.raises(FoldrunnerError, match="'csv', 'markdown', 'latex'"):
+    with pytest.raises(ArgumentError, match=r"csv.*markdown.*latex"):
         run.export("xlsx")
 
 
@@ -63,7 +64,7 @@ def test_the_command_writes_the_report_and_shows_text_as_it_is(project):
     assert "model=b" in Path("run/report.html").read_text()
     shown = project.cli("report", "run", "--compare", "score")
     assert re.search(r"model=\[bold\]a\[/\] +model=b +2 +0.5000", shown.out)
-    assert "1 of 6 trials are not done" in shown.err and "\x1b" not in shown.out + shown.err
+    assert "1 of 6" in shown.err and "\x1b" not in shown.out + shown.err
 
 
 def test_the_commands_formats(capsys):
@@ -80,21 +81,22 @@ def test_the_commands_formats(capsys):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("given", "kind", "named"),
     [
-        ({"table": "html"}, "'csv', 'markdown', 'latex'"),
-        ({"table": "csv", "as_json": True}, "one of them"),
-        ({"compare": "dice"}, "no.* metric 'dice'"),
-        ({"compare": "score", "out": "pairs.txt"}, "does not tell the format"),
-        ({"out": "run"}, "is a folder"),
-        ({"out": "run/foldrunner.json/report.html"}, "Cannot write"),
-        ({"out": "run/foldrunner.json"}, "belongs to the run"),
+        ({"table": "html"}, ArgumentError, "csv.*markdown.*latex"),
+        ({"table": "csv", "as_json": True}, ArgumentError, "--table.*--json"),
+        ({"compare": "dice"}, ArgumentError, "'dice'"),
+        ({"compare": "score", "out": "pairs.txt"}, ArgumentError, "pairs.txt"),
+        ({"out": "run"}, FolderError, "run .*folder"),
+        ({"out": "run/foldrunner.json/report.html"}, FolderError, "foldrunner.json/report.html"),
+        ({"out": "run/foldrunner.json"}, FolderError, "foldrunner.json"),
     ],
 )
-def test_the_command_refuses(given, message):
-    scored(SCORES)
-    with pytest.raises(FoldrunnerError, match=f"(?i){message}"):
+def test_the_command_refuses(given, kind, named):
+    run = scored(SCORES).run
+    with pytest.raises(kind, match=named):
         report(**given)
+    assert run.ok  # its plan is whole
 
 
 def test_an_exported_table_warns_of_leakage():

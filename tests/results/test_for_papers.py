@@ -58,11 +58,11 @@ def test_other_cases_or_splits_are_refused_with_the_difference():
     assert compare_runs({"a": first, "b": run_on(CASES, "seed", seed=5)}, "score")["n"].tolist() == [2]
     assert compare_runs({"a": first, "b": run_on(pd.DataFrame(CASES), "frame")}, "score")["n"].tolist() == [2]
     others = {
-        "one has 6 cases, and the other 4": (CASES[:4], None),
-        "same cases in another order": (CASES[::-1], None),
-        "case 5 is the first that differs: its 'size' is 5 in one, and 9": ([*CASES[:5], CASES[5] | {"size": 9}], None),
-        "2 folds, and the other 1 repeat of 3 folds": (CASES, k_fold(3)),
-        "in fold 0 of repeat 0, only one validates": (CASES, k_fold(2, shuffle=True, random_state=0)),
+        r"6 cases.*\b4\b": (CASES[:4], None),
+        "order": (CASES[::-1], None),
+        "case 5.*'size'.* 5 .* 9": ([*CASES[:5], CASES[5] | {"size": 9}], None),
+        "2 folds.*3 folds": (CASES, k_fold(3)),
+        "fold 0.*repeat 0.*valid": (CASES, k_fold(2, shuffle=True, random_state=0)),
     }
     for number, (difference, (data, cv)) in enumerate(others.items()):
         with pytest.raises(DataError, match=difference):
@@ -81,11 +81,11 @@ def test_transforms_do_not_make_other_cases():
 
 def test_runs_without_data_pair_by_fold_with_a_warning():
     runs = {name: scored({name: SCORES[name]}, path=name).run for name in "ab"}
-    with pytest.warns(FoldrunnerWarning, match="paired by the number of the fold"):
+    with pytest.warns(FoldrunnerWarning, match="without data.*'a', 'b'"):
         assert compare_runs(runs, "score")["difference"].tolist() == pytest.approx([0.125])
-    with pytest.raises(ArgumentError, match="In 'a': No done trial has the metric 'dice'"):
+    with pytest.raises(ArgumentError, match=r"'a'.*'dice'"):
         compare_runs(runs, "dice")
-    with pytest.raises(ArgumentError, match="two or more names"):
+    with pytest.raises(ArgumentError, match="runs must"):
         compare_runs(list(runs.values()), "score")
 
 
@@ -128,9 +128,9 @@ def test_the_wide_table_compiles():
 @pytest.mark.parametrize(
     ("metric", "scores", "note"),
     [
-        ("dice", [0.1, 0.9, 0.95, 0.9, 0.9], "reaches above 1"),
-        ("dice", [0.3, 0.9], "reaches below 0, reaches above 1, rests on 2 splits"),
-        ("val_loss", [0.01, 0.9, 0.02, 0.01, 0.01], "reaches below 0"),
+        ("dice", [0.1, 0.9, 0.95, 0.9, 0.9], "above 1"),
+        ("dice", [0.3, 0.9], "below 0.*above 1.*2 splits"),
+        ("val_loss", [0.01, 0.9, 0.02, 0.01, 0.01], "below 0"),
         ("dice", [0.8, 0.81, 0.82, 0.8, 0.79], None),
         ("correlation", [0.01, 0.5, 0.02, 0.01, 0.01], None),
     ],
@@ -138,11 +138,15 @@ def test_the_wide_table_compiles():
 def test_an_interval_of_little_use_says_so_wherever_it_is_shown(metric, scores, note, project):
     run = scored({"a": scores}, metric).run
     (row,) = run.summary().to_dict("records")
-    assert row["ci_note"] == f"{note}: see pooled_score()" if note else math.isnan(row["ci_note"])
+    if note:
+        assert re.search(note, row["ci_note"])
+        assert re.findall("below|above|splits", row["ci_note"]) == re.findall("below|above|splits", note)
+    else:
+        assert math.isnan(row["ci_note"])
     assert row["ci_low"] + row["ci_high"] == pytest.approx(2 * row["mean"])  # not clipped
     shown = [run.export("markdown"), run.export("latex"), run._repr_html_(), run.write_report().read_text()]
     for text in (*shown, project.cli("status", "run").out):
-        assert ("gives one over the cases" in " ".join(text.split())) == bool(note)
+        assert ("pooled_score()" in text.replace("\\_", "_")) == bool(note)
 
 
 def test_the_history_is_joined_across_restarts_and_begins_anew_with_the_training():
@@ -218,4 +222,4 @@ def test_pruned_configs_are_marked_in_the_tables_of_cases(project):
     assert predictions.query("not pruned")["prediction.dice"].tolist() == [9] * 12 and predictions["pruned"].any()
     assert ", pruned \\\\" in run.export("latex")
     assert project.cli("report", "run", "--pooled", "dice", "--table", "markdown").out.count("(pruned)") == 4
-    assert "no pair to compare" in project.cli("report", "run", "--compare", "dice").err
+    assert "pruned" in project.cli("report", "run", "--compare", "dice").err

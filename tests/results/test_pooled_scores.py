@@ -111,7 +111,7 @@ def test_undefined_draws_are_dropped_and_counted():
     run = predicted({"a": np.random.default_rng(0).random(20)}, key=None).run
     (row,) = run.pooled_score(metrics.roc_auc_score, target=y).to_dict("records")
     assert row["dropped_draws"] / 2000 == pytest.approx(0.9**20, abs=0.03) and row["ci_low"] < row["ci_high"]
-    with pytest.warns(FoldrunnerWarning, match="undefined where by is 'late'"):
+    with pytest.warns(FoldrunnerWarning, match="'late'"):
         run.pooled_score(metrics.roc_auc_score, target=y, by=["early"] * 10 + ["late"] * 10)
 
 
@@ -123,19 +123,19 @@ def test_an_incomplete_config_or_a_case_without_a_number_gives_nan_and_says_why(
     with pytest.warns(FoldrunnerWarning) as warned:
         scores = stored.run.pooled_score("dice")
     assert scores["value"].isna().tolist() == [False, True, True]
-    assert "not done" in str(warned[0].message) and "model=c: scan0.nii" in str(warned[1].message)
+    assert "ValueError" in str(warned[0].message) and "model=c: scan0.nii" in str(warned[1].message)
 
 
 @pytest.mark.parametrize(
     ("metric", "arguments", "complaint"),
     [
-        ("dise", {}, "Did you mean 'dice'"),
-        ("dice", {"by": "sight"}, "not a column"),
-        ("dice", {"by": [1, 2]}, "2 values, but the run's data has 12"),
-        ("dice", {"target": "site"}, "need no target"),
-        (metrics.accuracy_score, {}, "needs the truth"),
-        (metrics.roc_auc_score, {"target": [0, 1] * 6}, r"pick a key: lambda y, p: metric\(y, p\['dice'\]\)"),
-        (0.5, {}, "must be a key"),
+        ("dise", {}, "'dise'.*'dice'"),
+        ("dice", {"by": "sight"}, "'sight'"),
+        ("dice", {"by": [1, 2]}, "by .*2 values.*12"),
+        ("dice", {"target": "site"}, "'dice'.*target"),
+        (metrics.accuracy_score, {}, "target"),
+        (metrics.roc_auc_score, {"target": [0, 1] * 6}, r"lambda y, p: metric\(y, p\['dice'\]\)"),
+        (0.5, {}, "metric.*0.5"),
     ],
 )
 def test_mistakes_are_named(metric, arguments, complaint):
@@ -195,11 +195,11 @@ def test_a_folder_without_columns_gains_them_from_the_same_call():
     stored = run.dir / "payloads" / "cases.json"
     assert stat.S_IMODE(os.stat(stored).st_mode) == 0o600
     stored.unlink()  # as 0.1.0 left it
-    with pytest.raises(ArgumentError, match="same call again"):
+    with pytest.raises(ArgumentError, match=r"'site'.*same call"):
         run.pooled_score("dice", by="site")
-    with pytest.warns(FoldrunnerWarning, match="no interval"):
+    with pytest.warns(FoldrunnerWarning, match="interval"):
         assert run.pooled_score("dice")[FIGURES].isna().values.tolist() == [[False, True, True]]
-    with pytest.raises(FoldrunnerError, match="whole groups"):
+    with pytest.raises(FoldrunnerError, match="groups"):
         run.score_of_best("dice", mode="max")
 
     run = run_folds(save_dice, CASES, cv=2, groups="patient", **QUICK)

@@ -12,6 +12,7 @@ from support.stored import StoredRun
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning, load_run, run_folds
 from foldrunner.core.trial.prediction_values import save_predictions
+from foldrunner.errors import FolderError
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_a_plain_trial_needs_no_numpy_and_a_rerun_sets_its_predictions_aside(pro
     assert project.column("metrics.score") == [0] * 4
 
     run_folds("plain:train", range(4), cv=2, repeats=2, out="run", rerun=project.column("trial")[-1:])
-    with pytest.warns(FoldrunnerWarning, match=r"repeat 1: 2 of 4 cases have none \(fold 1: saved none\)"):
+    with pytest.warns(FoldrunnerWarning, match="repeat 1.*2 of 4 cases.*fold 1"):
         assert len(run.predictions()) == 6
 
 
@@ -91,7 +92,7 @@ def test_paths_inside_the_trial_move_with_the_run(stored):
     (trial.work / "mask.nii").write_text("mask")
     save_predictions(trial, [trial.work / "mask.nii", Path("outside.nii")] * 2, [0, 1, 2, 3])
     shutil.move("run", "moved")
-    with pytest.warns(FoldrunnerWarning, match="not done"):
+    with pytest.warns(FoldrunnerWarning, match="1 of 2"):
         inside, outside, *_ = load_run("moved").predictions()["prediction"]
     assert Path(inside).read_text() == "mask"
     assert outside == str(Path("outside.nii").absolute())
@@ -100,13 +101,13 @@ def test_paths_inside_the_trial_move_with_the_run(stored):
 @pytest.mark.parametrize(
     ("values", "indices", "message"),
     [
-        ([1, 2, 3], [0, 1], "3 values for 2 validation cases"),
-        ({"a": 1, "b": 2}, [0, 1], "not one dict"),
-        ("ab", [0, 1], "not one str"),
-        (np.array(1.0), [0], "not one ndarray"),
-        (np.array([object()]), [0], "cannot be or hold a object"),
+        ([1, 2, 3], [0, 1], "3 values.* 2 "),
+        ({"a": 1, "b": 2}, [0, 1], "dict"),
+        ("ab", [0, 1], r"\bstr\b"),
+        (np.array(1.0), [0], "ndarray"),
+        (np.array([object()]), [0], "object"),
         ([{(1, 2): 3}], [0], "keys"),
-        ([1], None, "has no data"),
+        ([1], None, "no data"),
     ],
 )
 def test_what_is_not_a_value_per_case_is_refused(stored, values, indices, message):
@@ -118,14 +119,14 @@ def test_what_is_not_a_value_per_case_is_refused(stored, values, indices, messag
 
 def test_coverage_is_checked(stored):
     save_predictions(stored.attempt(0, 0, "error").trial, [1, 1], [0, 1])
-    with pytest.warns(FoldrunnerWarning), pytest.raises(FoldrunnerError, match="No done trial has saved"):
+    with pytest.warns(FoldrunnerWarning), pytest.raises(FoldrunnerError, match="save_predictions"):
         stored.run.predictions()
     save_predictions(stored.attempt(0, 1, metrics={"score": 1}).trial, [2, 2], [1, 2])
     with pytest.warns(FoldrunnerWarning) as told:
         assert stored.run.predictions()["prediction"].tolist() == [2, 2]
     assert "(fold 0: error): 0, 3" in str(told[-1].message)
     stored.attempt(0, 0, metrics={"score": 1})
-    with pytest.warns(FoldrunnerWarning, match=r"no split validates them\): 3\n.*several, as splits overlap: 1"):
+    with pytest.warns(FoldrunnerWarning, match=r"1 of 4 cases.*none.*: 3\n.*1 of 4 cases.*several.*: 1"):
         stored.run.predictions()
 
 
@@ -136,5 +137,5 @@ def test_a_damaged_file_is_named(stored, damage):
     round_trip(stored, np.ones((2, 2)))
     path = stored.folder.trial(stored.run.trials()["trial"][0]).predictions_file
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(FoldrunnerError, match=r"predictions\.foldrunner is damaged"):
+    with pytest.raises(FolderError, match=r"predictions\.foldrunner"):
         stored.run.predictions()

@@ -12,7 +12,6 @@ from support.predicted import predicted
 from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, run_folds
-from foldrunner.core.store.records import Report
 from foldrunner.errors import ArgumentError
 from foldrunner.memory.timeline import Timeline, write_timeline
 from foldrunner.results.metric_names import is_cost
@@ -44,12 +43,12 @@ def test_the_report_of_a_real_run():
         run = run_folds(train, cases, cv=[([0], [1]), ([1], [0])], groups="patient", allow_leakage=True, n_jobs=2)
     assert run.write_report() == run.dir / "report.html"
     page = sections(run)
-    assert "Leakage inflates" in page.top and "P7" in page.top and "1 of 2 trials are not done" in page.top
+    assert "Leakage" in page.top and "P7" in page.top and "1 of 2 trials" in page.top
     assert "allow_leakage=True" in page.audit and "val groups" in page.audit
     assert [len(paths(page.curves, style)[0]) for style in ("c0", "c0 broken")] == [3, 3]
     assert "last words" in page.failures and "ZeroDivisionError" in page.failures
     assert page.schedule.count("<rect") == 2
-    assert "Leakage inflates" in run._repr_html_() and "<td>1/2</td>" in run._repr_html_()
+    assert "Leakage" in run._repr_html_() and "<td>1/2</td>" in run._repr_html_()
 
 
 def test_configs_are_ranked_with_dots_and_intervals():
@@ -125,7 +124,7 @@ def test_cases_are_shown_by_site_with_the_worst_named():
     assert len(paths(cases, "outliers")[0]) == 2 and "by age" not in cases
 
     assert re.search(r"dice by age.*<td>missing</td>", run.write_report(by="age").read_text(), re.DOTALL)
-    with pytest.raises(ArgumentError, match="not a column"):
+    with pytest.raises(ArgumentError, match="'scanner'"):
         run.write_report(by="scanner")
 
 
@@ -172,8 +171,8 @@ def test_a_large_run_is_bounded_and_says_so():
         for fold in range(5):
             error = "KeyError: rare" if config == 219 else "ValueError: common" if config < 20 else None
             metrics = {} if error else {f"m{number}": config for number in range(5)}
-            attempt = stored.attempt(config, fold, "error" if error else "done", error=error, metrics=metrics)
-            attempt.append_report(Report(0, {"loss": 1}, 0, 1, {}))
+            status = "error" if error else "done"
+            attempt = stored.attempt(config, fold, status, error=error, metrics=metrics, reports=[(0, {"loss": 1})])
             attempt.log.write_text("a line\n" * 100)
     page = sections(stored.run)
     assert "200 of 220 configs" in page.ranking and "size=218<" in page.ranking and "size=20<" in page.ranking

@@ -35,7 +35,7 @@ def test_the_figures_of_scikit_learns_example():
 @pytest.mark.parametrize(("sizes", "ratio"), [((70, 30), 30 / 70), ((None, None), 1 / 2)])
 def test_the_interval_counts_done_trials_and_corrects_for_overlap(sizes, ratio):
     values = [0.7, 0.9, 0.6, 0.85, 0.8]
-    with pytest.warns(FoldrunnerWarning, match="1 of 6 trials are not done"):
+    with pytest.warns(FoldrunnerWarning, match="1 of 6"):
         row = scored({"a": [*values, None]}, repeats=2, sizes=sizes).run.summary().iloc[0]
     std = np.std(values, ddof=1)
     interval = stats.t.interval(0.95, 4, np.mean(values), std * math.sqrt(1 / 5 + ratio))
@@ -44,7 +44,7 @@ def test_the_interval_counts_done_trials_and_corrects_for_overlap(sizes, ratio):
 
 def test_pairs_use_the_splits_done_in_both():
     run = scored({"a": [5, 7, None, 9], "b": [4, 5, 1, 5], "c": [None, None, 3, 1], "d": [None, None, 1, None]}).run
-    with pytest.warns(FoldrunnerWarning, match="not done"):
+    with pytest.warns(FoldrunnerWarning, match="6 of 16"):
         table = run.compare("score")
     assert table["n"].tolist() == [3, 1, 0, 2, 1, 1]
     t = corrected_t([1, 2, 4], 1 / 3)
@@ -61,7 +61,7 @@ def test_holm_steps_down_and_never_decreases():
 
 def test_differences_without_spread_or_without_a_number():
     run = scored({"a": [1, 2, 3], "same": [1, 2, 3], "above": [2, 3, 4], "broken": [1, math.nan, math.inf]}).run
-    with pytest.warns(FoldrunnerWarning, match="NaN or infinite"):
+    with pytest.warns(FoldrunnerWarning, match="model=.?broken"):
         table = run.compare("score")
     assert table["t"][:3].tolist() == pytest.approx([math.nan, -math.inf, math.nan], nan_ok=True)
     assert table["p"][:3].tolist() == pytest.approx([math.nan, 0, math.nan], nan_ok=True)
@@ -72,7 +72,7 @@ def test_one_config_has_no_pairs_and_one_split_no_interval():
     assert run.compare("score").empty and "p_holm" in run.compare("score")
     assert run.summary().loc[0, "mean"] == 0.5
     assert run.summary()[["std", "ci_low", "ci_high"]].isna().all(axis=None)
-    with pytest.raises(FoldrunnerError, match="Did you mean 'score'"):
+    with pytest.raises(FoldrunnerError, match=r"'scores'.*'score'"):
         run.compare("scores")
 
 

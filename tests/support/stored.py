@@ -29,15 +29,18 @@ class StoredRun:
         folder = self.folder.trial(trial.id)
         attempt = folder.attempt(len(folder.attempts()) + 1)
         attempt.path.mkdir(parents=True)
+        continues = attempt.number - 1 if folder.work.exists() else None
         folder.work.mkdir(exist_ok=True)
         spec = AttemptSpec(
             trial.config, trial.split, attempt.number, _TASK, None, self._code, "writer", started, "node"
         )
-        (attempt.path / "spec.json").write_text(json.dumps(replace(spec, cards=list(cards)).to_json()))
+        (attempt.path / "spec.json").write_text(
+            json.dumps(replace(spec, cards=list(cards), continues=continues).to_json())
+        )
         outcome = Result(status, **{"seconds": 1.0, "code": self._code} | result)
         attempt.result_file.write_text(json.dumps(outcome.to_json()))
-        for step, metrics in reports:
-            attempt.append_report(Report(step, metrics, started, 1, {}))
+        if reports:
+            attempt.events.add_reports(Report(step, metrics, started, 1, {}) for step, metrics in reports)
         return attempt
 
 

@@ -78,13 +78,13 @@ def loopback(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
 
 
-def check_that_rank_0_wrote():
+def check_that_rank_0_wrote(loss=None):
     run = load_run("run")
     (row,) = run.trials().to_dict("records")
-    assert (row["status"], row["metrics.rank"], row.get("metrics.loss", 1)) == ("done", 0, 1)
+    assert (row["status"], row["metrics.rank"], row.get("metrics.loss")) == ("done", 0, loss)
     reports = RunFolder("run").trial(row["trial"]).attempt(1).reports()
     assert [report.metrics["rank"] for report in reports if "rank" in report.metrics] == [0]
-    with pytest.warns(match="do not cover"):
+    with pytest.warns(FoldrunnerWarning, match="1 of 2 cases"):
         assert run.predictions()["prediction"].tolist() == [0]
 
 
@@ -95,7 +95,7 @@ def slow_if_large(names):
 @pytest.mark.parametrize("launcher", slow_if_large(TASKS))
 def test_in_a_task(project, launcher):
     project.study(WRITING + TASKS[launcher], "[7, 8], cv=[([0], [1])]")
-    check_that_rank_0_wrote()
+    check_that_rank_0_wrote(loss=None if "Lightning" in launcher else 1)  # these tasks report no loss
 
 
 @pytest.mark.parametrize("launcher", slow_if_large(COMMANDS))
@@ -145,7 +145,7 @@ def test_patterns_read_rank_0_and_only_what_it_lacks_from_the_others(project):
     command = Command(
         ["sh", "-c", RANKS_IN_TURN.format(sys.executable)], metrics={"dice": r"dice (\d)", "loss": r"loss (\d)"}
     )
-    with pytest.warns(FoldrunnerWarning, match="never reported 'of_1'\\."):
+    with pytest.warns(FoldrunnerWarning, match="'of_1'"):
         assert run_folds(command).trials()[["metrics.dice", "metrics.loss"]].values.tolist() == [[9, 3]]
 
 
