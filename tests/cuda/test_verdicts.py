@@ -125,9 +125,13 @@ def test_a_pile_that_fills_the_budget_between_two_readings_is_named(project, val
         ),
         pytest.param(
             """
-    layers = []
-    while True:
-        layers.append(nn.Linear(4096, 4096, device="cuda"))
+    class Deep(nn.Module):
+        def __init__(self):
+            layers = []
+            for _ in range(100):
+                layers.append(nn.Linear(4096, 4096, device="cuda"))
+
+    Deep()
     """,
             "too_big",
             id="a model that is being built",
@@ -160,14 +164,17 @@ def test_what_only_looks_like_a_pile_is_no_leak(project, script, verdict):
     assert diagnose(project, script).startswith(f"{verdict}: ")
 
 
-@pytest.mark.parametrize(("taken_each_step", "is_leak"), [(0, False), (16, True)])
-def test_cache_that_swings_beside_a_library_is_no_leak_and_hides_none(project, taken_each_step, is_leak):
+@pytest.mark.parametrize(
+    ("step", "is_leak"),
+    [("tensor((300 + 12 * step) * MIB)", False), ("tensor(300 * MIB), take_outside_torch(16 * MIB)", True)],
+    ids=["cache that swings at its cap", "the library's own growth"],
+)
+def test_beside_a_library_only_its_own_growth_is_a_leak(project, step, is_leak):
     script = f"""
     (model, sgd), _ = new_model(), take_outside_torch(900 * MIB)
     for step in range(60):
         fit(model, sgd, 1)
-        tensor((300 + 12 * step) * MIB)
-        take_outside_torch({taken_each_step} * MIB)
+        {step}
         time.sleep(0.1)
     """
     assert diagnose(project, script, "4GiB", 0).startswith("leak: ") == is_leak
