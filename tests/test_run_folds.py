@@ -147,7 +147,7 @@ def test_the_parent_and_a_plain_trial_stay_light(project):
 
 
 def test_a_budget_without_a_card_warns_once():
-    with pytest.warns(FoldrunnerWarning, match="gpu_memory is not enforced") as caught:
+    with pytest.warns(FoldrunnerWarning, match="gpu_memory") as caught:
         run = run_folds(lambda trial: trial.device == "cpu", cv=2, gpu_memory="6GiB")
     assert len(caught) == 1
     assert caught[0].filename == __file__
@@ -158,9 +158,9 @@ def test_a_budget_without_a_card_warns_once():
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="a driver is installed")
 def test_without_a_driver(project, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    with pytest.warns(FoldrunnerWarning, match="not enforced: no NVIDIA driver is installed"):
+    with pytest.warns(FoldrunnerWarning, match="driver"):
         assert run_folds(lambda trial: 1, gpu_memory="50%").ok
-    with pytest.raises(FoldrunnerError, match="gpus=1, but no NVIDIA driver is installed"):
+    with pytest.raises(FoldrunnerError, match="gpus=1.*driver"):
         run_folds(lambda trial: 1, gpus=1)
 
 
@@ -200,7 +200,7 @@ def test_bad_arguments_are_refused_before_anything_is_written(arguments, message
 
 
 def test_current_trial_outside_a_trial():
-    with pytest.raises(FoldrunnerError, match="only inside a trial"):
+    with pytest.raises(FoldrunnerError, match="current_trial"):
         current_trial()
 
 

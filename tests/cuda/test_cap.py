@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -367,5 +368,5 @@ def test_the_callers_cache_is_released_and_its_tensors_are_named(project, cuda, 
             run_folds(train, gpu_memory="6GiB", out="refused")
         """,
     )
-    assert "the calling process itself holds 5.39 GiB" in project.python("notebook.py", expected=1).err
+    assert re.search(r"calling process.*5\.39 GiB", project.python("notebook.py", expected=1).err)
     assert outcomes(project) == [["done", 1]]

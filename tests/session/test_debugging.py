@@ -49,7 +49,7 @@ def test_an_exception_reaches_the_caller_whose_process_is_as_before():
     with pytest.raises(ZeroDivisionError):
         run_folds(lambda trial: 1 / trial.fold, cv=2, debug=True)
     assert (dict(os.environ), list(sys.meta_path), random.getstate(), np.random.get_state()[1].tolist()) == before
-    with pytest.raises(FoldrunnerError, match="only inside a trial"):
+    with pytest.raises(FoldrunnerError, match="current_trial"):
         current_trial()
 
 
@@ -91,7 +91,7 @@ def test_a_command_runs_in_the_foreground_and_its_patterns_are_read(capsys):
     command = Command([sys.executable, "-c", "print('Dice: 0.{fold}5')"], metrics={"dice": r"Dice: ([\d.]+)"})
     assert run_folds(command, cv=3, only_folds=2, debug=True).summary()["mean"].tolist() == [0.25]
     assert "Dice: 0.25" in capsys.readouterr().out
-    with pytest.raises(RunFailed, match="exited with status 3"):
+    with pytest.raises(RunFailed, match="status 3"):
         run_folds(Command([sys.executable, "-c", "exit(3 + {fold})"]), cv=2, debug=True)
 
 

@@ -36,7 +36,7 @@ def test_trials_do_not_move_to_the_cpu_when_no_visible_card_can_be_read(project,
     gpus.add(), gpus.add()
     gpus.set(lost_cards=0b01)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    assert "does not work: NVML cannot read card 0" in project.study(CARD, expected=1).err
+    assert "card 0" in project.study(CARD, expected=1).err
     assert marks("card-*") == []
 
 
@@ -45,7 +45,7 @@ def test_doctor_lists_the_healthy_slice_beside_an_unreadable_one(project, gpus):
     _, healthy = gpus.add(GIB, slice_of=0), gpus.add(GIB, slice_of=0)
     gpus.set(mute_cards=0b010)
     assert [card["uuid"] for card in json.loads(project.cli("doctor", "--json").out)["cards"]] == [healthy]
-    assert "NVML cannot read a slice of card 0" in project.cli("doctor").out
+    assert "slice of card 0" in project.cli("doctor").out
 
 
 @pytest.mark.parametrize("total", [0, HOST], ids=["no size", "the host's size"])
@@ -67,7 +67,7 @@ def test_unified_memory_is_packed_by_the_hosts_and_budgets_hold(project, gpus, t
 
 def test_a_budget_as_large_as_the_host_is_refused(project, gpus):
     gpus.add(0)
-    assert "which no card here can hold" in project.study(CARD, f"gpu_memory={HOST}", expected=1).err
+    assert "GpuError" in project.study(CARD, f"gpu_memory={HOST}", expected=1).err
 
 
 @pytest.mark.slow

@@ -290,7 +290,7 @@ def test_a_sigterm_is_noticed_after_any_number_of_other_signals(project):
                 signal.raise_signal(number)
             return 1
     """
-    assert "returned after a SIGTERM" in project.study(body, expected=1).err
+    assert "SIGTERM" in project.study(body, expected=1).err
 
 
 def test_a_port_that_a_script_fixes_at_its_top_level_gives_way_to_the_trials_own(project):

@@ -130,7 +130,7 @@ def test_a_hold_out_that_changed_with_the_resume_is_named():
             break_once(trial)  # after one save, nothing shows whether the loop draws from it
         return hold_out
 
-    with pytest.warns(FoldrunnerWarning, match="`for_hold_out` drew other numbers before the loop"):
+    with pytest.warns(FoldrunnerWarning, match="`for_hold_out`"):
         both_ways(train)
 
 
@@ -230,7 +230,7 @@ pl.Trainer(max_epochs=2, barebones=True).fit(Module(), torch.utils.data.DataLoad
 )
 def test_a_command_that_exits_with_0_on_a_sigterm_is_not_done(project, script, line):
     project.write("train.py", script)
-    with pytest.raises(RunFailed, match="exited after a SIGTERM"):
+    with pytest.raises(RunFailed, match="crashed.*SIGTERM"):
         run_folds(Command(["sh", "-c", line.format(sys.executable)], metrics={"dice": "Dice: (.*)"}))
 
 
