@@ -116,7 +116,7 @@ def make_plan(
     trial_data = cases.data if cases else None
     planned = plan_task(task, trial_data, configs, packer=packer)
     planned.code["prepare"] = CodePart("none")  # so that adding one is a change; its own digest replaces this
-    preparation = None if prepare is None else plan_prepare(prepare, trial_data)
+    preparation = None if prepare is None else plan_prepare(prepare, trial_data, planned)
     info = None
     if cases and planned.data_payload:
         case_format = None

@@ -27,7 +27,6 @@ from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
 from foldrunner.search import tpe
 from foldrunner.search.space import Search, Space, draws, size_of, space_of
 from foldrunner.session.plan import Plan, WithTest, make_plan
-from foldrunner.session.tasks import plan_task
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
         val = np.concatenate([val, np.arange(cases.count, joined.count)])
         if isinstance(task, Command) and plan.data.case_format:
             joined.file_content(val.tolist())  # raises now if a case does not fit the format
-        payload = plan_task(task, joined.data, plan.configs[:1]).data_payload
+        payload = plan.task.packer.pack_data(joined.data)
         assert payload
         with_test = WithTest(joined, payload)
     if val.size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from foldrunner.commands.rereading import refuse_vain_correction, reread
 from foldrunner.core.options.run_options import Policy, names_of_trial
@@ -12,25 +12,44 @@ from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.run.executor import Work
 from foldrunner.core.scheduler.recovery import Job, next_overrides
+from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.old_formats import NOT_COMPARED
 from foldrunner.core.store.records import (
     FAILED,
+    FORMAT,
     PATTERNS_LABEL,
     PREPARE,
     Code,
     Config,
     Manifest,
+    Result,
+    TaskSpec,
     TrialRef,
     changed_parts,
 )
 from foldrunner.core.store.states import TrialState, earlier_states, read_states
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
-from foldrunner.session.this_call import ThisCall
 
 Changes = dict[str | None, list[str]]  # by the name of the code that an attempt ran: the parts that differ now
+Changed = dict[str, list[str]]  # the same by the name of its record of inputs
 _OTHER_TESTS = (
     "prepare runs again for the other test cases. Done trials had its earlier value, which matters if it fits anything."
 )
+
+
+class Call(Protocol):
+    """Compares earlier attempts with the code and inputs of the present call. Records of inputs are given by name."""
+
+    sent: list[str]
+
+    def settle(self, attempt: AttemptFolder) -> Result | None: ...
+    def with_observed(self, code: Code, records: Iterable[Code]) -> Code: ...
+    def translate_old_records(self, old: Manifest, new: Manifest, code: Code, prepare_code: Code) -> None: ...
+    def changed_inputs(self, names: Iterable[str | None]) -> Changed: ...
+    def changed_libraries(self, names: Iterable[str | None], task: TaskSpec, *, will_run: bool) -> Changed: ...
+    def uncompared(self, names: Iterable[str | None]) -> set[str]: ...
+    def has_moved(self, inputs: str | None) -> bool: ...
 
 
 @dataclass
@@ -41,6 +60,7 @@ class _Sorted:
     kept: list[TrialState] = field(default_factory=list)
     stale: list[list[str]] = field(default_factory=list)
     replaced: list[list[str]] = field(default_factory=list)
+    stale_checkpoints: list[list[str]] = field(default_factory=list)  # the same for each trial with a checkpoint
     set_aside: list[list[str]] = field(default_factory=list)  # the same for each unfinished one that loses its files
     standing: list[tuple[TrialState, int]] = field(default_factory=list)
 
@@ -56,7 +76,7 @@ class WorkFinder:
         code: Code,
         prepare_code: Code,
         policy: Policy,
-        call: ThisCall,
+        call: Call,
     ) -> None:
         self._call = call
         self._under_way = False  # earlier batches of the call have started trials
@@ -70,13 +90,24 @@ class WorkFinder:
     def to_begin_a_call(self) -> Work:
         """Examines the whole folder, whose other configs stay in the tables if they have results."""
         self._refuse_unknown_reruns()
+        is_old_format = self._old is not None and self._old.format < FORMAT
+        if self._old and is_old_format:
+            self._call.translate_old_records(self._old, self._new, self._code, self._prepare_code)
         inputs = {config.id: config.inputs for config in self._new.configs}
         earlier = [_as_of_an_earlier_call(config, inputs.get(config.id)) for config in self._old_configs]
         manifest = replace(self._new, configs=_merged(earlier, self._new.configs))
         states = self._states(manifest)
         with_results = {state.trial.config.id for state in states if _has_a_result(state)}
         configs = [config for config in manifest.configs if config.requested or config.id in with_results]
-        return self._work(replace(manifest, configs=configs), states, [], renews_prepare=self._policy.rerun == "all")
+        work = self._work(replace(manifest, configs=configs), states, [], renews_prepare=self._policy.rerun == "all")
+        notes = [work.note]
+        if is_old_format and work.kept and manifest.task.kind != "command":
+            notes.append(NOT_COMPARED)
+        if uncompared := self._call.uncompared(state.result.inputs for state in work.kept):
+            notes.append(f"Not compared, as each import makes them anew: {listing(sorted(uncompared))}.")
+        if self._call.sent and work.jobs:
+            notes.append(f"Trials get these from the caller: {listing(self._call.sent)}.")
+        return replace(work, note=" ".join(filter(None, notes)) or None)
 
     def to_extend_a_call(self, call_has_jobs: bool, only: Sequence[TrialRef] | None = None) -> Work:
         """Examines the new trials alone, or `only` these of them, as the call has dealt with the others."""
@@ -93,7 +124,7 @@ class WorkFinder:
         for index, state in enumerate(states):
             # The parent of such an attempt was killed. What it used is still in its journal.
             is_open = not state.result.inputs and state.status not in ("running", "pending")
-            settled = self._call.records.settle(state.latest) if state.latest and is_open else None
+            settled = self._call.settle(state.latest) if state.latest and is_open else None
             if settled and settled.inputs:
                 states[index] = replace(state, result=replace(state.result, code=settled.code, inputs=settled.inputs))
         return states
@@ -104,9 +135,13 @@ class WorkFinder:
         current = self._with_observed(self._code, [*codes, *codes_that_ran])
         self._changes = {name: changed_parts(self._folder.code(name), current) for name in codes_that_ran}
         self._other_inputs = self._call.changed_inputs(result.inputs for result in results)
+        will_run = any(state.trial.id in self._asked and _is_wanted(state, self._policy) for state in states)
+        records = {result.inputs for result in results}
+        for name, labels in self._call.changed_libraries(records, manifest.task, will_run=will_run).items():
+            self._other_inputs[name] = [*self._other_inputs.get(name, ()), *labels]
         reread_states = self._reread_logs(states, self._changes)
         trials = self._sort(states, reread_states)
-        self._refuse_stale(trials.stale)
+        self._refuse_stale(trials.stale, trials.stale_checkpoints)
         prepare = self._prepare_job(manifest, renews_prepare) if trials.jobs and manifest.prepare else None
         note = self._note(len(reread_states), trials.replaced)
         if prepare and prepare.attempt > 1 and trials.kept and self._has_other_tests():
@@ -126,9 +161,7 @@ class WorkFinder:
         )
 
     def _with_observed(self, code: Code, names: Iterable[str | None]) -> Code:
-        """Files that attempts reached by a computed name or path are known only from their records."""
-        observed = {label: part for name in names for label, part in self._folder.code(name).items() if part.path}
-        return self._call.code.refreshed({label: observed[label] for label in observed.keys() - code.keys()}) | code
+        return self._call.with_observed(code, map(self._folder.code, names))
 
     def _refuse_unknown_reruns(self) -> None:
         if not isinstance(self._policy.rerun, frozenset):
@@ -178,6 +211,8 @@ class WorkFinder:
                     trials.replaced.append(changed)
                 elif changed and job.start_empty and state.folder.has_files:
                     trials.set_aside.append(changed)
+                    if self._loses_its_checkpoint(state):
+                        trials.stale_checkpoints.append(changed)
                 continue
             if is_asked:
                 trials.kept.append(state)
@@ -185,22 +220,25 @@ class WorkFinder:
                 trials.stale.append(changed)
         return trials
 
+    def _loses_its_checkpoint(self, state: TrialState) -> bool:
+        """Tells whether an unfinished trial would go on from a checkpoint, were it not for what has changed."""
+        if state.input_changed or self._policy.forces(state.trial.id) or not state.folder.checkpoint.exists():
+            return False
+        return not _next_job(state, False, self._policy, self._new.options.get("on_oom", ())).start_empty
+
     def _what_changed(self, state: TrialState) -> list[str]:
-        """Other inputs count only where that leads to a rerun: release 0.1.0 did not refuse them."""
         if state.latest is None:
             return []
         changed = list(self._changes.get(state.result.code, ()))
         if state.input_changed:
             changed.append("its composed config")
-        if self._call.reruns_for_inputs:
-            changed += self._other_inputs.get(state.result.inputs or "", ())
-        return changed
+        return sorted({*changed, *self._other_inputs.get(state.result.inputs or "", ())})
 
     def _best_fitting(self, last: TrialState) -> TrialState:
         """Once an edit is undone, the result or the files that it had displaced count again."""
 
         def fits(state: TrialState) -> bool:
-            return not self._what_changed(state) and state.result.inputs not in self._other_inputs
+            return not self._what_changed(state)
 
         if fits(last) or last.status == "running" or self._policy.forces(last.trial.id):
             return last
@@ -210,13 +248,17 @@ class WorkFinder:
         begun = [state for state in fitting if starts_afresh and state.folder.has_files]
         return next(iter(done + begun), last)
 
-    def _refuse_stale(self, stale: list[list[str]]) -> None:
-        if stale and self._policy.on_change == "refuse":
-            raise FolderError(
-                f"{self._of_outdated(stale)}\n"
-                f"Pass {spell('on_change', 'rerun')} to train them again, {spell('on_change', 'keep')} to keep them "
-                f"marked as mixed, or another folder as {spell('out')}."
-            )
+    def _refuse_stale(self, done: list[list[str]], with_checkpoints: list[list[str]]) -> None:
+        if self._policy.on_change != "refuse" or not (done or with_checkpoints):
+            return
+        lines = [self._of_outdated(done)] if done else []
+        if with_checkpoints:
+            lines.append(self._of_outdated(with_checkpoints, "checkpoint"))
+        raise FolderError(
+            "\n".join(lines) + "\n"
+            f"Pass {spell('on_change', 'rerun')} to train them again, {spell('on_change', 'keep')} to keep them "
+            f"marked as mixed, or another folder as {spell('out')}."
+        )
 
     def _prepare_job(self, manifest: Manifest, is_forced: bool) -> Job | None:
         (state,) = self._states(manifest, [PREPARE])
@@ -244,7 +286,7 @@ class WorkFinder:
             notes.append(f"{self._of_outdated(replaced)} They run again.")
         return " ".join(notes) or None
 
-    def _of_outdated(self, changes: list[list[str]]) -> str:
+    def _of_outdated(self, changes: list[list[str]], noun: str = "done trial") -> str:
         changed = set().union(*changes)
         of_code = changed & set().union(*self._changes.values())
         if changed == of_code:
@@ -254,7 +296,7 @@ class WorkFinder:
         else:
             kind = "inputs"
         return (
-            f"{plural(len(changes), 'done trial')} in {self._folder.path} came from other {kind}. "
+            f"{plural(len(changes), noun)} in {self._folder.path} came from other {kind}. "
             f"Changed: {listing(sorted(changed))}."
         )
 

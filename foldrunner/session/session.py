@@ -144,7 +144,7 @@ class Session:
         self._call_has_begun = continues
         self._has_stored = False
         self._has_jobs = continues
-        self._call = ThisCall(folder, reruns_for_inputs=policy.on_change == "rerun")
+        self._call = ThisCall(folder)
         if continues and self._manifest and self._manifest.snapshot:
             self._call.go_on(self._manifest.snapshot)
         self._under_way = _UnderWay(Source())

@@ -11,7 +11,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foldrunner.commands import command
@@ -21,10 +21,10 @@ from foldrunner.core.store.mapped import Chunks
 from foldrunner.core.store.records import Code, Config, TaskSpec
 from foldrunner.errors import TaskError, suggest, warn
 from foldrunner.shipping import sources, syntax
+from foldrunner.shipping.fresh import MEASURING_VARIABLE
 from foldrunner.shipping.libraries import libraries_of
-from foldrunner.shipping.packing import Packer
+from foldrunner.shipping.packing import Measured, Packer
 from foldrunner.shipping.script import main_script
-from foldrunner.shipping.settings import PackedSettings
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,18 @@ class PlannedTask:
     code: Code
     payload: bytes | None
     data_payload: Chunks | None
-    settings: PackedSettings | None = None
+    packer: Packer  # for the same call's `prepare` and test cases
+    measured: Measured = field(default_factory=Measured)
 
 
 def plan_task(
     task: Any, data: Any, configs: Sequence[Config], *, with_data: bool = True, packer: Packer | None = None
 ) -> PlannedTask:
+    if MEASURING_VARIABLE in os.environ:
+        raise TaskError(
+            "run_folds() is called as a module is imported, so each trial would start a run of its own. "
+            'Put the call under: if __name__ == "__main__":'
+        )
     import_path = [os.path.abspath(entry) for entry in sys.path]
     place: dict[str, Any] = {"cwd": os.getcwd(), "python": sys.executable, "import_path": import_path}
     if isinstance(task, Command):
@@ -46,29 +52,31 @@ def plan_task(
         for name in command.unused(task, configs):
             warn(f"The command has no {{{name}}}, so it sees that parameter only through current_trial().params.")
         spec = TaskSpec("command", shlex.join(task.argv), argv=task.argv, patterns=task.metrics, **place)
-        return PlannedTask(spec, command.code_of(task, configs), None, Packer(None, sends_main=False).pack_data(data))
+        packer = Packer(None, sends_main=False)
+        return PlannedTask(spec, command.code_of(task, configs), None, packer.pack_data(data), packer)
 
     finder = sources.ModuleFinder(import_path)
     if isinstance(task, str):
         _check_name(task, finder)
     else:
         _check_callable(task)
-    packed = (packer or Packer(main_script())).pack(task, data, finder, with_data=with_data)
+    packer = packer or Packer(main_script())
+    packed = packer.pack(task, data, finder, with_data=with_data)
     libraries = libraries_of(task, packed.script, finder)
     place |= {"argv": list(sys.argv), "payload": content_name(packed.task), "libraries": libraries}
     if packed.script:
         place["script"] = {packed.script.file: packed.script.digest}
     if isinstance(task, str):
-        code = packed.code | finder.project_code([task.partition(":")[0]])
-        return PlannedTask(TaskSpec("name", task, **place), code, packed.task, packed.data, packed.settings)
-    name = getattr(task, "__qualname__", type(task).__name__)
-    return PlannedTask(TaskSpec("callable", name, **place), packed.code, packed.task, packed.data, packed.settings)
+        spec = TaskSpec("name", task, **place)
+    else:
+        spec = TaskSpec("callable", getattr(task, "__qualname__", type(task).__name__), **place)
+    return PlannedTask(spec, packed.code, packed.task, packed.data, packer, packed.measured)
 
 
-def plan_prepare(prepare: Any, data: Any) -> PlannedTask:
+def plan_prepare(prepare: Any, data: Any, task: PlannedTask) -> PlannedTask:
     if not isinstance(prepare, str) and not _takes_one_argument(prepare):
         raise TaskError(f"prepare must be a function of one argument, the data, or 'module:function', not {prepare!r}.")
-    planned = plan_task(prepare, data, [], with_data=False)
+    planned = plan_task(prepare, data, [], with_data=False, packer=task.packer if task.packer.sends_main else None)
     # Its parts join the task's in one record, where these labels would clash.
     own = {"task": "prepare"} | {label: f"{label} of prepare" for label in planned.code if label.startswith("captured")}
     return replace(planned, code={own.get(label, label): part for label, part in planned.code.items()})

@@ -11,20 +11,32 @@ from dataclasses import replace
 import numpy as np
 
 from foldrunner.core.options.checks import is_instance
+from foldrunner.core.store import old_formats
+from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder, content_name
-from foldrunner.core.store.records import Code, Manifest, TaskSpec
+from foldrunner.core.store.records import (
+    MISSING,
+    THE_SCRIPT,
+    Code,
+    CodePart,
+    Manifest,
+    Result,
+    TaskSpec,
+    changed_parts,
+    function_label,
+)
 from foldrunner.core.system.project import is_installed, project_root, stamp
 from foldrunner.data.cases import Cases
 from foldrunner.data.listed_files import listed_files
 from foldrunner.errors import FolderError, listing, warn
 from foldrunner.session.plan import Plan
+from foldrunner.shipping import sources
 from foldrunner.shipping.digest import Digester
-from foldrunner.shipping.inputs import Places, changed_inputs, store_listed
-from foldrunner.shipping.settings import is_superseded, without_edited
+from foldrunner.shipping.inputs import Places, changed_inputs, changed_libraries, store_listed, uncompared_values
 from foldrunner.shipping.snapshot import CodeAtCall, copy_project
 from foldrunner.shipping.snapshot_file import Call, Copy, snapshot_content
 from foldrunner.shipping.usage import UsageRecords
-from foldrunner.shipping.usage_files import FileSet
+from foldrunner.shipping.usage_files import FileSet, Value
 from foldrunner.shipping.variables import (
     ARGUMENTS,
     VARIABLE,
@@ -39,15 +51,15 @@ _Stamps = Iterable[tuple[str, int, int]]  # each file's path, time and size
 class ThisCall:
     """Writes nothing until `store`, so that a refusal costs nothing."""
 
-    def __init__(self, folder: RunFolder, *, reruns_for_inputs: bool) -> None:
-        self.reruns_for_inputs = reruns_for_inputs
+    def __init__(self, folder: RunFolder) -> None:
         self.records = UsageRecords(folder)
         self.has_begun = False
         self.call = Call()
         self.code = CodeAtCall(os.getcwd(), lambda path: None)
         self._folder = folder
         self._copies: dict[str, Copy] = {}
-        self._settings: dict[str, bytes] = {}
+        self.sent: list[str] = []  # the names of the caller's values that differ from a fresh import
+        self._translations: dict[str, Code] = {}
         self._listed: _Stamps = ()
         self._listed_for_test: _Stamps = ()
         self._name: str | None = None
@@ -62,20 +74,24 @@ class ThisCall:
         places = {"cwd": task.cwd, "project": root}
         if plan.cases and plan.cases.datalist:
             places["data"] = os.path.abspath(plan.cases.datalist.root)
-        values, words = {ARGUMENTS: arguments_digest(task.argv, root)} | _index_digest(plan.cases), set()
-        for role, planned in (("task", plan.task), ("prepare", plan.prepare)):
-            if planned and planned.settings:
-                self._settings[role] = planned.settings.content
-                values |= planned.settings.digests
-                words |= planned.settings.words
-        self.call = Call(places, values, *variables_set_by_the_program(), words=sorted(words))
+        parts = [planned.measured for planned in (plan.prepare, plan.task) if planned]
+        values = (
+            {ARGUMENTS: arguments_digest(task.argv, root)} | _index_digest(plan.cases) | plan.task.measured.switches
+        )
+        self.call = Call(places, values, *variables_set_by_the_program())
+        for measured in parts:
+            self.call.measured.update(measured.values)
+            self.call.words.extend(sorted(measured.words))
+            for name, digest in measured.spare_functions.items():
+                self.call.spare_functions[function_label(name, THE_SCRIPT)] = digest
+        self.sent = sorted({name for measured in parts for name in measured.sent})
         self._listed, self._listed_for_test = _files_of_data_and_test(plan)
         loaded = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)]
         known = [file for file in loaded if isinstance(file, str) and file.endswith(".py") and not is_installed(file)]
         self._take_snapshot(task, plan.task.code | (plan.prepare.code if plan.prepare else {}), known)
 
     def begin_resume(self, old: Manifest) -> None:
-        """The stored settings and variables stay. The code is taken anew, so that a mended module is used."""
+        """Begins a resume. The stored values and variables stay, and modules are taken anew."""
         self.has_begun = True
         self.call = Call({"cwd": old.task.cwd, "project": root_of(old.task)})
         self.call.values[ARGUMENTS] = arguments_digest(old.task.argv, root_of(old.task))
@@ -90,11 +106,15 @@ class ThisCall:
             self._listed = self._stamped_anew(self.call.listed)
             self._listed_for_test = self._stamped_anew(self.call.listed_for_test)
         self._take_snapshot(old.task, self._folder.code(old.code), [])
-        for role in ("task", "prepare"):
-            if before and (settings := before.snapshot.content(role)):
-                self._settings[role], edited = without_edited(settings, before.code.content, self.code.content)
-                values = {name: one for name, one in self.call.values.items() if not is_superseded(name, one, edited)}
-                self.call = replace(self.call, values=values)
+        code = self._folder.code(old.code)
+        if changed_parts(code, self.code.refreshed(code)):
+            # No import has measured the edited modules. Data that is sent may hide the edit, so it is always compared.
+            sent = {}
+            for label, stored in self.call.measured.items():
+                value = Value._make(stored)
+                if value.is_sent:
+                    sent[label] = value._replace(origin="set") if value.origin == "sent data" else value
+            self.call = replace(self.call, measured={**sent})
 
     def _stamped_anew(self, files: FileSet) -> _Stamps:
         places = Places(self.call.places)
@@ -118,7 +138,9 @@ class ThisCall:
         self._is_to_store = True
 
     def store(self) -> str | None:
-        """The name of its snapshot."""
+        """Stores the call's snapshot, and returns its name."""
+        old_formats.write_translations(self._folder, self._translations)
+        self._translations = {}
         if self._is_to_store:
             store, places = self.records.store, Places(self.call.places)
             self.call = replace(
@@ -126,14 +148,44 @@ class ThisCall:
                 listed=store_listed(store, places, self._listed),
                 listed_for_test=store_listed(store, places, self._listed_for_test),
             )
-            self._content = snapshot_content(self.call, self._copies, self._settings)
+            self._content = snapshot_content(self.call, self._copies)
             self._name, self._is_to_store = content_name(*self._content), False
         if self._name and self._content:  # each time, as another call drops it while this one waits for a queue
             self._folder.write_payload(self._name, self._content)
         return self._name
 
+    def settle(self, attempt: AttemptFolder) -> Result | None:
+        return self.records.settle(attempt)
+
     def changed_inputs(self, names: Iterable[str | None], *, between_trials: bool = False) -> dict[str, list[str]]:
         return changed_inputs(self.records.store, self.call, {name for name in names if name}, between_trials)
+
+    def changed_libraries(self, names: Iterable[str | None], task: TaskSpec, *, will_run: bool) -> dict[str, list[str]]:
+        if task.kind == "command":  # it may run in any environment
+            return {}
+        records = {name: self.records.store.read(name) for name in names if name}
+        return changed_libraries(records, task.import_path, will_run=will_run)
+
+    def uncompared(self, names: Iterable[str | None]) -> set[str]:
+        return {label for name in set(names) for label in uncompared_values(self.records.store.read(name), self.call)}
+
+    def with_observed(self, code: Code, records: Iterable[Code]) -> Code:
+        """Adds what attempts reached by a computed name or path, and marks what they had and this call has not."""
+        observed = {label: part for record in records for label, part in record.items() if label not in code}
+        files = {label: part for label, part in observed.items() if part.path}
+        spare = self.call.spare_functions
+        others = {label: CodePart(spare.get(label, MISSING)) for label in observed.keys() - files.keys()}
+        return self.code.refreshed(files) | others | code
+
+    def translate_old_records(self, old: Manifest, new: Manifest, code: Code, prepare_code: Code) -> None:
+        """Has the folder read an earlier release's records of code as if this release had written them."""
+
+        def file_now(label: str, part: CodePart) -> tuple[str, Code]:
+            path = self.code.counterpart(part)
+            return sources.file_part(label, path).digest, self.code.file(label, path)
+
+        now = old_formats.Now(new, code, prepare_code, self.call.spare_functions, file_now)
+        self._translations = old_formats.translate_code(self._folder, old, now)
 
     def move_since(self, old: Manifest) -> tuple[str, str]:
         """The project's folder at that call, and now."""

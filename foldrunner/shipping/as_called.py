@@ -13,14 +13,15 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import DEBUGGER_VARIABLE, AttemptSpec
-from foldrunner.core.system.project import stamp
+from foldrunner.core.system.project import is_project_file, stamp
 from foldrunner.core.trial.imports import find_by_name
+from foldrunner.errors import TaskError
 from foldrunner.shipping import load, observing
 from foldrunner.shipping.observing import Recorder
 from foldrunner.shipping.snapshot_file import Snapshot
@@ -157,7 +158,7 @@ _for_life = contextlib.ExitStack()
 
 
 def _snapshot_of(folder: AttemptFolder) -> Snapshot | None:
-    """There is none for joblib's calls, nor for jobs that release 0.1.0 has queued."""
+    """Returns the snapshot of the attempt's call. joblib's calls have none."""
     spec = folder.spec_if_sound()
     if spec is None or spec.snapshot is None:
         return None
@@ -197,8 +198,7 @@ def load_task(folder: AttemptFolder, spec: AttemptSpec, around: contextlib.Abstr
     with loading_as_called(folder) as snapshot, around:
         loaded = load.load_task(
             RunFolder(folder.run_path).payload_file(task.payload) if task.payload else folder.trial.input_file,
-            snapshot.content("prepare" if spec.trial.is_prepare else "task") if snapshot else None,
-            snapshot.variables if snapshot else None,
+            snapshot.variables if snapshot else {},
         )
         return find_by_name(task.name) if task.kind == "name" else loaded
 
@@ -218,6 +218,8 @@ def loading_as_called(folder: AttemptFolder) -> Iterator[Snapshot | None]:
         return
     rescue = _Rescue(folder)
     recorder.is_loading, recorder.on_destroying = True, rescue.before_destroying
+    recorder.while_loading = DeletionGuard().hear
+    observing.watch_arguments(recorder)
     try:
         with opening_through(lambda file, mode: code.opener(file, mode) or rescue.log_opener(file, mode)):
             yield code.snapshot
@@ -226,7 +228,44 @@ def loading_as_called(folder: AttemptFolder) -> Iterator[Snapshot | None]:
         recorder.is_loading = False
     with contextlib.suppress(OSError):
         rescue.announce_losses()
-    observing.watch_arguments(recorder)
+
+
+class DeletionGuard:
+    """Stops a top level from deleting files that it has not made. Each trial would delete those of the others."""
+
+    def __init__(self) -> None:
+        self._made: set[str] = set()
+
+    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Takes an audit event, and raises to prevent it."""
+        if event not in ("open", "os.mkdir", "os.remove", "shutil.rmtree"):
+            return
+        is_reading = event == "open" and not arguments[2] & os.O_CREAT
+        is_within_rmtree = event == "os.remove" and arguments[1] not in (None, -1)
+        if is_reading or is_within_rmtree or not isinstance(arguments[0], (str, bytes, os.PathLike)):
+            return
+        path = Path(os.path.abspath(os.fsdecode(arguments[0])))
+        if event in ("open", "os.mkdir"):
+            if not os.path.lexists(path):
+                self._made.add(str(path))
+        elif self._made.isdisjoint(map(str, (path, *path.parents))) and (line := _line_of_the_user()):
+            raise TaskError(
+                f"{line}: the top level deletes {path}. Each trial runs the top level again, and would delete what "
+                'the others have written. Move that line under: if __name__ == "__main__":'
+            )
+
+
+def _line_of_the_user() -> str | None:
+    """Returns the line that has called the standard library, unless it is an installed library's."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if is_project_file(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+        if package != "foldrunner" and package not in sys.stdlib_module_names:
+            return None
+        frame = frame.f_back
+    return None
 
 
 class _Rescue:

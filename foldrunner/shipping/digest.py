@@ -6,7 +6,6 @@ Pickles will not do for that: they differ with set order, object identity, line 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dis
 import functools
 import hashlib
@@ -21,10 +20,10 @@ from pathlib import PurePath
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from foldrunner.core.options.checks import is_instance
 from foldrunner.shipping import syntax
+from foldrunner.shipping.load import closure_of
 from foldrunner.shipping.observing import words_in
 
 SHORTEST_SECRET = 8  # a shorter text turns up by chance
@@ -48,14 +47,6 @@ def is_secret_name(variable: str) -> bool:
 
 def is_in_main(function: types.FunctionType) -> bool:
     return function.__globals__ is vars(sys.modules["__main__"])
-
-
-def closure_of(function: types.FunctionType) -> dict[int, Any]:
-    values = {}
-    for index, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            values[index] = cell.cell_contents
-    return values
 
 
 def captured_by(value: Any) -> dict[str, Any]:
@@ -84,18 +75,17 @@ class Digester:
         root: str | None = None,
         unread: Collection[str] = (),
     ) -> None:
-        """With `root`, the project's folder, digests are portable: they survive a move and another Python.
-
-        They then also leave out the `unread` attributes of parsed arguments.
+        """
+        Args:
+            root: The project's folder. With it, digests of paths survive a move of the project.
+            unread: The attributes of parsed arguments to leave out, given a `root`.
         """
         self.words: set[str] = set()  # of the code that was digested
-        self.is_portable = True  # a portable digest would see no less
-        self._root, self._unread = root, unread
+        self._root, self.unread = root, unread
         self.modules: set[str] = set()
         self.main_names: set[str] = set()
         self.main_code: list[types.CodeType] = []
         self.named_values: list[tuple[str, Any]] = []
-        self.skip_weights = False
         self._is_replayed = is_replayed
         self._secrets = secrets_in_environment()
         self._seen: dict[int, tuple[str, Any]] = {}  # holds each value, so that its id is not reused
@@ -107,8 +97,6 @@ class Digester:
                 value = self._secrets.get(value, value)
                 if self._root:
                     value = self._moved(value)
-                elif os.sep in value:
-                    self.is_portable = False
             # Python refuses to write a very long integer in decimal.
             return syntax.short_hash(hex(value) if type(value) is int else ascii(value))
         if id(value) not in self._seen:
@@ -120,10 +108,10 @@ class Digester:
             self._seen[id(value)] = (syntax.short_hash(type(value).__name__, *pieces), value)
         return self._seen[id(value)][0]
 
-    def digest_attribute(self, name: str, value: Any) -> str:
-        """Of parsed arguments."""
-        self.is_portable = False
-        return "unread" if name in self._unread else self.digest(value)
+    def forget(self) -> list[Any]:
+        """Returns the objects that were digested since the last call, and drops their digests."""
+        seen, self._seen, self._states = self._seen, {}, {}
+        return [value for _, value in seen.values()]
 
     def values_in(self, task: Any) -> dict[str, Any]:
         """The named values that went into a callable's digest, which has been taken. Not those that a pickle omits."""
@@ -149,12 +137,10 @@ class Digester:
             return sorted(self._each(value))
         if type(value) is dict:
             return sorted(self.digest(key) + self.digest(item) for key, item in value.items())
-        if isinstance(value, (PurePath, argparse.Namespace, types.SimpleNamespace)):
-            self.is_portable = False
-            if self._root and isinstance(value, PurePath):
-                return [self.digest(str(value))]
-            if self._root:
-                return [self.digest({key: item for key, item in vars(value).items() if key not in self._unread})]
+        if self._root and isinstance(value, PurePath):
+            return [self.digest(str(value))]
+        if self._root and isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
+            return [self.digest({key: item for key, item in vars(value).items() if key not in self.unread})]
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
             return [value.__name__]
@@ -176,7 +162,11 @@ class Digester:
             value = decorated
         if module == "__main__" and is_found_by_name(value):
             self.main_names.add(name.partition(".")[0])
-        if self._is_replayed(value) or (module != "__main__" and is_found_by_name(value)):
+        # The script's wrapper of a module's function may have taken over that function's name and place.
+        is_of_the_script = module == "__main__" or (
+            self._root and type(value) is types.FunctionType and is_in_main(value)
+        )
+        if self._is_replayed(value) or (not is_of_the_script and is_found_by_name(value)):
             self.modules.add(module)
             return [module, name]
         if isinstance(value, type):
@@ -211,15 +201,14 @@ class Digester:
         if is_instance(value, "torch", "Tensor"):
             torch = sys.modules["torch"]
             pieces = [str(value.dtype), str(tuple(value.shape))]
-            if self.skip_weights and isinstance(value, torch.nn.Parameter):
-                return pieces
             plain = value.detach().as_subclass(torch.Tensor).cpu().to_dense().contiguous()
             return [*pieces, self.digest(plain.reshape(-1).view(torch.uint8).numpy())]
         if is_instance(value, "pandas", "DataFrame"):
             return self._each([list(value.columns), *(column.to_numpy() for _, column in value.items())])
         if is_instance(value, "pandas", "Series"):
             return self._each([value.to_numpy(), value.index.to_numpy()])
-        if isinstance(value, np.ndarray):
+        if is_instance(value, "numpy", "ndarray"):
+            np = sys.modules["numpy"]
             if value.dtype.hasobject:
                 return [self.digest(value.tolist())]
             content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)

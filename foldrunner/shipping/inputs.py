@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.metadata
 import os
+import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from foldrunner.core.store.old_formats import comparable_values
 from foldrunner.core.system.project import stamp
 from foldrunner.shipping import sources
-from foldrunner.shipping.settings import SETTING, changed_settings
 from foldrunner.shipping.snapshot_file import Call
-from foldrunner.shipping.usage_files import FileSet, FileVersion, Inputs, InputStore, joined
+from foldrunner.shipping.usage_files import FileSet, FileVersion, Inputs, InputStore, Value, joined
+from foldrunner.shipping.variables import RUN_OPTIONS
 
 _SECONDS_TO_DIGEST = 5.0  # for each call and attempt; files that are left over are known by time and size alone
 _LARGEST_DIGESTED = 2**30
 _MOST_NAMED = 5
+_COMPUTED_NAMES = {
+    "getattr",
+    "vars",
+    "globals",
+    "__dict__",
+}  # code that uses one of these may read any value of a module
+_NOT_THE_TASKS = {
+    "python",
+    "foldrunner",
+    "cloudpickle",
+    "psutil",
+    "nvidia-ml-py",
+    "setuptools",
+}  # any trial loads these
 
 
 class Places:
@@ -119,9 +136,77 @@ def _file_labels(versions: list[FileVersion], places: Places) -> list[str]:
 
 
 def _changed_values(record: Inputs, call: Call) -> list[str]:
-    changed = [
-        label
-        for label, digests in record.values.items()
-        if not label.startswith(SETTING) and digests != [call.values.get(label, "")]
-    ]
-    return sorted(changed + changed_settings(record, call))
+    values = comparable_values(record.values)
+    changed = {label for label, digests in values.items() if digests != [call.values.get(label, "")]}
+    changed.update(label for label, counts in _differing_values(record, call) if counts)
+    return sorted(changed)
+
+
+def uncompared_values(record: Inputs, call: Call) -> set[str]:
+    """Returns the labels of the values that differ now, but that come from the clock, the machine or chance."""
+    return {label for label, counts in _differing_values(record, call) if not counts}
+
+
+def _differing_values(record: Inputs, call: Call) -> Iterator[tuple[str, bool]]:
+    """Yields each value that differs and that the attempt's code could have read, and whether it counts."""
+    if record.measured is None:
+        return
+    words = None if record.words is None else set(record.words)
+    for label in record.measured.keys() | call.measured.keys():
+        earlier = [Value._make(value) for value in record.measured.get(label, ())]
+        current = [Value._make(call.measured[label])] if label in call.measured else []
+        if not any(_may_be_read(label, value, words) for value in (*earlier, *current)):
+            continue
+        if not (earlier and current):  # one caller had not imported the module, which is as good as setting nothing
+            if any(value.is_sent for value in (*earlier, *current)):
+                yield label, True
+            continue
+        for then in earlier:
+            if then.digest != current[0].digest:
+                yield label, _counts(then, current[0])
+
+
+def _counts(then: Value, now: Value) -> bool:
+    """Tells whether a differing value is the caller's doing or the data's. Else the fresh imports differ by chance."""
+    return then.fresh == now.fresh or "set" in (then.origin, now.origin) or then.origin == now.origin == "data"
+
+
+def _may_be_read(label: str, value: Value, words: set[str] | None) -> bool:
+    last_name = label.rpartition(".")[2]
+    if last_name in RUN_OPTIONS and words is not None and last_name not in words:
+        return False
+    if words is None:
+        return True
+    names = value.names.split()
+    if value.is_sent and not words.isdisjoint(_COMPUTED_NAMES):  # then it is enough to name the value's module
+        names = [name.removeprefix("*") for name in names]
+    return not words.isdisjoint(names)
+
+
+def changed_libraries(records: dict[str, Inputs], import_path: list[str], *, will_run: bool) -> dict[str, list[str]]:
+    """Returns the libraries that each record had in another version than is installed.
+
+    That matters only if trials `will_run` with the new version, or some have done so.
+    """
+    versions: dict[str, set[str]] = {}
+    records = {name: record for name, record in records.items() if record.measured is not None}
+    for record in records.values():
+        for library in record.versions.keys() - _NOT_THE_TASKS:
+            versions.setdefault(library, set()).add(record.versions[library])
+    installed = {}
+    for library, used in versions.items():
+        if will_run or len(used) > 1:
+            found = importlib.metadata.distributions(name=library, path=import_path)
+            installed[library] = next((distribution.version for distribution in found), None)
+    changes: dict[str, list[str]] = {}
+    for name, record in records.items():
+        for library, then in record.versions.items():
+            now = installed.get(library)
+            if now and _plain_version(now) != _plain_version(then):
+                changes.setdefault(name, []).append(f"library {library} (was {then}, is {now})")
+    return changes
+
+
+def _plain_version(version: str) -> str:
+    """Returns a version without the punctuation that a folder's name spells in its own way."""
+    return re.sub(r"[^0-9a-z]+", ".", version.lower())

@@ -39,6 +39,7 @@ class Recorder:
         self.is_loading = False  # the script's top level and the task's modules are running
         self.is_paused = False
         self.on_destroying: Callable[[str], object] = lambda path: None
+        self.while_loading: Callable[[str, tuple[Any, ...]], object] = lambda event, arguments: None  # it may raise
         self._journal = Journal(attempt)
         self._run, self._work = f"{attempt.run_path}{os.sep}", f"{attempt.trial.work}{os.sep}"
         self._noted: set[tuple[str, str]] = set()
@@ -50,6 +51,7 @@ class Recorder:
         self.handlers: dict[str, Callable[..., None]] = {
             "open": self._opened,
             "exec": self._executed,
+            "os.mkdir": lambda *_: None,  # for `while_loading`
             "os.rename": self._renamed,
             "os.remove": self._removed,
             "shutil.rmtree": self._removed,
@@ -160,6 +162,9 @@ class Recorder:
             return
         self._begin()
         self.note("code", path, *(stamp(path) or ()))
+        if not self.is_loading:  # a module that is imported late reads the values that were sent
+            bodies = [inner for inner in nested_code(code) if not inner.co_flags & inspect.CO_NEWLOCALS]
+            self.note("ran", f"{path}:<module>:0", [word for body in bodies for word in words_in(body)])
         for definition in code.co_consts:
             for inner in nested_code(definition) if isinstance(definition, CodeType) else ():
                 if inner.co_flags & inspect.CO_NEWLOCALS:  # a class's body runs whether or not the class is used
@@ -279,7 +284,7 @@ def _watch_variables(recorder: Recorder) -> None:
 
 
 def watch_arguments(recorder: Recorder) -> None:
-    """For a task, once it is loaded. What its top level makes of the arguments is compared by value."""
+    """Notes whether the user's code reads the script's arguments."""
 
     def note() -> None:
         if not _is_being_compiled():
@@ -302,10 +307,7 @@ def watch_arguments(recorder: Recorder) -> None:
         def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
             return list, (self.copy(),)
 
-    plain, sys.argv = sys.argv, _Arguments(sys.argv)
-    names = vars(sys.modules["__main__"])
-    if names.get("argv") is plain:  # from sys import argv
-        names["argv"] = sys.argv
+    sys.argv = _Arguments(sys.argv)
 
 
 _recorders: list[Recorder] = []
@@ -334,6 +336,8 @@ def start_recording(attempt: AttemptFolder) -> Recorder:
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
         if event in handlers:  # Python calls this very often, so all else comes after the test
+            if recorder.is_loading:
+                recorder.while_loading(event, arguments)
             recorder.safely(handlers[event], *arguments)
 
     sys.addaudithook(hear)

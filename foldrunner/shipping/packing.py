@@ -1,21 +1,20 @@
 """Packs a task and its data for another process, and says what their results depend on.
 
-cloudpickle does the pickling. This adds what it lacks: the script's globals, file names for tracebacks, arrays that
+cloudpickle does the pickling. This adds what it lacks: the caller's state, file names for tracebacks, arrays that
 trials can map instead of copy, and the environment's secrets kept out of the stored bytes.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import argparse
 import io
 import linecache
 import os
 import pickle
 import sys
 import types
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -24,23 +23,17 @@ import numpy as np
 from foldrunner.core.store import mapped
 from foldrunner.core.store.records import Code, CodePart
 from foldrunner.core.system.project import is_project_file, project_root
-from foldrunner.errors import TaskError
-from foldrunner.shipping import syntax
-from foldrunner.shipping.bindings import bindings_of
-from foldrunner.shipping.digest import (
-    Digester,
-    captured_by,
-    closure_of,
-    is_found_by_name,
-    is_in_main,
-    secrets_in_environment,
-)
-from foldrunner.shipping.globals import Globals
-from foldrunner.shipping.load import MainModule, Overlay, fill_main_function, new_main_function
+from foldrunner.errors import TaskError, warn
+from foldrunner.shipping import sources, syntax
+from foldrunner.shipping.digest import Digester, captured_by, is_found_by_name, is_in_main, secrets_in_environment
+from foldrunner.shipping.fresh import Description, Reader, Request, describe_fresh_import, is_replayed
+from foldrunner.shipping.load import MainModule, Preamble, Route, closure_of, fill_function, new_function
+from foldrunner.shipping.measure import VALUE, Difference, Slot
 from foldrunner.shipping.observing import nested_code, words_in
-from foldrunner.shipping.script import Script, calling_functions, calling_line
-from foldrunner.shipping.settings import PackedSettings, SettingsReader
+from foldrunner.shipping.script import Script, assigned_places, calling_line
 from foldrunner.shipping.sources import ModuleFinder
+from foldrunner.shipping.switches import SWITCHES, read_switches
+from foldrunner.shipping.usage_files import Value
 from foldrunner.shipping.variables import RUN_OPTIONS
 
 _FUNCTION_ATTRIBUTES = (
@@ -55,35 +48,65 @@ _FUNCTION_ATTRIBUTES = (
 
 
 @dataclass(frozen=True)
+class Measured:
+    """What the caller had at the call, beside the task's code."""
+
+    values: dict[str, Value] = field(default_factory=dict)  # of the script and the modules, by label
+    switches: dict[str, str] = field(default_factory=dict)  # the digests of libraries' switches, by label
+    words: set[str] = field(default_factory=set)  # of the code that is sent by value, and so is in no file that runs
+    spare_functions: dict[str, str] = field(default_factory=dict)  # the digests of the script's that nothing names
+    sent: list[str] = field(default_factory=list)  # the names of what differs from a fresh import
+
+
+@dataclass(frozen=True)
 class Packed:
     task: bytes
     data: mapped.Chunks | None
     code: Code
     script: Script | None  # that trials replay
-    settings: PackedSettings
+    measured: Measured
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles for a trial. Given a `difference`, it refers to the objects that stay the trial's own by their routes."""
+
     def __init__(
-        self, file: Any, packer: Packer, secrets: dict[str, str], buffers: mapped.Buffers | None = None
+        self, file: Any, packer: Packer, buffers: mapped.Buffers | None = None, difference: Difference | None = None
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.take if buffers else None)
+        self.routes: dict[Route, int] = {}
+        self.copied: dict[int, Any] = {}  # by id
+        self.reader: Reader | None = None  # while set, the functions of the user's modules keep those as their globals
         self._maps = buffers is not None
         self._packer = packer
-        self._secrets = secrets
+        self._difference = difference
+        self._secrets = secrets_in_environment()
 
-    def persistent_id(self, value: Any) -> str | None:
-        """A secret is stored as its variable's name, and `os.environ` as "". A trial looks them up in its own."""
+    def persistent_id(self, value: Any) -> str | int | None:
+        """Stores a secret as its variable's name, `os.environ` as "", and a trial's own object as a route's number."""
         if type(value) is str:
             return self._secrets.get(value)
-        return "" if value is os.environ else None
+        if value is os.environ:
+            return ""
+        if self._difference:
+            if route := self._difference.route_to(value):
+                return self.routes.setdefault(route, len(self.routes))
+            self.copied[id(value)] = value
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, types.FunctionType)) and self._packer.is_replayed(value):
             return NotImplemented
-        if isinstance(value, types.FunctionType) and self._packer.sends_main and is_in_main(value):
-            state = ({name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}, closure_of(value))
-            return new_main_function, (value.__code__,), state, None, None, fill_main_function
+        if isinstance(value, types.FunctionType):
+            is_patch = bool(self._difference and self._difference.is_a_patch(value))
+            home = "__main__" if self._packer.sends_main and is_in_main(value) else None
+            if self.reader and (is_patch or not is_found_by_name(value)):
+                home = home or self.reader.home_of(value)
+            if home:
+                state = ({name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}, closure_of(value))
+                return new_function, (value.__code__, home), state, None, None, fill_function
+            if is_patch:  # by its name, a trial would find the function that it has replaced
+                return self._dynamic_function_reduce(value)
         if isinstance(value, types.CodeType):
             # cloudpickle replaces the file's name, without which a traceback shows neither file nor lines.
             maker, parts = cloudpickle.Pickler.dispatch_table[types.CodeType](value)
@@ -102,119 +125,196 @@ class _Discard:
 
 
 class Packer:
-    """Packs one task.
+    """Packs the task of one call, and then its `prepare`. Both share one fresh import.
 
     Args:
-        sends_main: `False` where the receiver has a `__main__` of its own, as a command has.
+        sends_main: `False` where the receiver has a `__main__` of its own, as a command has. Nothing is measured then.
         in_inputs: What will travel in the trials' inputs. A trial gets the globals that its classes and functions use.
     """
 
     def __init__(self, script: Script | None, *, sends_main: bool = True, in_inputs: Any = None) -> None:
         self.sends_main = sends_main
         self._in_inputs = in_inputs
-        self._script = script
+        self._callers_script = script
+        self._script = script  # `None` also if trials need nothing of it
+        self._root = project_root(os.path.dirname(script.file) if script else os.getcwd())
         self._main = vars(sys.modules["__main__"])
-        self._digester = Digester(self.is_replayed)
-        self._values: dict[str, Any] = {}  # of the globals that are sent
+        self._digester = Digester(self.is_replayed, self._root)  # it notes the modules and globals that a trial needs
+        self._fresh: tuple[Request, Description] | None = None
 
     def is_replayed(self, value: Any) -> bool:
-        """Whether a trial has this function or class from its own replay of the script."""
-        return (
-            self._script is not None
-            and getattr(value, "__module__", None) == "__main__"
-            and is_found_by_name(value)
-            and self._script.rebuilds(value.__qualname__.partition(".")[0])
-        )
+        return self._script is not None and is_replayed(value, self._script.rebuilt)
 
     def pack(self, task: Any, data: Any, finder: ModuleFinder, *, with_data: bool = True) -> Packed:
-        """`task` may also be a `module:function` name. `with_data=False` sends only what the data's classes need."""
-        code = _task_code(task, self._digester)
-        task_names = set(self._digester.main_names)
+        """Packs a callable or a `module:function` name. `with_data=False` sends only what the data's classes need."""
+        self._script = self._callers_script
+        self._digester = digester = Digester(self.is_replayed, self._root)
+        digester.digest(task)
+        task_names = set(digester.main_names)
         if not _is_plain(data):
-            self._digester.digest(data)  # for the classes and functions in it
-        self._digester.digest(self._in_inputs)
+            digester.digest(data)  # for the classes and functions in it
+        digester.digest(self._in_inputs)
         self._require_guard()
         script, package = self._script, self._main.get("__package__")
+        parent_only = script.parent_only(task_names) if script else []
         if script:
-            self._digester.modules |= syntax.modules_imported(script.replayed, package)
-        root = project_root(os.path.dirname(script.file) if script else os.getcwd())
-        reader = self._read_modules(task, task_names, finder, root)
-        reached = self._follow(self._digester, task_names)
-        self._values = reached.rebound | reached.changed
-        self._require_importable(finder)
-
-        main = MainModule(
-            script.source if script else None, self._file(), package, self._notebook_cells(), reached.pinned
-        )
-        overlay = Overlay(reached.rebound, reached.changed, {}, self._submodules())
-        code |= reached.code
-        modules = finder.project_code([*self._digester.modules, *overlay.submodules])
-        if not self._digester.is_portable:
-            portable = self._portable_code(task, task_names, modules, root)
-            code = {label: replace(part, portable=portable.get(label, part).digest) for label, part in code.items()}
-        if script:
-            code |= script.parts_if_run()
-            reader.read_script(self._left_to_settings(script, reached), bindings_of(script.source))
-        return Packed(
-            self._dump("The task", main, overlay, task),
-            self.pack_data(data) if with_data else None,
-            code | modules,
-            script,
-            reader.packed(self._digester.words),
-        )
-
-    def _follow(self, digester: Digester, task_names: set[str]) -> Globals:
-        reached = Globals(self._script, digester, lambda value: self._why_unsendable(value) is None)
-        reached.follow(task_names)
-        return reached
-
-    def _read_modules(self, task: Any, task_names: set[str], finder: ModuleFinder, root: str) -> SettingsReader:
-        script, touched = self._script, set()
-        if script:
-            parent_only = script.parent_only(task_names, calling_functions())
             script.warn_of_lost_settings(parent_only, task_names)
-            touched = script.words(parent_only)
-        bindings = bindings_of(script.source) if script else None
-        pickled = functools.partial(self._pickled, secrets=secrets_in_environment())
-        reader = SettingsReader(pickled, Digester(self.is_replayed, root), bindings, touched)
-        named = [task.partition(":")[0]] if isinstance(task, str) else []
-        labels = finder.project_code([*self._digester.modules, *named])
-        reader.read_modules([label.partition(" ")[2] for label in labels])
-        for value in reader.evident_values:
-            if callable(value):
-                self._digester.digest(value)  # a function of the script needs its globals, as the task does
-        return reader
+            digester.modules |= syntax.modules_imported(script.replayed, package)
+        if isinstance(task, str):
+            digester.modules.add(task.partition(":")[0])
 
-    def _left_to_settings(self, script: Script, reached: Globals) -> dict[str, Any]:
-        """The script's classes, and the globals that its definitions read but that are not sent whole."""
-        sent = {*self._values, *(name for values in reached.pinned.values() for name in values)}
-        names = (script.names_read(script.replayed) | script.definitions | reached.followed) - sent
-        return {
-            name: value
-            for name, value in self._main.items()
-            if name in names and not _is_plain_in(reached, name, value)
-        }
+        reader, fresh = self._import_afresh(finder)
+        difference = Difference(reader, fresh, assigned_places(parent_only))
+        named = self._measure(difference, reader, fresh, syntax.words_of(parent_only))
+        self._require_importable(finder)
+        submodules = self._submodules(difference)
+        code = finder.project_code([*digester.modules, *submodules])
+        self._refuse_unsendable(difference, named, code)
 
-    def _portable_code(self, task: Any, task_names: set[str], modules: Code, root: str) -> Code:
-        """The same parts once more. The first digests stay as they are, since older run folders hold those."""
-        unread = RUN_OPTIONS | (self._script.options_given() if self._script else set())
-        unread -= self._digester.words
-        for reached in self._digester.main_code:
-            unread -= {name for inner in nested_code(reached) for name in words_in(inner)}
+        counting = Digester(self.is_replayed, self._root, self._unread_arguments(code))
+        values = self._counted(difference.values(counting, syntax.words_of(parent_only)), counting.unread)
+        code |= _task_code(task, counting) | _globals_code(values, named)
+        spare_functions = {}
+        if script:
+            counted_names = script.counted_names(digester.main_names)
+            code |= script.code(counted_names)
+            spare_functions = script.spare_functions(counted_names)
+        switches = read_switches()
+        sent = sorted({slot.name for slot in difference.sent()})
+        measured = Measured(values, _switch_digests(switches, counting), digester.words, spare_functions, sent)
+        payload = self._payload(task, difference, reader, switches, submodules)
+        return Packed(payload, self.pack_data(data) if with_data else None, code, script, measured)
+
+    def _import_afresh(self, finder: ModuleFinder) -> tuple[Reader, Description]:
+        script, modules = self._script, {}
+        if self.sends_main:
+            modules = sources.imported_project_files(finder.project_code(self._digester.modules))
+        names = script.names_to_describe() | self._digester.main_names if script else set()
+        request = Request(
+            self._main_module(),
+            names,
+            script.rebuilt if script else set(),
+            modules,
+            self._root,
+            [os.path.abspath(entry) for entry in sys.path],
+            list(sys.argv),
+        )
+        if self._fresh is None or not self._fresh[0].covers(request):
+            self._fresh = (request, describe_fresh_import(request))
+        return Reader(self._fresh[0]), self._fresh[1]
+
+    def _measure(self, difference: Difference, reader: Reader, fresh: Description, parent_words: set[str]) -> set[str]:
+        """Walks the modules, and the script's globals that the trial's code names. Returns the names of those."""
+        for name in sorted(fresh.modules.keys() - fresh.late - {"__main__"}):
+            difference.walk_module(name)
+        late, walked = sorted(fresh.late), set[str]()
+        named = self._named_globals()
+        while True:
+            wanted = named | self._read_by_spare_functions(fresh, parent_words)
+            difference.walk_module("__main__", wanted - walked)
+            walked |= wanted
+            while late:  # last, so that no route needs such a module if there is another
+                difference.walk_module(late.pop(0))
+            difference.settle(lambda value: self._copied_by(value, difference, reader))
+            for slot in difference.sent():
+                self._digester.digest(slot.value)  # a function among them names further globals
+            named = self._named_globals()
+            if named <= walked:
+                return named
+
+    def _named_globals(self) -> set[str]:
+        digester, script = self._digester, self._script
+        if not self.sends_main:
+            return set()
+        if script is None:
+            return set(digester.main_names)
+        counted = script.counted_names(digester.main_names)
+        code = script.counted_code(counted)
+        digester.main_code.append(code)
+        names = digester.main_names | syntax.globals_read_when_called(code) | script.classes
+        if script.is_dynamic(counted):
+            names |= counted | {word for inner in nested_code(code) for word in inner.co_consts if type(word) is str}
+        return names
+
+    def _read_by_spare_functions(self, fresh: Description, parent_words: set[str]) -> set[str]:
+        """Returns the top level's globals that a function reads which nothing names, as a config file may name it."""
+        if self._script is None:
+            return set()
+        spare = self._script.spare_functions(self._script.counted_names(self._digester.main_names) | parent_words)
+        return self._script.read_by_functions(spare) & (fresh.modules["__main__"].parts or {}).keys()
+
+    def _copied_by(self, value: Any, difference: Difference, reader: Reader) -> dict[int, Any]:
+        pickler = _Pickler(_Discard(), self, difference=difference)
+        pickler.reader = reader
+        pickler.dump(value)
+        return pickler.copied
+
+    def _refuse_unsendable(self, difference: Difference, named: Collection[str], modules: Code) -> None:
+        """Refuses a value that cannot be pickled, if the caller has put it where the trial's code looks."""
+        for slot in difference.slots:
+            if slot.error is None or not (slot.is_assigned or _is_a_new_global(slot)):
+                continue
+            if slot.route[0] == "__main__" and slot.route[1] not in named:
+                continue
+            if slot.route[:-1] == ("__main__",) or slot.key in self._words_of_the_trial(modules):
+                raise TaskError(_cannot_send("The task", _described(slot.name, slot.value), slot.error))
+        for slot in difference.slots:
+            if slot.error and difference.has_assigned_part(slot):
+                warn(
+                    f"What your script sets on {slot.name} is set in the parent only, as that cannot be pickled: "
+                    f"{slot.error}. For trials to have it, set it at the script's top level or in the task."
+                )
+
+    def _words_of_the_trial(self, modules: Code) -> set[str]:
+        """Returns the names that the script's counted code and the functions of the project's modules use."""
+        words = self._script_words()
         for part in modules.values():
-            with contextlib.suppress(OSError):
-                unread -= bindings_of(Path(str(part.path)).read_bytes()).attributes
-        digester = Digester(self.is_replayed, root, unread)
-        code = _task_code(task, digester)
-        digester.main_names |= self._digester.main_names
-        return code | self._follow(digester, task_names).code
+            words |= sources.words_in_functions(str(part.path))
+        return words
 
-    def _pickled(self, value: Any, secrets: dict[str, str]) -> bytes:
-        if type(value) in (type(None), bool, int, float):
-            return pickle.dumps(value)
-        buffer = io.BytesIO()
-        _Pickler(buffer, self, secrets).dump(value)
-        return buffer.getvalue()
+    def _script_words(self) -> set[str]:
+        nested = (inner for code in self._digester.main_code for inner in nested_code(code))
+        return self._digester.words.union(*map(words_in, nested))
+
+    def _unread_arguments(self, modules: Code) -> set[str]:
+        """Returns the attributes of parsed arguments that only serve as options of the run."""
+        unread = RUN_OPTIONS | (self._script.options_given() if self._script else set())
+        unread -= self._script_words()
+        for part in modules.values():
+            unread -= sources.attributes_in(str(part.path))
+        return unread
+
+    def _counted(self, values: dict[str, Value], unread: Collection[str]) -> dict[str, Value]:
+        """Leaves out the attributes of the script's parsed arguments that the trial's code does not read."""
+        left_out = set()
+        for name, namespace in self._main.items():
+            if type(namespace) is argparse.Namespace:
+                read = {word for code in self._digester.main_code for word in syntax.attributes_read(code, name)}
+                is_passed_on = not read <= vars(namespace).keys()
+                unused = vars(namespace).keys() & set(unread) if is_passed_on else vars(namespace).keys() - read
+                if read:  # else a spare function or a computed name leads to it, and any attribute may be read
+                    left_out |= {f"{VALUE}{name}.{attribute}" for attribute in unused}
+        return {label: value for label, value in values.items() if label not in left_out}
+
+    def _main_module(self) -> MainModule:
+        script, package = self._script, self._main.get("__package__")
+        file = script.file if script else self._main.get("__file__")
+        return MainModule(script.source if script else None, file, package, self._notebook_cells())
+
+    def _payload(
+        self, task: Any, difference: Difference, reader: Reader, switches: dict[str, Any], submodules: list[str]
+    ) -> bytes:
+        body = io.BytesIO()
+        pickler = _Pickler(body, self, difference=difference)
+        try:
+            pickler.reader = reader
+            pickler.dump(difference.edits())
+            pickler.reader = None
+            pickler.dump(task)
+        except Exception as error:
+            raise TaskError(self._explain("The task", error, task)) from None
+        preamble = Preamble(self._main_module(), switches, submodules, list(pickler.routes))
+        return self._dump("The task", preamble) + body.getvalue()
 
     def pack_data(self, data: Any) -> mapped.Chunks | None:
         buffers = mapped.Buffers()
@@ -225,15 +325,11 @@ class Packer:
         buffers = mapped.Buffers()
         return b"".join(buffers.after(self._dump(subject, value, buffers=buffers)))
 
-    def _file(self) -> str | None:
-        return self._script.file if self._script else self._main.get("__file__")
-
     def _require_guard(self) -> None:
         line = calling_line()
         if self._script is None or line is None or self._script.is_guarded(line):
             return
-        settings = [statement for statement in self._script.settings if (statement.end_lineno or 0) < line]
-        if settings or self._digester.main_names or self._digester.main_code:
+        if self._script.has_effects_before(line) or self._digester.main_names or self._digester.main_code:
             raise TaskError(
                 f"{self._script.file}, line {line}: run_folds() is reached outside a __main__ guard. Each trial "
                 "runs the script's top level again, and would start a run of its own. Put the call under:\n\n"
@@ -250,10 +346,10 @@ class Packer:
                     "Put its folder on sys.path."
                 )
 
-    def _submodules(self) -> list[str]:
-        """`import a.b` under the guard binds only `a`, so a trial would lack `a.b`."""
+    def _submodules(self, difference: Difference) -> list[str]:
+        """Returns the submodules that the script's code uses. `import a.b` under the guard binds only `a`."""
         attributes = {name for code in self._digester.main_code for one in nested_code(code) for name in one.co_names}
-        queue = [value.__name__ for value in self._values.values() if isinstance(value, types.ModuleType)]
+        queue = [slot.value.__name__ for slot in difference.sent() if isinstance(slot.value, types.ModuleType)]
         found: list[str] = []
         while queue:
             package = queue.pop()
@@ -272,40 +368,65 @@ class Packer:
 
     def _why_unsendable(self, value: Any) -> Exception | None:
         try:
-            _Pickler(_Discard(), self, {}).dump(value)
+            _Pickler(_Discard(), self).dump(value)
         except Exception as error:
             return error
         return None
 
-    def _dump(self, subject: str, *values: Any, buffers: mapped.Buffers | None = None) -> bytes:
+    def _dump(self, subject: str, value: Any, buffers: mapped.Buffers | None = None) -> bytes:
         buffer = io.BytesIO()
-        pickler = _Pickler(buffer, self, secrets_in_environment(), buffers)
         try:
-            for value in values:
-                pickler.dump(value)
+            _Pickler(buffer, self, buffers).dump(value)
         except Exception as error:
-            raise TaskError(self._explain(subject, error, values[-1])) from None
+            raise TaskError(self._explain(subject, error, value)) from None
         return buffer.getvalue()
 
     def _explain(self, subject: str, error: Exception, whole: Any) -> str:
-        suspects = [*captured_by(whole).items(), *self._values.items(), *self._digester.named_values]
+        suspects = [*captured_by(whole).items(), *self._digester.named_values]
         suspects += getattr(getattr(whole, "__self__", whole), "__dict__", {}).items()
         culprit = "it"
         # Functions and classes come last: they fail because of a value that they hold, which is the one to name.
         for name, value in sorted(suspects, key=lambda pair: isinstance(pair[1], (type, types.FunctionType))):
             reason = self._why_unsendable(value)
             if reason and str(reason) == str(error):
-                culprit = f"{name!r} (of type {type(value).__name__})"
+                culprit = _described(name, value)
                 break
-        return (
-            f"{subject} cannot be sent to a new process, because {culprit} cannot be pickled: {error}. "
-            "Create locks, open files, connections and generators inside the task."
-        )
+        return _cannot_send(subject, culprit, error)
 
 
-def _is_plain_in(reached: Globals, name: str, value: Any) -> bool:
-    """Whether `Globals` has seen this simple value, and left it to each trial to make."""
-    return name in reached.followed and isinstance(value, (str, int, float, tuple, PurePath))
+def _described(name: str, value: Any) -> str:
+    return f"{name!r} (of type {type(value).__name__})"
+
+
+def _cannot_send(subject: str, culprit: str, error: Exception) -> str:
+    return (
+        f"{subject} cannot be sent to a new process, because {culprit} cannot be pickled: {error}. "
+        "Create locks, open files, connections and generators inside the task."
+    )
+
+
+def _is_a_new_global(slot: Slot) -> bool:
+    return slot.node is None and slot.route[:-1] == ("__main__",)
+
+
+def _switch_digests(switches: dict[str, Any], digester: Digester) -> dict[str, str]:
+    return {
+        f"the switch {name}": digester.digest(switches.get(name, switch.default))
+        for name, switch in SWITCHES.items()
+        if not name.endswith(("set_start_method", "set_sharing_strategy"))  # these change no number
+    }
+
+
+def _globals_code(values: dict[str, Value], named: Collection[str]) -> Code:
+    """Counts what the script sets for its task as code, so that queued trials and prunings are held to it too."""
+    code = {}
+    for label, value in values.items():
+        name = label.removeprefix(VALUE).partition(".")[0]
+        is_a_module = isinstance(vars(sys.modules["__main__"]).get(name), types.ModuleType)
+        is_an_option = label.rpartition(".")[2] in RUN_OPTIONS
+        if value.origin == "set" and name in named and not is_a_module and not is_an_option:
+            code[label] = CodePart(value.digest)
+    return code
 
 
 def _task_code(task: Any, digester: Digester) -> Code:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from foldrunner.core.store.records import Code, CodePart
+from foldrunner.core.store.records import MISSING, Code, CodePart, file_label_of
 from foldrunner.core.system.project import is_installed
 from foldrunner.shipping import sources
 from foldrunner.shipping.digest import is_secret_name, secrets_in_environment
@@ -90,25 +90,31 @@ class CodeAtCall:
     def __init__(self, root: str, content: Callable[[str], bytes | None]) -> None:
         self.root = root
         self.content = content
-        self._parts: dict[tuple[str, str], CodePart] = {}
+        self._files: dict[tuple[str, str], Code] = {}
 
-    def part(self, label: str, path: str) -> CodePart:
-        if (label, path) not in self._parts:
+    def file(self, label: str, path: str) -> Code:
+        """Returns the parts of a file: its plain functions, and the rest."""
+        if (label, path) not in self._files:
             content = self.content(path)
             if content is None:
-                return self.part_on_disk(label, path)
-            self._parts[label, path] = self._placed(sources.content_part(label, path, content))
-        return self._parts[label, path]
+                return self.file_on_disk(label, path)
+            self._files[label, path] = self._placed(sources.file_code(label, path, content))
+        return self._files[label, path]
 
-    def part_on_disk(self, label: str, path: str) -> CodePart:
-        return self._placed(sources.file_part(label, path))
+    def file_on_disk(self, label: str, path: str) -> Code:
+        return self._placed(sources.file_code(label, path))
 
-    def _placed(self, part: CodePart) -> CodePart:
-        return replace(part, within=os.path.relpath(part.path or "", self.root))
+    def _placed(self, code: Code) -> Code:
+        within = os.path.relpath(str(next(iter(code.values())).path), self.root)
+        return {label: replace(part, within=within) for label, part in code.items()}
 
     def pinned(self, code: Code) -> Code:
-        """A plan that is made later in the call has read files that may have been edited meanwhile."""
-        return {label: self.part(label, part.path) if part.path else part for label, part in code.items()}
+        """Digests a plan's files as the call found them, since a plan that is made later may have read edited ones."""
+        pinned = dict(code)
+        for label, part in code.items():
+            if part.path:
+                pinned |= self.file(label, part.path)
+        return pinned
 
     def counterpart(self, part: CodePart) -> str:
         """Where a file of an earlier call is now, as the project may have been moved or copied since."""
@@ -116,4 +122,9 @@ class CodeAtCall:
         return moved if os.path.isfile(moved) else part.path or ""
 
     def refreshed(self, code: Code) -> Code:
-        return {label: self.part(label, self.counterpart(part)) if part.path else part for label, part in code.items()}
+        """Returns an earlier record's parts as they are now, with all the functions that its files have now."""
+        now = {label: replace(part, digest=MISSING) if part.path else part for label, part in code.items()}
+        files = {file_label_of(label): part for label, part in code.items() if part.path}
+        for label, part in files.items():
+            now |= self.file(label, self.counterpart(part))
+        return now

@@ -1,4 +1,4 @@
-"""What one call fixes for all its attempts: the project's code, and the caller's settings and variables.
+"""What one call fixes for all its attempts: the project's code, and the caller's values and variables.
 
 It is stored as a payload, so it lasts while the plan or a queued job names it. Layout: a line of JSON that says
 where each content lies, a line of JSON that only the parent reads, and then the contents.
@@ -7,7 +7,7 @@ where each content lies, a line of JSON that only the parent reads, and then the
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -31,11 +31,14 @@ class Call:
     listed: dict[str, str] = field(default_factory=dict)  # the files that the data names, as `InputStore` gives them
     words: list[str] = field(default_factory=list)  # the names in code that is sent by value
     listed_for_test: dict[str, str] = field(default_factory=dict)  # as `listed`, which leaves the test cases out
+    measured: dict[str, Sequence[str]] = field(default_factory=dict)  # each `Value`, by label
+    spare_functions: dict[str, str] = field(
+        default_factory=dict
+    )  # digests of the script's that nothing names, by label
 
 
-def snapshot_content(call: Call, copies: dict[str, Copy], settings: dict[str, bytes]) -> list[bytes]:
-    """`copies` are by path, and `settings` are those of the "task" and of "prepare"."""
-    contents = copies | {name: Copy(content, (0, 0)) for name, content in settings.items()}
+def snapshot_content(call: Call, contents: dict[str, Copy]) -> list[bytes]:
+    """Lays out a snapshot of the files in `contents`, which are by path."""
     index, position = {}, 0
     for name, copy in contents.items():
         index[name] = [position, len(copy.content), *copy.stamp]

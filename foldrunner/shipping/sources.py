@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import functools
 import hashlib
 import os
@@ -19,9 +20,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from foldrunner.core.store.records import Code, CodePart
+from foldrunner.core.store.records import MISSING, Code, CodePart, function_label
 from foldrunner.core.system.processes import own_start_time
-from foldrunner.core.system.project import is_project_file
+from foldrunner.core.system.project import is_installed, is_project_file
+from foldrunner.errors import warn
 from foldrunner.shipping import syntax
 
 _MODULE = "module "
@@ -63,21 +65,47 @@ def _is_false_on_import(test: ast.expr) -> bool:
 
 
 def file_part(label: str, path: str) -> CodePart:
+    """Digests a whole file as it is now."""
     try:
-        return content_part(label, path, Path(path).read_bytes())
+        return CodePart(_digests(label, path, Path(path).read_bytes())[0], path)
     except OSError:
-        return CodePart("missing", path)
+        return CodePart(MISSING, path)
+
+
+def file_code(label: str, path: str, content: bytes | None = None) -> Code:
+    """Digests each plain function of a file under a label of its own, and the rest under the file's label."""
+    try:
+        _, pieces = _digests(label, path, Path(path).read_bytes() if content is None else content)
+    except OSError:
+        return {label: CodePart(MISSING, path)}
+    return {function_label(name, label) if name else label: CodePart(digest, path) for name, digest in pieces.items()}
 
 
 @functools.lru_cache(maxsize=4096)
-def content_part(label: str, path: str, content: bytes) -> CodePart:
+def _digests(label: str, path: str, content: bytes) -> tuple[str, dict[str, str]]:
+    """Returns the digest of the whole, and those of its pieces."""
     if path.endswith(".py"):
         try:
             statements = _statements(label, parse(path, content))
-            return CodePart(syntax.syntax_digest(statements), path, pieces=_pieces(statements))
+            return syntax.syntax_digest(statements), _pieces(statements)
         except (SyntaxError, ValueError, RecursionError):
             pass  # a command may be run by another version of Python
-    return CodePart(text_digest(path, content), path)
+    digest = text_digest(path, content)
+    return digest, {"": digest}
+
+
+def attributes_in(path: str) -> set[str]:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        return {node.attr for node in ast.walk(parse(path)) if isinstance(node, ast.Attribute)}
+    return set()
+
+
+def words_in_functions(path: str) -> set[str]:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        return syntax.words_of(
+            node for node in ast.walk(parse(path)) if isinstance(node, (ast.FunctionDef, ast.Lambda))
+        )
+    return set()
 
 
 def _pieces(statements: list[ast.stmt]) -> dict[str, str]:
@@ -105,7 +133,33 @@ def text_digest(path: str, content: bytes) -> str:
 _imported: dict[str, tuple[object, str | None]] = {}  # by module: its spec, and the digest of the text that it ran
 
 
-def is_edited_since_import(name: str, module: ModuleType) -> bool:
+def imported_project_files(reached: Code) -> dict[str, str]:
+    """Returns the file of each project module that this process has imported, in the order of their completion.
+
+    Under an installed program such as pytest, which imports many for its own reasons, only the `reached` ones count.
+    """
+    main = sys.modules["__main__"]
+    main_file = getattr(main, "__file__", None)
+    is_installed_program = main_file is not None and is_installed(main_file)
+    found = {}
+    for name, module in sys.modules.copy().items():
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if module is main or not (isinstance(file, str) and file.endswith(".py") and is_project_file(file)):
+            continue
+        is_reached = module_label(name) in reached
+        if getattr(module.__spec__, "_initializing", False) or (is_installed_program and not is_reached):
+            continue
+        if not _is_edited_since_import(name, module):
+            found[name] = os.path.abspath(file)
+        elif is_reached:
+            warn(
+                f"{file} has been edited since this process imported it. Trials run it as it is now, without "
+                "what was set in it here. Reload it, or start the program again."
+            )
+    return found
+
+
+def _is_edited_since_import(name: str, module: ModuleType) -> bool:
     """A reload gives a module a new spec. When one is first seen, its .pyc tells which text was imported."""
     now = file_part(module_label(name), str(module.__file__)).digest
     if name not in _imported or _imported[name][0] is not module.__spec__:

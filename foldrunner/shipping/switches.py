@@ -55,6 +55,13 @@ SWITCHES: dict[str, Switch] = {
     **_flag("cuda.matmul.allow_bf16_reduced_precision_reduction", True),
     # It also stands for torch.backends.cuda.matmul.allow_tf32.
     **_pair("torch", "get_float32_matmul_precision", "set_float32_matmul_precision", "highest"),
+    # From torch 2.9. They follow the older flags above, and each of them passes its value on to those below it.
+    **_flag("fp32_precision", "none"),
+    **_flag("cudnn.fp32_precision", "none"),
+    **_flag("cudnn.conv.fp32_precision", "tf32"),
+    **_flag("cudnn.rnn.fp32_precision", "tf32"),
+    **_flag("cuda.matmul.fp32_precision", "none"),
+    **_pair("torch.backends.cuda", "cudnn_sdp_enabled", "enable_cudnn_sdp", True),
     **_pair("torch", "is_anomaly_enabled", "set_anomaly_enabled", False),
     **_pair("torch.backends.cuda", "flash_sdp_enabled", "enable_flash_sdp", True),
     **_pair("torch.backends.cuda", "mem_efficient_sdp_enabled", "enable_mem_efficient_sdp", True),

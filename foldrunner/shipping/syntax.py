@@ -54,6 +54,13 @@ def syntax_digest(statements: Iterable[ast.AST]) -> str:
     return short_hash(*_outline(list(statements)))
 
 
+def words_of(nodes: Iterable[ast.AST]) -> set[str]:
+    """Returns the names and attributes that these nodes mention."""
+    return {getattr(inner, "id", None) or getattr(inner, "attr", "") for node in nodes for inner in ast.walk(node)} - {
+        ""
+    }
+
+
 def in_scope(node: ast.AST) -> Iterator[ast.AST]:
     """The node and those below it that run in the same scope."""
     yield node
@@ -103,6 +110,11 @@ def globals_read(code: types.CodeType) -> set[str]:
         for instruction in dis.get_instructions(inner)
         if instruction.opname in _GLOBAL_LOADS
     }
+
+
+def globals_read_when_called(module: types.CodeType) -> set[str]:
+    """Returns the globals that a module's functions and classes read, as opposed to its top level."""
+    return {name for inner in module.co_consts if isinstance(inner, types.CodeType) for name in globals_read(inner)}
 
 
 def attributes_read(code: types.CodeType, name: str) -> set[str]:

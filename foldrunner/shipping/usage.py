@@ -13,16 +13,26 @@ from typing import Any
 
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.records import PATTERNS_LABEL, PREPARE, AttemptSpec, Code, CodePart, Result
+from foldrunner.core.store.records import (
+    MISSING,
+    PATTERNS_LABEL,
+    PREPARE,
+    THE_SCRIPT,
+    AttemptSpec,
+    Code,
+    CodePart,
+    Result,
+    file_label_of,
+    function_label,
+)
 from foldrunner.core.system.project import stamp
 from foldrunner.core.system.provenance import installed_versions
 from foldrunner.shipping import sources, syntax
 from foldrunner.shipping.digest import is_secret_name
 from foldrunner.shipping.inputs import Places, store_files
-from foldrunner.shipping.script import OF_THE_SCRIPT
 from foldrunner.shipping.snapshot import CodeAtCall, is_config
 from foldrunner.shipping.snapshot_file import Snapshot
-from foldrunner.shipping.usage_files import FileVersion, Inputs, InputStore, Journal, joined
+from foldrunner.shipping.usage_files import FileVersion, Inputs, InputStore, Journal, Value, joined
 from foldrunner.shipping.variables import ARGUMENTS, VARIABLE, is_of_the_place
 
 _SCRIPTS = (".py", ".sh", ".bash", ".r", ".R", ".jl", ".m", ".lua", ".pl", ".js")
@@ -84,7 +94,7 @@ class UsageRecords:
         for other in (*prepared, *earlier):
             theirs = self.settle(other)
             their_code = (theirs and theirs.code) or (other.spec_if_sound() or spec).code
-            code = _joined_code(code, self._folder.code(their_code), used.call.code)
+            code = _joined_code(code, self._folder.code(their_code), used.call)
             if theirs and (other in prepared or entries["own file"]):
                 inputs = _joined_inputs(inputs, self.store.read(theirs.inputs))
         return replace(result, code=self._folder.write_code(code), inputs=self.store.write(inputs))
@@ -115,33 +125,32 @@ class _Usage:
 
     def code(self) -> Code:
         ran = self._ran("ran", "ran while loading")
-        code = self._parts_of_the_script()
+        code = self._parts_of_the_script(ran)
         for label, path in self._files().items():
-            part = self._as_it_ran(label, path)
-            if self._saw_all and part.pieces and path in self._entries["code"]:
-                part = replace(part, unused=sorted(part.pieces.keys() - ran[path] - {""}))
-            code[label] = part
+            parts = self._as_it_ran(label, path)
+            if self._saw_all and path in self._entries["code"]:
+                counted = {label, *(function_label(name, label) for name in ran[path])}
+                parts = {one: part for one, part in parts.items() if one in counted}
+            code |= parts
             self._code_files.add(path)
         return code
 
-    def _parts_of_the_script(self) -> Code:
-        """What the plan has found, and the definitions that ran although nothing in the source leads to them."""
-        # What ran while loading has made values, and those that the task uses are compared themselves.
-        ran = self._ran("ran")
-        names = {name for file in self._spec.task.script for name in ran[file]}
+    def _parts_of_the_script(self, ran: dict[str, set[str]]) -> Code:
+        """Returns what the plan counts, and the script's functions that ran although nothing names them."""
+        spare = self.call.call.spare_functions
         code = {}
         for label, part in self._planned.items():
-            plain = label.removesuffix(OF_THE_SCRIPT)
-            if not part.if_run:
+            if not part.path and part.digest != MISSING and file_label_of(label) != THE_SCRIPT:
                 code[label] = part
-            elif plain not in self._planned and (plain.partition(" ")[2] in names or part.pieces):
-                code[label] = replace(part, if_run=False)
+        for file in self._spec.task.script:
+            labels = [function_label(name, THE_SCRIPT) for name in ran[file] if f"function {name}" not in code]
+            code |= {label: CodePart(spare[label]) for label in labels if label in spare}
         return code
 
     def _files(self) -> dict[str, str]:
         """The paths of the project's code, by label."""
         entries = self._entries
-        files = {label: part.path for label, part in self._planned.items() if part.path}
+        files = {file_label_of(label): part.path for label, part in self._planned.items() if part.path}
         found = {sources.module_label(name): path for name, (path,) in entries["module"].items()}
         scripts = [path for path in (*entries["read"], *entries["passed"]) if path.endswith(_SCRIPTS)]
         others = [*entries["code"], *scripts]
@@ -175,7 +184,7 @@ class _Usage:
                     queue.append(path)
         return queue
 
-    def _as_it_ran(self, label: str, path: str) -> CodePart:
+    def _as_it_ran(self, label: str, path: str) -> Code:
         entries, at_call = self._entries, self.call.snapshot.stamp(path)
         seen = entries["code"].get(path) or entries["read"].get(path) or entries["passed"].get(path)
         then = tuple(seen[:2]) if seen else None
@@ -184,10 +193,10 @@ class _Usage:
         ):  # read by a program that keeps no journal
             then = stamp(path)
         if path in entries["served"] or then is None or then == at_call:
-            return self.call.code.part(label, path)
+            return self.call.code.file(label, path)
         if then == stamp(path):
-            return self.call.code.part_on_disk(label, path)
-        return CodePart(syntax.short_hash("replaced", str(then)), path)
+            return self.call.code.file_on_disk(label, path)
+        return {label: CodePart(syntax.short_hash("replaced", str(then)), path)}
 
     def _was_written(self, path: str) -> bool:
         """By the attempt. Native code writes unseen, so a file younger than the attempt passes for its own."""
@@ -238,6 +247,7 @@ class _Usage:
             versions=versions,
             modules=sorted(entries["module"]),
             words=sorted({*words, *call.words}) if self._saw_all else None,
+            measured={label: [value] for label, value in call.measured.items()},
         )
 
 
@@ -246,29 +256,29 @@ def _is_in_a_cache(path: str) -> bool:
     return path.startswith(os.path.join(os.path.expanduser("~"), "."))
 
 
-def _joined_code(own: Code, earlier: Code, at_call: CodeAtCall) -> Code:
-    """Of an attempt that goes on from what another left: a checkpoint, or the value of `prepare`."""
+def _joined_code(own: Code, earlier: Code, call: StoredCall) -> Code:
+    """Returns the code of an attempt that goes on from what another left: a checkpoint, or the value of `prepare`."""
     code = dict(own)
+    spare = {label: CodePart(digest) for label, digest in call.call.spare_functions.items()}
+    current = call.code.refreshed(earlier) | spare | own
     for label, part in earlier.items():
-        if part.if_run or label == PATTERNS_LABEL:  # those only read the log
-            continue
-        now = own.get(label) or (at_call.part(label, at_call.counterpart(part)) if part.path else part)
-        if part.differs_from(now):  # begun by one version and finished by another, so equal to neither
-            code[label] = CodePart(f"{part.digest[:16]}+", now.path, now.within)
-        elif now.pieces and part.pieces:
-            never_ran = {*(part.unused or ()), *(now.pieces.keys() - part.pieces.keys())}
-            unused = never_ran & set(now.unused or ()) if label in own else never_ran
-            code[label] = replace(now, unused=sorted(unused))
-        else:
-            code[label] = now
+        if label != PATTERNS_LABEL:  # those only read the log
+            now = current[label]
+            # What one version began and another finished is equal to neither.
+            code[label] = now if part.digest == now.digest else replace(now, digest=f"{part.digest[:16]}+")
     return code
 
 
 def _joined_inputs(own: Inputs, earlier: Inputs) -> Inputs:
     labels = sorted({*own.values, *earlier.values})
     knows_words = own.words is not None and earlier.words is not None
+    measured = dict(own.measured or {})
+    for label, values in (earlier.measured or {}).items():
+        distinct = {Value._make(value) for value in (*measured.get(label, ()), *values)}
+        measured[label] = [*sorted(distinct)]
     return replace(
         own,
+        measured=measured,
         values={label: sorted({*own.values.get(label, ()), *earlier.values.get(label, ())}) for label in labels},
         read=joined(own.read, earlier.read),
         written=joined(own.written, earlier.written),

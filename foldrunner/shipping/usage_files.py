@@ -6,10 +6,10 @@ import contextlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from foldrunner.core.store import files
 from foldrunner.core.store.attempts import DAMAGE, AttemptFolder
@@ -65,6 +65,21 @@ class FileVersion(NamedTuple):
 FileSet = dict[str, str]  # by page of the table: a hexadecimal number with a bit for each of its rows
 
 
+class Value(NamedTuple):
+    """A value of the caller's script or modules, as one call found it."""
+
+    digest: str
+    fresh: str  # the digest of what a fresh import had in its place
+    # "set": the caller's code visibly sets it. "sent" and "sent data": it differs from the fresh import.
+    # "own" and "data": it is equal, and so each trial's own. Data is more than a number, a text or the like.
+    origin: Literal["set", "sent", "sent data", "own", "data"]
+    names: str  # by which code could reach it, with spaces between them; those of its module start with "*"
+
+    @property
+    def is_sent(self) -> bool:
+        return self.origin in ("set", "sent", "sent data")
+
+
 @dataclass(frozen=True)
 class Inputs:
     """What a result depends on beside its code. Attempts that go on from each other may have had several values."""
@@ -77,6 +92,7 @@ class Inputs:
     versions: dict[str, str] = field(default_factory=dict)  # of Python and the libraries that it imported
     modules: list[str] = field(default_factory=list)  # the project's that it imported
     words: list[str] | None = None  # the names in the functions that ran, if those are known
+    measured: dict[str, list[Sequence[str]]] | None = None  # each `Value`, by label; `None` before format 3
 
 
 def joined(*sets: FileSet) -> FileSet:

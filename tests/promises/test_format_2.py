@@ -86,3 +86,32 @@ def test_a_command_keeps_its_curve_and_runs_its_other_fold(project, monkeypatch)
     project.cli("run", *COMMAND)
     assert project.column("attempts", "command") == [1, 1]
     assert project.column("metrics.dice", "command") == [0.5, 0.75]
+
+
+@pytest.mark.parametrize("on_change", ["refuse", "keep"])
+def test_an_edited_script_is_not_taken_for_the_one_that_ran(project, on_change):
+    project.edit("study.py", "depth / 16", "depth / 8")
+    project.edit("study.py", '"gpus": 0', f'"gpus": 0, "on_change": "{on_change}"')
+    shown = project.python("study.py", "search", expected=int(on_change == "refuse")).err
+    assert "the script" in shown if on_change == "refuse" else load_run("search").summary()["mixed"].all()
+
+
+def test_a_commands_edited_script_is_refused(project):
+    assert not load_run("command").summary()["mixed"].any()
+    Path("script.py").write_text(Path("script.py").read_text() + "\nEPOCHS = 2\n")
+    assert "file script.py" in project.cli("run", *COMMAND, expected=2).err
+
+
+def test_a_checkpoint_that_names_a_module_of_that_release_loads(project):
+    body = """
+        import pickle, pathlib, foldrunner
+        def train(trial):
+            trial.save_checkpoint(foldrunner.Trial)
+            file = trial.dir / "checkpoint.foldrunner"
+            content = pickle.dumps(pickle.loads(file.read_bytes()), protocol=2)
+            assert b"foldrunner.core.trial.trial\\n" in content
+            file.write_bytes(content.replace(b"foldrunner.core.trial.trial", b"foldrunner.worker.trial"))
+            return trial.load_checkpoint() is foldrunner.Trial
+    """
+    project.python(project.write_study(body, name="new.py"))
+    assert project.column("metrics.score") == [1]

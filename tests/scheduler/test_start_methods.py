@@ -104,12 +104,13 @@ def test_a_variable_set_before_an_import_reaches_the_library(project, library, m
         f"sets_{where}.py", f"import os\n{top}\ndef train(trial):\n    {inside}\n    return int(library.SETTING)"
     )
     assert run_folds(f"sets_{where}:train", cv=3, start_method=method).trials()["metrics.score"].tolist() == [7] * 3
-    told = capsys.readouterr().err.count("it sets SETTING before it imports library")
+    told = capsys.readouterr().err.count("it sets SETTING as it is imported")
     assert told == ((method, where) == ("forkserver", "module"))
 
 
-def test_a_variable_set_after_the_imports_costs_no_second_start(project, library):
+def test_a_variable_set_to_the_value_that_it_has_costs_no_second_start(project, library, monkeypatch):
     library()
+    monkeypatch.setenv("SETTING", "7")
     project.write("late.py", "import os, library\nos.environ['SETTING'] = '7'\ntrain = lambda trial: 1")
     assert run_folds("late:train", cv=2, start_method="forkserver").ok
     assert len(marks("import-*")) == 1

@@ -169,8 +169,8 @@ def test_changes_that_count_are_named(project):
     ]:
         project.edit(file, old, new)
     assert (
-        "Changed: function helper, module dynamic, module layers, module lazy.deep, top-level settings, "
-        "value EPOCHS, value width."
+        "Changed: assignment EPOCHS, function helper, module dynamic, module layers, module lazy.deep, "
+        "the script's top level, value width."
     ) in project.python("study.py", expected=1).err
 
 
@@ -278,7 +278,7 @@ def test_a_foreign_folder_is_left_alone(project):
 
 def test_a_newer_format_is_refused(project):
     run_folds(lambda trial: 1, out="run")
-    project.edit("run/foldrunner.json", '"format":1', '"format":99')
+    project.edit("run/foldrunner.json", '"format":3', '"format":99')
     with pytest.raises(FoldrunnerError, match=r"format 99.*upgrade"):
         load_run("run")
 

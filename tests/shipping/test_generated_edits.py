@@ -1,4 +1,4 @@
-"""Small projects and edits, drawn from a seed. An edit that changes the result is told of, and no other."""
+"""Small projects and edits, drawn from a seed. An edit that changes the result is refused, and no other."""
 
 import os
 import random
@@ -97,8 +97,9 @@ class Study:
         process = self.project.start(sys.executable, self.root / "study.py", on_change, self.jobs, **options).finish(
             None
         )
-        assert process.returncode == 0 or "came from other code" in process.err, process.err
-        return process.returncode != 0 or "Warning" in process.err, process.err
+        assert process.returncode == 0 or "came from other" in process.err, process.err
+        assert "Warning" not in process.err
+        return process.returncode != 0, process.err
 
     def row(self):
         return self.project.trials(self.root / "run")[["metrics.score", "attempts", "mixed"]].values.tolist()[0]
@@ -111,15 +112,14 @@ class Study:
         self.write()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
-def test_an_edit_is_told_of_exactly_if_it_changes_the_result(project, seed):
+def test_an_edit_is_refused_exactly_if_it_changes_the_result(project, seed):
     drawn = random.Random(0).sample(sorted(ROUTES), len(ROUTES))[seed::4]  # four seeds cover them all
     # A Python that is cut off may have run any function, so beside it no edit of one is harmless.
     routes = ["cut off"] if seed == 4 else [route for route in drawn if route != "cut off"]
     draw, study = random.Random(seed), Study(project, routes)
-    is_told, shown = study.call()
-    assert not is_told, shown
+    is_refused, shown = study.call()
+    assert not is_refused, shown
     for route in routes:
         before = study.row()
         assert before[0] == sum(study.numbers.values())
@@ -132,5 +132,5 @@ def test_an_edit_is_told_of_exactly_if_it_changes_the_result(project, seed):
             assert study.call()[0], route
             study.numbers[route] -= 1
         study.harmless_edit(draw)
-        is_told, shown = study.call(draw.choice(["refuse", "rerun"]))
-        assert not is_told and study.row() == before, shown
+        is_refused, shown = study.call(draw.choice(["refuse", "rerun"]))
+        assert not is_refused and study.row() == before, shown

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.inside import mark, marked
 
-from foldrunner import Command, FoldrunnerWarning, RunFailed, run_folds
+from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, run_folds
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.shipping.usage_files import InputStore
@@ -39,8 +39,10 @@ def test_listed_files_count_by_content_even_if_python_never_opens_them(project):
         1,
     ]  # with prepare's new paths
     project.write("b/1.nii", "22")
+    with pytest.raises(FoldrunnerError, match=r"b/1\.nii"):
+        call("b")
     with pytest.warns(FoldrunnerWarning) as caught:
-        assert column(call("b"), "mixed") == [True, True]
+        assert column(call("b", on_change="keep"), "mixed") == [True, True]
     assert "b/1.nii" in str(caught[0].message) and "0.nii" not in str(caught[0].message)
     assert call("b", on_change="rerun").trials()[["metrics.score", "mixed"]].values.tolist() == [[2, False], [1, False]]
 
@@ -55,9 +57,8 @@ def test_only_the_variables_that_the_task_reads_count_and_no_value_is_stored(mon
     monkeypatch.setenv("SLURM_JOB_NAME", "other"), monkeypatch.setenv("UNREAD", "other")
     assert column(run_folds(train, out="run"), "mixed") == [False]
     monkeypatch.setenv("MODEL_KEY", "other")
-    with pytest.warns(FoldrunnerWarning) as caught:
+    with pytest.raises(FoldrunnerError, match="variable MODEL_KEY"):
         run_folds(train, out="run")
-    assert "variable MODEL_KEY" in str(caught[0].message)
     assert not any(b"first-" + b"value" in path.read_bytes() for path in Path("run/inputs").iterdir())
 
 
@@ -113,19 +114,22 @@ def test_a_done_result_stands_until_its_replacement_is_done():
 
 
 @pytest.mark.filterwarnings("ignore::foldrunner.FoldrunnerWarning")
-def test_a_checkpoint_that_is_set_aside_is_announced_and_comes_back(capfd):
-    def call(version):
+def test_a_checkpoint_is_set_aside_only_if_asked_for_and_comes_back(capfd):
+    def call(version, **options):
         def train(trial):
             state = trial.load_checkpoint() or version * 10 + trial.attempt
             trial.save_checkpoint(state)
             assert marked("mended")
             return state
 
-        return run_folds(train, out="run")
+        return run_folds(train, out="run", **options)
 
-    for version in (1, 2):
-        with pytest.raises(RunFailed):
-            call(version)
+    with pytest.raises(RunFailed):
+        call(1)
+    with pytest.raises(FoldrunnerError, match=r"1 checkpoint .*captured value version"):
+        call(2)
+    with pytest.raises(RunFailed):
+        call(2, on_change="rerun")
     assert "Starting afresh: 1 unfinished trial" in " ".join(capfd.readouterr().err.split())
     mark("mended")
     assert call(1).trials()[["metrics.score", "mixed"]].values.tolist() == [[11, False]]
@@ -170,7 +174,7 @@ def test_settings_and_variables_outlast_the_caller_but_not_an_edit(project):
         from foldrunner import run_folds
         from support.inside import *
         def train(trial):
-            assert a_user.PID == config.PID == config.cfg.owner == os.getpid() and numpy.geterr()["divide"] == "raise"
+            assert a_user.PID == config.PID == config.cfg.owner != os.getpid() and numpy.geterr()["divide"] == "raise"
             mark("checked")
             assert marked("mended")
             return dict(a=config.CFG.depth, b=config.CFG.lr, c=len(config.cfg.names), d=int(os.environ["LEVEL"]))
@@ -269,4 +273,4 @@ def test_a_process_can_leave_several_notices():
     attempt = AttemptFolder(Path())
     for text in ("one", "another", "one"):
         attempt.leave_notice(text)
-    assert sorted(attempt.notices()) == ["another", "one"]
+    assert sorted(attempt.events.values("notice")) == ["another", "one"]

@@ -39,7 +39,7 @@ def test_state_that_is_shared_with_a_module_stays_shared(project, script, import
     project.python("study.py")
     assert metrics(project) == [[1, 2, 3]]
     project.edit("study.py", "1, 3", "1, 4")
-    assert "Changed: class CFG" in project.python("study.py", expected=1).err
+    assert "CFG.c" in project.python("study.py", expected=1).err
 
 
 def test_an_object_built_on_one_that_is_sent_stays_linked_to_it(project, script):
@@ -102,8 +102,8 @@ def test_changes_that_cannot_follow_are_pointed_out(project, script):
         """
     )
     shown = project.python("study.py").err
-    for what in ("config.JOURNAL", "logging.basicConfig()"):
-        assert f"{what} is set in the parent only" in shown
+    assert "logging.basicConfig() is set in the parent only" in shown
+    assert "JOURNAL" not in shown  # which no trial uses
     assert metrics(project) == [[7]]
 
 
@@ -142,7 +142,7 @@ def test_a_config_file_edited_in_mid_run_changes_nothing_and_is_noticed_afterwar
         def train(trial):
             mark("started")
             wait_for_mark("edited")
-            return {"width": CONFIG["width"], "layers": len(layers), "names": len(NAMES), "own": PID == os.getpid()}
+            return {"width": CONFIG["width"], "layers": len(layers), "names": len(NAMES), "pid": PID}
         if __name__ == "__main__":
             run_folds(train, cv=2, out="run")
         """
@@ -152,8 +152,9 @@ def test_a_config_file_edited_in_mid_run_changes_nothing_and_is_noticed_afterwar
     project.edit("config.json", "1", "2")
     mark("edited")
     process.finish()
-    assert metrics(project) == [[1, 1, 1, 1]] * 2
-    assert "Changed: value CONFIG, value layers." in project.python(path, expected=1).err
+    assert metrics(project) == [[1, 1, 1, process.pid]] * 2
+    refusal = project.python(path, expected=1).err
+    assert "config.json" in refusal and "PID" not in refusal
 
 
 def test_only_the_arguments_that_the_task_reads_count(project, script):
@@ -194,7 +195,8 @@ def test_indirect_changes_count(project, script, monkeypatch):
     monkeypatch.setenv("TOKENIZER_NAME", "roberta-base")
     project.edit("study.py", "111", "222")
     project.edit("study.py", '"1"', '"2"')
-    assert "Changed: function small, top-level settings, value TOKENIZER." in project.python("study.py", expected=1).err
+    refusal = project.python("study.py", expected=1).err
+    assert all(name in refusal for name in ("function small", "the script's top level", "variable TOKENIZER_NAME"))
 
 
 @pytest.mark.torch
@@ -225,11 +227,13 @@ def test_a_torch_project_keeps_its_settings_and_its_ways(project, script):
             if trial.params["compiles"]:
                 assert torch.compile(scaled, fullgraph=True, backend="eager")(torch.ones(1)) == 2
             assert torch.get_default_dtype() == torch.float64 and torch.backends.cudnn.benchmark
+            assert not torch.backends.cuda.cudnn_sdp_enabled()
             return config.cfg.optim.lr + sum(torch.utils.data.DataLoader(Cases(), num_workers=1))
         if __name__ == "__main__":
             config.cfg.optim.lr = 7
             torch.set_default_dtype(torch.float64)
             torch.backends.cudnn.benchmark = True
+            torch.backends.cuda.enable_cudnn_sdp(False)
             run_folds(train, params={"compiles": [False, True]}, start_method="forkserver", out="run")
         """
     )

@@ -22,7 +22,6 @@ from foldrunner import run_folds
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.trial import imports
 from foldrunner.core.trial.allocator import on_each_instance
-from foldrunner.core.trial.main import noting_first_imports
 from foldrunner.core.trial.set_up import pin_cards
 from foldrunner.memory.trigger import main_thread_paused
 from foldrunner.memory.watcher import on_each_batch
@@ -216,16 +215,6 @@ def test_a_finder_of_the_older_kind_keeps_its_place(project):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ImportWarning)
         assert importlib.import_module("old").LOADER == "older"
-
-
-@SEEDS
-@pytest.mark.usefixtures("modules")
-def test_the_import_function(seed):
-    usual, plain, noted = builtins.__import__, use_imports(seed), []
-    with noting_first_imports(["pack", "never"], noted.append):
-        assert use_imports(seed) == plain
-    assert noted == ["pack", "never"]
-    assert builtins.__import__ is usual
 
 
 @SEEDS

@@ -286,10 +286,24 @@ class RunFolder:
             self._codes[name] = code
         return name
 
+    def read_code_as(self, name: str, code: Code) -> None:
+        """Has this object give `code` in place of an earlier release's record."""
+        self._codes[name] = code
+
+    def write_translated_code(self, name: str, code: Code) -> None:
+        """Has every reader get `code` in place of an earlier release's record."""
+        self._add(self.path / "code" / "translated" / f"{name}.json", _code_file_content(code))
+
     def code(self, name: str | None) -> Code:
         """A record that is lost reads as code unlike any other."""
         if name is not None and name not in self._codes:
             with contextlib.suppress(OSError, *DAMAGE):
-                stored = files.read_json(self.path / "code" / f"{name}.json")
-                self._codes[name] = {label: CodePart(**part) for label, part in stored.items()}
+                translated = self.path / "code" / "translated" / f"{name}.json"
+                stored = files.read_json(translated if translated.exists() else self.path / "code" / f"{name}.json")
+                try:
+                    self._codes[name] = {label: CodePart(**part) for label, part in stored.items()}
+                except TypeError:
+                    from foldrunner.core.store.old_formats import read_code  # late, as no trial needs it
+
+                    self._codes[name] = read_code(stored)
         return self._codes.get(name or "", {"code whose record is lost": CodePart("")})

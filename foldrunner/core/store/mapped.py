@@ -6,6 +6,7 @@ One mapping serves NumPy, pandas and torch alike; joblib would copy tensors, and
 
 from __future__ import annotations
 
+import importlib
 import json
 import mmap
 import os
@@ -13,13 +14,18 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 from foldrunner.errors import TaskError
 
 _ALIGNMENT = 4096  # also the size under which a buffer stays inside the pickle
 _MAP_NORESERVE = 0x4000
+_MOVED = {  # checkpoints and values of `prepare` from releases 0.1 and 0.2 may name these
+    "foldrunner.worker.mapped": "foldrunner.core.store.mapped",
+    "foldrunner.worker.trial": "foldrunner.core.trial.trial",
+    "foldrunner.store.attempts": "foldrunner.core.store.attempts",
+}
 
 Chunks = list[bytes | memoryview]  # a file's content, without a copy of the arrays in it
 
@@ -106,4 +112,18 @@ def load(path: Path, unpickler: Callable[..., pickle.Unpickler] = Unpickler) -> 
             whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         length = int.from_bytes(whole[-8:], "little")
         places = json.loads(bytes(whole[-8 - length : -8]))
-        return unpickler(file, buffers=[whole[start : start + size] for start, size in places]).load()
+        buffers = [whole[start : start + size] for start, size in places]
+        return unpickled(file, lambda: unpickler(file, buffers=buffers).load())
+
+
+def unpickled(file: BinaryIO, load: Callable[[], Any]) -> Any:
+    """Returns what `load` reads from the start of the file, also if an earlier release's modules are named there."""
+    try:
+        return load()
+    except ModuleNotFoundError as error:
+        if error.name not in ("foldrunner.worker", "foldrunner.store"):
+            raise
+    for old, new in _MOVED.items():
+        sys.modules[old] = importlib.import_module(new)
+    file.seek(0)
+    return load()

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 FORMAT = 3
 PATTERNS_LABEL = "metric patterns"  # the part of a command's code that can change without training again
+MISSING = "missing"  # the digest of a part of the code that is not there
+THE_SCRIPT = "the script"  # the label of the caller's script, as a file that has functions
 MAX_METRIC_BYTES = 2**20
 CASE_DIGEST_LENGTH = 8
 ATTEMPT_VARIABLE = "FOLDRUNNER_ATTEMPT"  # tells every process of an attempt where its folder is
@@ -199,41 +201,36 @@ class TaskSpec:
 
 @dataclass(frozen=True)
 class CodePart:
-    """One thing that results depend on. With a `path`, it is a file."""
+    """One thing that results depend on. With a `path`, it is a file, or a function of one."""
 
     digest: str
     path: str | None = None
     within: str | None = None  # that path from the project's folder, which may move
-    portable: str | None = None  # a second digest, without what a move or another budget changes
-    pieces: dict[str, str] | None = None  # of Python source: a digest for each function, and under "" for the rest
-    unused: list[str] | None = None  # the functions among them that never ran
-    if_run: bool = False  # it counts only for the attempts that turn out to run it
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value or name in ("digest", "path")}
-
-    def differs_from(self, new: CodePart) -> bool:
-        if self.digest == new.digest or (self.portable and self.portable == new.portable):
-            return False
-        if not (self.pieces and new.pieces):
-            return True
-        used = self.pieces.keys() - {*(self.unused or ()), *(new.unused or ())}
-        return any(self.pieces[name] != new.pieces.get(name) for name in used)
+        return {name: value for name, value in vars(self).items() if value or name != "within"}
 
 
 Code = dict[str, CodePart]  # keyed by a label that a user recognises, such as "function train"
 
 
+def function_label(name: str, file_label: str) -> str:
+    return f"function {name} of {file_label}"
+
+
+def file_label_of(label: str) -> str:
+    """Returns the label of the file that a part with a path belongs to."""
+    return label.partition(" of ")[2] if label.startswith("function ") else label
+
+
 def changed_parts(old: Code, new: Code) -> list[str]:
-    """What differs. A file that only one side has read says nothing about the other."""
+    """Returns the labels of the old parts that differ. A file that only one side has read says nothing of the other."""
     changed = []
     for label, part in old.items():
-        if part.if_run:
-            continue
         if label in new:
-            if part.differs_from(new[label]):
+            if part.digest != new[label].digest:
                 changed.append(label)
-        elif part.path is None:
+        elif part.path is None and part.digest != MISSING:
             changed.append(label)
     return sorted(changed)
 

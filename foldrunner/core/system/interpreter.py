@@ -15,3 +15,12 @@ def python_running(module: str, python: str = sys.executable) -> list[str]:
         f"sys.path[:] = [p for p in sys.path[1:] if p]; from {module} import main; main()"
     )
     return [python, "-c", code]
+
+
+def run_module(module: str, argument: str, env: dict[str, str], output: Path) -> int:
+    """Runs `main()` of one of our modules to its end, without input, and returns the exit status."""
+    import subprocess  # late, as a trial that starts over has no use for it
+
+    with open(output, "wb") as file:  # no pipe, which a process that the module starts would hold open
+        command = [*python_running(module), argument]
+        return subprocess.call(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env)

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from foldrunner.core.options.checks import is_instance
-from foldrunner.core.store import files
+from foldrunner.core.store import files, mapped
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.records import CheckpointState
 from foldrunner.core.trial.generators import (
@@ -61,7 +61,7 @@ class Checkpoints:
             with open(self._path, "rb") as file:
                 is_torch = file.read(2) == _ZIP_MAGIC
                 file.seek(0)
-                return self._load_torch(file) if is_torch else pickle.load(file)
+                return mapped.unpickled(file, lambda: self._load_torch(file) if is_torch else pickle.load(file))
         except FileNotFoundError:
             return None
 

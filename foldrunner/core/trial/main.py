@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import builtins
 import contextlib
 import ctypes
 import faulthandler
@@ -243,51 +242,18 @@ def large_libraries_besides(known: Collection[str]) -> list[str]:
 
 @contextlib.contextmanager
 def loading_user_code(preloaded: Sequence[str], start_over: Callable[[str], object]) -> Iterator[None]:
-    """Calls `start_over` if the code sets up a library that it has yet to import, but that is loaded already."""
+    """Calls `start_over` if the code changes a variable or the path that a library loaded ahead of it may depend on."""
     early = {name.partition(".")[0] for name in preloaded}
     path_before, variables_before = list(sys.path), dict(os.environ)
-
-    def check_variables(library: str) -> None:
-        for name in sorted({*variables_before, *os.environ} - {_PORT}):
-            if os.environ.get(name) != variables_before.get(name):
-                start_over(f"it sets {name} before it imports {library}")
-
-    with noting_first_imports(early, check_variables):
+    try:
         yield
+    finally:  # the code may also have failed for that reason
+        for name in sorted({*variables_before, *os.environ} - {_PORT}) if early else ():
+            if os.environ.get(name) != variables_before.get(name):
+                start_over(f"it sets {name} as it is imported")
     if _PORT in variables_before:  # a fixed one at the top of a script would be every trial's
         os.environ[_PORT] = variables_before[_PORT]
     added = [entry for entry in sys.path if entry not in path_before and sys.path.index(entry) < len(path_before)]
     for name in early if added else ():
         if (spec := PathFinder.find_spec(name, added)) and spec.origin not in (None, sys.modules[name].__file__):
             start_over(f"it puts another {name} on the import path")
-
-
-@contextlib.contextmanager
-def noting_first_imports(libraries: Iterable[str], on_import: Callable[[str], object]) -> Iterator[None]:
-    """Calls `on_import` once per library: before its first import statement, or else at the end of the block."""
-    awaited, plain_import = set(libraries), builtins.__import__
-
-    def unhook() -> None:
-        if builtins.__import__ is noting_import:
-            builtins.__import__ = plain_import
-
-    def noting_import(*arguments: Any, **keywords: Any) -> Any:
-        name = arguments[0] if arguments else None
-        library = name.partition(".")[0] if isinstance(name, str) else None
-        if library in awaited:
-            awaited.remove(library)
-            on_import(library)
-            if not awaited:
-                unhook()
-        return plain_import(*arguments, **keywords)
-
-    if awaited:
-        builtins.__import__ = noting_import
-    try:
-        yield
-    finally:
-        unhook()
-        left_over = sorted(awaited)
-        awaited.clear()
-        for library in left_over:
-            on_import(library)
