@@ -160,7 +160,7 @@ def test_without_a_driver(project, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     with pytest.warns(FoldrunnerWarning, match="driver"):
         assert run_folds(lambda trial: 1, gpu_memory="50%").ok
-    with pytest.raises(FoldrunnerError, match="gpus=1.*driver"):
+    with pytest.raises(FoldrunnerError, match=r"gpus=1.*driver"):
         run_folds(lambda trial: 1, gpus=1)
 
 

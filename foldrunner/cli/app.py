@@ -13,10 +13,10 @@ import typer
 
 from foldrunner import __version__
 from foldrunner.cli.arguments import as_flag, require_task, with_flags
+from foldrunner.core.options.checks import spelled_by
 from foldrunner.core.options.declaring import declared_in
 from foldrunner.core.options.run_options import Options, Policy, Scope, Splitting
 from foldrunner.core.options.selecting import Selecting
-from foldrunner.core.options.spelling import spelled_by
 from foldrunner.errors import ArgumentError, FoldrunnerError, FoldrunnerWarning
 from foldrunner.slurm.settings import Slurm
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import typer
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.safe_text import printable
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import parse_size
 from foldrunner.core.scheduler.attempt import Usage
 from foldrunner.core.scheduler.gpu_pool import CardUse

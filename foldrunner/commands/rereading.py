@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from foldrunner.commands.metrics import CommandCurves, command_result
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.run_options import Policy
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import PATTERNS_LABEL, Code

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.units import plural
 from foldrunner.data.cases import Cases, Indices, Labels, is_missing
 from foldrunner.data.datalists.model import absent_images, likely_root, root_advice

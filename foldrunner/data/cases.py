@@ -18,11 +18,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.core.options.checks import is_instance
+from foldrunner.core.options.checks import is_instance, spell
 from foldrunner.core.options.matching import matching_column
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.store.records import CASE_DIGEST_LENGTH
-from foldrunner.core.trial.subsets import take
+from foldrunner.core.trial.trial import take
 from foldrunner.data.datalists import DataList, read_datalist
 from foldrunner.data.datalists.model import resolved_rows
 from foldrunner.data.names import is_id_name, is_patient_name, quoted

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.matching import natural_order, simplified
-from foldrunner.core.options.spelling import spell
 from foldrunner.data.cases import Cases, is_missing
 from foldrunner.data.names import SIDES, is_fold_name, is_side_name, marked_side, quoted, words
 from foldrunner.errors import DataError, listing

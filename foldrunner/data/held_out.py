@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from foldrunner.core.options.checks import is_instance
-from foldrunner.core.options.spelling import spell
-from foldrunner.core.trial.subsets import Joined, take
+from foldrunner.core.options.checks import is_instance, spell
+from foldrunner.core.trial.trial import Joined, take
 from foldrunner.data.cases import Cases, Indices
 from foldrunner.data.datalists.model import resolved_rows
 from foldrunner.data.folds import marked_test_cases

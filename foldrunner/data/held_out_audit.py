@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.core.options.checks import is_instance
-from foldrunner.core.options.spelling import spell
-from foldrunner.core.trial.subsets import Joined, Subset
+from foldrunner.core.options.checks import is_instance, spell
+from foldrunner.core.trial.trial import Joined, Subset
 from foldrunner.data.audit import Overlap, two_spellings
 from foldrunner.data.cases import Cases, Indices, Labels
 from foldrunner.data.listed_files import case_identities

@@ -18,11 +18,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.core.options.checks import MAX_TRIALS, limit_trials, whole_number
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import MAX_TRIALS, limit_trials, spell, whole_number
 from foldrunner.core.options.units import plural
 from foldrunner.core.store.records import SplitInfo, Stage
-from foldrunner.core.trial.subsets import take
+from foldrunner.core.trial.trial import take
 from foldrunner.data import folds as own
 from foldrunner.data.cases import Cases, Indices, group_labels
 from foldrunner.data.names import quoted

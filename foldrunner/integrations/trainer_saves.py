@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import spell
 from foldrunner.core.trial.ranks import own_rank
 from foldrunner.core.trial.trial import Restart, Trial
 from foldrunner.errors import ArgumentError, FoldrunnerError

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.safe_text import printable
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.store.records import FAILED
 from foldrunner.core.store.states import TrialState
 from foldrunner.errors import listing

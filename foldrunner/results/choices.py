@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foldrunner.core.options.checks import choice
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import choice, spell
 from foldrunner.core.store.states import TrialState
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, warn
 from foldrunner.results.out_of_fold import read_repeats

@@ -13,9 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.core.options.checks import choice
+from foldrunner.core.options.checks import choice, spell
 from foldrunner.core.options.safe_text import printable, without_formula
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import format_number
 from foldrunner.errors import ArgumentError
 from foldrunner.results.comparison import comparison_table

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.matching import matching_column, natural_order
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.store.case_table import CaseTable, read_case_table
 from foldrunner.core.store.predictions import RawArray, read_predictions
 from foldrunner.core.store.states import TrialState

@@ -17,8 +17,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.safe_text import printable, storable
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.scheduler.events import Observer, Running
 from foldrunner.core.scheduler.recovery import Job

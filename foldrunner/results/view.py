@@ -12,7 +12,7 @@ from typing import Any
 
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Config, Result, SplitInfo, TrialRef, changed_parts
-from foldrunner.core.store.states import TrialState, read_states, with_standing_result
+from foldrunner.core.store.states import TrialState, read_states, with_last_done_result
 from foldrunner.errors import ArgumentError, suggest
 from foldrunner.results.metric_names import is_cost
 
@@ -37,7 +37,7 @@ class RunView:
         self.selection = self.manifest.selection
         self.is_nested = bool(self.selection.inner)
         states = read_states(folder, self.manifest, as_writer=as_writer)
-        self.states = list(map(with_standing_result, states)) + self._without_a_config()
+        self.states = list(map(with_last_done_result, states)) + self._without_a_config()
         self.requested = list(filter(self._is_requested, self.states))
         self.done: dict[str, list[TrialState]] = defaultdict(list)
         self.by_config: dict[str, list[TrialState]] = {}  # configs need not have the same splits

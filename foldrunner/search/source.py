@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.run_options import Policy
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.run.executor import Work
 from foldrunner.core.run.source import MoreTrials, Request, Source
 from foldrunner.core.store.attempts import AttemptFolder, inherited_reports

@@ -7,8 +7,8 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.selecting import lacks_objective
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.store import files
 from foldrunner.core.store.attempts import DAMAGE
 from foldrunner.core.store.folder import RunFolder

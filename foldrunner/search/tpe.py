@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import spell
 from foldrunner.core.run.configs import make_config
 from foldrunner.core.store.records import Config
 from foldrunner.errors import ArgumentError

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foldrunner.commands import command
-from foldrunner.core.options.checks import limit_trials
+from foldrunner.core.options.checks import limit_trials, spell
 from foldrunner.core.options.run_options import Splitting
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.run.configs import count_configs, make_configs
 from foldrunner.core.store.case_table import CaseTable
 from foldrunner.core.store.folder import content_name

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from foldrunner.commands.command import Command
-from foldrunner.core.options.checks import MAX_TRIALS, limit_trials
+from foldrunner.core.options.checks import MAX_TRIALS, limit_trials, spell
 from foldrunner.core.options.run_options import Splitting
 from foldrunner.core.options.selecting import Selecting
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.run.configs import count_configs
 from foldrunner.core.store.folder import content_name
 from foldrunner.core.store.records import SearchInfo, Selection, split_digests

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from foldrunner.commands.rereading import refuse_vain_correction, reread
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.run_options import Policy, names_of_trial
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.run.executor import Work
 from foldrunner.core.scheduler.recovery import Job, next_overrides
@@ -62,7 +62,7 @@ class _Sorted:
     replaced: list[list[str]] = field(default_factory=list)
     stale_checkpoints: list[list[str]] = field(default_factory=list)  # the same for each trial with a checkpoint
     set_aside: list[list[str]] = field(default_factory=list)  # the same for each unfinished one that loses its files
-    standing: list[tuple[TrialState, int]] = field(default_factory=list)
+    current_attempts: list[tuple[TrialState, int]] = field(default_factory=list)
 
 
 class WorkFinder:
@@ -156,7 +156,7 @@ class WorkFinder:
             prepare,
             note,
             list(reread_states.values()),
-            trials.standing,
+            trials.current_attempts,
             _notice_of(trials.set_aside),
         )
 
@@ -193,7 +193,7 @@ class WorkFinder:
             is_asked = last.trial.id in self._asked
             state = last if last.trial.id in reread_states else self._best_fitting(last)
             if last.attempts > 1:
-                trials.standing.append((last, state.attempts if state.status == "done" else last.attempts))
+                trials.current_attempts.append((last, state.attempts if state.status == "done" else last.attempts))
             if state.trial.id in reread_states:
                 if is_asked:
                     trials.kept.append(reread_states[state.trial.id])
@@ -344,7 +344,7 @@ def _next_job(state: TrialState, changed: bool, policy: Policy, ladder: Sequence
     """Builds on the files of an earlier attempt only where they fit the code and parameters to come."""
     result, job = state.result, Job(state.trial, state.attempts + 1)
     back_to_first_rung = bool(result.overrides) and state.status in FAILED
-    tainted = result.sequel == "more room" and result.allocator_ooms > 0
+    tainted = result.retry_reason == "more room" and result.allocator_ooms > 0
     if (
         state.status == "done"
         or state.input_changed
@@ -354,6 +354,6 @@ def _next_job(state: TrialState, changed: bool, policy: Policy, ladder: Sequence
     ):
         return replace(job, start_empty=True)
     job = replace(job, overrides=result.overrides, diagnosis=result.diagnosis)
-    if result.sequel == "on_oom" and (overrides := next_overrides(job, ladder)):  # stopped between two rungs
+    if result.retry_reason == "on_oom" and (overrides := next_overrides(job, ladder)):  # stopped between two rungs
         return replace(job, start_empty=True, overrides=overrides)
     return job

@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from foldrunner.core.options.checks import is_instance
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import is_instance, spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import DataInfo, Manifest, SplitInfo, split_digests
-from foldrunner.core.trial.subsets import take
+from foldrunner.core.trial.trial import take
 from foldrunner.data.cases import Cases
 from foldrunner.errors import FolderError
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from foldrunner import __version__
 from foldrunner.commands.rereading import store_reread
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.run_options import Options, Policy
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.run.executor import Outcome, Runner, Work
 from foldrunner.core.run.local import clear_the_way
 from foldrunner.core.run.source import Grid, MoreTrials, Source
@@ -351,8 +351,8 @@ class Session:
             versions = versions_that_ran(self._manifest, work)
             self._manifest = replace(work.manifest, code=folder.write_code(work.code), prepare_code=prepare_code)
             self._manifest = replace(self._manifest, snapshot=self._call.store(), provenance=versions)
-            for state, attempt in work.standing:
-                state.folder.let_stand(attempt, state.attempts)
+            for state, attempt in work.current_attempts:
+                state.folder.make_current(attempt, state.attempts)
             folder.write_manifest(self._manifest)
             folder.want_again(trial.id for trial in work.to_run)
             if not work.manifest.selection.prune:

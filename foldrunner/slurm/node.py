@@ -17,8 +17,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.run_options import Options
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.scheduler.events import Observer, Observers
 from foldrunner.core.scheduler.gpu_pool import GpuPool, open_pool

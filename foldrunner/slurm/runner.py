@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.run_options import Options
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.run.executor import MoreWork, Outcome, Work
 from foldrunner.core.scheduler.events import Observer, Running

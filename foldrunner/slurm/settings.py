@@ -11,9 +11,8 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
-from foldrunner.core.options.checks import count, flag, whole_number
+from foldrunner.core.options.checks import count, flag, spell, whole_number
 from foldrunner.core.options.declaring import OptionGroup, option, public_init
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import parse_duration
 from foldrunner.errors import ArgumentError
 

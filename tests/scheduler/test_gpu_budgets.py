@@ -366,7 +366,9 @@ def test_a_shell_that_gets_past_its_lease_is_still_held_to_its_budget(project, g
         "-c",
         "from support.inside import *; hold(GIB * 2); hang()",
     ]
-    assert "CUDA_VISIBLE_DEVICES" in project.cli("run", "--gpu-memory", "1g", "--out", "run", "--", *words, expected=1).err
+    assert (
+        "CUDA_VISIBLE_DEVICES" in project.cli("run", "--gpu-memory", "1g", "--out", "run", "--", *words, expected=1).err
+    )
     assert project.column("status") == ["gpu_oom"]
 
 

@@ -1,6 +1,5 @@
 """Every trial pays for each of our modules that it loads."""
 
-import pytest
 from support.inside import marks
 
 SCRIPT = """
@@ -17,7 +16,6 @@ SCRIPT = """
 """
 
 
-@pytest.mark.xfail(reason="the rooms are still being merged")
 def test_a_plain_trial_loads_at_most_40_of_our_modules(project):
     project.python(project.write("study.py", SCRIPT))
     modules = sorted(marks("modules")[0].split())

@@ -230,7 +230,7 @@ pl.Trainer(max_epochs=2, barebones=True).fit(Module(), torch.utils.data.DataLoad
 )
 def test_a_command_that_exits_with_0_on_a_sigterm_is_not_done(project, script, line):
     project.write("train.py", script)
-    with pytest.raises(RunFailed, match="crashed.*SIGTERM"):
+    with pytest.raises(RunFailed, match=r"crashed.*SIGTERM"):
         run_folds(Command(["sh", "-c", line.format(sys.executable)], metrics={"dice": "Dice: (.*)"}))
 
 

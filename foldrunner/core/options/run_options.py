@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldrunner.core.options.checks import choice, count, flag, one_of, plain_json, whole_number
+from foldrunner.core.options.checks import choice, count, flag, one_of, plain_json, spell, whole_number
 from foldrunner.core.options.declaring import OptionGroup, option
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import parse_duration, parse_size
 from foldrunner.errors import ArgumentError, listing
 

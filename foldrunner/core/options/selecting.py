@@ -6,9 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from foldrunner.core.options.checks import flag, whole_number
+from foldrunner.core.options.checks import flag, spell, whole_number
 from foldrunner.core.options.declaring import OptionGroup, option
-from foldrunner.core.options.spelling import spell
 from foldrunner.errors import ArgumentError, listing
 
 _PRUNE_WORDS = {"folds": ["folds"], "steps": ["steps"], "both": ["folds", "steps"]}

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from datetime import timedelta
 
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import spell
 from foldrunner.errors import ArgumentError
 
 MIB = 2**20

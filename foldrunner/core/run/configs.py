@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from foldrunner.core.options.checks import MAX_TRIALS, plain_json
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import MAX_TRIALS, plain_json, spell
 from foldrunner.core.store.records import Config
 from foldrunner.errors import ArgumentError
 

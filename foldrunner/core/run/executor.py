@@ -28,7 +28,9 @@ class Work:
     prepare: Job | None = None  # to be done before any job
     note: str | None = None  # on what happens to earlier trials unasked
     reread: list[TrialState] = field(default_factory=list)  # with new results, which are yet to be stored
-    standing: list[tuple[TrialState, int]] = field(default_factory=list)  # each with the attempt whose result counts
+    current_attempts: list[tuple[TrialState, int]] = field(
+        default_factory=list
+    )  # each with the attempt whose result counts
     notice: str | None = None  # on checkpoints that are set aside
     turn: Turn | None = None  # `jobs` are in this order, which may change while they wait
 

@@ -360,12 +360,12 @@ class Scheduler:
         self._hear(attempt)
         for reason in attempt.folder.events.values("cold start"):
             self._processes.stop_preloading(reason)
-        sequel = recovery.sequel(job, result, checkpoints, self._options, guessed=bool(self._auto_budget and budget))
-        if self._auto_budget and budget and sequel == "more room":
+        reason = recovery.free_retry_reason(job, result, checkpoints, self._options, bool(self._auto_budget and budget))
+        if self._auto_budget and budget and reason == "more room":
             self._auto_budget.outgrown(config, budget, result)
             result = replace(result, status="gpu_oom", metrics={})
         diagnosis = attempt.recorder.finish("running" if result.status == "cancelled" else result.status)
-        result = replace(result, sequel=sequel, diagnosis=recovery.trial_diagnosis(job, str(diagnosis)))
+        result = replace(result, retry_reason=reason, diagnosis=recovery.trial_diagnosis(job, str(diagnosis)))
         self.learn(config, result)
         result = self._launcher.record(attempt, result, self._notify)
         if job.trial.id in self._dropped:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foldrunner.core.options.run_options import Options
-from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, CheckpointState, Result, Sequel, TrialRef
+from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, CheckpointState, Result, RetryReason, TrialRef
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,15 @@ def next_overrides(job: Job, ladder: Sequence[dict[str, Any]]) -> dict[str, Any]
     return next((rung for rung in rungs[reached + 1 :] if job.trial.config.params | rung != job.params), None)
 
 
-def sequel(job: Job, result: Result, checkpoints: CheckpointState, options: Options, guessed: bool) -> Sequel | None:
+def free_retry_reason(
+    job: Job, result: Result, checkpoints: CheckpointState, options: Options, budget_is_automatic: bool
+) -> RetryReason | None:
     """Returns why the trial gets another attempt that does not use up `retries`, or `None`.
 
     The reasons are a larger automatic budget, a restart from a checkpoint, and the next entry of `on_oom`.
     """
     # A done trial whose allocator refused something may have skipped batches over our guess.
-    if guessed and (result.status == "gpu_oom" or (result.status == "done" and result.allocator_ooms)):
+    if budget_is_automatic and (result.status == "gpu_oom" or (result.status == "done" and result.allocator_ooms)):
         return "more room"
     if checkpoints.restart and result.status == "cancelled":
         return "restart"
@@ -55,11 +57,11 @@ def sequel(job: Job, result: Result, checkpoints: CheckpointState, options: Opti
 
 def next_job(job: Job, result: Result, checkpoints: CheckpointState, options: Options) -> Job | None:
     again = replace(job, attempt=job.attempt + 1, start_empty=False, restores=None)
-    if result.sequel == "more room":
+    if result.retry_reason == "more room":
         return replace(again, start_empty=True) if result.allocator_ooms else again
-    if result.sequel == "restart":
+    if result.retry_reason == "restart":
         return replace(again, diagnosis=result.diagnosis)
-    if result.sequel == "on_oom":
+    if result.retry_reason == "on_oom":
         overrides = next_overrides(job, options.on_oom) or {}
         return replace(again, start_empty=True, overrides=overrides, diagnosis=result.diagnosis)
     if result.status in FAILED and job.failures < options.retries:

@@ -385,7 +385,7 @@ class TrialFolder:
         numbers = sorted(int(match[1]) for name in names if (match := re.fullmatch(r"attempt-(\d+)", name)))
         return [attempt for attempt in map(self.attempt, numbers) if attempt.exists]
 
-    def let_stand(self, attempt: int, latest: int) -> None:
+    def make_current(self, attempt: int, latest: int) -> None:
         """Makes this attempt's result the one that counts, until there is an attempt after the `latest`."""
         folder = self.attempt(latest)
         if attempt != (folder.current_attempt() or folder).number:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import spell
 from foldrunner.core.store import files
 from foldrunner.core.store.attempts import DAMAGE, TrialFolder
 from foldrunner.core.store.records import FORMAT, Code, CodePart, Manifest, SplitInfo

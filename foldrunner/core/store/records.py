@@ -25,7 +25,7 @@ Status = Literal[
 Stage = Literal["cv", "inner", "outer", "refit"]
 FAILED: frozenset[Status] = frozenset({"error", "crashed", "timeout", "gpu_oom", "ram_oom"})
 OUT_OF_MEMORY: frozenset[Status] = frozenset({"gpu_oom", "ram_oom"})
-Sequel = Literal["more room", "restart", "on_oom"]  # ways for a trial to go on that are no failure of it
+RetryReason = Literal["more room", "restart", "on_oom"]  # ways for a trial to go on that are no failure of it
 
 _Record = TypeVar("_Record")
 
@@ -430,7 +430,7 @@ class Result:
     diagnosis: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
     input_digest: str | None = None
-    sequel: Sequel | None = None
+    retry_reason: RetryReason | None = None  # stored as `sequel`
     patterns: dict[str, str] | None = None  # of a command that exited with 0: those that its log was read with
     warnings: list[str] = field(default_factory=list)  # what bears on its metrics
     inputs: str | None = None  # the name of its record of files, variables and versions
@@ -440,14 +440,20 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         converted = {"metrics": encode_metrics(self.metrics), "overrides": tag_tuples(self.overrides)}
-        return {"format": FORMAT, **vars(self), **converted}
+        stored = {"format": FORMAT, **vars(self), **converted}
+        stored["sequel"] = stored.pop("retry_reason")
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Result:
         if stored["status"] not in FAILED | {"done", "cancelled"}:
             raise ValueError(f"unknown status {stored['status']!r}")
         return _build(
-            cls, stored, metrics=decode_metrics(stored["metrics"]), overrides=restore_tuples(stored["overrides"])
+            cls,
+            stored,
+            metrics=decode_metrics(stored["metrics"]),
+            overrides=restore_tuples(stored["overrides"]),
+            retry_reason=stored.get("sequel"),
         )
 
 

@@ -90,7 +90,7 @@ def earlier_states(state: TrialState) -> list[TrialState]:
     return [as_of(state, attempt) for attempt in earlier if attempt.had_its_files_set_aside]
 
 
-def with_standing_result(state: TrialState) -> TrialState:
+def with_last_done_result(state: TrialState) -> TrialState:
     """Returns the trial's last done result, if the attempt that was to replace it has not succeeded."""
     if state.status in FAILED or state.status == "cancelled":
         for earlier in earlier_states(state):
@@ -142,6 +142,6 @@ def _result_of(attempt: AttemptFolder, live_writer: str | None, diagnoses: dict[
         result = result or Result("cancelled", error="the run was killed while it was running")
         if spec:
             result = replace(result, code=spec.code, overrides=spec.overrides, input_digest=spec.trial.input_digest)
-    if result.sequel or (live_writer and result.status == "cancelled"):
+    if result.retry_reason or (live_writer and result.status == "cancelled"):
         return replace(result, status="pending", error=None)
     return result

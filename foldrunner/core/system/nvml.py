@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.units import MIB
 from foldrunner.core.system.host_memory import spare_bytes, total_bytes
 from foldrunner.core.system.visibility import Board, Card, hides_all, visible_boards, visible_cards

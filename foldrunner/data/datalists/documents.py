@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.matching import simplified
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import plural
 from foldrunner.data.datalists import reading
 from foldrunner.data.datalists.columns import composed

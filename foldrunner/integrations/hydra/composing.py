@@ -17,8 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from foldrunner.core.options.checks import plain_json
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import plain_json, spell
 from foldrunner.core.options.units import plural
 from foldrunner.core.run.configs import make_config
 from foldrunner.core.store.records import Config

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.declaring import declared_in, refuse_unknown, take
 from foldrunner.core.options.run_options import Options, Policy, Splitting
-from foldrunner.core.options.spelling import spell
 from foldrunner.errors import ArgumentError
 from foldrunner.slurm.settings import OF_ONE_CALL, Slurm
 

@@ -19,7 +19,7 @@ from hydra.experimental.callback import Callback
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, flag_override
 
-from foldrunner.core.options.spelling import spelled_by
+from foldrunner.core.options.checks import spelled_by
 from foldrunner.core.options.units import plural
 from foldrunner.core.run.source import Grid
 from foldrunner.core.store import files

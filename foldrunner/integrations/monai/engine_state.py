@@ -13,8 +13,7 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 from ignite.metrics import Metric
 
-from foldrunner.core.options.checks import is_instance
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import is_instance, spell
 from foldrunner.core.trial.generators import Held, generators_in, set_state, state_of
 from foldrunner.errors import ArgumentError, FoldrunnerError
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from foldrunner.core.options.spelling import spell
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.units import MIB, format_budget, format_duration, format_size, plural
 from foldrunner.memory.diagnosis.gauges import Gauge, Memory
 from foldrunner.memory.diagnosis.shape import Growth

@@ -211,7 +211,7 @@ def _bars(state: TrialState, colours: Mapping[str, str]) -> Iterator[Bar]:
         if seconds is None:  # still running, or killed along with the run
             timeline = read_timeline(attempt)
             seconds = _seconds_covered(timeline) if timeline else 0.0
-        status = (result.sequel or result.status) if result else "cancelled"
+        status = (result.retry_reason or result.status) if result else "cancelled"
         yield Bar(
             spec.started,
             spec.started + max(seconds, 0.0),

@@ -17,8 +17,8 @@ from typing import Any
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.safe_text import printable
-from foldrunner.core.options.spelling import spell
 from foldrunner.core.options.units import format_budget, format_duration, format_memory, format_metrics, plural
 from foldrunner.core.scheduler.events import Observer, Running
 from foldrunner.core.scheduler.recovery import Job
@@ -124,8 +124,8 @@ class Progress(Observer):
         if not again and not trial.is_prepare:
             self._counts[result.status] += 1
             self._note_duration(trial.config.id, result)
-        if attempt and again and result.sequel:
-            if self._shown or result.sequel == "on_oom":
+        if attempt and again and result.retry_reason:
+            if self._shown or result.retry_reason == "on_oom":
                 self._stream.say(f"{trial.describe()} {_retry_text(attempt, result, again)}", "yellow")
         elif result.status in FAILED:
             self._failures.tell(trial, result, attempt)
@@ -222,11 +222,11 @@ def _in_which_search(split: SplitInfo) -> str:
 
 
 def _retry_text(attempt: AttemptFolder, result: Result, again: Job) -> str:
-    if result.sequel == "more room":
+    if result.retry_reason == "more room":
         spec = attempt.spec()
         return f"needs more than {format_budget(spec.gpu_budget or 0, spec.allocator_cap)}, and runs again."
     cause = (result.error or "").partition("\n")[0][:200]
-    if result.sequel == "restart":
+    if result.retry_reason == "restart":
         return f"goes on from its checkpoint in a fresh process: {cause}."
     changes = ", ".join(f"{name}={value!r}" for name, value in again.overrides.items())
     return f"starts again with {changes}: {cause}.\n  {result.diagnosis}"
