@@ -19,7 +19,7 @@ from foldrunner.commands.command import Command
 from foldrunner.core.store.folder import content_name
 from foldrunner.core.store.mapped import Chunks
 from foldrunner.core.store.records import Code, Config, TaskSpec
-from foldrunner.errors import TaskError, suggest, warn
+from foldrunner.errors import TaskError, suggest
 from foldrunner.shipping import sources, syntax
 from foldrunner.shipping.fresh import MEASURING_VARIABLE
 from foldrunner.shipping.libraries import libraries_of
@@ -49,8 +49,6 @@ def plan_task(
     place: dict[str, Any] = {"cwd": os.getcwd(), "python": sys.executable, "import_path": import_path}
     if isinstance(task, Command):
         command.check(task, configs, has_data=data is not None)
-        for name in command.unused(task, configs):
-            warn(f"The command has no {{{name}}}, so it sees that parameter only through current_trial().params.")
         spec = TaskSpec("command", shlex.join(task.argv), argv=task.argv, patterns=task.metrics, **place)
         packer = Packer(None, sends_main=False)
         return PlannedTask(spec, command.code_of(task, configs), None, packer.pack_data(data), packer)

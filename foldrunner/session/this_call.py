@@ -25,6 +25,7 @@ from foldrunner.core.store.records import (
     changed_parts,
     function_label,
 )
+from foldrunner.core.store.usage_files import FileSet, Value
 from foldrunner.core.system.project import is_installed, project_root, stamp
 from foldrunner.data.cases import Cases
 from foldrunner.data.listed_files import listed_files
@@ -36,7 +37,6 @@ from foldrunner.shipping.inputs import Places, changed_inputs, changed_libraries
 from foldrunner.shipping.snapshot import CodeAtCall, copy_project
 from foldrunner.shipping.snapshot_file import Call, Copy, snapshot_content
 from foldrunner.shipping.usage import UsageRecords
-from foldrunner.shipping.usage_files import FileSet, Value
 from foldrunner.shipping.variables import (
     ARGUMENTS,
     VARIABLE,

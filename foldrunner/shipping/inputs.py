@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterable, Iterator
 
 from foldrunner.core.store.old_formats import comparable_values
+from foldrunner.core.store.usage_files import FileSet, FileVersion, Inputs, InputStore, Value, joined
 from foldrunner.core.system.project import stamp
 from foldrunner.shipping import sources
 from foldrunner.shipping.snapshot_file import Call
-from foldrunner.shipping.usage_files import FileSet, FileVersion, Inputs, InputStore, Value, joined
 from foldrunner.shipping.variables import RUN_OPTIONS
 
 _SECONDS_TO_DIGEST = 5.0  # for each call and attempt; files that are left over are known by time and size alone

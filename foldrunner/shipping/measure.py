@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from foldrunner.core.store.usage_files import Value
 from foldrunner.shipping.digest import Digester, is_found_by_name
 from foldrunner.shipping.fresh import Description, Node, Reader
 from foldrunner.shipping.load import Edit, Route
-from foldrunner.shipping.usage_files import Value
 
 VALUE = "value "
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, PurePath, enum.Enum, datetime.date)

@@ -21,7 +21,7 @@ from typing import Any
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.system.project import installed_folders, is_installed, is_project_file, stamp
 from foldrunner.core.trial.imports import on_project_module
-from foldrunner.shipping.usage_files import Journal
+from foldrunner.core.trial.variables import is_being_compiled
 
 # These read variables and arguments only because the project's code or config tells them to.
 _ON_BEHALF = {"omegaconf", "dotenv", "pydantic", "pydantic_settings", "decouple", "environs"}
@@ -40,7 +40,7 @@ class Recorder:
         self.is_paused = False
         self.on_destroying: Callable[[str], object] = lambda path: None
         self.while_loading: Callable[[str, tuple[Any, ...]], object] = lambda event, arguments: None  # it may raise
-        self._journal = Journal(attempt)
+        self._journal = attempt.journal()
         self._run, self._work = f"{attempt.run_path}{os.sep}", f"{attempt.trial.work}{os.sep}"
         self._noted: set[tuple[str, str]] = set()
         self._waiting: list[tuple[str, str, CodeType]] = []  # functions that have not run, with file and definition
@@ -252,12 +252,6 @@ def _is_for_a_traceback() -> bool:
     return reader is not None and reader.f_globals.get("__name__") == "tokenize"
 
 
-def _is_being_compiled() -> bool:
-    """torch.compile follows calls into these hooks, and must find nothing there that it cannot trace."""
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return bool(getattr(compiler, "is_dynamo_compiling", bool)())
-
-
 def _watch_variables(recorder: Recorder) -> None:
     copying: list[object] = [None]  # the instruction that last went through all variables, as dict(os.environ) does
 
@@ -271,12 +265,12 @@ def _watch_variables(recorder: Recorder) -> None:
 
     class _Environ(type(os.environ)):  # type: ignore[misc]
         def __getitem__(self, key: str) -> Any:
-            if not _is_being_compiled():
+            if not is_being_compiled():
                 recorder.safely(note, key)
             return super().__getitem__(key)
 
         def __iter__(self) -> Iterator[str]:
-            if not _is_being_compiled():
+            if not is_being_compiled():
                 copying[0] = instruction(_reader())
             return super().__iter__()  # type: ignore[no-any-return]
 
@@ -287,7 +281,7 @@ def watch_arguments(recorder: Recorder) -> None:
     """Notes whether the user's code reads the script's arguments."""
 
     def note() -> None:
-        if not _is_being_compiled():
+        if not is_being_compiled():
             recorder.safely(lambda: recorder.asked_for("arguments", "", _reader()))
 
     class _Arguments(list[str]):

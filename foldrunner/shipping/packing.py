@@ -22,6 +22,7 @@ import numpy as np
 
 from foldrunner.core.store import mapped
 from foldrunner.core.store.records import Code, CodePart
+from foldrunner.core.store.usage_files import Value
 from foldrunner.core.system.project import is_project_file, project_root
 from foldrunner.errors import TaskError, warn
 from foldrunner.shipping import sources, syntax
@@ -33,7 +34,6 @@ from foldrunner.shipping.observing import nested_code, words_in
 from foldrunner.shipping.script import Script, assigned_places, calling_line
 from foldrunner.shipping.sources import ModuleFinder
 from foldrunner.shipping.switches import SWITCHES, read_switches
-from foldrunner.shipping.usage_files import Value
 from foldrunner.shipping.variables import RUN_OPTIONS
 
 _FUNCTION_ATTRIBUTES = (

@@ -25,6 +25,7 @@ from foldrunner.core.store.records import (
     file_label_of,
     function_label,
 )
+from foldrunner.core.store.usage_files import FileVersion, Inputs, InputStore, Value, joined
 from foldrunner.core.system.project import stamp
 from foldrunner.core.system.provenance import installed_versions
 from foldrunner.shipping import sources, syntax
@@ -32,7 +33,6 @@ from foldrunner.shipping.digest import is_secret_name
 from foldrunner.shipping.inputs import Places, store_files
 from foldrunner.shipping.snapshot import CodeAtCall, is_config
 from foldrunner.shipping.snapshot_file import Snapshot
-from foldrunner.shipping.usage_files import FileVersion, Inputs, InputStore, Journal, Value, joined
 from foldrunner.shipping.variables import ARGUMENTS, VARIABLE, is_of_the_place
 
 _SCRIPTS = (".py", ".sh", ".bash", ".r", ".R", ".jl", ".m", ".lua", ".pl", ".js")
@@ -59,7 +59,7 @@ class UsageRecords:
 
     def settle(self, attempt: AttemptFolder) -> Result | None:
         """Its result. If its parent was killed before it could complete that, this does."""
-        result, spec, journal = attempt.result(), attempt.spec_if_sound(), Journal(attempt)
+        result, spec, journal = attempt.result(), attempt.spec_if_sound(), attempt.journal()
         if spec is None or not journal.exists() or (result and result.inputs):
             return result
         result = result or Result("cancelled", error="the run was killed while it was running")
@@ -78,14 +78,14 @@ class UsageRecords:
             result = self.complete(attempt, spec, result)
         attempt.write_result(result)
         if result.inputs:
-            Journal(attempt).remove()
+            attempt.journal().remove()
         return result
 
     def complete(self, attempt: AttemptFolder, spec: AttemptSpec, result: Result) -> Result:
         if spec.snapshot is None:
             return result
         entries: Entries = defaultdict(dict)
-        for kind, name, *details in Journal(attempt).new_entries():
+        for kind, name, *details in attempt.journal().new_entries():
             entries[kind].setdefault(name, details)
         used = _Usage(entries, spec, self.stored_call(spec.snapshot), self._folder.code(spec.code))
         code, inputs = used.code(), used.inputs(self.store)
@@ -97,6 +97,8 @@ class UsageRecords:
             code = _joined_code(code, self._folder.code(their_code), used.call)
             if theirs and (other in prepared or entries["own file"]):
                 inputs = _joined_inputs(inputs, self.store.read(theirs.inputs))
+        if not entries["unseen"]:  # else a compiler may have read them
+            result = replace(result, unread_params=attempt.unread_params(spec))
         return replace(result, code=self._folder.write_code(code), inputs=self.store.write(inputs))
 
 

@@ -11,7 +11,7 @@ from support.inside import mark, marked
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, run_folds
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.shipping.usage_files import InputStore
+from foldrunner.core.store.usage_files import InputStore
 from foldrunner.shipping.variables import arguments_digest
 
 

@@ -11,12 +11,21 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from foldrunner.core.store import files
-from foldrunner.core.store.events import APPENDING, Account, CardAccount, Control, EventFile, parse_report
+from foldrunner.core.store.events import (
+    APPENDING,
+    Account,
+    CardAccount,
+    Control,
+    EventFile,
+    Journal,
+    Kind,
+    parse_report,
+)
 from foldrunner.core.store.events import DAMAGE as DAMAGE
 from foldrunner.core.store.records import (
     AttemptSpec,
@@ -30,8 +39,9 @@ _MOST_WARNINGS = 20
 _MOST_EVENTS_AFTER_A_REPORT = 50
 _changing_control = threading.Lock()  # the scheduler's loop and its watches both do
 IGNORED_SPLIT = (
-    "it read neither trial.train, trial.val, their indices nor {train}. An inner or refit trial must: a script "
-    "that splits by the fold's number would train or choose on the wrong cases"
+    "it never read its split, so it cannot have trained on it. Use trial.train and trial.val, or their indices; in a "
+    "command, {train} and {val}. Code that makes the same folds itself may use trial.fold or {fold}, except in an "
+    "inner or refit trial"
 )
 
 
@@ -83,6 +93,9 @@ class AttemptFolder:
 
             return OldEvents(self.path)
         return EventFile(self.path / "events.jsonl")
+
+    def journal(self) -> Journal:
+        return Journal(self.path)
 
     @functools.cached_property
     def _matches(self) -> EventFile:
@@ -219,12 +232,31 @@ class AttemptFolder:
     # What its other events say
 
     def ignored_its_split(self, spec: AttemptSpec) -> bool:
-        """Whether it cannot have trained on the cases that it was to, since only their list tells them."""
-        if spec.split.stage not in ("inner", "refit"):
+        """Whether it cannot have trained on the cases that it was to, since it never learnt which they are."""
+        if self._values_with_those_continued("split read") or _has_placeholder(spec, "train"):
             return False
-        if spec.task.kind == "command" and any("{train}" in word.replace("{{", "") for word in spec.task.argv):
+        if spec.split.stage in ("inner", "refit"):  # only the list of their cases tells these
+            return True
+        if self._is_old or spec.trial.input_digest or spec.split.stage == "test":
             return False
-        return not any(attempt.events.values("split read") for attempt in self.lineage())
+        if self._values_with_those_continued("fold read") or _has_placeholder(spec, "val", "fold", "repeat"):
+            return False
+        if not spec.data_payload and (spec.task.kind != "command" or _has_placeholder(spec, "seed")):
+            return False  # its folds are seeds
+        return len(files.read_json_if_sound(self.run_path / "foldrunner.json").get("splits", ())) > 1
+
+    def unread_params(self, spec: AttemptSpec) -> list[str]:
+        read = self._values_with_those_continued("parameter read")
+        if None in read or spec.trial.input_digest:  # such a trial gets its parameters within its input
+            return []
+        return [name for name in spec.config.params if name not in read and not _has_placeholder(spec, name)]
+
+    def _values_with_those_continued(self, kind: Kind) -> list[Any]:
+        values, earlier = list(self.events.values(kind)), self.continued()
+        while earlier:
+            values += earlier.events.values(kind)
+            earlier = earlier.continued()
+        return values
 
     def checkpoint_state(self) -> CheckpointState:
         states = self.events.values("checkpoints")
@@ -297,6 +329,11 @@ class AttemptFolder:
         """Keeps a copy of a file of the caller's that the top level has started afresh."""
         (self.path / "overwritten").mkdir(exist_ok=True)
         files.publish(self.path / "overwritten" / name, content, durable=False, private=True)
+
+
+def _has_placeholder(spec: AttemptSpec, *names: str) -> bool:
+    words = [word.replace("{{", "") for word in spec.task.argv] if spec.task.kind == "command" else []
+    return any(f"{{{name}}}" in word for name in names for word in words)
 
 
 def new_standby_log(run: Path) -> Path:
@@ -403,14 +440,21 @@ class TrialFolder:
 
 
 def inherited_reports(attempt: AttemptFolder) -> Iterator[Report]:
-    """Yields the reports of the earlier attempts of its lineage, as far as they were not redone.
+    """Returns the reports of the earlier attempts of its lineage, as far as they were not redone.
 
     A command's matches are not among them: they count from 0 in each attempt, so no step tells what was redone.
     """
-    attempts = attempt.lineage()
-    for position, earlier in enumerate(attempts[:-1]):
-        later_starts = [later.first_step() for later in attempts[position + 1 :]]
-        redone_from = min((step for step in later_starts if step is not None), default=math.inf)
-        for report, _ in earlier.reports_from(0):
-            if report.step < redone_from:
-                yield report
+    kept: list[Report] = []
+    for earlier, later in pairwise(attempt.lineage()):
+        saved_at, again = later.checkpoint_state().loaded_step, [report for report, _ in later.reports_from(0)]
+        redone = {(name, report.step) for report in again for name in report.metrics}
+        first_steps = {name: report.step for report in reversed(again) for name in report.metrics}
+        reports, kept = [*kept, *(report for report, _ in earlier.reports_from(0))], []
+        for report in reports:
+            if saved_at is not None and report.step <= saved_at:
+                names = [name for name in report.metrics if (name, report.step) not in redone]
+            else:
+                names = [name for name in report.metrics if report.step < first_steps.get(name, math.inf)]
+            if names:
+                kept.append(report._replace(metrics={name: report.metrics[name] for name in names}))
+    return iter(kept)

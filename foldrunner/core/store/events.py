@@ -29,6 +29,10 @@ Kind = Literal[
     "warning",  # a sentence that stays with the result
     "unheard metric",  # the name of one that a rank other than the first has reported
     "split read",
+    "fold read",
+    "parameter read",  # its name, or `None` for all of them
+    "out of memory",  # torch's error amid training: "raised", and "survived" once the training has gone on
+    "python",  # a Python process of a command has started or ended
     "checkpoints",  # a `CheckpointState`
     "cold start",  # why the task's libraries must not be imported ahead of its code
 ]
@@ -96,6 +100,45 @@ def parse_report(line: str | bytes) -> Report | None:
         return Report(stored["step"], metrics, stored["time"], stored["pid"], stored["memory"])
     except DAMAGE:
         return None
+
+
+class Journal:
+    """Lists what an attempt's processes use, each thing as it is first used, so that a kill loses nothing."""
+
+    def __init__(self, attempt: Path) -> None:
+        self.path = os.path.join(attempt, "used.jsonl")
+        self._position = 0
+        self._descriptor: int | None = None
+
+    def add(self, *entry: Any) -> None:
+        if self._descriptor is None:  # kept open: on NFS, opening it for every file would cost a round trip
+            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            self._identity = os.fstat(self._descriptor)
+        elif not os.path.samestat(os.fstat(self._descriptor), self._identity):
+            raise OSError("the task has closed the journal, and its number is now another file's")
+        os.write(self._descriptor, json.dumps(entry).encode() + b"\n")
+
+    def add_once(self, *entry: Any) -> None:
+        """For the parent, which must not keep a descriptor for each attempt."""
+        self.add(*entry)
+        os.close(self._descriptor or -1)
+        self._descriptor = None
+
+    def new_entries(self) -> Iterator[list[Any]]:
+        """Those that this reader has not had yet."""
+        with contextlib.suppress(FileNotFoundError), open(self.path, "rb") as file:
+            file.seek(self._position)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._position += len(line)
+                    with contextlib.suppress(ValueError):  # a full disk cuts a line short
+                        yield json.loads(line)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def remove(self) -> None:
+        Path(self.path).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from foldrunner.core.system.locks import FileLock
 
 _OWN_NAMES = {
-    *("trials", "payloads", "splits", "code", "inputs", "slurm"),
+    *("trials", "payloads", "splits", "code", "inputs", "slurm", "sets"),
     *("report.html", "summary.csv", "writer.json", "cancel.json"),
 }
 _LOCK_PATIENCE_SECONDS = 4.0  # a killed writer's trials hold the lock until they are gone
@@ -257,8 +257,10 @@ class RunFolder:
         return self.path / "payloads" / f"{name}.pickle"
 
     def write_payload(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
-        if not self.payload_file(name).exists():  # named after its content
-            self._add(self.payload_file(name), *chunks, private=True)
+        """Stores a payload under the name of its content, unless it is there and whole."""
+        path, size = self.payload_file(name), sum(memoryview(chunk).nbytes for chunk in chunks)
+        if not path.exists() or path.stat().st_size != size:
+            self._add(path, *chunks, private=True)
 
     def _split_file(self, split: SplitInfo) -> Path:
         return self.path / "splits" / f"{split.name}.json"
@@ -277,7 +279,7 @@ class RunFolder:
         return self.path / "splits" / f"{split.name}-{side}.{case_format}"
 
     def write_cases(self, split: SplitInfo, side: str, case_format: str, content: bytes) -> None:
-        self._add(self.cases_file(split, side, case_format), content)
+        self._add(self.cases_file(split, side, case_format), content, private=True)
 
     def write_code(self, code: Code) -> str:
         name = code_name(code)

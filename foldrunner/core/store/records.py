@@ -22,7 +22,7 @@ PARENT_CARDS_VARIABLE = "FOLDRUNNER_PARENT_CARDS"  # the CUDA_VISIBLE_DEVICES th
 Status = Literal[
     "pending", "running", "done", "error", "crashed", "timeout", "gpu_oom", "ram_oom", "cancelled", "pruned"
 ]
-Stage = Literal["cv", "inner", "outer", "refit"]
+Stage = Literal["cv", "inner", "outer", "refit", "test"]
 FAILED: frozenset[Status] = frozenset({"error", "crashed", "timeout", "gpu_oom", "ram_oom"})
 OUT_OF_MEMORY: frozenset[Status] = frozenset({"gpu_oom", "ram_oom"})
 RetryReason = Literal["more room", "restart", "on_oom"]  # ways for a trial to go on that are no failure of it
@@ -130,6 +130,8 @@ class SplitInfo:
 
     @property
     def needs_metrics(self) -> bool:
+        if self.stage == "test":
+            return False
         return self.stage != "refit" or bool(self.val_size)
 
     def describe(self) -> str:
@@ -434,6 +436,7 @@ class Result:
     patterns: dict[str, str] | None = None  # of a command that exited with 0: those that its log was read with
     warnings: list[str] = field(default_factory=list)  # what bears on its metrics
     inputs: str | None = None  # the name of its record of files, variables and versions
+    unread_params: list[str] = field(default_factory=list)  # those that it surely never read
     # From the worker to the parent only: the kernel's high-water mark of its resident memory, with the part that is
     # mapped files.
     resident_peak: list[int] | None = None
@@ -473,5 +476,6 @@ class CheckpointState:
 
     resumable: bool = False  # it called load_checkpoint()
     loaded: bool = False  # and got a checkpoint
+    loaded_step: float | None = None  # the last that was reported before that checkpoint
     advanced: bool = False  # it saved one that is further on than the one it loaded
     restart: str | None = None  # why it ended right after a save

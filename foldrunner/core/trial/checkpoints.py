@@ -45,7 +45,7 @@ class Checkpoints:
         saved = self._read()
         if saved is None:
             return None
-        self._update(loaded=True)
+        self._update(loaded=True, loaded_step=saved["step"])
         self._loaded = self._loaded or (saved["step"], _fingerprint(saved["state"]))
         self._saves = saved.get("save", 0)
         self._random.restore(self._generators_of_own_rank() or saved)

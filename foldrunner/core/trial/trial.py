@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from foldrunner.core.store import mapped
 from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.events import Kind
 from foldrunner.core.store.files import is_disk_full
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import ATTEMPT_VARIABLE, PREPARE, RESTART_STATUS, Report
@@ -23,6 +24,7 @@ from foldrunner.core.trial.generators import Roots, seed_unseeded
 from foldrunner.core.trial.metrics import MetricError, as_metrics, as_number
 from foldrunner.core.trial.ranks import own_rank
 from foldrunner.core.trial.set_up import own_watcher
+from foldrunner.core.trial.variables import constant_keys_read, is_being_compiled
 from foldrunner.errors import FoldrunnerError
 
 if TYPE_CHECKING:
@@ -57,13 +59,15 @@ class Trial:
     Attributes:
         id: Made from the parameters and the split, so the same in every run.
         fold, repeat: Counted from 0. In a nested run `fold` is the outer one, and in a refit the number of folds.
-        stage: `"cv"`, `"inner"`, `"outer"` or `"refit"`.
+        stage: `"cv"`, `"inner"`, `"outer"` or `"refit"`; under `Run.test`, `"test"`.
         inner_fold: Counted from 0 in the inner stage, and else `None`.
         attempt: Counted from 1.
         params: This config's parameters.
         seed: The same for all configs on a split. `random`, NumPy, torch and MONAI start seeded with it.
         device: `"cuda:0"` or `"cpu"`.
         dir: A folder for this trial's own files.
+        dirs: Under `Run.test(per="config")`, the folders of the config's trials.
+        test: Under `Run.test`, the name of the set.
 
     Example:
         >>> def train(trial):
@@ -82,20 +86,52 @@ class Trial:
         self._warned_of: set[str] = set()  # topics
         self._result_writer: int | None = None  # the pid of the attempt's own process, known only there
         self._step: float | None = None
-        self._has_read_split = False
+        self._noted: set[tuple[Kind, str | None]] = set()
         self.id: str = spec.trial.id
-        self.fold: int = spec.split.fold
-        self.repeat: int = spec.split.repeat
         self.stage: str = spec.split.stage
         self.inner_fold: int | None = spec.split.inner_fold
         self.attempt: int = spec.number
-        self.params: dict[str, Any] = spec.config.params | spec.overrides
+        self._params: dict[str, Any] = spec.config.params | spec.overrides
         self.seed: int = spec.split.seed
         self.device: str = "cuda:0" if spec.cards else "cpu"
         self.dir: Path = folder.trial.work
+        self.dirs: list[Path] = [self.dir]
+        self.test: str | None = None
 
     def __repr__(self) -> str:
         return f"<Trial {self._spec.trial.describe()}>"
+
+    # A result counts only if the task has read what sets its trial apart, so each of these notes its use.
+
+    @functools.cached_property
+    def fold(self) -> int:
+        self._note("fold read")
+        return self._spec.split.fold
+
+    @functools.cached_property
+    def repeat(self) -> int:
+        self._note("fold read")
+        return self._spec.split.repeat
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """This config's parameters."""
+        # The reading code tells which. A dict that noted it would be of a class that YAML and torch.load refuse.
+        if self._params and not is_being_compiled():
+            reader = sys._getframe(1)
+            for name in constant_keys_read(reader.f_code, reader.f_lasti, "params"):
+                self._note("parameter read", name)
+        return self._params
+
+    @params.setter
+    def params(self, values: dict[str, Any]) -> None:
+        self._note("parameter read")
+        self._params = values
+
+    def _note(self, kind: Kind, name: str | None = None) -> None:
+        if (kind, name) not in self._noted:
+            self._noted.add((kind, name))
+            self._folder.events.add(kind, name)
 
     # What only some tasks use is imported when they first do, since every trial pays for each module.
 
@@ -119,9 +155,7 @@ class Trial:
         return self._run.indices(self._spec.split) if self._spec.data_payload else {"train": None, "val": None}
 
     def _side(self, side: str) -> Any:
-        if self.stage in ("inner", "refit") and not self._has_read_split:
-            self._folder.events.add("split read")
-            self._has_read_split = True
+        self._note("split read")
         return self._indices[side]
 
     @functools.cached_property

@@ -237,3 +237,65 @@ def _slots(value: Any) -> Iterator[tuple[str, Any]]:
             if type(slot) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):
                     yield f".{name}", slot.__get__(value)
+
+
+# Which parts of a value the code goes on to use
+
+
+def instructions_of(code: types.CodeType) -> list[dis.Instruction]:
+    return [one for one in dis.get_instructions(code) if one.opname not in ("EXTENDED_ARG", "NOP")]
+
+
+def steps_from(following: Sequence[dis.Instruction]) -> list[tuple[bool, Any]]:
+    """Reads `.a["b"].get("c")` from the instructions that follow a value. Each step says whether it is an item."""
+    steps: list[tuple[bool, Any]] = []
+    while len(following) > 1:
+        first, second = following[:2]
+        if first.opname == "LOAD_CONST" and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"):
+            steps.append((True, first.argval))
+            following = following[2:]
+        elif first.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            break
+        elif first.argval == "get" and second.opname == "LOAD_CONST" and _is_a_whole_argument(following[2:]):
+            return [*steps, (True, second.argval)]
+        else:
+            steps.append((False, first.argval))
+            following = following[1:]
+    return steps
+
+
+def _is_a_whole_argument(following: Sequence[dis.Instruction]) -> bool:
+    """Tells whether the value on the stack stays as it is until a call takes it, unlike the "a" of `get("a" + b)`."""
+    depth = 1
+    for instruction in following:
+        depth += dis.stack_effect(instruction.opcode, instruction.arg)
+        if depth <= 1:
+            return depth < 1
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def constant_keys_read(code: types.CodeType, offset: int, attribute: str) -> list[str | None]:
+    """Returns the keys that the code looks up in the dict that it gets at `offset`. `None` stands for any key."""
+    instructions = instructions_of(code)
+    start = sum(one.offset <= offset for one in instructions)
+    if instructions[start - 1].argval != attribute:
+        return [None]
+    uses, following = [start], instructions[start]
+    if following.opname == "STORE_FAST" and not {"locals", "vars", "eval"} & set(code.co_names):
+        uses = []
+        for position, one in enumerate(instructions):
+            # From Python 3.13, one instruction may name two variables.
+            names = one.argval if isinstance(one.argval, tuple) else (one.argval,)
+            if "LOAD_FAST" in one.opname and following.argval in names:
+                if following.argval in names[:-1]:
+                    return [None]
+                uses.append(position + 1)
+    first_steps = [next(iter(steps_from(instructions[position:])), (False, None)) for position in uses]
+    return [key if is_item and isinstance(key, str) else None for is_item, key in first_steps]
+
+
+def is_being_compiled() -> bool:
+    """torch.compile follows calls into our hooks, and must find nothing there that it cannot trace."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return bool(getattr(compiler, "is_dynamo_compiling", bool)())
