@@ -34,6 +34,9 @@ _HOMES = {
     "run_folds": "api",
 }
 _QUEUE = "foldrunner.slurm.tasks:SlurmQueue"  # what `core/store/queue.py` opens
+# The core and the results may not import what pickles the values that tasks return.
+_STORE_RETURNED = "foldrunner.shipping.returned:store"
+_LOAD_RETURNED = "foldrunner.shipping.returned:returned_by"
 
 if TYPE_CHECKING:
     from foldrunner.api import run_folds

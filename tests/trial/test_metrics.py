@@ -154,7 +154,26 @@ def endless():
 )
 def test_an_unusable_value_costs_no_other(odd):
     metrics = returned_metrics({"odd": odd, "dice": 1})
-    assert (metrics.numbers, list(metrics.left_out)) == ({"dice": 1}, ["odd"])
+    assert (metrics.numbers, list(metrics.left_out)) == ({"dice": 1}, ["odd"] if isinstance(odd, str) else [])
+
+
+@pytest.mark.parametrize(
+    ("returned", "count"),
+    [
+        (np.zeros(20), 20),
+        (np.zeros(21), 0),
+        ((np.zeros(11), np.zeros(11)), 0),
+        (pd.DataFrame({"y": range(11), "p": range(11)}), 0),
+        (pd.Series(range(21)), 0),
+        (pd.Series({f"organ{number}": 1 for number in range(21)}), 21),
+        ({"dice": np.zeros(104)}, 104),
+        ({"dice": 1, "predictions": np.zeros((140, 2))}, 1),
+        ((0.9, object()), 1),
+        (endless(), 0),
+    ],
+)
+def test_predictions_are_not_spread_into_metrics(returned, count):
+    assert len(returned_metrics(returned, cases=140).numbers) == count
 
 
 @pytest.mark.torch
@@ -167,7 +186,7 @@ def test_a_finished_fold_is_kept_and_not_trained_again():
         trial.report(3, **logged)
         return torch.nn.Linear(1, 1)
 
-    with pytest.warns(FoldrunnerWarning, match=r"(?s)'figure' is left out.*'score' is left out .* the Linear"):
+    with pytest.warns(FoldrunnerWarning, match="'figure' is left out"):
         run = run_folds(train, retries=1)
     assert run.trials()["attempts"].tolist() == [1]
     means = run.summary().set_index("metric")["mean"].to_dict()

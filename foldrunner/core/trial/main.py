@@ -23,16 +23,18 @@ from dataclasses import replace
 from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
+import foldrunner
 from foldrunner.core.store.attempts import IGNORED_SPLIT
 from foldrunner.core.store.records import ATTEMPT_VARIABLE, OUT_OF_MEMORY, Result
 from foldrunner.core.system.host_memory import own_resident_peak
 from foldrunner.core.system.torch_cuda import started_cuda
 from foldrunner.core.trial.allocator import allocator
 from foldrunner.core.trial.generators import seed_unseeded
-from foldrunner.core.trial.imports import watch_imports
-from foldrunner.core.trial.metrics import MetricError, as_metrics, returned_metrics
+from foldrunner.core.trial.imports import find_by_name, watch_imports
+from foldrunner.core.trial.metrics import MetricError, as_metrics, is_only_metrics, returned_metrics
 from foldrunner.core.trial.set_up import loader_of, own_watcher, set_up_process
 from foldrunner.core.trial.trial import Restart, Trial, current_trial, quick_reports
+from foldrunner.errors import FoldrunnerError
 
 
 def adopt(start: dict[str, Any]) -> None:
@@ -160,15 +162,18 @@ def run_task(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
 
 
 def _final_metrics(returned: Any, trial: Trial) -> dict[str, float]:
-    metrics = returned_metrics(returned)
-    numbers = metrics.numbers
-    if returned is None or (metrics.left_out and not numbers):
-        numbers = as_metrics(trial._last_reported()).numbers
-    if metrics.left_out and not numbers and trial._spec.split.needs_metrics:
-        what = next(iter(metrics.left_out.values()))
-        raise MetricError(f"The task returned {what}. Return a number, a mapping of names to numbers, or None.")
+    """Returns the metrics in a task's result, or else those last reported. A result that is more is stored whole."""
+    metrics = returned_metrics(returned, trial._spec.split.val_size)
     trial._warn(metrics.warnings())
-    return numbers
+    if not is_only_metrics(returned) and trial._result_writer in (None, os.getpid()):  # and not a fork of the task
+        store = find_by_name(foldrunner._STORE_RETURNED)
+        try:
+            store(trial._folder.trial.outcome_file(trial.attempt), returned)
+        except (FoldrunnerError, OSError) as error:
+            trial._warn({"returned": f"The task's result is not kept, but its files in trial.dir are. {error}"})
+    if metrics.numbers or (returned is not None and is_only_metrics(returned)):
+        return metrics.numbers
+    return as_metrics(trial._last_reported()).numbers
 
 
 def exit_quickly(status: int, user_modules: Iterable[str]) -> NoReturn:

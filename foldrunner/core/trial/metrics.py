@@ -16,6 +16,7 @@ from foldrunner.errors import FoldrunnerError
 _BYTES_PER_NUMBER = 24
 _MOST_ITEMS = 1000  # a larger array holds predictions or a curve, not a number per class
 _MOST_IN_ONE_VALUE = 5000  # through all its levels
+_MOST_WITHOUT_A_NAME = 20  # a larger array, frame or tuple is a value, unless it is under a key
 _DEEPEST = 8
 
 
@@ -84,15 +85,46 @@ def as_metrics(values: Mapping[Any, Any]) -> Metrics:
     return metrics
 
 
-def returned_metrics(value: Any) -> Metrics:
-    if value is None:
-        return Metrics()
+def returned_metrics(value: Any, cases: int | None = None) -> Metrics:
+    """Finds the metrics in a task's result. The rest is kept as a value, so only a likely slip is `left_out`.
+
+    Args:
+        cases: The number of validation cases. A long array with as many rows holds predictions.
+    """
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping):
         value = value[0]  # as Lightning's validate() and test() give it
-    if isinstance(value, Mapping):
-        return as_metrics(value)
-    fields = _fields_of(value) if as_number(value) is None else None
-    return as_metrics({"score": value} if fields is None else fields)
+    try:
+        fields = _fields_of(value) if as_number(value) is None else None
+        if not _has_names(value) and _count(value) > _MOST_WITHOUT_A_NAME:
+            return Metrics()
+        parts = {"score": value} if fields is None else fields
+        metrics = as_metrics({name: part for name, part in parts.items() if not _is_per_case(part, cases)})
+    except (MetricError, RecursionError):  # too many numbers, or a list that holds itself
+        return Metrics()
+    texts = {_as_name(name) for name, part in parts.items() if _is_a_number_as_text(part)}
+    slips = {name: what for name, what in metrics.left_out.items() if name in texts or name in metrics.numbers}
+    return Metrics(metrics.numbers, slips)
+
+
+def is_only_metrics(value: Any) -> bool:
+    """Tells whether the metrics say all of a task's result: it is `None`, a number or a flat mapping of numbers."""
+    parts = value.values() if isinstance(value, dict) and len(value) <= _MOST_IN_ONE_VALUE else [value]
+    return value is None or all(as_number(part) is not None for part in parts)
+
+
+def _has_names(value: Any) -> bool:
+    if is_instance(value, "pandas", "Series"):
+        return all(isinstance(label, str) for label in value.index)
+    return not is_instance(value, "pandas", "DataFrame") and _fields_of(value) is not None
+
+
+def _is_per_case(value: Any, cases: int | None) -> bool:
+    rows = (len(value),) if isinstance(value, (list, tuple, Mapping)) else getattr(value, "shape", None)
+    return cases is not None and cases > _MOST_WITHOUT_A_NAME and isinstance(rows, tuple) and rows[:1] == (cases,)
+
+
+def _is_a_number_as_text(value: Any) -> bool:
+    return isinstance(value, str) and value.strip(" -%").replace(".", "", 1).isdecimal()
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:
@@ -125,7 +157,8 @@ def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
 def _count(value: Any) -> int:
     """Counts the numbers in nested lists and arrays, as far as that matters for the limit."""
     if not isinstance(value, (list, tuple)):
-        return math.prod(getattr(value, "shape", ()))
+        shape = getattr(value, "shape", ())
+        return math.prod(shape) if isinstance(shape, tuple) else 1
     if len(value) > _MOST_ITEMS:
         return len(value)
     return sum(map(_count, value))
