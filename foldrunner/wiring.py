@@ -12,6 +12,7 @@ from foldrunner.results.trackers import wandb_variables
 from foldrunner.shipping.usage import UsageRecords
 
 if TYPE_CHECKING:
+    from foldrunner.core.store.folder import RunFolder
     from foldrunner.slurm.node import NodeParts
 
 PARTS = Parts(
@@ -26,9 +27,15 @@ PARTS = Parts(
 
 def node_parts() -> NodeParts:
     """Returns what a SLURM job needs on its node. Imports late, since a local run needs none of this."""
+    from foldrunner.core.store.sets import run_of
     from foldrunner.results.publishing import publish_results
     from foldrunner.results.terminal.progress import Progress
     from foldrunner.results.view import RunView
     from foldrunner.slurm.node import NodeParts
 
-    return NodeParts(PARTS, Progress(shown=True), lambda folder: publish_results(RunView(folder, as_writer=True)))
+    def publish(folder: RunFolder) -> None:
+        publish_results(RunView(folder, as_writer=True))
+        if run := run_of(folder):  # its report shows its external sets
+            publish_results(RunView(run))
+
+    return NodeParts(PARTS, Progress(shown=True), publish)

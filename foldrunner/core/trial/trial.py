@@ -360,7 +360,12 @@ def current_trial() -> Trial:
     path = os.environ.get(ATTEMPT_VARIABLE)
     if not path:
         raise FoldrunnerError("current_trial() works only inside a trial, and this process was not started as one.")
-    return Trial(AttemptFolder(Path(path)))
+    trial = Trial(AttemptFolder(Path(path)))
+    if trial.stage != "test":
+        return trial
+    from foldrunner.core.trial.set_trial import SetTrial  # late, since a plain trial pays for each module
+
+    return SetTrial(trial._folder)
 
 
 _FIRST_WRITTEN_AT_ONCE = 200

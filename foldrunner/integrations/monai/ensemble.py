@@ -15,6 +15,8 @@ from foldrunner.core.options.checks import choice
 from foldrunner.core.options.declaring import public
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.states import TrialState
+from foldrunner.core.trial.set_trial import Member, read_members
+from foldrunner.core.trial.trial import Trial
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest
 from foldrunner.results.choices import Best
 from foldrunner.results.run import Run
@@ -59,7 +61,7 @@ class FoldEnsemble(torch.nn.Module):
 
 @public
 def load_ensemble(
-    run: Run | str | os.PathLike[str],
+    run: Run | Trial | str | os.PathLike[str],
     build: Callable[[dict[str, Any]], torch.nn.Module],
     *,
     config: Best | str | None = None,
@@ -73,7 +75,7 @@ def load_ensemble(
     Score it on test cases only: every case of the run was in the training of most members.
 
     Args:
-        run: A run, or its folder.
+        run: A run or its folder. Under `Run.test`, the `Trial`, which knows its config.
         build: Makes a new, untrained network from a trial's parameters.
         config: What `Run.best` gives, or a config's id. Not needed if the run has one config.
         method: `"mean"` of the probabilities, or a majority `"vote"`.
@@ -87,18 +89,27 @@ def load_ensemble(
         >>> probabilities = sliding_window_inference(images, (96, 96, 96), 4, ensemble)
     """
     ensemble = FoldEnsemble([], method, activation)
-    for state in _trials_of(RunView(RunFolder(run.dir if isinstance(run, Run) else run)), config):
-        network = build(state.params)
+    for trained in _members_of(run, config):
+        network = build(trained.params)
         if any(network is member for member in ensemble.members):
             raise ArgumentError("build gave the same network twice. It must make a new one at each call.")
         # weights_only: loading a colleague's weights executes nothing.
-        saved = torch.load(_weights_file(state, file), map_location="cpu", weights_only=True)
+        saved = torch.load(_weights_file(Path(trained.dir), file), map_location="cpu", weights_only=True)
         if key is not None and not (isinstance(saved, Mapping) and key in saved):
             known = saved if isinstance(saved, Mapping) else ()
-            raise ArgumentError(f"{file} of {state.trial.describe()} has no key {key!r}. {suggest(key, known)}")
+            raise ArgumentError(f"{file} of {trained.id} has no key {key!r}. {suggest(key, known)}")
         network.load_state_dict(saved if key is None else saved[key])
         ensemble.members.append(network)
     return ensemble.eval()
+
+
+def _members_of(run: Run | Trial | str | os.PathLike[str], config: Best | str | None) -> list[Member]:
+    if isinstance(run, Trial):
+        if run.stage != "test" or config is not None:
+            raise ArgumentError("load_ensemble takes a Trial only under run.test(), and then without config.")
+        return read_members(run._folder.trial).trained
+    view = RunView(RunFolder(run.dir if isinstance(run, Run) else run))
+    return [Member.of(state) for state in _trials_of(view, config)]
 
 
 def _trials_of(view: RunView, config: Best | str | None) -> list[TrialState]:
@@ -115,8 +126,7 @@ def _trials_of(view: RunView, config: Best | str | None) -> list[TrialState]:
     return states
 
 
-def _weights_file(state: TrialState, pattern: str) -> Path:
-    folder = state.folder.work
+def _weights_file(folder: Path, pattern: str) -> Path:
     if os.path.isabs(pattern):
         raise ArgumentError(f"file={pattern!r} must be a name inside trial.dir, as each trial has its own.")
     found = [folder / pattern] if (folder / pattern).exists() else sorted(folder.glob(pattern))
