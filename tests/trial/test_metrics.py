@@ -13,7 +13,7 @@ import pytest
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, load_run, run_folds
 from foldrunner.commands.patterns import last_matches
-from foldrunner.core.trial.metrics import returned_metrics
+from foldrunner.core.trial.metrics import metrics_in_result
 from foldrunner.results.report.charts import Outline
 
 
@@ -129,13 +129,13 @@ class Scores:
     ],
 )
 def test_metrics_as_libraries_give_them(returned, expected):
-    metrics = returned_metrics(returned)
+    metrics = metrics_in_result(returned)
     assert (metrics.numbers, metrics.left_out) == (expected, {})
 
 
 def test_a_masked_number_is_nan():
     means = np.ma.masked_invalid([[1, math.nan]]).mean(axis=0)
-    numbers = returned_metrics({"dice": means, "last": means[1]}).numbers
+    numbers = metrics_in_result({"dice": means, "last": means[1]}).numbers
     assert numbers == pytest.approx({"dice.0": 1, "dice.1": math.nan, "last": math.nan}, nan_ok=True)
 
 
@@ -153,7 +153,7 @@ def endless():
     "odd", ["0.9", None, object(), 1j, 10**400, np.zeros((50, 50)), [[0] * 50] * 50, endless(), per_case()]
 )
 def test_an_unusable_value_costs_no_other(odd):
-    metrics = returned_metrics({"odd": odd, "dice": 1})
+    metrics = metrics_in_result({"odd": odd, "dice": 1})
     assert (metrics.numbers, list(metrics.left_out)) == ({"dice": 1}, ["odd"] if isinstance(odd, str) else [])
 
 
@@ -173,7 +173,7 @@ def test_an_unusable_value_costs_no_other(odd):
     ],
 )
 def test_predictions_are_not_spread_into_metrics(returned, count):
-    assert len(returned_metrics(returned, cases=140).numbers) == count
+    assert len(metrics_in_result(returned, cases=140).numbers) == count
 
 
 @pytest.mark.torch

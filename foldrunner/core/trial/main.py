@@ -31,7 +31,7 @@ from foldrunner.core.system.torch_cuda import started_cuda
 from foldrunner.core.trial.allocator import allocator
 from foldrunner.core.trial.generators import seed_unseeded
 from foldrunner.core.trial.imports import find_by_name, watch_imports
-from foldrunner.core.trial.metrics import MetricError, as_metrics, is_only_metrics, returned_metrics
+from foldrunner.core.trial.metrics import MetricError, as_metrics, is_only_metrics, metrics_in_result
 from foldrunner.core.trial.set_up import loader_of, own_watcher, set_up_process
 from foldrunner.core.trial.trial import Restart, Trial, current_trial, quick_reports
 from foldrunner.errors import FoldrunnerError
@@ -123,7 +123,7 @@ def run_attempt(
         result = Result("crashed", error="it returned after a SIGTERM, so its numbers may be of unfinished training")
     allocator.write_account()
     imported, started = sorted(watch_imports()), trial._spec.started
-    if of_server and not trial._spec.trial.is_prepare:
+    if of_server and result.status == "done" and not trial._spec.trial.is_prepare:
         _mention_late_imports(trial, [*of_server, *imported])
     trial._folder.write_task_result(
         replace(
@@ -163,7 +163,7 @@ def run_task(task: Callable[..., Any], trial: Trial) -> dict[str, float]:
 
 def _final_metrics(returned: Any, trial: Trial) -> dict[str, float]:
     """Returns the metrics in a task's result, or else those last reported. A result that is more is stored whole."""
-    metrics = returned_metrics(returned, trial._spec.split.val_size)
+    metrics = metrics_in_result(returned, trial._spec.split.val_size)
     trial._warn(metrics.warnings())
     if not is_only_metrics(returned) and trial._result_writer in (None, os.getpid()):  # and not a fork of the task
         store = find_by_name(foldrunner._STORE_RETURNED)

@@ -85,19 +85,32 @@ def as_metrics(values: Mapping[Any, Any]) -> Metrics:
     return metrics
 
 
-def returned_metrics(value: Any, cases: int | None = None) -> Metrics:
+def returned_metrics(value: Any) -> Metrics:
+    """Reads a value that is meant to be all metrics, as a command's metrics.json is."""
+    return Metrics() if value is None else as_metrics(_named_parts(value))
+
+
+def _named_parts(value: Any) -> Mapping[Any, Any]:
+    value = _unwrapped(value)
+    fields = _fields_of(value) if as_number(value) is None else None
+    return {"score": value} if fields is None else fields
+
+
+def _unwrapped(value: Any) -> Any:
+    """Takes the mapping out of a list of one, as Lightning's validate() and test() give it."""
+    return value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping) else value
+
+
+def metrics_in_result(value: Any, cases: int | None = None) -> Metrics:
     """Finds the metrics in a task's result. The rest is kept as a value, so only a likely slip is `left_out`.
 
     Args:
         cases: The number of validation cases. A long array with as many rows holds predictions.
     """
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping):
-        value = value[0]  # as Lightning's validate() and test() give it
     try:
-        fields = _fields_of(value) if as_number(value) is None else None
         if not _has_names(value) and _count(value) > _MOST_WITHOUT_A_NAME:
             return Metrics()
-        parts = {"score": value} if fields is None else fields
+        parts = _named_parts(value)
         metrics = as_metrics({name: part for name, part in parts.items() if not _is_per_case(part, cases)})
     except (MetricError, RecursionError):  # too many numbers, or a list that holds itself
         return Metrics()
