@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from foldrunner.core.options.run_options import Splitting
 from foldrunner.core.options.safe_text import encodable
 from foldrunner.core.options.units import plural
 from foldrunner.data.datalists.model import note_on_absent_images
+from foldrunner.data.held_out import marked_as_test, validates
 from foldrunner.data.split_export import choose_format, export_splits
 from foldrunner.errors import ArgumentError
 from foldrunner.results.terminal import Table, plain, terminal
@@ -23,16 +23,12 @@ def show_splits(
     if export_format and not export:
         raise ArgumentError("--format is the format of an export. Name the file with --export.")
     file_format = choose_format(export, export_format) if export else ""
-    for source in (data, str(splitting.cv)):
-        if export and os.path.exists(export) and os.path.exists(source) and export.samefile(source):
-            raise ArgumentError(f"--export would overwrite {source}, which is being read. Name another file.")
-
     divided = split_data(data, splitting)
     if export:
         export_splits(divided.cases, divided.division, export, file_format)
     if as_json:
         counts = {"cases": divided.cases.count, "splits": len(divided.division.sides)}
-        print_json(counts | {"source": divided.division.source} | divided.audit)
+        print_json(counts | divided.audit)
         return
     _print_audit(divided, has_groups=splitting.groups is not None)
     if export:
@@ -55,10 +51,11 @@ def _print_audit(divided: SplitData, has_groups: bool) -> None:
     _say("")
     for leak in audit["leaks"]:
         _say(f"Leak: {leak}", "red")
-    if divided.is_apart:
+    if not audit["leaks"]:
         _say(f"No case {'or group ' if has_groups else ''}is on both sides of a split.", "green")
-    for warning in audit["warnings"]:
-        _say(f"Warning: {warning}", "yellow")
+    marked = marked_as_test(divided.cases, divided.division.column)
+    if marked.size and not validates(divided.division, marked):
+        _say(f"In no split: {plural(marked.size, 'case')} that the data marks as test.")
     if note := note_on_absent_images(divided.cases.datalist):
         _say(f"Note: {note}")
 

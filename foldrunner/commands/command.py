@@ -9,7 +9,7 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from json import dumps
 from typing import Any
 
@@ -129,24 +129,6 @@ def check(command: Command, configs: Sequence[Config], *, has_data: bool) -> Non
     is_interpreter = re.match(r"python|(ba|z)?sh$|torchrun", os.path.basename(program))
     if is_interpreter and is_script and not os.path.exists(script):
         raise TaskError(f"There is no script {script!r} in {os.getcwd()}. {suggest_file(script)}")
-
-
-def unused(command: Command, configs: Sequence[Config]) -> Collection[str]:
-    """Returns the parameters that vary, but that the command line never shows."""
-    first = configs[0].params
-    varying = {name for config in configs for name, value in config.params.items() if first.get(name) != value}
-    return sorted(varying - command._placeholders)
-
-
-def unseen_splits(command: Command, folds: int, is_drawn: bool) -> str | None:
-    """Returns a warning if the command line does not tell one split from another."""
-    if uses_case_files(command):
-        return None
-    if is_drawn:
-        return "The command has no {train} or {val}, so it sees the cases of its split only through current_trial()."
-    if folds > 1 and not command._placeholders & {"fold", "seed"}:
-        return "The command has no {fold}, so unless it asks current_trial(), every fold runs the same."
-    return None
 
 
 def code_of(command: Command, configs: Sequence[Config]) -> Code:

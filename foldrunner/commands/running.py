@@ -12,8 +12,8 @@ from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Manifest, Result
 from foldrunner.core.system.project import stamp
+from foldrunner.core.trial.set_trial import read_members
 from foldrunner.shipping.snapshot_file import Snapshot
-from foldrunner.shipping.usage_files import Journal
 
 _SHELL = re.compile(r"(.*/)?(ba|da|z)?sh")
 _OWN_PATH = re.compile(r"\$\{BASH_SOURCE(\[0\])?\}|\$BASH_SOURCE\b")
@@ -54,6 +54,8 @@ def command_line(folder: RunFolder, manifest: Manifest, job: Job) -> list[str]:
     }
     if data and data.case_format:
         values |= {side: folder.cases_file(split, side, data.case_format) for side in ("train", "val")}
+    if split.stage == "test":  # the parameters and the folder are the trained trial's
+        values |= read_members(folder.trial(job.trial.id)).placeholders() | job.overrides
     return substitute(manifest.task.argv, values)
 
 
@@ -67,7 +69,7 @@ def _with_stored_script(argv: list[str], cwd: str, snapshot: Snapshot, attempt: 
     at_call = snapshot.stamp(path) or ()
     if not at_call:
         return argv
-    journal = Journal(attempt)
+    journal = attempt.journal()
     if at_call == stamp(path):
         journal.add_once("passed", path, *at_call)
         return argv

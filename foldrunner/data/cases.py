@@ -11,7 +11,7 @@ import json
 import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,11 +21,12 @@ from numpy.typing import NDArray
 from foldrunner.core.options.checks import is_instance, spell
 from foldrunner.core.options.matching import matching_column
 from foldrunner.core.store.records import CASE_DIGEST_LENGTH
+from foldrunner.core.trial.alignment import align, has_index, only_counts
 from foldrunner.core.trial.trial import take
 from foldrunner.data.datalists import DataList, read_datalist
 from foldrunner.data.datalists.model import resolved_rows
 from foldrunner.data.names import is_id_name, is_patient_name, quoted
-from foldrunner.errors import DataError, listing, suggest
+from foldrunner.errors import DataError, suggest
 from foldrunner.shipping.digest import Digester
 from foldrunner.shipping.syntax import short_hash
 
@@ -41,10 +42,8 @@ class Cases:
 
     def __init__(self, data: Any) -> None:
         self.datalist: DataList | None = None
-        self.warnings: list[str] = []  # about the list, and about what was matched with its cases
         if isinstance(data, (str, bytes, os.PathLike)):
             self.datalist = read_datalist(data)
-            self.warnings += self.datalist.warnings
             data = resolved_rows(self.datalist)
         if isinstance(data, Mapping) or not hasattr(data, "__getitem__"):
             raise DataError(
@@ -75,8 +74,13 @@ class Cases:
             return data.tolist()
         return data if isinstance(data, (list, tuple, range, np.ndarray)) else None
 
+    @property
+    def resolved_rows(self) -> Any:
+        """Returns `rows`, with the paths of a data list made absolute."""
+        return self.data if self.datalist else self.rows
+
     def _each(self) -> Iterable[Any]:
-        rows = self.data if self.datalist else self.rows
+        rows = self.resolved_rows
         return (self.data[index] for index in range(self.count)) if rows is None else rows
 
     def place(self, index: int) -> str:
@@ -107,6 +111,14 @@ class Cases:
         if isinstance(self.data, np.ndarray) and self.data.dtype.names:
             return list(self.data[name].tolist())
         return [row.get(name, absent) if isinstance(row, Mapping) else None for row in self.rows]
+
+    def column_with(self, values: list[Any]) -> str | None:
+        """Returns the column from which these values were taken, as in `groups=table['patient']`."""
+        for name in self.descriptive_columns:
+            pairs = zip(self.column(name), values, strict=True)
+            if isinstance(name, str) and all(str(own) == str(given) for own, given in pairs):
+                return name
+        return None
 
     @cached_property
     def descriptive_columns(self) -> list[Any]:
@@ -167,10 +179,18 @@ class Cases:
 
     def aligned(self, values: Any, argument: str) -> Any:
         """Puts one value per case into the cases' order, if both have a pandas index."""
-        values, doubt = _align(values, self.data, spell(argument))
-        if doubt and doubt not in self.warnings:
-            self.warnings.append(doubt)
-        return values
+        data = self.data
+        if not (has_index(values) and has_index(data)) or values.index.equals(data.index) or _is_column(values, data):
+            return values
+        aligned = align(values, data.index, may_be_new=values.ndim == 1 and values.name is None)
+        # If the data's index only counts, it may have been reset after the values were taken from the data.
+        if aligned is None or (only_counts(data.index) and aligned is not values and not _is_column(aligned, data)):
+            raise DataError(
+                f"The index of {spell(argument)} differs from that of the data, so it cannot be told which value "
+                "belongs to which case. Pass its .loc[data.index] to match by label, or its .to_numpy() if the order "
+                "is the data's."
+            )
+        return aligned
 
     def _named(self, name: str, argument: str, absent: Any) -> list[Any]:
         given = spell(argument, name, quoted)
@@ -210,7 +230,7 @@ class Cases:
         """Writes these cases for a command to read. Values stay as they are, since no spreadsheet opens this."""
         if self._is_frame:
             return str(self.data.iloc[list(indices)].to_csv(index=False)).encode()
-        chosen = take(self.data if self.datalist or self.rows is None else self.rows, list(indices))
+        chosen = take(self.data if self.rows is None else self.resolved_rows, list(indices))
         if self.file_format == "json":
             try:
                 return json.dumps(list(chosen), default=_for_json, indent=1).encode()
@@ -250,44 +270,12 @@ def _for_json(value: Any) -> Any:
     raise DataError(f"{{train}} and {{val}} are JSON files, which cannot hold a case's {type(value).__name__}.")
 
 
-def _align(values: Any, data: Any, argument: str) -> tuple[Any, str | None]:
-    """Returns the values in the data's order, and a warning if index and position give two readings.
-
-    After a shuffle or a sort, positions would pair a Series with the wrong rows.
-    """
-    if not (_has_index(values) and _has_index(data)) or values.index.equals(data.index) or _is_column(values, data):
-        return values, None
-    if values.index.is_unique and data.index.isin(values.index).all():
-        matched = values.loc[data.index]
-        if _is_column(matched, data) or _are_equal(matched, values):
-            return matched, None
-        return matched, (
-            f"The index of {argument} is in another order than that of the data, so they are matched by index. "
-            "Give both one index, or pass its .to_numpy() to match by position."
-        )
-    # A Series made from a bare list has an index that nobody chose, so its order is all that it says.
-    is_plain_list = getattr(values, "name", None) is None and values.index.tolist() == list(range(len(values)))
-    if is_plain_list and not data.index.isin(values.index).any():
-        return values, None
-    return values, (
-        f"The index of {argument} cannot be matched with that of the data, so its values may belong to other cases. "
-        "They are taken in their order. Give both one index, or pass its .to_numpy() if that order is right."
-    )
-
-
-def _has_index(value: Any) -> bool:
-    return is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame")
-
-
 def _is_column(values: Any, data: Any) -> bool:
     """Tells whether the data's own column of the same name confirms this order."""
     if values.ndim != 1 or data.ndim != 2 or values.name not in data.columns.tolist():
         return False
-    return _are_equal(data[values.name], values)
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    return bool(one.reset_index(drop=True).astype(object).equals(other.reset_index(drop=True).astype(object)))
+    own, given = (one.reset_index(drop=True).astype(object) for one in (data[values.name], values))
+    return bool(own.equals(given))
 
 
 class Labels:
@@ -322,8 +310,10 @@ class Labels:
         entries = np.flatnonzero(np.isin(self.codes, codes))
         return entries if self._owners is None else np.unique(self._owners[entries])
 
-    def examples(self, codes: Iterable[Any]) -> str:
-        return listing((quoted(self.values[code]) for code in codes), _EXAMPLES)
+    def examples(self, codes: Indices, value_of: Callable[[int], Any] | None = None) -> str:
+        """Names the first few of these values, for a message."""
+        shown = ", ".join(quoted((value_of or self.values.__getitem__)(code)) for code in codes[:_EXAMPLES])
+        return shown + (f", and {len(codes) - _EXAMPLES:,} more" if len(codes) > _EXAMPLES else "")
 
 
 def group_labels(values: list[Any]) -> NDArray[Any]:

@@ -7,8 +7,9 @@ new folds are drawn beside them unnoticed.
 from __future__ import annotations
 
 import difflib
+import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ _SPLIT_WORDS = {"cv", "split", "splits", "partition", "crossval", "xval", "skf"}
 # These give "fold" another meaning, as in fold_change or skin_fold.
 _MEASURE_WORDS = {"change", "increase", "enrichment", "dilution", "skin", "vocal", "nail", "protein"}
 _FLAG_WORDS = {"is", "in", "for", "use", "set", "flag"}
+_YES, _NO = {"1", "true", "yes"}, {"0", "false", "no"}
 _YES_AND_NO = ({"1", "0"}, {"true", "false"}, {"yes", "no"})
 _FOLD_VALUE = re.compile(r"(k?fold|cv|split)[0-9]+")
 
@@ -43,71 +45,60 @@ class Given:
 
     source: str
     pairs: Iterable[Any]
-    is_holdout: bool = False
     listed: int = 0  # cases on all sides together, where that is known before the pairs are made
     column: Any = None
-    warnings: Sequence[str] = ()
 
 
 def own_folds(cases: Cases) -> Given | None:
     """Returns the data's own folds, if it has any. Refuses a column that may hold folds under another name."""
     if cases.datalist and cases.datalist.splits:
-        splits = cases.datalist.splits
-        return Given(f"the lists in {cases.datalist.path.name}", splits, is_holdout=len(splits) == 1)
+        return Given(f"the lists in {cases.datalist.path.name}", cases.datalist.splits)
+    named = own_fold_column(cases)
+    if named is not None:
+        return from_column(cases, named)
+    if per_fold := _columns_per_fold(cases):
+        return Given(f"the columns {listing(map(quoted, per_fold))}", per_fold.values())
+    for looks_like_folds, names in (
+        (_is_named_like_folds, cases.columns),
+        (_may_hold_folds, cases.descriptive_columns),
+    ):
+        name = next((name for name in names if looks_like_folds(cases, name)), None)
+        if name is not None:
+            raise DataError(
+                f"The data has no column 'fold', but {quoted(name)} looks like one. "
+                f"Did you mean {spell('cv', name, quoted)}? To draw new folds, pass their number as {spell('cv')}."
+            )
+    return None
+
+
+def own_fold_column(cases: Cases) -> Any:
+    """Returns the column that is called `fold` or `kfold`, or `None`."""
     named = [name for name in cases.columns if is_fold_name(name)]
     if len(named) > 1:
         raise DataError(
             f"The data has the fold columns {listing(map(quoted, named))}. Name one of them as {spell('cv')}."
         )
-    if named:
-        return from_column(cases, named[0])
-    likely = _likely_fold_column(cases)
-    if likely is not None:
-        raise DataError(
-            f"The data has no column 'fold', but {quoted(likely)} looks like one. "
-            f"Did you mean {spell('cv', likely, quoted)}? To draw new folds, pass their number as {spell('cv')}."
-        )
-    return None
+    return named[0] if named else None
 
 
-def overridden_folds(cases: Cases, sides: Sequence[tuple[Any, Any]], source: str, is_drawn: bool) -> str | None:
-    """Returns a warning if the data has, or seems to have, folds of its own that differ from `sides`."""
-    instead = f"but these splits come from {source}"
-    leave_out = f"To use its own, leave {spell('cv')} out."
-    if cases.datalist and cases.datalist.splits:
-        if _are_same(cases.datalist.splits, sides):
-            return None
-        return f"The data has its own folds in the lists in {cases.datalist.path.name}, {instead}. {leave_out}"
-    if cases.datalist and cases.datalist.splits_file and is_drawn:
-        return f"nnU-Net has splits of this data in {cases.datalist.splits_file}, {instead}. {leave_out}"
-
-    named = [name for name in cases.columns if is_fold_name(name)]
-    columns = named + (_possible_fold_columns(cases) if is_drawn else [])
-    usable, faults = [], []
-    for name in columns:
-        if len(set(map(str, cases.column(name)))) == 1:  # a placeholder, such as -1 for all
-            continue
-        try:
-            if _are_same(from_column(cases, str(name)).pairs, sides):
-                return None
-            usable.append(name)
-        except DataError as error:
-            faults.append(
-                f"The column {quoted(name)} seems to hold folds, {instead}. It cannot be used as it is: {error}"
-            )
-    if not usable:
-        return faults[0] if faults else None
-    if named == usable[:1]:
-        return f"The data has its own folds in the column {quoted(usable[0])}, {instead}. {leave_out}"
-    return (
-        f"The data seems to have its own folds in {listing(map(quoted, usable))}, {instead}. "
-        f"To use its own, pass {spell('cv', usable[0], quoted)}."
-    )
-
-
-def _are_same(pairs: Iterable[Any], sides: Sequence[tuple[Any, Any]]) -> bool:
-    validated = {np.sort(np.asarray(val, np.int64)).tobytes() for _, val in pairs}
-    return validated == {np.sort(val).tobytes() for _, val in sides}
+def _columns_per_fold(cases: Cases) -> dict[Any, list[list[int]]]:
+    """Returns the split of each column such as `fold1` or `split_2`, if those have sides, or are one-hot."""
+    names = sorted((name for name in cases.columns if _FOLD_VALUE.fullmatch(simplified(name))), key=natural_order)
+    if len(names) < 2:
+        return {}
+    sides = {name: [marked_side(value) for value in cases.column(name)] for name in names}
+    if not all({"train"} < set(column) and None not in column for column in sides.values()):
+        if not all({simplified(value) for value in _few_values(cases.column(name))} <= _YES | _NO for name in names):
+            return {}
+        is_set = np.array([[simplified(as_fold(value)) in _YES for value in cases.column(name)] for name in names])
+        if len(names) > 2 and ((~is_set).sum(axis=0) == 1).all():  # the ones mark the training cases
+            is_set = ~is_set
+        if is_set.sum(axis=0).max() != 1:
+            return {}
+        sides = {
+            name: np.where(row, "val", "train").tolist() for name, row in zip(names, is_set, strict=True) if row.any()
+        }
+    return {name: _holdout(column) for name, column in sides.items()}
 
 
 def from_column(cases: Cases, name: str) -> Given:
@@ -121,9 +112,14 @@ def from_column(cases: Cases, name: str) -> Given:
             f"Every case has {quoted(values[0])} in {source}, so there is nothing to train on. Give it two or more "
             f"folds, or -1 for cases that are always in training, or pass a number as {spell('cv')} to draw new ones."
         )
+    if _FOLD_VALUE.fullmatch(simplified(name)) and column in (per_fold := _columns_per_fold(cases)):
+        return Given(source, [per_fold[column]], column=column)
     sides = [marked_side(value) for value in values]
+    if flagged := _flagged_side(name, _few_values(values)):
+        other = "val" if flagged == "train" else "train"
+        sides = [flagged if simplified(value) in _YES else other for value in values]
     if "train" in sides and None not in sides and len(set(sides)) > 1:
-        return Given(source, [_holdout(sides)], is_holdout=True, column=column)
+        return Given(source, [_holdout(sides)], column=column)
 
     used = dict(enumerate(values))
     not_tests = {index: value for index, value in used.items() if sides[index] != "test"}
@@ -143,6 +139,8 @@ def from_column(cases: Cases, name: str) -> Given:
         folds = sorted(set(used.values()), key=natural_order)
         if is_fold_name(name) and str(_TRAINING_ONLY) in folds:
             folds.remove(str(_TRAINING_ONLY))
+        if is_fold_name(name) or is_side_name(name):
+            _refuse_sides_as_folds(source, folds)
 
     number_of = {fold: number for number, fold in enumerate(folds)}
     codes = np.full(cases.count, _IN_NO_SPLIT)
@@ -151,10 +149,7 @@ def from_column(cases: Cases, name: str) -> Given:
         (np.flatnonzero((codes != number) & (codes != _IN_NO_SPLIT)), np.flatnonzero(codes == number))
         for number in range(len(folds))
     )
-    doubts = _sides_as_folds(source, folds)
-    return Given(
-        source, pairs, is_holdout=len(folds) == 1, listed=len(folds) * len(used), column=column, warnings=doubts
-    )
+    return Given(source, pairs, listed=len(folds) * len(used), column=column)
 
 
 def _holdout(sides: list[str | None]) -> list[list[int]]:
@@ -163,18 +158,14 @@ def _holdout(sides: list[str | None]) -> list[list[int]]:
     return [[index for index, side in enumerate(sides) if side == wanted] for wanted in ("train", held_out)]
 
 
-def _sides_as_folds(source: str, folds: list[Any]) -> list[str]:
-    """Warns of names such as `external_test` beside `fold0`.
-
-    Folds that are all called so, as `val1` to `val5`, pass.
-    """
+def _refuse_sides_as_folds(source: str, folds: list[Any]) -> None:
+    """Refuses names such as `external_test` beside `fold0`. Folds that are all called so, as `val1` to `val5`, pass."""
     sides = [fold for fold in folds if any(map(marked_side, words(fold)))]
-    if not sides or len({tuple(words(fold)) for fold in folds}) == 1:
-        return []
-    return [
-        f"In {source}, {listing(map(quoted, sides))} may name a side, but each is taken as a fold: validated once, and "
-        "in training otherwise. Mark cases that are in no split as 'test', and number the folds."
-    ]
+    if sides and len({tuple(words(fold)) for fold in folds}) > 1:
+        raise DataError(
+            f"In {source}, {listing(map(quoted, sides))} would be a fold: validated once, and in training otherwise. "
+            "Mark cases that are in no split as 'test', and call the others 'train' and 'val', or number their folds."
+        )
 
 
 def _refuse_strays(cases: Cases, source: str, values: dict[int, Any]) -> None:
@@ -217,20 +208,17 @@ def as_fold(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _likely_fold_column(cases: Cases) -> Any:
-    """Returns a column whose name leaves so little doubt that the user must choose."""
-    for name in cases.columns:
-        word = simplified(name)
-        is_near = _is_near_fold(word)
-        if not (is_near or is_side_name(name)):
-            continue
-        values = [value for value in cases.column(name) if not is_missing(value)]
-        distinct = {str(as_fold(value)) for value in values}
-        if not 1 < len(distinct) <= _MOST_LIKELY_FOLDS or any(isinstance(as_fold(v), float) for v in values):
-            continue
-        if is_near or word == "split" or all(simplified(value) in SIDES for value in distinct):
-            return name
-    return None
+def _is_named_like_folds(cases: Cases, name: Any) -> bool:
+    """Tells whether a column has few values, and a name such as `cv_fold` or `split`."""
+    word = simplified(name)
+    is_near = _is_near_fold(word)
+    if not (is_near or is_side_name(name)):
+        return False
+    values = [as_fold(value) for value in cases.column(name) if not is_missing(value)]
+    distinct = set(map(str, values))
+    if not 1 < len(distinct) <= _MOST_LIKELY_FOLDS or any(isinstance(value, float) for value in values):
+        return False
+    return is_near or word == "split" or all(simplified(value) in SIDES for value in distinct)
 
 
 def _is_near_fold(word: str) -> bool:
@@ -242,13 +230,8 @@ def _is_near_fold(word: str) -> bool:
     return word.startswith(("f", "k")) and bool(difflib.get_close_matches(word, ("fold", "kfold"), cutoff=0.75))
 
 
-def _possible_fold_columns(cases: Cases) -> list[Any]:
-    """Returns the columns that may hold folds, by their name and values or by their values alone."""
-    likely = _likely_fold_column(cases)
-    return [name for name in cases.descriptive_columns if name == likely or _may_hold_folds(cases, name)]
-
-
 def _may_hold_folds(cases: Cases, name: Any) -> bool:
+    """Tells whether a column's values are those of folds or sides, or its values and its name together."""
     values = _few_values(cases.column(name))
     if len(values) < 2 or is_fold_name(name):
         return False
@@ -298,15 +281,23 @@ def _flagged_side(name: Any, values: set[Any]) -> str | None:
     return marked_side(named[0])
 
 
-def marked_test_cases(cases: Cases, cv_column: Any) -> Iterator[tuple[Any, NDArray[np.bool_]]]:
-    """Yields each column that marks cases as test, with a mask of those cases."""
+def marked_test_cases(cases: Cases, cv_column: Any) -> NDArray[np.bool_]:
+    """Returns a mask of the cases that a column marks as test. If `cv_column` marks any, it alone decides."""
+    by_family: dict[tuple[str, ...], NDArray[np.bool_]] = {}
     for name in cases.descriptive_columns:
         column = cases.column(name)
         values = _few_values(column)
         marks = set()
         if _flagged_side(name, values) == "test":
-            marks = {value for value in values if simplified(value) in ("1", "true", "yes")}
+            marks = {value for value in values if simplified(value) in _YES}
         elif name == cv_column or is_side_name(name) or is_fold_name(name) or _are_sides(values):
             marks = {value for value in values if marked_side(value) == "test"}
-        if marks:
-            yield name, np.array([not is_missing(value) and as_fold(value) in marks for value in column])
+        if not marks:
+            continue
+        marked = np.array([not is_missing(value) and as_fold(value) in marks for value in column])
+        if name == cv_column:
+            return marked
+        # Where `split_0` and `split_1` mark other cases, those take turns and are no test set.
+        family = tuple(words(name))
+        by_family[family] = by_family.get(family, marked) & marked
+    return functools.reduce(np.logical_or, by_family.values(), np.zeros(cases.count, bool))

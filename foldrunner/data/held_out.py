@@ -13,27 +13,22 @@ from foldrunner.core.options.checks import is_instance, spell
 from foldrunner.core.trial.trial import Joined, take
 from foldrunner.data.cases import Cases, Indices
 from foldrunner.data.datalists.model import resolved_rows
-from foldrunner.data.folds import marked_test_cases
-from foldrunner.data.names import is_fold_name, quoted
+from foldrunner.data.folds import marked_test_cases, own_fold_column, own_folds
+from foldrunner.data.names import is_fold_name, is_side_name, quoted
 from foldrunner.data.splits import Division, divide, values_at
-from foldrunner.errors import DataError, listing, warn
+from foldrunner.errors import DataError, listing
 
 
 def marked_as_test(cases: Cases, cv: Any) -> Indices:
-    """Returns the cases that any column marks as test."""
-    is_marked = np.zeros(cases.count, bool)
-    for _, marked in marked_test_cases(cases, cases.find_column(cv) if isinstance(cv, str) else None):
-        is_marked |= marked
-    return np.flatnonzero(is_marked)
+    """Returns the cases that the data marks as test."""
+    return np.flatnonzero(marked_test_cases(cases, cases.find_column(cv) if isinstance(cv, str) else None))
 
 
 def listed_as_test(cases: Cases) -> Cases | None:
     """Returns the cases in a JSON file's list of test cases."""
-    if cases.datalist is None:
+    if cases.datalist is None or not cases.datalist.test_rows:
         return None
-    rows = cases.datalist.listed_test_rows
-    if not rows:
-        return None
+    rows = cases.datalist.test_rows
     listed = replace(cases.datalist, rows=rows, place="test case {}".format, splits=[], test_rows=[])
     test = Cases(resolved_rows(listed))
     test.datalist = listed
@@ -43,26 +38,34 @@ def listed_as_test(cases: Cases) -> Cases | None:
 def divide_around_tests(
     cases: Cases, cv: Any, groups: list[Any] | None, classes: list[Any] | None, repeats: int, seed: int, configs: int
 ) -> Division:
-    """Divides the data with the cases that are marked as test in no split. They keep their place in the data."""
+    """Divides the data with the cases that are marked as test in no split. They keep their place in the data.
+
+    Given splits that validate such cases stay as they are, as does a column that has only train and test.
+    """
     marked = marked_as_test(cases, cv)
-    rest = np.setdiff1d(np.arange(cases.count), marked)
     if not marked.size:
         return divide(cases, cv, groups, classes, repeats, seed, configs)
+    rest = np.setdiff1d(np.arange(cases.count), marked)
     if not rest.size:
-        raise DataError("Every case is marked as test, so there is nothing to train on.")
-    if _lists_cases(cases, cv):
-        division = divide(cases, cv, groups, classes, repeats, seed, configs)
-        if any(np.isin(val, marked).any() for _, val in division.sides):
-            raise _validated(division.source)
-        return replace(division, sides=[(train[np.isin(train, rest)], val) for train, val in division.sides])
-
+        raise DataError("Every case is marked as test, so there is nothing to train on. Remove the column of marks.")
     others = _cases_at(cases, rest.tolist())
-    for column in cases.columns:
-        gives_folds = column == cases.find_column(cv) if isinstance(cv, str) else cv is None and is_fold_name(column)
-        if gives_folds and len(set(map(str, others.column(column)))) == 1:
-            raise _validated(f"the column {quoted(column)}")
+    column = cases.find_column(cv) if isinstance(cv, str) else None
+    if cv is None:
+        column = own_fold_column(cases)
+    has_no_other_fold = column is not None and len(set(map(str, others.column(column)))) == 1
+    if has_no_other_fold or _lists_cases(cases, cv):
+        division = divide(cases, cv, groups, classes, repeats, seed, configs)
+        if validates(division, marked):
+            return division
+        return replace(division, sides=[(train[np.isin(train, rest)], val) for train, val in division.sides])
+    if cv is None and column is None:
+        own_folds(cases)  # refuses a column of train and test, which the other cases alone do not show
     division = divide(others, cv, values_at(groups, rest), values_at(classes, rest), repeats, seed, configs)
     return replace(division, sides=[(rest[train], rest[val]) for train, val in division.sides])
+
+
+def validates(division: Division, cases: Indices) -> bool:
+    return any(np.isin(val, cases).any() for _, val in division.sides)
 
 
 def classes_around_tests(cases: Cases, cv: Any, stratify: Any) -> list[Any]:
@@ -81,13 +84,6 @@ def _lists_cases(cases: Cases, cv: Any) -> bool:
     if isinstance(cv, str):
         return cases.find_column(cv) is None
     return isinstance(cv, os.PathLike) or hasattr(cv, "__iter__") or hasattr(cv, "test_fold")  # PredefinedSplit
-
-
-def _validated(source: str) -> DataError:
-    return DataError(
-        f"{spell('test', True)} cannot hold the test cases out, as they are the validation set of {source}. "
-        f"Pass a number as {spell('cv')} to draw folds from the other cases."
-    )
 
 
 def _cases_at(cases: Cases, indices: list[int]) -> Cases:
@@ -113,8 +109,25 @@ def followed_by(cases: Cases, test: Cases) -> Cases:
     return joined
 
 
+def is_of_one_kind(data: Any, test: Any) -> bool:
+    return _kind(data) == _kind(test)
+
+
+def refuse_other_columns(data: Any, test: Any) -> None:
+    """Refuses two DataFrames with different columns, since stacking them would fill the gaps with NaN."""
+    if not all(is_instance(one, "pandas", "DataFrame") for one in (data, test)):
+        return
+    lacking = [name for name in data.columns if name not in test and not (is_fold_name(name) or is_side_name(name))]
+    differing = lacking + [name for name in test.columns if name not in data]
+    if differing:
+        raise DataError(
+            f"Only one of the data and {spell('test')} has {listing(map(quoted, differing))}, so the refit would get "
+            "NaN there. Give both the same columns, as test.reindex(columns=data.columns) does."
+        )
+
+
 def _concatenated(data: Any, test: Any) -> Any:
-    if _kind(data) != _kind(test):
+    if not is_of_one_kind(data, test):
         raise DataError(f"{spell('test')} must be given like the data, which is {_kind(data)}, not as {_kind(test)}.")
     if isinstance(data, (list, tuple, range)):
         return (*data, *test) if isinstance(data, tuple) else [*data, *test]
@@ -138,11 +151,6 @@ def _stacked_tables(data: Any, test: Any) -> Any:
     joined = pandas.concat([data, test])
     if not hasattr(data, "columns"):
         return joined
-    differing = data.columns.symmetric_difference(test.columns, sort=False)
-    if len(differing):
-        warn(
-            f"Only one of the data and {spell('test')} has {listing(map(quoted, differing))}. The refit gets NaN there."
-        )
     for name in data.select_dtypes("category"):
         known = data[name].cat.categories
         added = [value for value in joined[name].dropna().unique() if value not in known]

@@ -30,6 +30,25 @@ _FOLDER_WORDS = {"dir", "directory", "folder", "subfolder", "subdir", "root", "p
 _CLASS_WORDS = {"label", "class", "category"}
 _COMMON_WORDS = {"atlas", "template", "calibration", "config", "protocol", "site", "scanner", "bvec", "bval", "lut"}
 _STAND_IN_WORDS = _COMMON_WORDS | {"empty", "blank", "dummy", "none", "zeros", "placeholder", "reference", "ref"}
+_MASK_WORDS = {"label", "labels", "mask", "masks", "seg", "segmentation", "annotation", "annotations", "target", "gt"}
+_ARCHIVES = {"tar", "tgz", "zip", "parquet", "arrow", "lmdb", "sqlite", "db"}  # these hold many cases
+_NOTES = {
+    "csv",
+    "tsv",
+    "xlsx",
+    "json",
+    "jsonl",
+    "xml",
+    "yaml",
+    "yml",
+    "toml",
+    "txt",
+    "bval",
+    "bvec",
+    "pt",
+    "pth",
+    "ckpt",
+}
 _ADDRESS = re.compile(r"[\w.+-]+(@[A-Za-z][\w.-]+|\.(com|org|net|edu|gov))")  # of e-mail, or of a web site
 _FEW = 8  # files in a column
 _NEARLY_ALL = 0.9  # of the cases
@@ -75,7 +94,7 @@ def _rows(cases: Cases, only: Indices | None) -> Any:
         data = data if only is None else data.iloc[only]
         columns = [column.tolist() for _, column in data.select_dtypes(exclude=["number", "bool"]).items()]
         return [data.index.tolist(), *columns]
-    rows = data if cases.datalist else cases.rows
+    rows = cases.resolved_rows
     if isinstance(rows, np.ndarray):
         rows = rows.tolist() if rows.dtype.kind in "OU" else None
     return rows if only is None or rows is None else [rows[index] for index in only.tolist()]
@@ -112,6 +131,20 @@ def _joined_paths(value: Any) -> str | None:
     return None
 
 
+def image_files(columns: Columns) -> dict[int, list[str]]:
+    """Returns the files of each case's image: those under `image`, or else in the first column that is not of masks."""
+    for name in ["image"] if "image" in columns else columns:
+        if not (_MASK_WORDS | _STAND_IN_WORDS).isdisjoint(words(name)):
+            continue
+        files: dict[int, list[str]] = defaultdict(list)
+        for case, text in _files_in_column(name, columns[name]):
+            if name != "" or not files[case]:  # of a case without keys, the first file
+                files[case].append(text)
+        if files:
+            return files
+    return {}
+
+
 def repeated_files(columns: Columns, folder: str, group_column: Any) -> Labels:
     """Returns the files that several cases have, except those that serve many. Relative paths start at `folder`."""
     owners: list[int] = []
@@ -137,8 +170,16 @@ def repeated_files(columns: Columns, folder: str, group_column: Any) -> Labels:
     uses = Counter(file for held in files_of.values() for file in held)
     repeated = {file for file, count in uses.items() if count > 1}
     repeated -= _common_files(list(files_of.values()), uses, stand_ins)
-    entries = [(case, file) for case in sorted(files_of) for file in sorted(files_of[case] & repeated)]
+    entries = []
+    for case in sorted(files_of):
+        # Beside a file of the case's own, a shared table or file of settings describes many cases.
+        passed_over = _ARCHIVES | _NOTES if files_of[case] - repeated else _ARCHIVES
+        entries += [(case, file) for file in sorted(files_of[case] & repeated) if _ending(file) not in passed_over]
     return Labels([file for _, file in entries], [case for case, _ in entries])
+
+
+def _ending(file: str) -> str:
+    return file.lower().removesuffix(".gz").rpartition(".")[2]
 
 
 def _files_in_column(name: Any, values: list[Any]) -> list[tuple[int, str]]:
@@ -153,13 +194,10 @@ def _files_in_column(name: Any, values: list[Any]) -> list[tuple[int, str]]:
     if name == "image":
         return found
     is_path = not _PATH_WORDS.isdisjoint(words(name))
-    endings = {}
-    for text in {text for _, text in found}:
-        if is_file_name(text) and not _ADDRESS.fullmatch(text):
-            endings[text] = text.rpartition(".")[2].lower()
-    # Files share their endings, which names such as anna.meyer do not.
-    is_of_files = is_path or len(set(endings.values())) * 2 <= len(endings) or len(endings) == 1
-    if endings and is_of_files:
+    texts = {text for _, text in found}
+    endings = {text: _ending(text) for text in texts if is_file_name(text) and not _ADDRESS.fullmatch(text)}
+    # Files share their endings, which names such as anna.meyer or E.coli do not.
+    if endings and (is_path or len(set(endings.values())) * 2 <= len(endings)):
         return [(case, text) for case, text in found if text in endings]
     folders = [(case, text) for case, text in found if "/" in text or "\\" in text]  # as of a DICOM series
     is_one_per_case = len({text for _, text in folders}) * 2 > len(values)
@@ -203,10 +241,8 @@ def _common_files(cases: list[set[str]], uses: Counter[str], stand_ins: set[str]
     usual = statistics.median(row_counts.values())
     common = set()
     for file, count in row_counts.items():
-        if uses[file] >= _NEARLY_ALL * len(cases):
+        is_in_far_more = count >= _FAR_MORE * usual and (file in stand_ins or count >= _MANY * len(different))
+        is_named_so = count > usual and not _STAND_IN_WORDS.isdisjoint(words(stem(file)))
+        if uses[file] >= _NEARLY_ALL * len(cases) or is_in_far_more or is_named_so:
             common.add(file)
-        elif count >= _FAR_MORE * usual:
-            is_named_so = file in stand_ins or not _STAND_IN_WORDS.isdisjoint(words(stem(file)))
-            if is_named_so or count >= _MANY * len(different):
-                common.add(file)
     return common

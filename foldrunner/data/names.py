@@ -63,6 +63,12 @@ def is_lesion_name(name: object) -> bool:
     return simplified(name) in ("lesionid", "lesionuid")
 
 
+def is_site_name(name: object) -> bool:
+    return bool(
+        re.fullmatch("(site|cent(re|er)|hospital|institution|clinic|cohort|dataset)(id|name)?", simplified(name))
+    )
+
+
 def is_id_name(name: object) -> bool:
     """Tells whether a column holds ids. Such a column's fractions stay text, so a change here changes runs' digests."""
     return bool(_PATIENT.fullmatch(simplified(name)) or _ID.fullmatch(str(name)))

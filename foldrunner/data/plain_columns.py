@@ -25,14 +25,13 @@ class _NotPlain(Exception):
     pass
 
 
-def case_table(cases: Cases, division: Division, groups: list[Any] | None, first: Sequence[Any]) -> CaseTable:
-    """Collects the columns of plain values.
-
-    Those in `first`, which the call names, are kept however large the table.
-    """
+def case_table(
+    cases: Cases, division: Division, groups: list[Any] | None, group_column: Any, class_column: Any
+) -> CaseTable:
+    """Collects the columns of plain values. Those that the call names are kept however large the table."""
     room = max(_LEAST_COLUMNS, _MOST_VALUES // cases.count)
     kept: dict[Any, list[Any]] = {}
-    for name in _by_priority(cases, [*first, division.column]):
+    for name in _by_priority(cases, [group_column, class_column, division.column]):
         if len(kept) == room:
             break
         values = _plain_column(cases.column(name))
@@ -41,7 +40,8 @@ def case_table(cases: Cases, division: Division, groups: list[Any] | None, first
     columns = {str(name): kept[name] for name in cases.columns if name in kept}
     codes = None if groups is None else Labels.as_split_by(groups).codes.tolist()
     left_out = [str(name) for name in cases.columns if name not in kept]
-    return CaseTable(columns, codes, _naming_columns(columns), left_out, _fold_names(cases, division, groups))
+    fold_names, of_groups = _fold_names(cases, division, groups), None if group_column is None else str(group_column)
+    return CaseTable(columns, codes, _naming_columns(columns), left_out, fold_names, of_groups)
 
 
 def _fold_names(cases: Cases, division: Division, groups: list[Any] | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import json
@@ -15,6 +16,7 @@ from foldrunner.core.options.safe_text import without_formula
 from foldrunner.core.store.output import write_text
 from foldrunner.data.cases import Cases
 from foldrunner.data.datalists.model import Row
+from foldrunner.data.held_out import marked_as_test
 from foldrunner.data.names import is_fold_name
 from foldrunner.data.split_file import case_ids
 from foldrunner.data.splits import Division
@@ -32,17 +34,29 @@ def choose_format(path: Path, given: str | None) -> str:
 
 
 def export_splits(cases: Cases, division: Division, path: Path, file_format: str) -> None:
-    write_text(path, _WRITERS[file_format](cases, division))
+    """Writes the splits, but never over other content. The file is no more open to other users than the list."""
+    text = _WRITERS[file_format](cases, division)
+    with contextlib.suppress(OSError):
+        if path.is_file() and path.read_bytes() not in (b"", text.encode(errors="backslashreplace")):
+            raise ArgumentError(
+                f"{path} exists with other content, which would be lost. Move it, or name another file."
+            )
+    written = write_text(path, text)
+    if cases.datalist:
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            written.chmod(written.stat().st_mode & (cases.datalist.path.stat().st_mode | 0o700) & 0o777)
 
 
-def _fold_of_each(cases: Cases, division: Division) -> list[int] | None:
-    """Returns each case's fold, or `None` unless every case is validated once and trained on otherwise."""
+def _fold_of_each(cases: Cases, division: Division) -> list[int | str] | None:
+    """Returns each case's fold, or `test`. Returns `None` unless each is validated once and trained on otherwise."""
+    marked = marked_as_test(cases, division.column)
+    others = np.setdiff1d(np.arange(cases.count), marked)
     folds = np.full(cases.count, -1)
     for number, (train, val) in enumerate(division.sides):
-        if (folds[val] >= 0).any() or not np.array_equal(np.sort(np.r_[train, val]), np.arange(cases.count)):
+        if (folds[val] >= 0).any() or not np.array_equal(np.sort(np.r_[train, val]), others):
             return None
         folds[val] = number
-    return None if (folds < 0).any() else [int(fold) for fold in folds]
+    return None if (folds[others] < 0).any() else [fold if fold >= 0 else "test" for fold in folds.tolist()]
 
 
 def _without_folds(cases: Cases) -> list[Row]:
@@ -71,10 +85,12 @@ def _as_csv(cases: Cases, division: Division) -> str:
 def _as_auto3dseg(cases: Cases, division: Division) -> str:
     if "image" not in cases.columns:
         raise DataError("Auto3DSeg needs each case's file under 'image'. Give that column this name.")
-    rows = _without_folds(cases)
+    rows, tests = _without_folds(cases), cases.datalist.test_rows if cases.datalist else []
     folds = _fold_of_each(cases, division)
     if folds:
-        document = {"training": [row | {"fold": fold} for row, fold in zip(rows, folds, strict=True)]}
+        listed = list(zip(rows, folds, strict=True))
+        document = {"training": [row | {"fold": fold} for row, fold in listed if fold != "test"]}
+        tests = [row for row, fold in listed if fold == "test"] + tests
     elif len(division.sides) == 1:
         train, val = division.sides[0]
         document = {"training": [rows[index] for index in train], "validation": [rows[index] for index in val]}
@@ -82,8 +98,8 @@ def _as_auto3dseg(cases: Cases, division: Division) -> str:
         raise DataError(
             "Auto3DSeg gives each case one fold, which cannot express repeats or these splits. Export csv or nnunet."
         )
-    if cases.datalist and cases.datalist.listed_test_rows:
-        document["testing"] = cases.datalist.listed_test_rows
+    if tests:
+        document["testing"] = tests
     return json.dumps(document, indent=2) + "\n"
 
 

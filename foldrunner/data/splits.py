@@ -1,6 +1,6 @@
 """Turns `cv`, `groups` and `stratify` into splits, and checks each one.
 
-scikit-learn draws the splits. Folds that exist already are used as they are, and passing them over gets a warning.
+scikit-learn draws the splits. Folds that exist already are used as they are.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -70,9 +70,6 @@ class Division:
     sides: list[tuple[Indices, Indices]]
     repeats: int
     source: str
-    is_holdout: bool  # the data sets its validation cases apart, so the others are not meant to be validated
-    is_drawn: bool  # here, so that no script can know them from the data alone
-    warnings: list[str] = field(default_factory=list)
     column: Any = None  # that the splits come from
 
     def named_sides(self) -> Iterator[tuple[str, Indices, Indices]]:
@@ -102,43 +99,29 @@ def divide(
     """Takes the splits that `cv` names, or draws them. `configs` counts towards the limit on trials."""
     given = _given(cases, cv)
     pairs: Iterable[Any]
-    expected = 1
+    expected, drawn_repeats, seeds = 1, 1, repeats  # splits that cannot be drawn again are repeated with other seeds
     if given is None and (cv is None or isinstance(cv, numbers.Number)):
         folds = whole_number(_DEFAULT_FOLDS if cv is None else cv, "cv", least=2)
         limit_trials(configs, folds * repeats)
         source = f"{_splitter_name(groups, classes)} with seed {seed}"
         pairs = _shuffled_pairs(cases.count, folds, groups, classes, repeats, seed)
         limit_indices(min(folds, cases.count) * repeats * cases.count, source)
-    elif repeats != 1:
-        raise ArgumentError(
-            f"{spell('repeats', repeats)} needs {spell('cv')} to be a number of folds: "
-            f"the splits from {given.source if given else 'a splitter'} cannot be drawn again."
-        )
+        drawn_repeats, seeds = repeats, 1
     elif given:
         source, pairs = given.source, given.pairs
         limit_indices(given.listed, source)
     else:
         source, pairs = type(cv).__name__, _splitter_pairs(cv, _features_of(cases), groups, classes)
-        repeats = getattr(cv, "n_repeats", 1)
+        drawn_repeats = getattr(cv, "n_repeats", 1)
         expected = _foreseen_splits(cv, cases, groups)
         limit_trials(configs, expected)
 
     sides = _checked_pairs(pairs, source, cases, configs, expected)
-
-    notes = list(given.warnings) if given else []
-    uses_own_folds = cv is None and given is not None
-    if not uses_own_folds:
-        overridden = own.overridden_folds(cases, sides, source, is_drawn=not given)
-        if overridden:
-            notes.append(overridden)
-    if given and classes is not None:
-        notes.append(
-            f"{spell('stratify')} does not change the splits from {source}: their balance is only checked. "
-            f"To draw stratified folds, pass a number as {spell('cv')}."
-        )
-    is_repeated = isinstance(repeats, int) and repeats > 0 and len(sides) % repeats == 0
-    is_holdout, column = (given.is_holdout, given.column) if given else (False, None)
-    return Division(sides, repeats if is_repeated else 1, source, is_holdout, not given, notes, column)
+    if not (isinstance(drawn_repeats, int) and drawn_repeats > 0 and len(sides) % drawn_repeats == 0):
+        drawn_repeats = 1
+    limit_trials(configs, len(sides) * seeds)
+    limit_indices(sum(len(train) + len(val) for train, val in sides) * seeds, source)
+    return Division(sides * seeds, drawn_repeats * seeds, source, given.column if given else None)
 
 
 def inner_splits(

@@ -117,6 +117,10 @@ class Watcher(set_up.Watcher):
         """Counts the steps of every clock together."""
         return sum(self._counts.values())
 
+    def has_trained(self) -> bool:
+        """Tells whether training has begun. A search for a batch size loads batches too, and runs backward passes."""
+        return bool(self._counts["optimizer step"] or self._counts["report"])
+
     def read(self) -> dict[str, int]:
         figures = allocator.figures()
         if (ram := self._memory.read()) is not None:
@@ -398,6 +402,7 @@ def watch_memory() -> Callable[[], Watcher]:
     watcher = own_watcher()
     when_imported("torch", _hook_into)
     allocator.count_steps = lambda: own_watcher().count_steps()
+    allocator.has_trained = lambda: own_watcher().has_trained()
     # The helpers that multiprocessing starts are many, and are watched only once they take steps.
     if not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
         watcher.start_ticking()

@@ -17,10 +17,9 @@ from foldrunner.core.run.configs import count_configs
 from foldrunner.core.store.folder import content_name
 from foldrunner.core.store.records import SearchInfo, Selection, split_digests
 from foldrunner.data import held_out
-from foldrunner.data.audit import inner_leaks, inner_warnings
+from foldrunner.data.audit import audit_inner_splits, audit_test_set, stored_audit
 from foldrunner.data.cases import Cases
 from foldrunner.data.held_out import followed_by
-from foldrunner.data.held_out_audit import audit_test, groups_with_test
 from foldrunner.data.splits import Split, inner_splits, limit_indices
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
 from foldrunner.search import tpe
@@ -53,10 +52,7 @@ def plan_selection(task: Any, data: Any, splitting: Splitting, selecting: Select
     config_count = count_configs(params)
     _check(selecting, selection, config_count, has_data=data is not None)
     inner_folds = selecting.inner_cv if isinstance(selecting.inner_cv, int) else 1
-    around_tests = selecting.test is True
-    plan = make_plan(
-        task, data, splitting, params=params, prepare=prepare, around_tests=around_tests, inner_folds=inner_folds
-    )
+    plan = make_plan(task, data, splitting, params=params, prepare=prepare, inner_folds=inner_folds)
     plan = replace(plan, selection=selection)
     if selecting.refits:
         plan = _with_refit(plan, task, selecting.test, splitting)
@@ -103,12 +99,18 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
     assert divided and plan.data
     cases = divided.cases
     marked = held_out.marked_as_test(cases, splitting.cv)
+    if test is True and held_out.validates(divided.division, marked):
+        raise DataError(
+            f"{spell('test', True)} cannot hold the test cases out, as they are the validation set of "
+            f"{divided.division.source}. Pass a number as {spell('cv')} to draw folds from the other cases."
+        )
     in_splits = np.concatenate([side for sides in divided.division.sides for side in sides])
     train = np.setdiff1d(np.arange(cases.count), np.setdiff1d(marked, in_splits))
     val, joined, with_test = marked if test is True else marked[:0], cases, None
     digest = each = ""
     apart = _cases_apart(cases, test, has_marked=bool(marked.size))
     if apart:
+        held_out.refuse_other_columns(cases.data, apart.data)
         joined, (digest, each) = followed_by(cases, apart), apart.digests()
         val = np.concatenate([val, np.arange(cases.count, joined.count)])
         if isinstance(task, Command) and plan.data.case_format:
@@ -116,10 +118,8 @@ def _with_refit(plan: Plan, task: Any, test: Any, splitting: Splitting) -> Plan:
         payload = plan.task.packer.pack_data(joined.data)
         assert payload
         with_test = WithTest(joined, payload)
-    if val.size:
-        groups, unknown = groups_with_test(cases, apart, splitting.groups, divided.groups)
-        leaks, doubts = audit_test(joined, divided.division, train, val, groups)
-        plan = _with_findings(plan, leaks, unknown + doubts, "Take these cases out of one side")
+    if apart and test is not True:  # the data's own test cases were audited with its splits
+        plan = _with_leaks(plan, audit_test_set(cases, apart, splitting.groups, plan.allow_leakage, train=train))
     fold = plan.splits[-1].fold + 1
     refit = Split(0, fold, train, val, "refit", test_digest=digest, test_case_digests=tuple(split_digests(each)))
     payload_name = content_name(*with_test.payload) if with_test else None
@@ -140,12 +140,9 @@ def _cases_apart(cases: Cases, test: Any, has_marked: bool) -> Cases | None:
             )
         return listed
     try:
-        apart = Cases(test)
+        return Cases(test)
     except FoldrunnerError as error:
         raise type(error)(f"{spell('test')} cannot be used. {error}") from None
-    for message in apart.warnings:
-        warn(message)
-    return apart
 
 
 def _nested(plan: Plan, inner_cv: Any, configs: int) -> Plan:
@@ -158,20 +155,15 @@ def _nested(plan: Plan, inner_cv: Any, configs: int) -> Plan:
         limit_trials(configs, len(splits) * len(parents))
         limit_indices(len(splits) * len(parents) * divided.cases.count, spell("inner_cv"))
         nested.append((parent, splits))
-    leaks = list(itertools.islice(inner_leaks(divided.cases, divided.division, nested, divided.groups), 1))
-    doubts = inner_warnings(divided.cases, divided.division, *nested[0]) if divided.groups is None else []
-    plan = _with_findings(plan, leaks, doubts, f"Keep each group together, as a number for {spell('inner_cv')} does")
+    plan = _with_leaks(plan, audit_inner_splits(divided.leak_finder, nested, plan.allow_leakage))
     inner = [split for _, splits in nested for split in splits]
     selection = replace(plan.selection, inner=[split.info(plan.seed) for split in inner])
     return replace(plan, splits=outer, further_splits=[*inner, *plan.further_splits], selection=selection)
 
 
-def _with_findings(plan: Plan, leaks: list[str], doubts: list[str], remedy: str) -> Plan:
-    if leaks and not plan.allow_leakage:
-        raise DataError(f"{leaks[0]} {remedy}, or pass {spell('allow_leakage', True)}.")
-    warnings = [f"{spell('allow_leakage')} lets a leak through. {leak}" for leak in leaks[:1]]
-    warnings += [doubt for doubt in doubts if doubt not in plan.audit["warnings"]]
-    for message in warnings:
+def _with_leaks(plan: Plan, leaks: list[str]) -> Plan:
+    """Adds leaks that `allow_leakage` lets through to the plan's audit."""
+    added = stored_audit(leaks, [])
+    for message in added["warnings"]:
         warn(message)
-    added = {"leaks": plan.audit["leaks"] + leaks, "warnings": plan.audit["warnings"] + warnings}
-    return replace(plan, audit=plan.audit | added)
+    return replace(plan, audit=plan.audit | {key: plan.audit[key] + added[key] for key in ("leaks", "warnings")})

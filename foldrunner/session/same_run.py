@@ -1,18 +1,22 @@
-"""Refuses a call whose seed, data or splits are not the folder's, and says how they differ."""
+"""Refuses a call whose seed, data or splits are not the folder's, and says how they differ.
+
+A run may grow by further repeats, and its data by further columns.
+"""
 
 from __future__ import annotations
 
 import copy
 import os
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from foldrunner.core.options.checks import is_instance, spell
 from foldrunner.core.options.units import plural
+from foldrunner.core.store.case_table import read_case_table
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.records import DataInfo, Manifest, SplitInfo, split_digests
+from foldrunner.core.store.records import FORMAT, DataInfo, Manifest, SplitInfo, split_digests
 from foldrunner.core.trial.trial import take
 from foldrunner.data.cases import Cases
 from foldrunner.errors import FolderError
@@ -26,11 +30,14 @@ def refuse_other_identity(
     if old.seed != new.seed:
         differences.append(f"seed: was {old.seed}, is {new.seed}")
     is_other = (old.data and old.data.digest) != (new.data and new.data.digest)
-    if is_other and not (old.data and cases and _has_only_moved(old.data, cases, *move(old))):
+    if is_other and old.data and cases:
+        is_other = not (_has_only_moved(old.data, cases, *move(old)) or _has_only_gained_columns(folder, old, cases))
+    if is_other:
         differences.append(f"data: {_data_difference(old.data, new.data, cases)}")
-    if not differences and (inner := _inner_difference(old, new)):
+    keeps_splits = old.splits == [split for split in new.splits if split.repeat <= old.splits[-1].repeat]
+    if not differences and (inner := _inner_difference(old, new, keeps_splits)):
         differences.append(f"{spell('inner_cv')}: {inner}")
-    if not differences and old.splits != new.splits:
+    if not differences and not keeps_splits:
         differences.append(f"splits: {_split_difference(old.splits, new.splits)}")
     if differences:
         raise FolderError(
@@ -57,6 +64,23 @@ def _has_only_moved(old: DataInfo, cases: Cases, then: str, now: str) -> bool:
     return then != now and not cases.datalist and Cases(moved_back(cases.data)).digests()[0] == old.digest
 
 
+def _has_only_gained_columns(folder: RunFolder, old: Manifest, cases: Cases) -> bool:
+    if old.data is None or old.format < FORMAT:  # an earlier release did not record which columns a trial had
+        return False
+    table = read_case_table(folder)
+    known = {*table.columns, *table.left_out}
+    added = {name for name in cases.columns if str(name) not in known}
+    if not (known and added):
+        return False
+    if is_instance(cases.data, "pandas", "DataFrame"):
+        before = cases.data.drop(columns=list(added))
+    elif isinstance(cases.data, (list, tuple)) and all(isinstance(row, Mapping) for row in cases.rows):
+        before = type(cases.data)({key: row[key] for key in row if key not in added} for row in cases.rows)
+    else:
+        return False
+    return Cases(before).digests()[0] == old.data.digest
+
+
 def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | None) -> str:
     if old is None or new is None or cases is None:
         return f"was {plural(old.count, 'case') if old else 'none'}, is {plural(new.count, 'case') if new else 'none'}"
@@ -73,13 +97,13 @@ def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | 
     return f"{counts}; {first}" if counts else first
 
 
-def _inner_difference(old: Manifest, new: Manifest) -> str | None:
+def _inner_difference(old: Manifest, new: Manifest, keeps_splits: bool) -> str | None:
     """A refit may come and go with its inner splits. Other outer splits are told of as such."""
     if bool(old.selection.inner) != bool(new.selection.inner):
         return "was given, is not" if old.selection.inner else "was not given"
     shared = {split.race for split in old.selection.inner} & {split.race for split in new.selection.inner}
     before, after = ([split for split in one.selection.inner if split.race in shared] for one in (old, new))
-    if before == after or old.splits != new.splits:
+    if before == after or not keeps_splits:
         return None
     if len(before) != len(after):
         return f"was {len(before) // len(shared)} splits, is {len(after) // len(shared)}"
@@ -90,9 +114,9 @@ def _split_difference(old: Sequence[SplitInfo], new: Sequence[SplitInfo]) -> str
     def shape(splits: Sequence[SplitInfo]) -> str:
         return f"{plural(splits[-1].repeat + 1, 'repeat')} of {plural(splits[-1].fold + 1, 'fold')}"
 
-    if shape(old) != shape(new):
+    if old[-1].fold != new[-1].fold or old[-1].repeat > new[-1].repeat or len(old) > len(new):
         return f"was {shape(old)}, is {shape(new)}"
-    first = next(after for before, after in zip(old, new, strict=True) if before != after)
+    first = next(after for before, after in zip(old, new, strict=False) if before != after)
     return (
         f"fold {first.fold} of repeat {first.repeat} has other cases "
         "(check cv, groups and stratify; a splitter that shuffles needs a fixed random_state)"

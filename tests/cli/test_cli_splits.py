@@ -40,12 +40,11 @@ def test_prints_balance_and_audit():
     assert "12 cases in 3 splits, from StratifiedGroupKFold with seed 0." in text
     assert "2 8 4 4 2 a: 2, b: 2 No case or group is on both sides" in text
     assert "Warning" not in text
-    assert "Warning" in splits("cases.csv") and "'patient'" in splits("cases.csv")
 
 
 def test_no_all_clear_beside_a_shared_file():
     Path("pairs.csv").write_text("fixed,moving,fold\na.nii,b.nii,0\nb.nii,c.nii,1\nd.nii,e.nii,1\n")
-    text = splits("pairs.csv")
+    text = splits("pairs.csv", "--allow-leakage")
     assert "1 file on both" in text and "No case" not in text
 
 
@@ -118,6 +117,23 @@ def test_repeats_export_one_row_per_case_and_split():
     assert last == [f"images/c{n}_0000.nii.gz" for n in sides(cv=3, groups="patient", repeats=2)[-1][1]]
 
 
+def test_export_replaces_no_other_content_and_is_as_private_as_the_list():
+    Path("cases.csv").chmod(0o600)
+    for _ in range(2):
+        splits(*DRAWN, "--export", "out.csv")
+    first = Path("out.csv").read_bytes()
+    with pytest.raises(FoldrunnerError, match="would be lost"):
+        splits(*DRAWN, "--seed", "1", "--export", "out.csv")
+    assert Path("out.csv").read_bytes() == first and Path("out.csv").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.json"])
+def test_marked_test_cases_stay_test_cases_in_an_export(name):
+    Path("marked.csv").write_text("image,split\n" + "".join(f"{n}.nii,train\n" for n in range(4)) + "9.nii,test\n")
+    assert "In no split: 1 case" in splits("marked.csv", "--cv", "2", "--export", name)
+    assert sides(name) == sides("marked.csv", cv=2) and "9.nii" in Path(name).read_text()
+
+
 def test_users_text_stays_text():
     texts = ["=1+1", "@SUM(A1)", "-2+3", "\t+x", "[bold]x[/red]", "\x1b[2Jy"]
     Path("list.json").write_text(json.dumps([{"=kind": text, "dose": -1.5} for text in texts * 2]))
@@ -131,7 +147,7 @@ def test_users_text_stays_text():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--export", "./cases.csv"], "would overwrite"),
+        (["--export", "./cases.csv"], "would be lost"),
         (["--export", "out.txt"], "Add --format"),
         (["--export", "out.txt", "--format", "xml"], "must be one of"),
         (["--format", "csv"], "--export"),

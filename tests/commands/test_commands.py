@@ -112,11 +112,6 @@ def test_bad_commands(argv, options, kind, named):
     assert os.listdir() == []
 
 
-def test_a_parameter_that_the_command_never_sees_is_pointed_out():
-    with pytest.warns(FoldrunnerWarning, match="{lr}"):
-        run_folds(Command(["echo", "Dice: 1"], metrics=DICE), params={"lr": [1, 2]})
-
-
 @pytest.mark.parametrize("argv", [["code/train.py"], ["-m", "code.train"]], ids=["script", "module"])
 def test_a_changed_script_or_module_is_noticed(project, argv):
     argv = [word.replace("code", "study") for word in argv]

@@ -20,17 +20,17 @@ def audit(data, **options):
     return make_plan("support.slurm_trials:seeded", data, Splitting(**options)).audit
 
 
-def warned(data, **options):
-    with pytest.warns(FoldrunnerWarning) as caught:
-        made = audit(data, **options)
-    assert made["warnings"] == [str(warning.message) for warning in caught]
-    return "\n".join(made["warnings"])
+def refused(data, **options):
+    with pytest.raises(DataError, match="allow_leakage=True") as caught:
+        audit(data, **options)
+    return str(caught.value)
 
 
 def test_clean_input_has_only_a_balance():
     row = {"repeat": 0, "train": 4, "val": 4, "train_groups": 2, "val_groups": 2, "val_classes": {"a": 2, "b": 2}}
     made = audit(CASES, cv=2, groups="patient", stratify="kind")
-    assert json.loads(json.dumps(made)) == {"warnings": [], "leaks": [], "balance": [row | {"fold": n} for n in (0, 1)]}
+    assert (made["warnings"], made["leaks"]) == ([], [])
+    assert json.loads(json.dumps(made))["balance"] == [row | {"fold": n} for n in (0, 1)]
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,9 @@ def test_clean_input_has_only_a_balance():
 def test_leak_is_an_error_unless_allowed(data, options, message):
     with pytest.raises(DataError, match=message + ".*allow_leakage=True"):
         audit(data, **options)
-    with pytest.warns(FoldrunnerWarning, match=message):
-        assert "on both" in audit(data, allow_leakage=True, **options)["leaks"][0]
+    with pytest.warns(FoldrunnerWarning, match="inflated"):
+        stored = audit(data, allow_leakage=True, **options)
+    assert "on both" in stored["leaks"][0] and not re.search(r"P0|\.nii", json.dumps(stored))
 
 
 def test_equal_measurements_and_a_shared_atlas_are_no_leak():
@@ -56,40 +57,43 @@ def test_equal_measurements_and_a_shared_atlas_are_no_leak():
     assert audit([{"scan": f"{n}.nii", "atlas": "mni.nii"} for n in range(4)], cv=2)["leaks"] == []
 
 
-def test_cases_never_validated():
-    text = warned(range(8), cv=TimeSeriesSplit(3))
-    assert "2 of 8" in text and re.findall(r"case (\d)", text) == ["0", "1"]
-
-
-def test_class_missing_from_a_fold():
-    text = warned(range(9), cv=3, stratify=["common"] * 8 + ["rare"])
-    assert "training" in text and "validation" in text
-    assert "'rare'" in text and "'common'" not in text
+def test_cases_that_only_train_and_a_rare_class_are_healthy():
+    assert audit(range(8), cv=TimeSeriesSplit(3))["leaks"] == []
+    balance = audit(range(9), cv=3, stratify=["common"] * 8 + ["rare"])["balance"]
+    assert sorted(row["val_classes"]["rare"] for row in balance) == [0, 0, 1]
 
 
 @pytest.mark.parametrize(
     ("tests", "message"),
     [
-        (["./1.nii.gz", "9.nii.gz"], r"1 of 2 .*'1\.nii\.gz'"),
-        ([{"image": "9.nii.gz", "patient": "P2"}], "'patient'.*'P2'"),
+        (["./1.nii.gz", "9.nii.gz"], r"1 case.*1\.nii\.gz"),
+        ([{"image": "9.nii.gz", "patient": "P2"}], "1 group.*'P2'"),
     ],
 )
 def test_test_cases_in_training(tmp_path, tests, message):
     (tmp_path / "list.json").write_text(json.dumps({"training": CASES, "testing": tests}))
-    assert re.search(message, warned(tmp_path / "list.json", cv=2, groups="patient"))
+    assert re.search(message, refused(tmp_path / "list.json", cv=2, groups="patient"))
 
 
 @pytest.mark.parametrize("name", ["patient", "PatientID", "participant_id", "Subject No.", "mrn"])
 def test_unused_patient_column(name):
     cases = [{name: n % 4} for n in range(8)]
-    assert f"groups={name!r}" in warned(cases, cv=KFold(2))
-    assert f"groups={name!r}" in warned(cases, cv=KFold(2), groups=range(8))
+    assert f"groups={name!r}" in refused(cases, cv=KFold(2))
+    assert f"groups={name!r}" in refused(cases, cv=KFold(2), groups=range(8))
     assert audit(cases, cv=2, groups=lambda case: case[name])["warnings"] == []
 
 
-def test_cases_marked_as_test_in_training():
+@pytest.mark.parametrize("cv", [None, 2, KFold(2), [([0, 2], [1]), ([1, 2], [0])]], ids=str)
+def test_cases_marked_as_test_are_in_no_split(cv):
     cases = [{"split": side, "fold": n % 2} for n, side in enumerate(["train", "train", "Test"])]
-    assert re.search(r"'split'.*case 2\b", warned(cases))
+    sides = split_data(cases, Splitting(cv=cv)).division.sides
+    assert sorted((*train, *val) for train, val in sides) == [(0, 1), (1, 0)]
+
+
+def test_given_splits_that_take_turns_with_the_test_cases_are_refused():
+    cases = [{"split": side} for side in ("train", "train", "test", "test")]
+    assert "case 2, case 3" in refused(cases, cv=list(KFold(2).split(cases)))
+    assert audit(cases, cv=[([0, 1], [2, 3])])["leaks"] == []
 
 
 def test_other_columns_and_unknown_patients_may_cross_folds():
@@ -98,7 +102,7 @@ def test_other_columns_and_unknown_patients_may_cross_folds():
 
 @pytest.mark.parametrize("groups", [["P1", "p1 "], ["007", 7]])
 def test_group_spelt_in_two_ways(groups):
-    text = warned(range(2), cv=2, groups=groups)
+    text = refused(range(2), cv=2, groups=groups)
     assert all(repr(str(group)) in text for group in groups)
 
 

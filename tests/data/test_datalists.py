@@ -13,7 +13,7 @@ import zipfile
 import openpyxl
 import pytest
 
-from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, run_folds
+from foldrunner import Command, FoldrunnerError, run_folds
 from foldrunner.core.options.run_options import Splitting
 from foldrunner.data.datalists import read_datalist, reading, tables
 from foldrunner.errors import DataError
@@ -151,16 +151,14 @@ def test_bad_table_is_refused_with_its_cause(write, content, message):
         plan(write(content), groups="patient")
 
 
-@pytest.mark.parametrize(("cell", "message"), [("about 3", "row 4.*'about 3' is not a number"), ("(3.5)", "row 4")])
-def test_text_among_measurements_warns(write, cell, message):
-    with pytest.warns(FoldrunnerWarning, match=message):
-        assert plan(write(CLEAN.replace("-3.5", cell))).cases.data[0]["weight"] == "70.5"
+@pytest.mark.parametrize("cell", ["about 3", "(3.5)", "<0.5"])
+def test_measurements_beside_text_stay_as_typed(write, cell):
+    assert plan(write(CLEAN.replace("-3.5", cell))).cases.column("weight")[1:3] == ["1234.25", cell]
 
 
 @pytest.mark.parametrize("content", ['x,y\na,"1,2"\nb,"3,4"\n', "x\ty\na\t1,234\nb\t5\n"])
 def test_ambiguous_comma_is_not_guessed(write, content):
-    with pytest.warns(FoldrunnerWarning, match=r"row 2.*decimal mark"):
-        assert plan(write(content), cv=2).cases.data[0]["y"] in ("1,2", "1,234")
+    assert plan(write(content), cv=2).cases.data[0]["y"] in ("1,2", "1,234")
 
 
 @pytest.mark.parametrize(
@@ -169,13 +167,11 @@ def test_ambiguous_comma_is_not_guessed(write, content):
         "id;voxels;ml\na;987;1,5\nb;1.234;2,5\n",
         "id\tvoxels\tml\na\t987\t1,5\nb\t1.234\t2,5\n",
         "id;voxels\na;987\nb;1.234\n",
-        "id;voxels\na;1,5\nb;1.234\n",
-        "id;voxels\na;987\nb;1\u00a0234\n",
         "id;voxels;ml\na;987;1.5\nb;1,234;2.5\n",
     ],
 )
 def test_number_that_may_be_a_thousand_is_named(write, content):
-    with pytest.warns(FoldrunnerWarning, match=r"row 3.*'1.+234'"):
+    with pytest.raises(DataError, match=r"row 3.*'1.+234'"):
         plan(write(content), cv=2)
 
 
@@ -199,7 +195,7 @@ def test_fraction_with_three_decimals_is_no_thousand(write, content):
     ],
 )
 def test_first_case_is_not_taken_as_the_header_in_silence(write, content):
-    with pytest.warns(FoldrunnerWarning, match="row 1 looks like a case"):
+    with pytest.raises(DataError, match="row 1 looks like a case"):
         plan(write(content), cv=2)
 
 
@@ -210,7 +206,7 @@ def test_numbers_can_name_columns(write, header):
 
 @pytest.mark.parametrize("rows", ['2,"big\n3,x\n4,5"', '2,"\n3,x\n4,"', '"2,a\n3,b\n4,c"'])
 def test_rows_between_two_stray_quotation_marks_are_named(write, rows):
-    with pytest.raises((FoldrunnerWarning, DataError), match=r"row 3 .*quotation.*row 5"):
+    with pytest.raises(DataError, match=r"row 3 .*quotation.*row 5"):
         plan(write(f"id,note\n1,x\n{rows}\n5,y\n"), cv=2)
 
 
@@ -257,9 +253,10 @@ def test_no_row_is_lost_or_renumbered_between_the_pieces_of_a_long_table(write, 
     assert [made.place(index) for index in range(3)] == ["row 8", "row 11", "row 12"]
 
 
-def test_wide_rows_above_the_header_are_not_left_out_silently(write):
-    with pytest.warns(FoldrunnerWarning, match="row 3, 'image, fold'"):
-        assert plan(write("Rows,2\n\nimage,fold\na.png,0\nb.png,1\n")).cases.count == 2
+def test_wide_rows_above_the_header_are_left_out_only_if_they_are_notes(write):
+    assert plan(write("Rows,2\n\nimage,fold\na.png,0\nb.png,1\n")).cases.count == 2
+    with pytest.raises(DataError, match="leave out row 1"):
+        plan(write("z.png,1\n\nimage,fold\na.png,0\nb.png,1\n"))
 
 
 def test_value_that_sounds_like_a_column_name_is_a_value(write):
@@ -298,17 +295,17 @@ def test_text_in_a_workbook_that_may_be_a_thousand_is_named(tmp_path):
     for row in (["id", "voxels", "ml"], ["a", "987", "1,5"], ["b", "1.200", "2,5"]):
         book.active.append(row)
     book.save(tmp_path / "cases.xlsx")
-    with pytest.warns(FoldrunnerWarning, match=r"row 3.*'1\.200'"):
+    with pytest.raises(DataError, match=r"row 3.*'1\.200'"):
         plan(tmp_path / "cases.xlsx", cv=2)
 
 
-def test_workbook_with_two_tables_says_which_is_read(tmp_path):
+def test_workbook_with_cases_on_two_sheets_is_refused(tmp_path):
     book = openpyxl.Workbook()
     for sheet in (book.active, book.create_sheet("second site")):
         for row in (ROWS[0], *(row.values() for row in ROWS)):
             sheet.append(list(row))
     book.save(tmp_path / "cases.xlsx")
-    with pytest.warns(FoldrunnerWarning, match="none from 'second site'"):
+    with pytest.raises(DataError, match="'second site'"):
         plan(tmp_path / "cases.xlsx")
 
 
@@ -323,8 +320,7 @@ def test_validation_list_is_one_split(write):
     assert (split.train.tolist(), split.val.tolist()) == ([0, 1, 2], [3])
     with pytest.raises(DataError, match=r"images/2\.nii\.gz.*training\[1\], validation\[0\]"):
         plan(write({"training": scans(1, 2, 3), "validation": scans(2)}))
-    with pytest.warns(FoldrunnerWarning, match="'validation' is in no split"):
-        assert plan(write({"training": scans(1, fold=0) + scans(2, fold=1), "validation": scans(4)})).cases.count == 2
+    assert plan(write({"training": scans(1, fold=0) + scans(2, fold=1), "validation": scans(4)})).cases.count == 2
 
 
 def test_lists_per_fold(write):

@@ -22,7 +22,12 @@ def as_data(data):
 
 
 def said(data, **options):
-    return "\n".join(split_data(as_data(data), Splitting(**options)).audit["warnings"])
+    """Returns the refusal, or nothing for data that passes."""
+    try:
+        split_data(as_data(data), Splitting(**options))
+    except DataError as error:
+        return str(error)
+    return ""
 
 
 SHARING_A_FILE = {
@@ -42,8 +47,7 @@ SHARING_A_FILE = {
 
 @pytest.mark.parametrize("way", SHARING_A_FILE)
 def test_file_on_both_sides(way):
-    assert not split_data(as_data(SHARING_A_FILE[way]), Splitting(cv=LeaveOneOut())).is_apart
-    assert "file" in said(SHARING_A_FILE[way], cv=LeaveOneOut())
+    assert re.search(r"has \d+ files? on both", said(SHARING_A_FILE[way], cv=LeaveOneOut()))
 
 
 def test_rows_repeated_before_pandas_saved_them(tmp_path):
@@ -61,6 +65,10 @@ SHARING_NOTHING = {
     "an empty mask": {"scan": SCANS, "mask": ["0.png"] * 5 + [f"{n}.png" for n in range(1, 8)]},
     "equal names in two folders": {"folder": ["a", "b"] * 6, "file": [f"{n // 2}.jpg" for n in range(12)]},
     "a folder per class": {"label": ["cat", "dog"] * 6, "file": [f"{n // 2}.jpg" for n in range(12)]},
+    "a blank mask of two cases": {"scan": SCANS, "mask": ["blank.png"] * 2 + [f"{n}.png" for n in range(10)]},
+    "shards": {"shard": [f"part-{n // 2}.tar" for n in range(12)], "key": range(12)},
+    "a table per batch": {"scan": SCANS, "metadata": [f"batch{n // 2}.json" for n in range(12)]},
+    "a species": {"scan": SCANS, "found": ["E.coli"] * 2 + ["nothing"] * 10},
     "names with a point": {"x": range(12), "by": ["anna.meyer", "j.smith", "kim@uni.edu"] * 4},
 }
 
@@ -82,8 +90,35 @@ def test_column_that_is_named_as_a_subject(name, features):
 def test_other_names_are_checked_only_as_groups(name):
     table = {name: [f"K{n // 3:03}" for n in range(60)]}
     assert said(table) == ""
-    with pytest.raises(DataError, match="'K000'"):
-        said(table, cv=LeaveOneOut(), groups=name)
+    assert "'K000'" in said(table, cv=LeaveOneOut(), groups=name)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"animal": ["cat", "dog", "owl"]},
+        {"animal": [0, 1, 2]},
+        {"subject": ["maths", "physics", "law"]},
+        {"patient": ["yes", "no", "no"]},
+        {"person": [0, 1, 2]},
+        {"donor": ["living", "deceased", "unknown"]},
+        {"patient_id": [-1, "unknown", "Anonymous"]},
+        {"lesion_id": [1, 2, 3]},
+    ],
+    ids=str,
+)
+def test_a_word_for_a_subject_over_other_values_than_ids(column):
+    assert said({name: values * 8 for name, values in column.items()}) == ""
+
+
+def test_sites_that_number_their_patients_afresh_can_be_left_out_in_turn():
+    table = {"site": np.repeat(["A", "B"], 6), "patient_id": [*range(6), *range(6)]}
+    assert said(table, cv=2, groups="site") == ""
+    assert "'patient_id'" in said(table | {"patient_id": [*range(6), *range(5, 11)]}, cv=2, groups="site")
+
+
+def test_a_patient_is_known_in_another_spelling():
+    assert "'P1' and 'p1 '" in said({"patient_id": ["P1", "P2", "p1 ", "P3"]}, cv=LeaveOneOut())
 
 
 def test_lesions_may_be_numbered_within_each_patient():
@@ -123,13 +158,13 @@ def test_rows_marked_as_test_are_audited(column, marks):
         }
 
     assert said(table("new.nii.gz", "L9"), cv=column) == ""
-    assert re.search(r"1 of 1 .*'scans/0\.nii\.gz'", said(table(SCANS[0], "L0"), cv=column))
+    assert re.search(r"share 1 .*scans/0\.nii\.gz'", said(table(SCANS[0], "L0"), cv=column))
     assert re.search("'lesion_id'.*'L0'", said(table("new.nii.gz", "L0"), cv=column))
-    assert "share their group" in said(table("new.nii.gz", "L9"), cv=column, groups=[*range(12), 0])
+    assert "share 1 group" in said(table("new.nii.gz", "L9"), cv=column, groups=[*range(12), 0])
 
 
 def test_test_list_with_half_of_a_training_pair(tmp_path):
     pairs = [{"fixed": SCANS[n], "moving": SCANS[n + 6]} for n in range(6)]
     document = {"training": pairs, "test": [{"fixed": "new.nii.gz", "moving": SCANS[0]}]}
     (tmp_path / "list.json").write_text(json.dumps(document))
-    assert re.search(r"1 of 1 .*'scans/0\.nii\.gz'", said(tmp_path / "list.json"))
+    assert re.search(r"share 1 file.*'scans/0\.nii\.gz'", said(tmp_path / "list.json"))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from foldrunner.core.options.run_options import Splitting
+from foldrunner.data.datalists.model import note_on_absent_images
 from foldrunner.errors import DataError
 from foldrunner.session.plan import split_data
 from foldrunner.splitters import NnUNetKFold
@@ -44,23 +45,16 @@ def test_task_file_gives_the_splits_that_auto3dseg_reads(folds, task):
         assert tuple([made.cases.data[index] for index in side] for side in sides) == expected
 
 
-def test_cases_without_a_fold_are_named_unless_there_is_one_fold():
-    assert split(write("one.json", {"training": scans(0, None)})).audit["warnings"] == []
-    (warning,) = split(write("two.json", {"training": scans(0, 1, None)})).audit["warnings"]
-    assert "never validated" in warning and "training[2]" in warning
-
-
 def test_validation_list_that_autorunner_copied_is_no_leak():
-    (warning,) = split(write("list.json", {"training": scans(0, 1), "validation": scans(0)})).audit["warnings"]
-    assert "To validate on its list 'validation' alone" in warning
+    assert split(write("list.json", {"training": scans(0, 1), "validation": scans(0)})).cases.count == 2
 
 
 def test_images_under_another_root_are_found_and_the_advice_works():
     for n in (0, 1):
         write(f"data/images/{n}.nii.gz")
-    (warning,) = split(write("lists/folds.json", {"training": scans(0, 1)})).audit["warnings"]
-    made = split(write("task.json", warning[warning.index("{") : -1]))
-    assert made.audit["warnings"] == [] and Path(made.cases.data[1]["image"]).exists()
+    note = note_on_absent_images(split(write("lists/folds.json", {"training": scans(0, 1)})).cases.datalist)
+    made = split(write("task.json", note[note.index("{") : -1]))
+    assert note_on_absent_images(made.cases.datalist) is None and Path(made.cases.data[1]["image"]).exists()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +94,7 @@ def test_nnunet_splits_are_its_own_folds(dataset, monkeypatch, folder):
     monkeypatch.setenv("nnUNet_preprocessed", "preprocessed")
     write(f"{folder}/splits_final.json", [{"train": ["neck_1", "neck_2"], "val": ["neck_10"]}])
     assert [val.tolist() for _, val in split(dataset).division.sides] == [[1]]
-    assert "nnU-Net has splits of this data" in split(dataset, cv=3).audit["warnings"][0]
+    assert len(split(dataset, cv=3).division.sides) == 3
 
 
 def test_nnunet_cases_may_be_listed(monkeypatch):
@@ -115,6 +109,7 @@ def test_nnunet_cases_may_be_listed(monkeypatch):
     [
         ("labelsTr/neck_2*", r"no file .*neck_2\.nii\.gz"),
         ("imagesTr/neck_2_0001*", "1 image of 'neck_2', not 2"),
+        ("imagesTr/neck_2*", "numTraining as 3, but has 2"),
         ("imagesTr/*", "Pass the dataset.json in nnUNet_raw"),
     ],
 )

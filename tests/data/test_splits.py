@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 from sklearn import model_selection as sk
 
-from foldrunner import FoldrunnerError, FoldrunnerWarning
+from foldrunner import FoldrunnerError
 from foldrunner.core.options.run_options import Splitting
 from foldrunner.session.plan import make_plan
 from foldrunner.splitters import MonaiKFold, NnUNetKFold
@@ -37,7 +37,6 @@ def with_folds(folds, name="fold"):
     return [{name: fold, "x": n} for n, fold in enumerate(folds)]
 
 
-@pytest.mark.filterwarnings("ignore:A class is missing")
 @pytest.mark.parametrize("name", ["KFold", "StratifiedKFold", "GroupKFold", "StratifiedGroupKFold"])
 @pytest.mark.parametrize("seed", range(8))
 def test_number_of_folds_is_scikit_learns_splitter(name, seed):
@@ -119,8 +118,7 @@ def test_any_column_can_hold_the_folds():
 
 
 def test_fold_minus_one_only_trains():
-    with pytest.warns(FoldrunnerWarning, match="1 of 3 cases are never validated"):
-        assert pairs(with_folds([0, -1, 1])) == as_lists(sk.PredefinedSplit([0, -1, 1]).split())
+    assert pairs(with_folds([0, -1, 1])) == as_lists(sk.PredefinedSplit([0, -1, 1]).split())
 
 
 def test_column_of_sides_is_one_split_without_the_test_cases():
@@ -132,13 +130,13 @@ def test_test_cases_beside_folds_are_in_no_split(folds):
     assert pairs(with_folds(folds)) == [([1], [0]), ([0], [1])]
 
 
-def test_fold_that_may_be_a_side_is_named():
-    with pytest.warns(FoldrunnerWarning, match="'external_test' may name a side"):
-        assert len(pairs(with_folds(["f0", "f1", "external_test"]))) == 3
+def test_fold_that_is_named_as_a_side_is_refused():
+    with pytest.raises(FoldrunnerError, match="'external_test' would be a fold"):
+        plan(with_folds(["f0", "f1", "external_test"]))
+    assert len(pairs(with_folds(["Oslo", "Val Verde"], "site"), cv="site")) == 2
     assert len(pairs(with_folds(["test_1", "test_2"]))) == 2
 
 
-@pytest.mark.parametrize("cv", [None, 4])
 @pytest.mark.parametrize(
     ("name", "values"),
     [
@@ -152,22 +150,39 @@ def test_fold_that_may_be_a_side_is_named():
         ("is_valid", [True, False]),
     ],
 )
-def test_folds_under_another_name_are_not_redrawn_silently(name, values, cv):
-    with pytest.warns(FoldrunnerWarning) as caught:
-        plan(with_folds(values * 6, name), cv=cv)
-    assert f"pass cv={name!r}" in str(caught[0].message)
+def test_folds_under_another_name_are_redrawn_only_on_request(name, values):
+    with pytest.raises(FoldrunnerError, match=f"cv={name!r}"):
+        plan(with_folds(values * 6, name))
+    assert len(pairs(with_folds(values * 6, name), cv=4)) == 4
+    assert all(len(train) >= len(val) for train, val in pairs(with_folds(values * 6, name), cv=name))
+
+
+@pytest.mark.parametrize(("name", "val"), [("is_valid", [0]), ("is_test", [0]), ("is_train", [1, 2])])
+def test_column_of_yes_and_no_is_one_split(name, val):
+    assert validated(with_folds([True, False, False], name), cv=name) == [val]
+
+
+@pytest.mark.parametrize(("inside", "outside"), [(1, 0), (True, False), (0, 1), ("val", "train"), ("test", "train")])
+def test_a_column_per_fold(inside, outside):
+    cases = [
+        {f"fold{k + 1}": inside if n % 3 == k else outside for k in range(4 if inside == 1 else 3)} for n in range(6)
+    ]
+    expected = as_lists(sk.PredefinedSplit([0, 1, 2] * 2).split())
+    assert pairs(cases) == expected
+    assert pairs(cases, cv="fold2") == expected[1:2]
+
+
+@pytest.mark.parametrize("cv", [None, "fold", [([1], [0]), ([0], [1])], sk.KFold(2)], ids=str)
+def test_repeats_of_fixed_folds_are_other_seeds(cv):
+    infos = [split.info(0) for split in plan(with_folds([0, 1]), cv=cv, repeats=3).splits]
+    assert [info.name for info in infos] == ["r0f0", "r0f1", "r1f0", "r1f1", "r2f0", "r2f1"]
+    assert [info.digest for info in infos] == [info.digest for info in infos[:2]] * 3
+    assert len({info.seed for info in infos}) == 6
 
 
 def test_choice_among_fold_columns_stands():
     cases = [{"fold_a": n % 2, "fold_b": n // 2} for n in range(4)]
     assert validated(cases, cv="fold_b") == [[0, 1], [2, 3]]
-
-
-def test_unusable_own_folds_are_not_recommended():
-    assert len(pairs(with_folds([-1] * 6, "kfold"), cv=3)) == 3
-    with pytest.warns(FoldrunnerWarning, match="cannot be used as it is.*fold 1 is empty") as caught:
-        plan(with_folds([0, 2] * 3), cv=3)
-    assert "leave cv out" not in str(caught[0].message)
 
 
 SCANS = pd.DataFrame({"who": np.repeat(list("abcd"), 3), "x": range(12)})
@@ -178,13 +193,11 @@ def test_series_follows_the_index_of_the_data():
     expected = pairs(SHUFFLED, cv=2, groups="who")
     assert pairs(SHUFFLED, cv=2, groups=SCANS.who) == expected
     for groups in (SCANS.who.str.upper(), SCANS[["who"]]):
-        with pytest.warns(FoldrunnerWarning, match="matched by index"):
-            assert pairs(SHUFFLED, cv=2, groups=groups) == expected
+        assert pairs(SHUFFLED, cv=2, groups=groups) == expected
 
 
 def test_mask_follows_the_index_of_the_data():
-    with pytest.warns(FoldrunnerWarning, match="index of cv"):
-        val, _ = validated(SHUFFLED, cv=[(SCANS.x < 9, SCANS.x >= 9), (SCANS.x >= 9, SCANS.x < 9)])
+    val, _ = validated(SHUFFLED, cv=[(SCANS.x < 9, SCANS.x >= 9), (SCANS.x >= 9, SCANS.x < 9)])
     assert sorted(SHUFFLED.x.iloc[val]) == [9, 10, 11]
 
 
@@ -193,9 +206,17 @@ def test_series_that_equals_its_column_keeps_its_order():
     assert pairs(renumbered, cv=2, groups=SHUFFLED.who) == pairs(renumbered, cv=2, groups="who")
 
 
-def test_series_with_a_foreign_index_is_not_matched_silently():
-    with pytest.warns(FoldrunnerWarning, match="index of groups cannot be matched"):
-        plan(SHUFFLED.rename(index="scan{}".format), cv=2, groups=SCANS.who)
+@pytest.mark.parametrize(
+    ("data", "groups"),
+    [
+        pytest.param(SHUFFLED.rename(index="scan{}".format), SCANS.who, id="no label in common"),
+        pytest.param(SHUFFLED[["x"]].reset_index(drop=True), SHUFFLED.who, id="the data's index was reset"),
+        pytest.param(SHUFFLED, pd.Series(SHUFFLED.who.tolist()), id="a new Series with the same labels"),
+    ],
+)
+def test_series_that_can_be_matched_in_no_way_or_two_is_refused(data, groups):
+    with pytest.raises(FoldrunnerError, match=r"index of groups.*to_numpy"):
+        plan(data, cv=2, groups=groups)
 
 
 @pytest.mark.parametrize("name", ["folder", "fold_change", "gold", "scaffold", "set", "cv_death", "test"])
@@ -204,18 +225,13 @@ def test_column_that_only_sounds_like_folds_is_left_alone(name):
 
 
 @pytest.mark.parametrize("cv", [2, sk.KFold(2)], ids=["number", "splitter"])
-def test_own_folds_are_not_replaced_silently(cv):
-    with pytest.warns(FoldrunnerWarning, match="own folds in the column 'fold'"):
-        assert len(pairs(with_folds([0, 1, 2] * 2), cv=cv)) == 2
+@pytest.mark.parametrize("folds", [[0, 1, 2], [0, 2, 2], [-1, -1, -1]], ids=str)
+def test_cv_wins_over_the_own_folds(cv, folds):
+    assert len(pairs(with_folds(folds * 2), cv=cv)) == 2
 
 
-def test_cv_that_gives_the_own_folds_is_no_replacement():
-    assert validated(with_folds([0, 0, 1, 1]), cv=sk.KFold(2)) == [[0, 1], [2, 3]]
-
-
-def test_stratify_leaves_given_splits_and_says_so():
-    with pytest.warns(FoldrunnerWarning, match="stratify does not change"):
-        assert validated(with_folds([0, 0, 1, 1]), stratify=list("abab")) == [[0, 1], [2, 3]]
+def test_stratify_leaves_given_splits():
+    assert validated(with_folds([0, 0, 1, 1]), stratify=list("abab")) == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize(
@@ -235,7 +251,6 @@ def test_stratify_leaves_given_splits_and_says_so():
         (CASES, {"cv": sk.KFold(20)}, "KFold cannot split"),
         (CASES, {"cv": sk.GroupKFold()}, "Pass it as groups"),
         (CASES, {"cv": sk.StratifiedKFold()}, "Pass it as stratify"),
-        (CASES, {"cv": sk.KFold(), "repeats": 2}, "cannot be drawn again"),
         (CASES, {"cv": "wrad"}, "Did you mean 'ward'"),
         (CASES, {"cv": "absent.json"}, "no file absent.json"),
         (CASES, {"cv": []}, "no splits"),
@@ -254,7 +269,6 @@ def test_stratify_leaves_given_splits_and_says_so():
         (CASES, {"seed": 2**32}, "seed"),
         (range(9), {"groups": "ward"}, "have none"),
         (Dataset(), {"groups": "wrad"}, "Did you mean 'ward'"),
-        (with_folds([0, 1]), {"repeats": 2}, "cannot be drawn again"),
         (with_folds([2, 3]), {}, "fold 1 is empty"),
         (with_folds([0, 1.5]), {}, "Case 1 has 1.5"),
         (with_folds(["a", "b", "A"]), {}, "Case 2 has 'A'"),

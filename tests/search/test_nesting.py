@@ -149,7 +149,7 @@ def test_leaks_into_the_test_cases_and_within_inner_splits_are_refused(project):
     write_cases(project, "test", [11, 12])
     with pytest.raises(FoldrunnerError, match=r"p11.*allow_leakage"):
         nested(test="test.csv")
-    with pytest.raises(FoldrunnerError, match="also in training"):
+    with pytest.raises(FoldrunnerError, match="share 1 case"):
         run_folds(recorded, [1, 2, 3, 4], cv=2, test=[4, 5])
     with pytest.raises(FoldrunnerError, match="Among the inner splits of fold 0"):
         nested(inner_cv=KFold(3, shuffle=True, random_state=0))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from foldrunner import FoldrunnerWarning, run_folds
+from foldrunner import FoldrunnerError, FoldrunnerWarning, run_folds
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 QUICK = {"cv": 2, "maximize": "dice", "start_method": "forkserver", "progress": False, "out": "run"}
@@ -41,6 +41,6 @@ def test_a_second_refit_is_warned_of_only_if_it_shares_test_cases():
         run_folds(score, data, test=first[:2], **QUICK)
 
 
-def test_a_group_that_the_test_cases_spell_otherwise_is_warned_of():
-    with pytest.warns(FoldrunnerWarning, match="'P1'.*'p1'"):
+def test_a_group_that_the_test_cases_spell_otherwise_is_refused():
+    with pytest.raises(FoldrunnerError, match="'P1'"):
         run_folds(score, cases(1, 2, 3, 4), groups="patient", test=cases(9, patient="p1"), **QUICK)

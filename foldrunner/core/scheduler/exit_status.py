@@ -17,6 +17,7 @@ from foldrunner.core.system.host_memory import kills_by_the_system
 from foldrunner.core.system.processes import Exit, signal_name
 
 _TORCHS_OWN_ERROR = re.compile(r"CUDA out of memory|torch\S*\.OutOfMemoryError")
+_NO_PREDICTIONS = "it saved no predictions: call trial.save_predictions(values), with one value per case of trial.val"
 _SIGNAL_HINTS = {
     "SIGSEGV": "a segmentation fault in native code",
     "SIGBUS": "a bus error, often from full shared memory: see `foldrunner doctor`",
@@ -28,6 +29,12 @@ _SIGNAL_HINTS = {
 def judge(attempt: Attempt, ended: Exit) -> Result:
     accounts = attempt.folder.accounts() if attempt.spec.cards else []
     result = _outcome(attempt, ended, accounts)
+    if (
+        result.status == "done"
+        and attempt.spec.split.stage == "test"
+        and not attempt.folder.trial.predictions_file.exists()
+    ):
+        result = Result("error", error=_NO_PREDICTIONS)
     restart = attempt.folder.checkpoint_state().restart
     if restart and (result.status == "cancelled" or ended.returncode == RESTART_STATUS):
         result = replace(result, status="cancelled", error=restart)

@@ -23,6 +23,7 @@ class CaseTable:
     naming: list[str] = field(default_factory=list)  # the columns by which a person knows a case
     left_out: list[str] = field(default_factory=list)  # columns that are too large, or not of plain values
     fold_names: dict[str, Any] = field(default_factory=dict)  # by the name of the split
+    group_column: str | None = None  # the column that holds the groups
     why_absent: str | None = None  # a sentence, if the table could not be had
 
 
@@ -46,9 +47,9 @@ def read_case_table(folder: RunFolder) -> CaseTable:
     path = _table_file(folder)
     try:
         stored = files.read_json(path)
-        return CaseTable(
-            dict(stored["columns"]), stored["groups"], stored["naming"], stored["left_out"], stored["fold_names"]
-        )
+        parts = {key: stored[key] for key in ("groups", "naming", "left_out", "fold_names")}
+        group_column = stored.get("group_column")  # which earlier releases lack
+        return CaseTable(dict(stored["columns"]), group_column=group_column, **parts)
     except FileNotFoundError:
         return CaseTable(
             why_absent="This run was stored without its data's columns and groups. "

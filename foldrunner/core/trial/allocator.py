@@ -78,6 +78,7 @@ class CardState:
 class AllocatorKeeper:
     def __init__(self) -> None:
         self.count_steps: Callable[[], int] = lambda: 0
+        self.has_trained: Callable[[], bool] = lambda: False
         self._is_installed = False
         self._torch: Any = None
         self._set_fraction: Any = None  # torch's own

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
 import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from foldrunner.core.options.checks import is_instance
 from foldrunner.core.options.units import plural
 from foldrunner.core.store.attempts import TrialFolder
-from foldrunner.core.store.predictions import RawArray, write_predictions
-from foldrunner.errors import FoldrunnerError
+from foldrunner.core.store.predictions import RawArray, read_predictions, write_predictions
+from foldrunner.core.trial.alignment import align, has_index, only_counts
+from foldrunner.errors import FoldrunnerError, listing
 
 
 class PredictionError(FoldrunnerError, ValueError):
     """A task gave something that is not one prediction per validation case."""
 
 
-def save_predictions(folder: TrialFolder, values: Any, val_indices: list[int] | None) -> None:
+def save_predictions(
+    folder: TrialFolder, values: Any, val_indices: list[int] | None, load_data: Callable[[], Any]
+) -> None:
+    """Checks and stores a value per validation case. The data is loaded only to match the labels of pandas values."""
     if val_indices is None:
         raise PredictionError("This run has no data, so it has no cases to predict. Write files to trial.dir instead.")
+    if has_index(values) and len(values) == len(val_indices):
+        values = _in_order_of_cases(values, val_indices, load_data)
     per_case = _per_case(values)
     if len(per_case) != len(val_indices):
         raise PredictionError(
@@ -29,7 +36,58 @@ def save_predictions(folder: TrialFolder, values: Any, val_indices: list[int] | 
             f"{plural(len(val_indices), 'validation case')}. Give one per case, in the order of trial.val. "
             "Join batches first, and neither shuffle nor drop the last batch."
         )
-    write_predictions(folder, val_indices, [_storable(value) for value in per_case])
+    stored = [_storable(value) for value in per_case]
+    _refuse_lost_keys(folder, stored)
+    write_predictions(folder, val_indices, stored)
+
+
+def _in_order_of_cases(values: Any, val_indices: list[int], load_data: Callable[[], Any]) -> Any:
+    """Orders a Series or DataFrame by the first kind of label that its index has."""
+    is_new = only_counts(values.index) and values.index.name is None
+    as_index = sys.modules["pandas"].Index
+    data: Any = None
+    with contextlib.suppress(Exception):  # a command's Python may be unable to load what it never uses
+        data = load_data()
+    choices = []
+    name = values.index.name
+    if name is not None and (column := _column(data, name, val_indices)) is not None:  # as after a groupby
+        choices.append(as_index(column))
+    if has_index(data):
+        choices.append(data.index[val_indices])
+    elif not is_new:
+        choices.append(as_index(val_indices))
+    if not is_new:
+        choices.append(as_index(range(len(val_indices))))  # a new frame that was sorted afterwards
+    for labels in choices:
+        if (aligned := align(values, labels, may_be_new=is_new)) is not None:
+            return aligned
+    if not choices:
+        return values
+    raise PredictionError(
+        f"save_predictions() cannot tell from the index ({listing(map(repr, values.index[:4].tolist()), 3)}) which "
+        "value is whose. Give the values the index of trial.val, or pass a list or array in the order of trial.val."
+    )
+
+
+def _column(data: Any, name: Any, indices: list[int]) -> list[Any] | None:
+    if is_instance(data, "pandas", "DataFrame"):
+        return data[name].iloc[indices].tolist() if name in data.columns else None
+    if isinstance(data, (list, tuple)) and all(isinstance(data[at], Mapping) and name in data[at] for at in indices):
+        return [data[at][name] for at in indices]
+    return None
+
+
+def _refuse_lost_keys(folder: TrialFolder, values: list[Any]) -> None:
+    """Refuses values that lack a key which every case had before, since a save replaces the one before it."""
+    _, earlier = read_predictions(folder, lambda array: None, most_array_bytes=0) or ([], [])
+    if not earlier or not all(isinstance(value, dict) for value in earlier):
+        return
+    lost = set(earlier[0]).intersection(*earlier).difference(*(value for value in values if isinstance(value, dict)))
+    if lost:
+        raise PredictionError(
+            f"save_predictions() replaces what was saved before, so {listing(sorted(map(repr, lost)))} would be lost. "
+            "Save all values of a case in one call, as in {'dice': ..., 'hd95': ...}."
+        )
 
 
 def _without_torch(value: Any) -> Any:

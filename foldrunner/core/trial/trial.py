@@ -276,7 +276,7 @@ class Trial:
         if own_rank().is_first:
             from foldrunner.core.trial.prediction_values import save_predictions
 
-            save_predictions(self._folder.trial, values, self._indices["val"])
+            save_predictions(self._folder.trial, values, self._indices["val"], lambda: self.data)
 
     def _last_reported(self) -> dict[str, float]:
         """Reads the last value of each metric from the files, since another process or attempt may have reported it."""

@@ -1,4 +1,4 @@
-"""Gives each column of a table one type, and warns of numbers that can be read in two ways.
+"""Gives each column of a table one type, and finds numbers that can be read in two ways.
 
 pandas' own inference would turn the patient `007` into 7, and whole numbers beside an empty cell into floats. The
 values are also a run's identity, so they must not depend on the version of a library.
@@ -9,10 +9,9 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from foldrunner.data.names import is_file_name, is_id_name, quoted
+from foldrunner.data.names import is_file_name, is_id_name
 
 # What pandas, R, databases and spreadsheets write for no value.
 _MISSING = {"", "n/a", "N/A", "NA", "NaN", "nan", "null", "NULL", "<NA>", "#N/A"}
@@ -30,15 +29,6 @@ def _notation(mark: str, thousands: str) -> re.Pattern[str]:
 
 _WITH_POINT, _WITH_COMMA = _notation(".", ","), _notation(",", ".")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(( [0-9]{3})+|(['\u2019][0-9]{3})+)")  # 1 234 or 1'234
-_ACCOUNTING = re.compile(r"\([0-9.,]+\)|[0-9.,]+-")  # (12.5) or 12.5-, for a negative number
-
-
-class Doubt(NamedTuple):
-    """Names a cell that may not mean what it is read as."""
-
-    case: int
-    message: str
 
 
 def is_missing(text: str) -> bool:
@@ -101,8 +91,10 @@ def _means_decimal_comma(texts: list[str], separator: str | None) -> bool:
     return not all(_MAYBE_THOUSANDS.fullmatch(text) for text in texts if "," in text)
 
 
-def doubts(cells: dict[str, list[str]], values: dict[str, list[Any]], separator: str | None) -> Iterator[Doubt]:
-    """Yields the first doubtful cell of each column, given the columns as they were written and as they were read."""
+def first_ambiguous(
+    cells: dict[str, list[str]], values: dict[str, list[Any]], separator: str | None
+) -> tuple[str, int] | None:
+    """Returns the column and case of a number whose mark may separate thousands, given the cells and their values."""
     marks: set[str] = set()
     for column in cells.values():
         marks |= _decimal_marks(_distinct(column))
@@ -110,23 +102,13 @@ def doubts(cells: dict[str, list[str]], values: dict[str, list[Any]], separator:
         marks = {","}
     for name, column in cells.items():
         texts = _distinct(column)
-        if not texts or is_id_name(name):
-            continue
-        if isinstance(values[name][column.index(texts[0])], str):
-            if found := _why_text(texts):
-                text, reason = found
-                yield Doubt(column.index(text), f"column {quoted(name)} stays text, as {reason}")
+        if not texts or isinstance(values[name][column.index(texts[0])], str):  # text stays as it was typed
             continue
         marked = [text for text in texts if "." in text or "," in text]
         may_be_thousands = marked and all(_MAYBE_THOUSANDS.fullmatch(_plain_digits(text)) for text in marked)
         if may_be_thousands and any(mark not in marked[0] for mark in marks):
-            case = column.index(marked[0])
-            yield Doubt(
-                case,
-                f"{quoted(marked[0])} in column {quoted(name)} is read as {values[name][case]}, but in this file its "
-                "mark may separate thousands. Write numbers without thousands separators, and with one decimal mark "
-                "throughout.",
-            )
+            return name, column.index(marked[0])
+    return None
 
 
 def _decimal_marks(texts: list[str]) -> set[str]:
@@ -138,25 +120,3 @@ def _decimal_marks(texts: list[str]) -> set[str]:
         if are_numbers and any(mark in text and not _MAYBE_THOUSANDS.fullmatch(text) for text in texts):
             marks.add(mark)
     return marks
-
-
-def _why_text(texts: list[str]) -> tuple[str, str] | None:
-    """Returns the cell that keeps a column text, and the reason, if the column seems to be meant as numbers."""
-    others = [text for text in texts if not is_number(text)]
-    if not others:
-        pointed = [text for text in texts if "." in text and _MAYBE_THOUSANDS.fullmatch(text)]
-        if pointed and any("," in text for text in texts):
-            odd = pointed[0]
-            return odd, f"the point in {quoted(odd)} may be a decimal mark or not. Use one mark in the column."
-        odd = next(text for text in texts if not _WITH_POINT.fullmatch(_plain_digits(text)))
-        return odd, f"the comma in {quoted(odd)} may be a decimal mark or not. For numbers, write decimal points alone."
-    odd = others[0]
-    if len(others) < len(texts) and all(_GROUPED.fullmatch(_plain_digits(text)) for text in others):
-        return odd, f"{quoted(odd)} seems to have thousands separators. For numbers, leave them out."
-    # Whole numbers beside words are often codes, as in the stages 1, 2 and 3a. Fractions are measurements.
-    if len(others) * 2 < len(texts) and (
-        any(_ACCOUNTING.fullmatch(text) for text in others)
-        or any(is_number(text) and re.search("[.,]", text) for text in texts)
-    ):
-        return odd, f"{quoted(odd)} is not a number. Correct it, or leave it empty."
-    return None

@@ -67,18 +67,8 @@ def _read_lists(path: Path, document: Any) -> DataList:
     train = _rows(path, train_key, document[train_key])
     val = _rows(path, val_key, document[val_key]) if val_key else []
     listed = _joined(path, {train_key: train})
-    if val and any(is_fold_name(key) for row in train for key in row):
-        # AutoRunner copies a validation list into `training`, as fold 0.
-        copied = {str(row.get("image", row)) for row in train}
-        apart = [row for row in val if str(row.get("image", row)) not in copied]
-        note = f"{path} has folds, so its list {quoted(val_key)} is in no split. To use that list, remove the folds."
-        if not apart:
-            note = (
-                f"{path} has folds, and each is run. To validate on its list {quoted(val_key)} alone, remove the "
-                f"folds, and take that list's cases out of {quoted(train_key)}."
-            )
-        return replace(listed, test_rows=test_rows + apart, unused_validation_rows=len(apart), warnings=[note])
-    if val:
+    has_folds = any(is_fold_name(key) for row in train for key in row)
+    if val and not has_folds:  # beside folds, Auto3DSeg's training reads no validation list either
         split = list(range(len(train))), list(range(len(train), len(train) + len(val)))
         listed = replace(_joined(path, {train_key: train, val_key: val}), splits=[split])
     return replace(listed, test_rows=test_rows)
@@ -226,19 +216,13 @@ def _read_nnunet_dataset(path: Path, document: dict[str, Any]) -> DataList:
     rows = _listed_cases(path, document["dataset"]) if "dataset" in document else _found_cases(path, document)
     reading.refuse_many(path, len(rows))
     rows.sort(key=lambda row: row[NNUNET_ID])
-    warnings = []
     if document.get("numTraining") not in (None, len(rows), str(len(rows))):
-        warnings.append(
+        raise DataError(
             f"{path} gives numTraining as {quoted(document['numTraining'])}, but has {len(rows):,} cases. "
             "Look for missing files, or correct the number."
         )
     return DataList(
-        path,
-        "json",
-        rows,
-        lambda at: f"case {quoted(rows[at][NNUNET_ID])}",
-        warnings=warnings,
-        splits_file=_splits_file(path),
+        path, "json", rows, lambda at: f"case {quoted(rows[at][NNUNET_ID])}", splits_file=_splits_file(path)
     )
 
 

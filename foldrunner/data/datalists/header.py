@@ -78,17 +78,16 @@ def _is_indexed(line: Line) -> bool:
     return len(line.cells) > 1 and not line.cells[0] and all(line.cells[1:])
 
 
-def check_header(path: Path, header: Line, body: list[Line]) -> list[str]:
-    """Refuses a header that is surely a case, and returns a warning for a header that may be a case."""
+def check_header(path: Path, header: Line, body: list[Line]) -> None:
+    """Refuses a header that is a case."""
     if header.cells == ["", *map(str, range(len(header.cells) - 1))]:  # what pandas calls unnamed columns
-        return []
-    finding = f"{path}, row {header.number} looks like a case, not like column names: {header.shown()}."
-    remedy = "Put a row with a name for every column above the cases."
-    fits = _fits_among_cases(header, body[:SAMPLE_ROWS])
-    names = list(filter(None, header.cells))
-    if _resembles_first_case(header, body[0]) or (fits and len(set(names)) < len(names)):
-        raise DataError(f"{finding} {remedy}")
-    return [f"{finding} It is taken as the names, and so is in no split. {remedy}"] if fits else []
+        return
+    sample = [line for line in body[:SAMPLE_ROWS] if line.cells != header.cells]  # a repeated header is another fault
+    if _resembles_first_case(header, body[0]) or _fits_among_cases(header, sample):
+        raise DataError(
+            f"{path}, row {header.number} looks like a case, not like column names: {header.shown()}. "
+            "Put a row above the cases with a name for every column, unlike the values below it."
+        )
 
 
 def _resembles_first_case(header: Line, first: Line) -> bool:

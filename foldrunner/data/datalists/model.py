@@ -32,14 +32,8 @@ class DataList:
     place: Callable[[int], str]  # where a case is in the file, as in "row 7"
     splits: list[tuple[list[int], list[int]]] = field(default_factory=list)  # given as separate lists of cases
     test_rows: list[Row] = field(default_factory=list)
-    unused_validation_rows: int = 0  # at the end of `test_rows`, as they are audited like them
-    warnings: list[str] = field(default_factory=list)
     data_root: Path | None = None  # where relative paths start, if not at the list's folder
     splits_file: Path | None = None  # the splits that nnU-Net has for these cases
-
-    @property
-    def listed_test_rows(self) -> list[Row]:
-        return self.test_rows[: len(self.test_rows) - self.unused_validation_rows]
 
     @property
     def root(self) -> Path:
@@ -67,7 +61,7 @@ def resolved_rows(datalist: DataList) -> list[Row]:
     return [{key: resolve(key, value) for key, value in row.items()} for row in datalist.rows]
 
 
-def absent_images(datalist: DataList) -> list[str]:
+def _absent_images(datalist: DataList) -> list[str]:
     """Returns the relative paths of the first few images, if none of them leads to a file."""
     images = []
     for row in datalist.rows[:_PROBED_CASES]:
@@ -79,7 +73,7 @@ def absent_images(datalist: DataList) -> list[str]:
     return [] if any(os.path.exists(datalist.root / image) for image in images) else images
 
 
-def likely_root(datalist: DataList, images: list[str]) -> Path | None:
+def _likely_root(datalist: DataList, images: list[str]) -> Path | None:
     """Returns a folder nearby that has these images."""
     folder = datalist.root
     nearby = [Path(), folder.parent]
@@ -91,7 +85,7 @@ def likely_root(datalist: DataList, images: list[str]) -> Path | None:
     return None
 
 
-def root_advice(datalist: DataList, image: str, root: Path | None) -> str:
+def _root_advice(datalist: DataList, image: str, root: Path | None) -> str:
     """Says where the image was expected, and how to name another folder."""
     finding = f"The image {quoted(image)} is not in {datalist.root}, where the list's relative paths start"
     finding += f", but it is in {root}." if root else "."
@@ -102,13 +96,11 @@ def root_advice(datalist: DataList, image: str, root: Path | None) -> str:
 
 
 def note_on_absent_images(datalist: DataList | None) -> str | None:
-    """Returns advice for a JSON list whose images are nowhere nearby, which the audit does not warn of.
+    """Returns advice for a list whose images are not where it says.
 
-    Auto3DSeg's lists often lie apart from their images.
+    That is no error, since the task may add a folder or run on another host. A table's bare names often want a folder.
     """
-    if datalist is None or datalist.format != "json" or datalist.data_root:
+    if datalist is None or not (images := _absent_images(datalist)):
         return None
-    images = absent_images(datalist)
-    if images and not likely_root(datalist, images):
-        return root_advice(datalist, images[0], None)
-    return None
+    root = _likely_root(datalist, images)
+    return _root_advice(datalist, images[0], root) if root or datalist.format == "json" else None

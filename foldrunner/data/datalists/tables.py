@@ -16,7 +16,6 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,23 +56,18 @@ def read_csv(path: Path, text: str) -> DataList:
         separator = max(_SEPARATORS, key=lambda candidate: _agreement(sample, candidate))
 
     lines, number = [], 1
-    doubts: list[str] = []
     for cells in _parse(path, text, separator):
         trimmed = [cell.strip() for cell in cells]
         if any(trimmed):
             lines.append(Line(number, trimmed))
         last = number + "".join(cells).count("\n")
-        if last > number and not doubts and _joins_rows(cells, separator):
-            doubts.append(
-                f"{path}, row {number} has a quotation mark that is not closed until row {last}, so "
-                "these rows are read as one. If each is a case, remove the stray marks."
+        if last > number and _joins_rows(cells, separator):
+            raise DataError(
+                f"{path}, row {number} has a quotation mark that is not closed until row {last}, which would make "
+                "these rows one case. Remove the stray marks. If it is one value, save the table as xlsx."
             )
         number = last + 1
-    try:
-        table = _as_cases(path, lines, separator)
-    except DataError as error:
-        raise DataError(" ".join([*doubts, str(error)])) from None
-    return replace(table, warnings=[*doubts, *table.warnings])
+    return _as_cases(path, lines, separator)
 
 
 def _parse(path: Path, text: str, separator: str) -> Iterator[list[str]]:
@@ -144,14 +138,14 @@ def read_workbook(path: Path, content: bytes) -> DataList:
     candidates = tables or list(sheets)
     with_known_names = [name for name in candidates if has_known_header(sheets[name])]
     likely = with_known_names or candidates
-    table = _as_cases(path, sheets[likely[0]], None)
-    if len(likely) == 1:
-        return table
-    note = (
-        f"{path} has tables on several sheets. The cases come from {quoted(likely[0])}, and none from "
-        f"{listing(map(quoted, likely[1:]))}. If that is wrong, save the right sheet as a file of its own."
-    )
-    return replace(table, warnings=[*table.warnings, note])
+    headers = {name: set(sheets[name][find_header(sheets[name])].cells) for name in likely}
+    alike = [name for name in likely if headers[name] - {""} == headers[likely[0]] - {""}]
+    if len(alike) > 1:
+        raise DataError(
+            f"{path} has tables with the same columns on the sheets {listing(map(quoted, alike))}. Put all cases on "
+            "one sheet, and hide or remove the others."
+        )
+    return _as_cases(path, sheets[likely[0]], None)
 
 
 def _sheets(path: Path, content: bytes) -> dict[str, list[Line]]:
@@ -208,22 +202,34 @@ def _as_cases(path: Path, lines: list[Line], separator: str | None) -> DataList:
     if not body:
         raise DataError(f"{path} has no cases below the column names in row {header.number}. Add a row per case.")
     reading.refuse_many(path, len(body))
-    notes = check_header(path, header, body)
+    check_header(path, header, body)
     names = _column_names(path, header, body)
     _refuse_other_rows(path, header, body, ragged=separator is None)  # a workbook's rows end at their last value
-    if any(line.filled >= max(2, header.filled - 1) for line in lines[:at]):  # wide enough to be part of the table
-        notes.append(
-            f"{path}: the column names are taken from row {header.number}, {header.shown()}, and the rows above it "
-            "are left out. Remove those rows, or name every column in the first."
-        )
+    _refuse_cases_above(path, header, lines[:at])
 
     numbers = [line.number for line in body]
     cells = {name: [line.cell(position) for line in body] for position, name in names.items()}
     values = {name: columns.typed(column, name, separator) for name, column in cells.items()}
-    for doubt in columns.doubts(cells, values, separator):
-        notes.append(f"{path}, row {numbers[doubt.case]}: {doubt.message}")
+    if ambiguous := columns.first_ambiguous(cells, values, separator):
+        name, case = ambiguous
+        raise DataError(
+            f"{path}, row {numbers[case]}: {quoted(cells[name][case])} in column {quoted(name)} may be "
+            f"{values[name][case]} or a thousand times that. Write numbers without thousands separators and with one "
+            "decimal mark throughout, or save the table as xlsx."
+        )
     rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
-    return DataList(path, "csv", rows, lambda index: f"row {numbers[index]}", warnings=notes)
+    return DataList(path, "csv", rows, lambda index: f"row {numbers[index]}")
+
+
+def _refuse_cases_above(path: Path, header: Line, above: list[Line]) -> None:
+    """Refuses rows that are as wide as the table above its header, unless known names show that they are notes."""
+    for line in above:
+        is_wide = line.filled >= max(2, header.filled - 1)
+        if is_wide and (not has_known_header([header]) or "file" in map(kind_of, line.cells)):
+            raise DataError(
+                f"{path} seems to have its column names in row {header.number}, which would leave out row "
+                f"{line.number}: {line.shown()}. Remove the rows above the names, or name every column in the first."
+            )
 
 
 def _column_names(path: Path, header: Line, body: list[Line]) -> dict[int, str]:

@@ -1,0 +1,37 @@
+"""Matches a pandas Series or DataFrame with cases by its labels. After a sort or a shuffle, positions would not do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from foldrunner.core.options.checks import is_instance
+
+
+def has_index(value: Any) -> bool:
+    return is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame")
+
+
+def only_counts(index: Any) -> bool:
+    """Tells whether an index counts from 0, as that of a new frame does, or again in each of several joined batches."""
+    if index.dtype.kind not in "iu":
+        return False
+    previous = -1
+    for label in index.tolist():
+        if label not in (0, previous + 1):
+            return False
+        previous = label
+    return True
+
+
+def align(values: Any, labels: Any, *, may_be_new: bool) -> Any | None:
+    """Returns the values in the order of `labels`, or `None` if it cannot be told which value is whose.
+
+    With `may_be_new`, an index that only counts was chosen by nobody, and the values are in order already. If it also
+    has the very labels in another order, both readings are possible.
+    """
+    if values.index.equals(labels):
+        return values
+    has_the_labels = values.index.is_unique and labels.isin(values.index).all()
+    if may_be_new and only_counts(values.index):
+        return None if has_the_labels and labels.is_unique else values
+    return values.loc[labels] if has_the_labels else None

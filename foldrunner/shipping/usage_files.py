@@ -1,3 +1,0 @@
-from foldrunner.core.store.attempts import AttemptFolder
-
-Journal = AttemptFolder.journal
