@@ -1,8 +1,8 @@
-"""Cross-validate a 3D UNet, then join its folds into a mean and a vote ensemble and score them on test cases.
+"""Cross-validate a 3D UNet, then score the ensemble of its folds on two other hospitals, case by case.
 
     python tutorials/ensemble.py
 
-The volumes are generated and small, so it takes about a minute on a CPU. A second call finds the folds done.
+The volumes are generated and small, so it takes about a minute on a CPU. A second call finds everything done.
 """
 
 from pathlib import Path
@@ -22,7 +22,7 @@ from foldrunner.integrations.monai import load_ensemble
 SIDE = 16
 
 
-def generate_cases(count: int, seed: int) -> list[dict[str, np.ndarray]]:
+def generate_cases(count: int, seed: int, noise: float = 0.8) -> list[dict[str, np.ndarray]]:
     """Spheres under heavy noise, so that no fold's network is perfect."""
     random = np.random.RandomState(seed)
     cases = []
@@ -30,7 +30,7 @@ def generate_cases(count: int, seed: int) -> list[dict[str, np.ndarray]]:
         _, label = create_test_image_3d(
             SIDE, SIDE, SIDE, num_objs=3, rad_min=2, rad_max=5, num_seg_classes=1, channel_dim=0, random_state=random
         )
-        image = label + random.normal(0, 0.8, label.shape)
+        image = label + random.normal(0, noise, label.shape)
         cases.append({"image": image.astype(np.float32), "label": label.astype(np.float32)})
     return cases
 
@@ -71,21 +71,19 @@ def train(trial: Trial) -> dict[str, float]:
     return {"dice": dice.mean()}
 
 
+def segment(trial: Trial) -> None:
+    """Averages the folds' probabilities in each voxel, and only then takes the Dice."""
+    ensemble = load_ensemble(trial, build_network).to(trial.device)
+    trial.save_predictions([{"dice": score} for score in dice_per_case(ensemble, trial.val, trial.device)])
+
+
 if __name__ == "__main__":
-    # The test cases stay out of the run: each of its cases trains all members but one.
-    cases, test_cases = generate_cases(24, seed=0), generate_cases(8, seed=1)
+    cases = generate_cases(24, seed=0)
     run = run_folds(train, cases, cv=3, params={"lr": 0.02, "epochs": 8}, n_jobs=3, out=Path("runs") / "ensemble")
-    print(run.export("markdown"))
 
-    hardest = min(run.predictions().to_dict("records"), key=lambda row: row["prediction"]["dice"])
-    print(f"Out of fold, case {hardest['index']} is the hardest: Dice {hardest['prediction']['dice']:.4f}\n")
+    hospitals = {"Oslo": generate_cases(8, seed=1), "Lyon": generate_cases(8, seed=2, noise=1.2)}
+    run.test(segment, hospitals, per="config")
 
-    ensembles = {method: load_ensemble(run, build_network, method=method) for method in ("mean", "vote")}
-    predictors = {
-        f"fold {fold}": torch.nn.Sequential(member, torch.nn.Sigmoid())
-        for fold, member in enumerate(ensembles["mean"].members)
-    }
-    print("Dice on the test cases")
-    for name, predict in (predictors | ensembles).items():
-        print(f"  {name:7} {dice_per_case(predict, test_cases).mean():.4f}")
-    print(f"\nReport: {run.write_report()}")
+    print(run.predictions().query("test == 'Lyon'")[["index", "prediction.dice"]].to_string(index=False))
+    print(run.pooled_score("dice")[["test", "value", "ci_low", "ci_high", "n"]].to_string(index=False))
+    print(f"Report: {run.write_report()}")

@@ -99,6 +99,38 @@ def run(
     start(task, metric or [], slurm, as_json, given | {"data": data, "prepare": prepare, "out": out})
 
 
+@app.command("test", no_args_is_help=True)
+@with_flags(Options, Policy, Slurm, without=("track", "on_change"))
+def external_test(
+    folder: Folder,
+    task: Annotated[
+        list[str], typer.Argument(metavar="TASK", help="MODULE:FUNCTION, or -- and a command.", show_default=False)
+    ],
+    *,
+    sets: Annotated[list[str] | None, typer.Option("--set", metavar="NAME=PATH", help="A set's data list.")] = None,
+    per: Annotated[str, typer.Option(help="config: one call builds the ensemble, and saves scores.")] = "trial",
+    config: Annotated[list[str] | None, typer.Option(metavar="ID", help="Test this config alone.")] = None,
+    groups: Annotated[str | None, typer.Option(help="The sets' column of groups. Default: the run's.")] = None,
+    allow_leakage: Annotated[bool, typer.Option("--allow-leakage", help="Accept cases of the run's data.")] = False,
+    prepare: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="MODULE:FUNCTION to run once per set, for trial.shared.")
+    ] = None,
+    slurm: OnSlurm = None,
+    given: Given,
+) -> None:
+    """Predict external sets with each trained trial, for the ensemble's score.
+
+    \b
+    foldrunner test runs/study --set Oslo=oslo.csv -- python predict.py --weights {dir}/model.pt --cases {val}
+
+    The command calls foldrunner.current_trial().save_predictions(values), with a value per case.
+    """
+    from foldrunner.cli.running import predict_sets
+
+    given |= {"per": per, "config": config or None, "groups": groups, "allow_leakage": allow_leakage}
+    predict_sets(folder, task, sets or [], slurm, given | {"prepare": prepare})
+
+
 @app.command()
 @with_flags(Options, Policy, Scope, Slurm)
 def resume(folder: Folder, *, slurm: OnSlurm = None, given: Given, as_json: Json = False) -> None:
@@ -253,8 +285,7 @@ def main() -> None:
     warnings.formatwarning = plain_format
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if sys.argv[1:2] == ["run"]:
-            require_task(sys.argv[2:])
+        require_task(sys.argv[1:])
         with spelled_by(as_flag):
             app(prog_name="foldrunner")
     except FoldrunnerError as error:

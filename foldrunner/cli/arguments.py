@@ -24,6 +24,10 @@ from foldrunner.slurm.settings import Slurm
 _Command = Callable[..., None]
 _METAVARS = {int: "N", str: "TEXT", list[str]: "TEXT"}
 _SPELT_APART: dict[tuple[str, str | None], str] = {("test", "True"): "--test-marked", ("prune", "True"): "--prune both"}
+_EXAMPLES = {
+    "run": "--cv 5 -- python train.py --fold {fold}",
+    "test": "runs/study --set Oslo=oslo.csv -- python predict.py {dir} {val}",
+}
 TASK_NAME = re.compile(r"\S+:[^\W\d][\w.]*")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # so that 007 stays text
@@ -39,19 +43,19 @@ def as_flag(name: str, value: str | None) -> str | None:
         return _SPELT_APART[name, value]
     option = declared_in(Splitting, Selecting, Options, Policy, Scope, Slurm).get(name)
     if option is None:
-        flag = {"out": "--out", "n": "--search", "sampler": "--sampler"}.get(name)
+        flag = {"out": "--out", "n": "--search", "sampler": "--sampler", "per": "--per", "config": "--config"}.get(name)
         return f"{flag} {value}" if flag and value and name != "out" else flag
     flag = flag_of(name, option)
     return flag if value is None or option.typed is bool else f"{flag} {value}"
 
 
-def with_flags(*groups: type[OptionGroup]) -> Callable[[_Command], _Command]:
+def with_flags(*groups: type[OptionGroup], without: Sequence[str] = ()) -> Callable[[_Command], _Command]:
     """Adds a flag for each option of the groups.
 
     The command receives the options that the user gave in its parameter `given`, which also marks their place in the
     help.
     """
-    declared = declared_in(*groups)
+    declared = {name: option for name, option in declared_in(*groups).items() if name not in without}
 
     def decorate(command: _Command) -> _Command:
         @functools.wraps(command)
@@ -188,9 +192,11 @@ def _value(text: str, option: str) -> Any:
 
 
 def require_task(words: Sequence[str]) -> None:
-    """Refuses a `run` that names no task and has no `--`, as a script's own options would be taken for ours."""
-    if words and not any(word in ("--", "--help") or TASK_NAME.fullmatch(word) for word in words):
+    """Refuses a `run` or `test` that names no task and has no `--`, as a script's options would be taken for ours."""
+    if len(words) < 2 or words[0] not in _EXAMPLES:
+        return
+    if not any(word in ("--", "--help") or TASK_NAME.fullmatch(word) for word in words):
         raise ArgumentError(
             "Name the task as MODULE:FUNCTION, or put -- before its command, "
-            "as in: foldrunner run --cv 5 -- python train.py --fold {fold}"
+            f"as in: foldrunner {words[0]} {_EXAMPLES[words[0]]}"
         )

@@ -1,4 +1,4 @@
-"""The commands that run trials: `run`, `resume`, `debug` and `demo`."""
+"""The commands that run trials: `run`, `test`, `resume`, `debug` and `demo`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import FAILED, PREPARE
 from foldrunner.core.store.states import TrialState, read_states
 from foldrunner.errors import ArgumentError, FolderError, RunFailed
+from foldrunner.external.call import test_sets
 from foldrunner.results.run import Run
 from foldrunner.results.terminal import terminal
 from foldrunner.results.terminal.summary import summary_view
@@ -44,10 +45,9 @@ _MEANT_AS_RANGE = re.compile(r"log:.*|[-+.\d][-+.\deE]*\.\.[-+.\deE]*")
 def start(task: list[str], metrics: list[str], on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:
     """Runs a function or a command. `given` holds arguments of `run_folds` and of `Slurm`."""
     patterns = named(metrics, "--metric", "'dice=Dice: ([0-9.]+)'")
-    sys.path.insert(0, os.getcwd())
-    del sys.argv[1:]  # the plan stores these for the task, but they are ours, and --setup may hold a secret
+    _act_as_a_script()
     chosen: str | Command
-    if len(task) == 1 and TASK_NAME.fullmatch(task[0]):
+    if _names_a_function(task):
         if patterns:
             raise ArgumentError("--metric reads a command's output. A function returns its metrics instead.")
         chosen = task[0]
@@ -57,6 +57,31 @@ def start(task: list[str], metrics: list[str], on_slurm: bool | None, as_json: b
         chosen = Command(task, metrics=patterns)
     executor = _take_executor(given, on_slurm, stored={})
     finish(lambda: run_folds(chosen, executor=executor, **given), as_json, executor)
+
+
+def _act_as_a_script() -> None:
+    sys.path.insert(0, os.getcwd())
+    del sys.argv[1:]  # the plan stores these for the task, but they are ours, and --setup may hold a secret
+
+
+def _names_a_function(task: list[str]) -> bool:
+    return len(task) == 1 and bool(TASK_NAME.fullmatch(task[0]))
+
+
+def predict_sets(path: Path, task: list[str], sets: list[str], on_slurm: bool | None, given: dict[str, Any]) -> None:
+    """Predicts external sets with a function or a command. `given` holds options of `Run.test` and of `Slurm`."""
+    paths = named(sets, "--set", "Oslo=oslo.csv")
+    if not paths:
+        raise ArgumentError("Name one or more sets, as in --set Oslo=oslo.csv")
+    _act_as_a_script()
+    predict = task[0] if _names_a_function(task) else Command(task)
+    executor = _take_executor(given, on_slurm, stored={})
+    try:
+        is_well = test_sets(path, predict, paths, executor=executor, **given)
+    except RunFailed as failure:
+        print(f"Error: {failure}", file=sys.stderr)
+        is_well = False
+    raise typer.Exit(0 if is_well else 1)
 
 
 def resume_run(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Scores external sets with the trained trials of a run."""

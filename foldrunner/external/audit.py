@@ -1,0 +1,115 @@
+"""Reads the external sets of a call, and refuses one that has cases, files or patients of the run's own data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foldrunner.core.options.checks import spell
+from foldrunner.core.store import mapped
+from foldrunner.core.store.case_table import CaseTable, read_case_table
+from foldrunner.data.audit import audit_test_set, stored_audit
+from foldrunner.data.cases import Cases, Indices
+from foldrunner.data.plain_columns import case_table
+from foldrunner.data.splits import Division
+from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
+from foldrunner.results.view import RunView
+
+# A name is also a folder's, on any system.
+_NAME = re.compile(r'(?![. ])[^/\\:*?"<>|]{1,60}(?<![. ])')
+_NO_DIVISION = Division([], 1, "an external set")
+
+
+@dataclass(frozen=True)
+class AuditedSet:
+    name: str
+    cases: Cases
+    table: CaseTable
+    audit: dict[str, Any]
+
+
+def check_names(sets: object, stored: list[str]) -> None:
+    """Refuses anything but a mapping whose names can be folders beside those of the `stored` sets."""
+    if not isinstance(sets, Mapping) or not sets:
+        raise ArgumentError("sets must map one or more names to cases, as in {'Oslo': 'oslo.csv'}.")
+    spellings = {name.casefold(): name for name in stored}
+    for name in sets:
+        if not (isinstance(name, str) and name.isprintable() and _NAME.fullmatch(name)):
+            raise ArgumentError(
+                f"{name!r} cannot be the name of a set. Give a text of up to 60 characters, none of them among "
+                '/ \\ : * ? " < > |, with no dot or space at either end.'
+            )
+        other = spellings.setdefault(name.casefold(), name)
+        if other != name:
+            raise ArgumentError(
+                f"The sets {other!r} and {name!r} differ only in case. Spell them alike, or rename one."
+            )
+
+
+def audited_sets(view: RunView, sets: Mapping[str, Any], groups: Any, allow_leakage: bool) -> list[AuditedSet]:
+    """Reads each set, and compares it with the cases that any split of the run has."""
+    if isinstance(groups, Mapping) and groups.keys() != sets.keys():
+        raise ArgumentError(f"{spell('groups')} must have the names of the sets as its keys: {list(sets)}.")
+    table = read_case_table(view.folder)
+    own, used = _stored_cases(view, table), _used_cases(view)
+    audited = []
+    for name, data in sets.items():
+        source = groups[name] if isinstance(groups, Mapping) else groups
+        if source is None:
+            source = table.group_column
+        try:
+            cases = Cases(data)
+            values = None if source is None else cases.values(source, "groups")
+        except FoldrunnerError as error:
+            raise type(error)(f"The set {name!r} cannot be used. {error}") from None
+        leaks = []
+        if own:
+            for compared in _groups_to_compare(own, table, source):
+                leaks += audit_test_set(own, cases, compared, allow_leakage, f"the set {name!r}", train=used)
+        audit = stored_audit(leaks[:1], [])
+        if own is None:
+            audit["warnings"].append(f"The run has no data, so the set {name!r} cannot be checked for leaks.")
+        if values is None and table.groups is not None:
+            audit["warnings"].append(
+                f"The run's groups are no column of its data, so those of the set {name!r} are unknown, and its "
+                f"intervals take each case as independent. Pass {spell('groups')} to test() too."
+            )
+        for message in audit["warnings"]:
+            warn(message)
+        column = cases.find_column(source) if isinstance(source, str) else None
+        audited.append(AuditedSet(name, cases, case_table(cases, _NO_DIVISION, values, column, None), audit))
+    return audited
+
+
+def _groups_to_compare(own: Cases, table: CaseTable, source: Any) -> list[Any]:
+    """Returns the run's column of groups, and the source of a set's groups if that fits the run's data too."""
+    fits = callable(source) or (isinstance(source, str) and own.find_column(source) is not None)
+    return [table.group_column, source] if fits and source != table.group_column else [table.group_column]
+
+
+def _used_cases(view: RunView) -> Indices:
+    used: set[int] = set()
+    for split in view.manifest.splits if view.manifest.data else ():
+        sides = view.folder.indices(split)
+        used.update(sides["train"], sides["val"])
+    return np.array(sorted(used), np.int64)
+
+
+def _stored_cases(view: RunView, table: CaseTable) -> Cases | None:
+    """Returns the run's data, or its plain columns if this process cannot load the whole."""
+    if view.manifest.data is None:
+        return None
+    try:
+        return Cases(mapped.load(view.folder.payload_file(view.manifest.data.payload)))
+    except Exception as error:  # unpickling runs the user's code, and may need a class of the script that trained
+        if not table.columns:
+            raise DataError(
+                f"The run's data cannot be loaded here to audit the sets ({type(error).__name__}: {error}). "
+                "Test from the script that trained it."
+            ) from None
+    rows = zip(*table.columns.values(), strict=True)
+    return Cases([dict(zip(table.columns, row, strict=True)) for row in rows])
