@@ -16,9 +16,9 @@ from foldrunner.core.store.scratch import copy_for_one_trial
 from foldrunner.core.store.states import TrialState, read_states
 from foldrunner.results.run import Run
 from foldrunner.session.foreground import ForegroundRunner
+from foldrunner.session.moving import in_its_present_place
 from foldrunner.session.plan import Plan
 from foldrunner.session.session import Session
-from foldrunner.session.this_call import require_places_of
 
 
 def new_scratch_folder() -> RunFolder:
@@ -41,9 +41,9 @@ def repeat_stored_trial(folder: RunFolder, state: TrialState, scratch: RunFolder
     """From its start, with the parameters of its latest attempt. `folder` is only read."""
     manifest, runner = folder.manifest(), ForegroundRunner()
     refuse_stored_task(manifest)
-    require_places_of(manifest.task, "Make the same call with debug=True.")
+    manifest = in_its_present_place(folder, manifest, "Make the same call with debug=True.")
     with scratch.writing():
-        own = copy_for_one_trial(folder, state.trial, scratch)
+        own = copy_for_one_trial(folder, manifest, state.trial, scratch)
         if manifest.prepare and not state.trial.is_prepare:
             (prepared,) = read_states(folder, manifest, only=[PREPARE])
             if prepared.status != "done" or not prepared.folder.shared_file.exists():

@@ -1,14 +1,18 @@
-"""Keeps what the manifest says of a run's inputs and versions true of the trials that are in its tables."""
+"""What a call finds out about its trials' inputs and versions, once they have run."""
 
 from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
 
+from foldrunner.core.options.checks import spell
+from foldrunner.core.options.run_options import Policy
 from foldrunner.core.run.executor import Work
 from foldrunner.core.store.records import Manifest
+from foldrunner.errors import listing
 from foldrunner.results.view import RunView
 from foldrunner.session.this_call import ThisCall
+from foldrunner.shipping.lost_writes import describe_lost
 
 _SEPARATOR = ", "
 
@@ -41,3 +45,18 @@ def with_findings(view: RunView, call: ThisCall) -> RunView:
     with contextlib.suppress(OSError):
         folder.write_manifest(replace(manifest, other_inputs=found | manifest.other_inputs))
     return RunView(folder, as_writer=True)
+
+
+def why_results_do_not_stand(view: RunView, call: ThisCall, policy: Policy) -> str | None:
+    """Returns why the caller must not go on with the done trials, which stay as they are."""
+    names = [state.result.inputs for state in view.requested if state.status == "done"]
+    if labels := call.lost_writes(names):
+        return describe_lost(listing(labels))
+    changed = {label for name in names for label in view.manifest.other_inputs.get(name or "", ())}
+    if changed and policy.on_change != "keep":
+        return (
+            f"Trials of this run have had different inputs. Changed while it ran: {listing(sorted(changed))}.\n"
+            f"Call again with {spell('on_change', 'rerun')} to train the outdated ones again, "
+            f"or with {spell('on_change', 'keep')} to keep them marked as mixed."
+        )
+    return None

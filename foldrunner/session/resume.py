@@ -126,7 +126,8 @@ class WorkFinder:
             is_open = not state.result.inputs and state.status not in ("running", "pending")
             settled = self._call.settle(state.latest) if state.latest and is_open else None
             if settled and settled.inputs:
-                states[index] = replace(state, result=replace(state.result, code=settled.code, inputs=settled.inputs))
+                known = replace(state.result, code=settled.code, inputs=settled.inputs)
+                states[index] = replace(state, result=settled if state.status == "done" else known)
         return states
 
     def _work(self, manifest: Manifest, states: list[TrialState], codes: list[str], renews_prepare: bool) -> Work:

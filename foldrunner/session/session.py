@@ -27,7 +27,7 @@ from foldrunner.core.store.states import TrialState
 from foldrunner.core.system.locks import FileLock
 from foldrunner.core.system.provenance import provenance
 from foldrunner.data.datalists.model import DataList, note_on_absent_images
-from foldrunner.errors import ArgumentError, FolderError, RunFailed, TaskError, listing, warn
+from foldrunner.errors import ArgumentError, FolderError, FoldrunnerError, RunFailed, TaskError, listing, warn
 from foldrunner.results import caveats
 from foldrunner.results.publishing import publish_results
 from foldrunner.results.run import Run
@@ -37,11 +37,12 @@ from foldrunner.results.view import RunView
 from foldrunner.search.source import SearchSource
 from foldrunner.search.stored import absent_objective, forget_prunings, with_earlier_selection
 from foldrunner.session.executors import open_runner
-from foldrunner.session.findings import versions_that_ran, with_findings
+from foldrunner.session.findings import versions_that_ran, why_results_do_not_stand, with_findings
+from foldrunner.session.moving import in_its_present_place
 from foldrunner.session.plan import Plan
 from foldrunner.session.resume import WorkFinder
 from foldrunner.session.same_run import refuse_other_identity
-from foldrunner.session.this_call import ThisCall, require_places_of
+from foldrunner.session.this_call import ThisCall
 from foldrunner.shipping import sources
 
 
@@ -93,7 +94,12 @@ def open_session(
                     f"The file system of {folder.path} has no locks, so a second run from this host would go unnoticed."
                 )
             with live_trackers(folder, options.track) as trackers:
-                yield Session(folder, lock, runner, options, policy, [*observers, *trackers], continues)
+                session = Session(folder, lock, runner, options, policy, [*observers, *trackers], continues)
+                try:
+                    yield session
+                finally:
+                    if not beside_others:  # a sweep lets go between its batches
+                        session.end()
 
 
 class _UnderWay(Observer):
@@ -144,7 +150,7 @@ class Session:
         self._call_has_begun = continues
         self._has_stored = False
         self._has_jobs = continues
-        self._call = ThisCall(folder)
+        self._call = ThisCall(folder, options, policy)
         if continues and self._manifest and self._manifest.snapshot:
             self._call.go_on(self._manifest.snapshot)
         self._under_way = _UnderWay(Source())
@@ -196,7 +202,11 @@ class Session:
         self._take_turn()
         old = self.folder.manifest()
         refuse_stored_task(old)
-        require_places_of(old.task, "Make the same call again to resume.")
+        if old.task.is_a_call:
+            raise FolderError(
+                f"{self.folder.path} holds isolated calls. Run the script again: it loads those that are finished."
+            )
+        old = in_its_present_place(self.folder, old, "Make the same call again to resume.")
         for file, digest in old.task.script.items():
             if sources.file_part("script", file).digest not in (digest, "missing"):
                 warn(f"{file} has been edited, but resume runs it as it was stored. For the new code, run the script.")
@@ -209,6 +219,13 @@ class Session:
         prepare_code = self._call.code.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
         work = self._find_work(old, new, code, prepare_code)
         return self._search(work) if old.selection.follows_results else self._execute(self._store(work))
+
+    def end(self) -> None:
+        """Removes what only running trials need, unless a queue or another call still has some."""
+        if self._has_stored and not self._outcome.detached:
+            with contextlib.suppress(FoldrunnerError):  # the queue does not answer
+                if not (self.folder.lock_was_released and self.folder.is_locked()) and not self.folder.queue.live():
+                    self._call.drop_copies()
 
     def publish(self) -> RunView:
         """Writes the tables and the report, with what this call has found out about its trials' inputs."""
@@ -230,6 +247,8 @@ class Session:
             headline = self._outcome.stopped if self._outcome.fatal else f"No trial is done in {self.folder.path}"
             lines = [f"{headline}. {caveats.unfinished(view.requested)}", note_on_absent_images(self._datalist)]
             raise RunFailed("\n".join(filter(None, lines)), run)
+        if message := why_results_do_not_stand(view, self._call, self._policy):
+            raise RunFailed(message, run)
         run._warn_of_caveats(as_writer=True)
         return run
 
@@ -338,6 +357,7 @@ class Session:
             prepare=plan.prepare.spec if plan.prepare else None,
             selection=plan.selection,
             only_folds=plan.only_folds,
+            run_path=str(self.folder.path),
         )
 
     def _store(self, work: Work, plan: Plan | None = None) -> Work:
@@ -354,6 +374,7 @@ class Session:
             for state, attempt in work.current_attempts:
                 state.folder.make_current(attempt, state.attempts)
             folder.write_manifest(self._manifest)
+            folder.drop_claims({job.trial.id for job in work.all_jobs if job.attempt > 1 and job.start_empty})
             folder.want_again(trial.id for trial in work.to_run)
             if not work.manifest.selection.prune:
                 forget_prunings(folder)

@@ -62,6 +62,7 @@ def plan_task(
     packed = packer.pack(task, data, finder, with_data=with_data)
     libraries = libraries_of(task, packed.script, finder)
     place |= {"argv": list(sys.argv), "payload": content_name(packed.task), "libraries": libraries}
+    place["holds_paths"] = packed.measured.holds_paths
     if packed.script:
         place["script"] = {packed.script.file: packed.script.digest}
     if isinstance(task, str):

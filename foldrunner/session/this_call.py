@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from foldrunner.core.options.checks import is_instance
+from foldrunner.core.options.run_options import Options, Policy
 from foldrunner.core.store import old_formats
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder, content_name
@@ -29,7 +30,7 @@ from foldrunner.core.store.usage_files import FileSet, Value
 from foldrunner.core.system.project import is_installed, project_root, stamp
 from foldrunner.data.cases import Cases
 from foldrunner.data.listed_files import listed_files
-from foldrunner.errors import FolderError, listing, warn
+from foldrunner.errors import listing, warn
 from foldrunner.session.plan import Plan
 from foldrunner.shipping import sources
 from foldrunner.shipping.digest import Digester
@@ -51,7 +52,8 @@ _Stamps = Iterable[tuple[str, int, int]]  # each file's path, time and size
 class ThisCall:
     """Writes nothing until `store`, so that a refusal costs nothing."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, options: Options, policy: Policy) -> None:
+        self._options = (options, policy)
         self.records = UsageRecords(folder)
         self.has_begun = False
         self.call = Call()
@@ -59,6 +61,7 @@ class ThisCall:
         self._folder = folder
         self._copies: dict[str, Copy] = {}
         self.sent: list[str] = []  # the names of the caller's values that differ from a fresh import
+        self._used_later: set[str] = set()  # the labels of what the caller uses after the call
         self._translations: dict[str, Code] = {}
         self._listed: _Stamps = ()
         self._listed_for_test: _Stamps = ()
@@ -68,7 +71,7 @@ class ThisCall:
 
     def begin(self, plan: Plan) -> None:
         task, self.has_begun = plan.task.spec, True
-        if task.kind != "command" and task.payload is None:  # joblib's calls are never resumed
+        if task.is_a_call:  # joblib's calls are never resumed
             return
         root = root_of(task)
         places = {"cwd": task.cwd, "project": root}
@@ -76,7 +79,9 @@ class ThisCall:
             places["data"] = os.path.abspath(plan.cases.datalist.root)
         parts = [planned.measured for planned in (plan.prepare, plan.task) if planned]
         values = (
-            {ARGUMENTS: arguments_digest(task.argv, root)} | _index_digest(plan.cases) | plan.task.measured.switches
+            {ARGUMENTS: arguments_digest(task.argv, root, *self._options)}
+            | _index_digest(plan.cases)
+            | plan.task.measured.switches
         )
         self.call = Call(places, values, *variables_set_by_the_program())
         for measured in parts:
@@ -85,6 +90,7 @@ class ThisCall:
             for name, digest in measured.spare_functions.items():
                 self.call.spare_functions[function_label(name, THE_SCRIPT)] = digest
         self.sent = sorted({name for measured in parts for name in measured.sent})
+        self._used_later = set(plan.task.measured.used_later)
         self._listed, self._listed_for_test = _files_of_data_and_test(plan)
         loaded = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)]
         known = [file for file in loaded if isinstance(file, str) and file.endswith(".py") and not is_installed(file)]
@@ -94,13 +100,13 @@ class ThisCall:
         """Begins a resume. The stored values and variables stay, and modules are taken anew."""
         self.has_begun = True
         self.call = Call({"cwd": old.task.cwd, "project": root_of(old.task)})
-        self.call.values[ARGUMENTS] = arguments_digest(old.task.argv, root_of(old.task))
+        self.call.values[ARGUMENTS] = arguments_digest(old.task.argv, root_of(old.task), *self._options)
         before = None
         with contextlib.suppress(OSError):
             before = self.records.stored_call(old.snapshot) if old.snapshot else None
         if before:
             values = {label: digest for label, digest in before.call.values.items() if not label.startswith(VARIABLE)}
-            self.call = replace(before.call, values=values)
+            self.call = replace(before.call, values=values, places=before.call.places | self.call.places)
             if unset := [name for name in self.call.secrets if name not in os.environ]:
                 warn(f"The program had set {listing(unset)}. Secrets are not stored: set those that trials need.")
             self._listed = self._stamped_anew(self.call.listed)
@@ -154,6 +160,17 @@ class ThisCall:
             self._folder.write_payload(self._name, self._content)
         return self._name
 
+    def drop_copies(self) -> None:
+        """Takes the project's files out of the snapshot. Only running trials need them, and any may hold a secret."""
+        if self._name and self._folder.payload_file(self._name).exists():
+            with contextlib.suppress(OSError):
+                self._folder.write_payload(self._name, snapshot_content(self.call, {}))
+
+    def lost_writes(self, names: Iterable[str | None]) -> list[str]:
+        """Returns what the caller goes on to use, and trials have changed in their own copies."""
+        changed = {label for name in set(names) for label in self.records.store.read(name).lost_writes}
+        return sorted(changed & self._used_later)
+
     def settle(self, attempt: AttemptFolder) -> Result | None:
         return self.records.settle(attempt)
 
@@ -202,14 +219,6 @@ class ThisCall:
 
 def root_of(task: TaskSpec) -> str:
     return project_root(next(map(os.path.dirname, task.script), task.cwd))
-
-
-def require_places_of(task: TaskSpec, remedy: str) -> None:
-    """A stored task runs in the folder, and with the interpreter, of the call that stored it."""
-    needs = [task.cwd] if task.kind == "command" else [task.cwd, task.python]
-    for needed in needs:
-        if not os.path.exists(needed):
-            raise FolderError(f"The run used {needed}, which is not there now. {remedy}")
 
 
 def _files_of_data_and_test(plan: Plan) -> tuple[_Stamps, _Stamps]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import contextlib
 import functools
@@ -19,11 +20,12 @@ from typing import Any
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import DEBUGGER_VARIABLE, AttemptSpec
-from foldrunner.core.system.project import is_project_file, stamp
+from foldrunner.core.system.project import stamp
 from foldrunner.core.trial.imports import find_by_name
-from foldrunner.errors import TaskError
+from foldrunner.errors import listing
 from foldrunner.shipping import load, observing
 from foldrunner.shipping.observing import Recorder
+from foldrunner.shipping.overwriting import TopLevel, audit_torch_saves
 from foldrunner.shipping.snapshot_file import Snapshot
 
 Opener = Callable[[Any, int], int]
@@ -153,7 +155,6 @@ def run_stored_script() -> None:
     exec(compile(source, path, "exec", dont_inherit=True), names)
 
 
-_LARGEST_RESCUE = 16 * 2**20
 _for_life = contextlib.ExitStack()
 
 
@@ -172,12 +173,18 @@ def _snapshot_of(folder: AttemptFolder) -> Snapshot | None:
 
 @functools.cache
 def join_call(attempt: Path) -> CodeOfTheCall | None:
-    """`None` without a snapshot, and in a debugger, whose user wants the code as it is now."""
+    """Has this process run the call's code and record what it uses.
+
+    Returns `None` without a snapshot, and in a debugger, whose user wants the code as it is now.
+    """
     folder = AttemptFolder(attempt)
     snapshot = _snapshot_of(folder)
     if snapshot is None or DEBUGGER_VARIABLE in os.environ:
         return None
-    code = CodeOfTheCall(snapshot, observing.start_recording(folder))
+    recorder = observing.start_recording(folder)
+    recorder.settings.append(list(folder.spec().config.params.values()))
+    audit_torch_saves(lambda file: recorder.guard.top_level.divert(file) if recorder.guard.top_level else None)
+    code = CodeOfTheCall(snapshot, recorder)
     code.serve_modules()
     return code
 
@@ -195,12 +202,37 @@ def join_call_as_a_script(folder: AttemptFolder) -> None:
 
 def load_task(folder: AttemptFolder, spec: AttemptSpec, around: contextlib.AbstractContextManager[None]) -> Any:
     task = spec.task
-    with loading_as_called(folder) as snapshot, around:
-        loaded = load.load_task(
+    with loading_as_called(folder, spec) as snapshot, around:
+        loaded, uses = load.load_task(
             RunFolder(folder.run_path).payload_file(task.payload) if task.payload else folder.trial.input_file,
             snapshot.variables if snapshot else {},
+            next(iter(task.script), None),
         )
-        return find_by_name(task.name) if task.kind == "name" else loaded
+        if task.kind == "name":
+            loaded = find_by_name(task.name)
+    if recorder := observing.current_recorder():
+        recorder.settings += [value for value in load.captured_by(loaded).values() if _may_name_files(value)]
+        if uses:
+            _note_lost_writes(uses, loaded, folder, recorder)
+    return loaded
+
+
+def _may_name_files(value: Any) -> bool:
+    """Others are not held on to, as their finalizers are to run when the task returns."""
+    return isinstance(value, (str, os.PathLike, dict, list, tuple)) or type(value).__name__.endswith("Namespace")
+
+
+def _note_lost_writes(uses: Sequence[Any], task: Any, folder: AttemptFolder, recorder: Recorder) -> None:
+    from foldrunner.shipping import lost_writes  # late, as it loads cloudpickle
+
+    changed, pid = lost_writes.watch(uses, task), os.getpid()
+
+    def note() -> None:
+        if os.getpid() == pid and (labels := changed()):
+            recorder.note("lost writes", "", labels)
+            folder.leave_notice(lost_writes.describe_lost(listing(labels)))
+
+    atexit.register(recorder.safely, note)
 
 
 def run_prepare(prepare: Callable[[Any], Any], data: Any, path: Path) -> None:
@@ -210,110 +242,60 @@ def run_prepare(prepare: Callable[[Any], Any], data: Any, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def loading_as_called(folder: AttemptFolder) -> Iterator[Snapshot | None]:
+def loading_as_called(folder: AttemptFolder, spec: AttemptSpec) -> Iterator[Snapshot | None]:
     """For the time in which the top level of the script and of the task's modules runs again."""
     code, recorder = join_call(folder.path), observing.current_recorder()
     if code is None or recorder is None:
         yield _snapshot_of(folder)
         return
-    rescue = _Rescue(folder)
-    recorder.is_loading, recorder.on_destroying = True, rescue.before_destroying
-    recorder.while_loading = DeletionGuard().hear
+    is_the_callers = spec.task.kind != "name" or bool(spec.task.script)
+    top_level = TopLevel(folder.path / "top-level", is_the_callers=is_the_callers)
+    opened: dict[Path, int] = {}  # the descriptor of each file that stands in for one of the caller's
+
+    def opener(file: Any, mode: str) -> Opener | None:
+        if "w" not in mode:
+            return code.opener(file, mode)
+        if isinstance(file, int) or Path(os.fsdecode(file)).is_relative_to(folder.trial.path):
+            return None
+        if _is_for_logging() and os.path.isfile(file):
+            top_level.diverted[os.path.abspath(file)] = folder.log
+            print(f"foldrunner: {file} is the caller's log, so this trial's lines for it follow here.", file=sys.stderr)
+            return lambda path, flags: os.open(folder.log, os.O_WRONLY | os.O_APPEND)
+        stand_in = top_level.divert(file)
+
+        def open_stand_in(path: Any, flags: int) -> int:
+            assert stand_in
+            opened[stand_in] = os.open(stand_in, flags, 0o600)
+            return opened[stand_in]
+
+        return open_stand_in if stand_in else None
+
+    recorder.is_loading, recorder.guard.top_level = True, top_level
     observing.watch_arguments(recorder)
     try:
-        with opening_through(lambda file, mode: code.opener(file, mode) or rescue.log_opener(file, mode)):
+        with opening_through(opener):
             yield code.snapshot
     finally:
         recorder.safely(recorder.note_functions)
-        recorder.is_loading = False
-    with contextlib.suppress(OSError):
-        rescue.announce_losses()
+        recorder.is_loading, recorder.guard.top_level = False, None
+    for path, stand_in in top_level.diverted.items():
+        if stand_in in opened and _is_open(stand_in, opened[stand_in]):
+            folder.leave_notice(f"{path} is the caller's. Trials write theirs to top-level/ in each attempt's folder.")
+        elif stand_in != folder.log:
+            stand_in.unlink(missing_ok=True)
 
 
-class DeletionGuard:
-    """Stops a top level from deleting files that it has not made. Each trial would delete those of the others."""
-
-    def __init__(self) -> None:
-        self._made: set[str] = set()
-
-    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Takes an audit event, and raises to prevent it."""
-        if event not in ("open", "os.mkdir", "os.remove", "shutil.rmtree"):
-            return
-        is_reading = event == "open" and not arguments[2] & os.O_CREAT
-        is_within_rmtree = event == "os.remove" and arguments[1] not in (None, -1)
-        if is_reading or is_within_rmtree or not isinstance(arguments[0], (str, bytes, os.PathLike)):
-            return
-        path = Path(os.path.abspath(os.fsdecode(arguments[0])))
-        if event in ("open", "os.mkdir"):
-            if not os.path.lexists(path):
-                self._made.add(str(path))
-        elif self._made.isdisjoint(map(str, (path, *path.parents))) and (line := _line_of_the_user()):
-            raise TaskError(
-                f"{line}: the top level deletes {path}. Each trial runs the top level again, and would delete what "
-                'the others have written. Move that line under: if __name__ == "__main__":'
-            )
-
-
-def _line_of_the_user() -> str | None:
-    """Returns the line that has called the standard library, unless it is an installed library's."""
+def _is_for_logging() -> bool:
     frame: FrameType | None = sys._getframe()
-    while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if is_project_file(frame.f_code.co_filename):
-            return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
-        if package != "foldrunner" and package not in sys.stdlib_module_names:
-            return None
+    while frame and frame.f_code.co_name != "<module>":
+        if frame.f_globals.get("__name__") == "logging":
+            return True
         frame = frame.f_back
-    return None
+    return False
 
 
-class _Rescue:
-    """A top level that starts a file afresh did so for the caller. Run again, it would wipe what was written since."""
-
-    def __init__(self, folder: AttemptFolder) -> None:
-        self._folder = folder
-        self._before: dict[str, bytes | None] = {}  # `None` for what is too large to keep, and for folders
-        self._logs: set[str] = set()
-
-    def log_opener(self, file: Any, mode: str) -> Opener | None:
-        frame, is_log = sys._getframe(), False
-        while frame.f_back and not is_log and frame.f_code.co_name != "<module>":
-            frame = frame.f_back
-            is_log = frame.f_globals.get("__name__") == "logging"
-        if not (is_log and "w" in mode and os.path.isfile(file)):
-            return None
-        if Path(file).is_relative_to(self._folder.run_path):
-            return None
-        self._logs.add(os.path.abspath(file))
-        print(f"foldrunner: {file} is the caller's log, so this trial's lines for it follow here.", file=sys.stderr)
-        return lambda path, flags: os.open(self._folder.log, os.O_WRONLY | os.O_APPEND)
-
-    def before_destroying(self, path: str) -> None:
-        if path in self._before or path in self._logs:
-            return
-        with contextlib.suppress(OSError, ValueError):
-            if os.path.isdir(path):
-                if any(names for _, _, names in os.walk(path)):
-                    self._before[path] = None
-            elif size := os.path.getsize(path):
-                self._before[path] = _content(path) if size <= _LARGEST_RESCUE else None
-
-    def announce_losses(self) -> None:
-        lost = []
-        for path, before in self._before.items():
-            if before is None:
-                lost.append(path)
-            elif not os.path.isfile(path) or _content(path) != before:
-                self._folder.keep_overwritten(os.path.basename(path), before)
-                lost.append(f"{path} (copied to overwritten/ in the attempt's folder)")
-        if lost:
-            self._folder.leave_notice(
-                f"Warning: each trial runs the top level of your code again, and that wipes {', '.join(lost)}. "
-                'Move those lines under: if __name__ == "__main__":'
-            )
-
-
-def _content(path: str) -> bytes:
-    with observing.unobserved(), open(os.open(path, os.O_RDONLY), "rb") as file:
-        return file.read()
+def _is_open(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:
+        return False

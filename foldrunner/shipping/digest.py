@@ -22,8 +22,8 @@ from typing import Any
 import cloudpickle
 
 from foldrunner.core.options.checks import is_instance
-from foldrunner.shipping import syntax
-from foldrunner.shipping.load import closure_of
+from foldrunner.shipping import served, syntax
+from foldrunner.shipping.load import captured_by
 from foldrunner.shipping.observing import words_in
 
 SHORTEST_SECRET = 8  # a shorter text turns up by chance
@@ -47,15 +47,6 @@ def is_secret_name(variable: str) -> bool:
 
 def is_in_main(function: types.FunctionType) -> bool:
     return function.__globals__ is vars(sys.modules["__main__"])
-
-
-def captured_by(value: Any) -> dict[str, Any]:
-    """The named values that a callable carries with it."""
-    if isinstance(value, functools.partial):
-        return {**captured_by(value.func), **{f"argument {n}": v for n, v in enumerate(value.args)}, **value.keywords}
-    if isinstance(value, types.FunctionType):
-        return {value.__code__.co_freevars[index]: inner for index, inner in closure_of(value).items()}
-    return {}
 
 
 def is_found_by_name(value: Any) -> bool:
@@ -82,6 +73,7 @@ class Digester:
         """
         self.words: set[str] = set()  # of the code that was digested
         self._root, self.unread = root, unread
+        self.has_met_paths = False  # of the project's files
         self.modules: set[str] = set()
         self.main_names: set[str] = set()
         self.main_code: list[types.CodeType] = []
@@ -125,7 +117,10 @@ class Digester:
         return state if isinstance(state, dict) else {}
 
     def _moved(self, text: str) -> str:
-        return f"{text}{os.sep}".replace(f"{self._root}{os.sep}", "{project}") if str(self._root) in text else text
+        if str(self._root) not in text:
+            return text
+        self.has_met_paths = True
+        return f"{text}{os.sep}".replace(f"{self._root}{os.sep}", "{project}")
 
     def _each(self, values: Iterable[Any]) -> list[str]:
         return [self.digest(value) for value in values]
@@ -148,7 +143,7 @@ class Digester:
             return self._code(value)
         if isinstance(value, (type, types.FunctionType)) or (callable(value) and is_found_by_name(value)):
             return self._definition(value)
-        if value is os.environ or isinstance(value, logging.Logger):
+        if value is os.environ or isinstance(value, logging.Logger) or served.must_stay(value):
             return []
         if isinstance(value, (set, frozenset)):
             return [self.digest(type(value)), *sorted(self._each(value))]
@@ -204,7 +199,9 @@ class Digester:
             plain = value.detach().as_subclass(torch.Tensor).cpu().to_dense().contiguous()
             return [*pieces, self.digest(plain.reshape(-1).view(torch.uint8).numpy())]
         if is_instance(value, "pandas", "DataFrame"):
-            return self._each([list(value.columns), *(column.to_numpy() for _, column in value.items())])
+            columns = [list(value.columns), *(column.to_numpy() for _, column in value.items())]
+            is_numbered = value.index.equals(sys.modules["pandas"].RangeIndex(len(value)))
+            return self._each(columns if is_numbered or not self._root else [*columns, value.index.to_numpy()])
         if is_instance(value, "pandas", "Series"):
             return self._each([value.to_numpy(), value.index.to_numpy()])
         if is_instance(value, "numpy", "ndarray"):

@@ -25,8 +25,9 @@ from foldrunner.core.system.interpreter import run_module
 from foldrunner.core.system.project import is_project_file
 from foldrunner.errors import TaskError
 from foldrunner.shipping import load
-from foldrunner.shipping.as_called import DeletionGuard, Opener, opening_through
-from foldrunner.shipping.digest import Digester, captured_by, is_found_by_name
+from foldrunner.shipping.as_called import Opener, opening_through
+from foldrunner.shipping.digest import Digester, is_found_by_name
+from foldrunner.shipping.overwriting import TopLevel, audit_torch_saves
 
 MEASURING_VARIABLE = "FOLDRUNNER_MEASURING"  # set in the throw-away process, which must not start a run
 _MOST_PARTS = 500  # a larger dict is compared and sent as one value
@@ -165,7 +166,9 @@ class _ShallowDigester(Digester):
     def _function(self, function: types.FunctionType) -> list[str]:
         if not self._reader.home_of(function):
             return super()._function(function)
-        return self._each([function.__code__, captured_by(function), function.__defaults__, function.__kwdefaults__])
+        return self._each(
+            [function.__code__, load.captured_by(function), function.__defaults__, function.__kwdefaults__]
+        )
 
 
 def is_replayed(value: Any, replayed: Collection[str]) -> bool:
@@ -221,7 +224,7 @@ def main() -> None:
         sys.path[:], sys.argv[:] = request.import_path, request.argv
         answer: Description | TaskError
         try:
-            answer = _import_and_describe(request)
+            answer = _import_and_describe(request, TopLevel(folder / "written"))
         except TaskError as error:
             answer = error
         (folder / "answer").write_bytes(pickle.dumps(answer))
@@ -234,8 +237,12 @@ def main() -> None:
         os._exit(status)  # the user's exit hooks and threads are for a program that has done its work
 
 
-def _import_and_describe(request: Request) -> Description:
-    describer, description, guard = _Describer(Reader(request)), Description(), DeletionGuard()
+def _import_and_describe(request: Request, top_level: TopLevel) -> Description:
+    describer, description = _Describer(Reader(request)), Description()
+
+    def opener(file: Any, mode: str) -> Opener | None:
+        stand_in = top_level.divert(file) if set(mode) & set("wa") else None
+        return (lambda path, flags: os.open(stand_in, flags)) if stand_in else None
 
     def describe_new_modules() -> set[str]:
         """Describes each module once, before a later import can change it: a trial may not make that import."""
@@ -247,8 +254,9 @@ def _import_and_describe(request: Request) -> Description:
                 new.add(name)
         return new
 
-    sys.addaudithook(guard.hear)
-    with opening_through(_diverted):
+    sys.addaudithook(top_level.hear)
+    audit_torch_saves(top_level.divert)
+    with opening_through(opener):
         load.replay(request.main)
         description.modules["__main__"] = describer.module("__main__", request.script_names)
         describe_new_modules()
@@ -257,18 +265,6 @@ def _import_and_describe(request: Request) -> Description:
                 importlib.import_module(name)
             description.late.update(describe_new_modules())
     return description
-
-
-def _diverted(file: Any, mode: str) -> Opener | None:
-    """Sends what is written to an existing file elsewhere, since the caller's own import has written it already."""
-    if not set(mode) & set("wa") or isinstance(file, int) or not os.path.isfile(file):
-        return None
-
-    def open_scratch(path: Any, flags: int) -> int:
-        with tempfile.TemporaryFile() as scratch:
-            return os.dup(scratch.fileno())
-
-    return open_scratch
 
 
 class _Describer:

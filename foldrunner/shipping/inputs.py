@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
+import fnmatch
+import glob
 import hashlib
 import importlib.metadata
+import math
 import os
 import re
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from foldrunner.core.store.old_formats import comparable_values
 from foldrunner.core.store.usage_files import FileSet, FileVersion, Inputs, InputStore, Value, joined
 from foldrunner.core.system.project import stamp
 from foldrunner.shipping import sources
+from foldrunner.shipping.observing import listing_digest
+from foldrunner.shipping.overwriting import is_a_cache
 from foldrunner.shipping.snapshot_file import Call
 from foldrunner.shipping.variables import RUN_OPTIONS
 
 _SECONDS_TO_DIGEST = 5.0  # for each call and attempt; files that are left over are known by time and size alone
 _LARGEST_DIGESTED = 2**30
 _MOST_NAMED = 5
-_COMPUTED_NAMES = {
-    "getattr",
-    "vars",
-    "globals",
-    "__dict__",
-}  # code that uses one of these may read any value of a module
-_NOT_THE_TASKS = {
-    "python",
-    "foldrunner",
-    "cloudpickle",
-    "psutil",
-    "nvidia-ml-py",
-    "setuptools",
-}  # any trial loads these
+_COMPUTED_NAMES = {"getattr", "vars", "globals", "__dict__"}  # code that uses one may read any value of a module
+_NOT_THE_TASKS = {"python", "foldrunner", "cloudpickle", "psutil", "nvidia-ml-py", "setuptools"}  # any trial loads them
 
 
 class Places:
@@ -74,7 +70,7 @@ def store_files(store: InputStore, places: Places, versions: list[FileVersion]) 
     """Digests those that are new, smallest first, so that a copy of them can later be shown to be equal."""
     deadline, added = time.monotonic() + _SECONDS_TO_DIGEST, []
     for version in sorted(store.unknown(versions), key=lambda version: version.size):
-        is_cheap = 0 <= version.size <= _LARGEST_DIGESTED or version.name.endswith(".gz")
+        is_cheap = 0 <= version.size <= _LARGEST_DIGESTED or (version.size > 0 and version.name.endswith(".gz"))
         if not version.digest and is_cheap and time.monotonic() < deadline:
             path = places.path(version.name)
             digest = content_digest(path)
@@ -91,46 +87,77 @@ def store_listed(store: InputStore, places: Places, listed: Iterable[tuple[str, 
 
 
 def changed_inputs(store: InputStore, call: Call, names: Iterable[str], between_trials: bool) -> dict[str, list[str]]:
-    """What differs now from each of these records, for those that differ at all.
+    """Returns what differs now from each of these records, for those that differ at all.
 
     Args:
         between_trials: Look only at files of which the records hold several versions.
     """
     records = {name: store.read(name) for name in names}
-    read = {name: joined(record.read, record.listed) for name, record in records.items()}
-    written = {version.name for version in store.versions(joined(*(one.written for one in records.values())))}
-    versions = [version for version in store.versions(joined(*read.values())) if version.name not in written]
+
+    def versions_of(kind: str) -> list[FileVersion]:
+        return list(store.versions(joined(*(getattr(record, kind) for record in records.values()))))
+
+    read, young, listed, listings = map(versions_of, ("read", "young", "listed", "listings"))
+    written = {version.name for version in versions_of("written")}
+    # A file that is younger than an attempt is its own, unless another had found it there before.
+    oldest = {version.name: version.time for version in sorted([*read, *listed], key=lambda one: -one.time)}
+    replaced = [version for version in young if version.time >= oldest.get(version.name, math.inf)]
+    versions = [version for version in {*read, *listed, *replaced} if version.name not in written]
     if between_trials:
-        first = {version.name: version for version in reversed(versions)}
-        several = {version.name for version in versions if version != first[version.name]}
-        versions = [version for version in versions if version.name in several]
+        counts = Counter(version.name for version in (*versions, *listings))
+        versions, listings = ([one for one in some if counts[one.name] > 1] for some in (versions, listings))
     places = Places(call.places)
-    outdated = store.set_of(version for version in versions if _differs(version, places.path(version.name)))
-    changes = {}
+    may_go = {version.name for version in (*listed, *young)}  # the data may be on another machine
+    outputs = [places.path(name) for name in written | {version.name for version in young}]
+    differing = [version for version in versions if _differs(version, places, version.name in may_go)]
+    differing += [one for one in listings if _has_other_files(one, places, outputs, store.run_path)]
+    outdated, changes = store.set_of(differing), {}
     for name, record in records.items():
-        own = {page: f"{int(mask, 16) & int(read[name].get(page, '0'), 16):x}" for page, mask in outdated.items()}
-        labels = _changed_values(record, call) + _file_labels(list(store.versions(own)), places)
+        used = joined(record.read, record.young, record.listed, record.listings)
+        own = {page: f"{int(mask, 16) & int(used.get(page, '0'), 16):x}" for page, mask in outdated.items()}
+        labels = [] if between_trials else _changed_values(record, call)
+        labels += _file_labels(list(store.versions(own)), places)
         if labels:
             changes[name] = labels
     return changes
 
 
-def _differs(version: FileVersion, path: str) -> bool:
-    """A file that is gone has not changed a number: it may have been a cache, or on another machine's own disk."""
+def _differs(version: FileVersion, places: Places, may_go: bool) -> bool:
+    path = places.path(version.name)
     now = stamp(path)
-    if now is None or now == (version.time, version.size):
+    if now is None:
+        is_here = path != version.name  # else it may have been on another machine's own disk
+        is_here |= os.path.isdir(os.path.dirname(path)) and not path.startswith((tempfile.gettempdir(), "/dev/shm"))
+        return is_here and not may_go and not is_a_cache(version.name, "")
+    if now == (version.time, version.size):
         return False
     if not version.digest or (now[1] != version.size and not path.endswith(sources.COMMENTED)):
         return True
     return content_digest(path) != version.digest
 
 
+def _has_other_files(listing: FileVersion, places: Places, outputs: list[str], run: Path) -> bool:
+    name = places.path(listing.name)
+    folder, _, pattern = name.partition("\0")
+    if is_a_cache(listing.name, "") or listing_digest(name, os.path.join(run, "")) == listing.time:
+        return False
+    if name == listing.name and not os.path.isdir(folder):  # on another machine's own disk
+        return False
+    return not fnmatch.filter(outputs, glob.escape(folder) + pattern.replace("**/", "*"))
+
+
 def _file_labels(versions: list[FileVersion], places: Places) -> list[str]:
     labels = {}
     for version in versions[:_MOST_NAMED]:
         path = places.path(version.name)
-        is_unproven = not version.digest and (stamp(path) or (0, -1))[1] == version.size
-        labels[path] = f"file {path}" + (" (by its time alone)" if is_unproven else "")
+        now = None if "\0" in path else stamp(path)
+        if "\0" in path:
+            labels[path] = "the files that match " + path.replace("\0", "")
+        elif now is None:
+            labels[path] = f"file {path} (gone)"
+        else:
+            is_unproven = not version.digest and now[1] == version.size
+            labels[path] = f"file {path}" + (" (by its time alone)" if is_unproven else "")
     rest = [f"{len(versions) - _MOST_NAMED:,} more files"] if len(versions) > _MOST_NAMED else []
     return [*labels.values(), *rest]
 

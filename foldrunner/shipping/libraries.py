@@ -16,7 +16,8 @@ from typing import Any
 
 from foldrunner.core.system.project import is_project_file
 from foldrunner.shipping import sources, syntax
-from foldrunner.shipping.digest import captured_by, is_found_by_name
+from foldrunner.shipping.digest import is_found_by_name
+from foldrunner.shipping.load import captured_by
 from foldrunner.shipping.script import Script
 
 _MONAI = "foldrunner.integrations.monai"  # searched as the user's modules are, since it imports large libraries

@@ -17,7 +17,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -50,6 +50,7 @@ class Preamble:
     switches: dict[str, Any]
     submodules: list[str]
     routes: list[Route]  # the other pickles refer to these by their positions
+    uses: list[Any] = field(default_factory=list)  # each `lost_writes.Use`
 
 
 class Edit(NamedTuple):
@@ -79,11 +80,25 @@ def closure_of(function: types.FunctionType) -> dict[int, Any]:
     return values
 
 
-def load_task(path: Path, variables: dict[str, str]) -> Callable[..., Any]:
-    """Returns the payload's task. `variables` are those that the caller's program has set."""
+def captured_by(value: Any) -> dict[str, Any]:
+    """The named values that a callable carries with it."""
+    if isinstance(value, functools.partial):
+        return {**captured_by(value.func), **{f"argument {n}": v for n, v in enumerate(value.args)}, **value.keywords}
+    if isinstance(value, types.FunctionType):
+        return {value.__code__.co_freevars[index]: inner for index, inner in closure_of(value).items()}
+    return {}
+
+
+def load_task(path: Path, variables: dict[str, str], script: str | None) -> tuple[Callable[..., Any], list[Any]]:
+    """Returns the payload's task, and what the caller uses after the call.
+
+    Args:
+        variables: Those that the caller's program has set.
+        script: Where the caller's script is now.
+    """
     with open(path, "rb") as file:
         preamble: Preamble = mapped.Unpickler(file).load()
-        main = replay(preamble.main)
+        main = replay(replace(preamble.main, file=script or preamble.main.file))
         for name, value in variables.items():
             if name in os.environ:  # the top level may have set its first value again
                 os.environ[name] = value
@@ -97,7 +112,7 @@ def load_task(path: Path, variables: dict[str, str]) -> Callable[..., Any]:
             if edit.holder is main:
                 replayed_names.discard(edit.key)
         task: Callable[..., Any] = unpickler.load()
-    return task
+    return task, preamble.uses
 
 
 class _Unpickler(mapped.Unpickler):

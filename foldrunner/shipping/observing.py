@@ -8,62 +8,78 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import glob
 import inspect
 import os
 import re
 import stat
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
 from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.store.folder import content_name
 from foldrunner.core.system.project import installed_folders, is_installed, is_project_file, stamp
 from foldrunner.core.trial.imports import on_project_module
 from foldrunner.core.trial.variables import is_being_compiled
+from foldrunner.shipping.overwriting import SAVED, OverwriteGuard
 
 # These read variables and arguments only because the project's code or config tells them to.
 _ON_BEHALF = {"omegaconf", "dotenv", "pydantic", "pydantic_settings", "decouple", "environs"}
 _ON_BEHALF |= {"argparse", "optparse", "click", "fire", "docopt", "absl", "jsonargparse", "tyro"}
-_GO_BETWEENS = {"os", "collections.abc", "_collections_abc", "posixpath", __name__}
+_GO_BETWEENS = {"os", "glob", "pathlib", "pathlib._local", "collections.abc", "_collections_abc", "posixpath", __name__}
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib", "/usr/share/", "/var/cache/")
 _STARTUP = os.path.join("core", "trial", "startup")  # on PYTHONPATH, it leads a Python to these hooks
 _ISOLATING = re.compile(r"python\S* -[IES]\b")
 _WRITING = os.O_WRONLY | os.O_RDWR
-_SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_BETWEEN_NOTES = 1.0  # of the functions that have run
+_BOOKKEEPING = ("foldrunner.json", "foldrunner.lock", "foldrunner.host", "writer.json", "control.json")  # of any run
+_FILE_NAME = re.compile(r"[^\0\n*?{}]{1,1000}\.(?!py$)\w{1,12}")
+_TESTS_FOR_A_FILE = {"exists", "isfile", "is_file", "FileNotFoundError"}
+_MOST_NAMES = 1000  # in one list or mapping of the script
+_HARMLESS = ("__pycache__", "Thumbs.db", "desktop.ini")
 
 
 class Recorder:
     def __init__(self, attempt: AttemptFolder) -> None:
         self.is_loading = False  # the script's top level and the task's modules are running
-        self.is_paused = False
-        self.on_destroying: Callable[[str], object] = lambda path: None
-        self.while_loading: Callable[[str, tuple[Any, ...]], object] = lambda event, arguments: None  # it may raise
+        self.guard = OverwriteGuard(attempt, functools.partial(self.safely, self.note))
+        self.settings: list[Any] = []  # texts, and containers of them, that the task is given
+        self._listings: dict[str, tuple[int, bool]] = {}  # by name: its digest, and whether the user's code made it
+        self._modules = ["__main__"]
         self._journal = attempt.journal()
         self._run, self._work = f"{attempt.run_path}{os.sep}", f"{attempt.trial.work}{os.sep}"
         self._noted: set[tuple[str, str]] = set()
         self._waiting: list[tuple[str, str, CodeType]] = []  # functions that have not run, with file and definition
         self._done: list[CodeType] = []  # kept alive, as they are known by their ids
         self._process: str | None = None
-        self._last_look = 0.0
+        self._last_noted = 0.0
         self._is_broken = False
         self.handlers: dict[str, Callable[..., None]] = {
             "open": self._opened,
             "exec": self._executed,
-            "os.mkdir": lambda *_: None,  # for `while_loading`
             "os.rename": self._renamed,
-            "os.remove": self._removed,
-            "shutil.rmtree": self._removed,
+            "sqlite3.connect": self._named,
+            "os.listdir": self._listed,
+            "os.scandir": self._listed,
+            "os.walk": lambda folder, *_: self._matched(folder, "**"),
+            "glob.glob/2": lambda pattern, _, folder, __: self._matched(folder or "", pattern),
+            "pathlib.Path.glob": self._matched,
+            "pathlib.Path.rglob": lambda folder, pattern: self._matched(folder, f"**/{pattern}"),
             "os.system": lambda line: self._started(None, [line]),
             "os.exec": self._started,
             "os.posix_spawn": self._started,
             "subprocess.Popen": self._started,
         }
+        for event in ("os.mkdir", "os.remove", "shutil.rmtree", "tempfile.mkdtemp", SAVED):  # for the guard alone
+            self.handlers[event] = lambda *_: None
 
     def safely(self, step: Callable[..., object], *arguments: Any) -> None:
         """A failure here must not reach the task. The parent then takes all the code for used."""
-        if self._is_broken or self.is_paused:
+        if self._is_broken:
             return
         try:
             step(*arguments)
@@ -97,8 +113,6 @@ class Recorder:
             if ("read", path) in self._noted:
                 self.note("may write", path)
         elif flags & _WRITING:
-            if flags & os.O_TRUNC:
-                self._removed(path)
             self._wrote(path)
         elif ("read", path) not in self._noted and not (path.endswith(".py") and _is_for_a_traceback()):
             self._read(path, is_relative=not os.path.isabs(given))
@@ -116,12 +130,12 @@ class Recorder:
     def _may_be_input(self, path: str) -> bool:
         if path.startswith((self._run, *_OF_THE_SYSTEM)) and not path.startswith(("/dev/shm/", "/run/media/")):
             return False
-        return "__pycache__" not in path and not is_installed(path)
+        return "__pycache__" not in path and not path.endswith(_BOOKKEEPING) and not is_installed(path)
 
     def _wrote(self, path: str) -> None:
         if path.startswith(self._work):
             # It may be a checkpoint, which outlives a kill, and depends on what has run so far.
-            if time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS:
+            if time.monotonic() - self._last_noted > _SECONDS_BETWEEN_NOTES:
                 self.note_functions()
         elif self._may_be_input(path):
             self.note("wrote", path)
@@ -129,11 +143,54 @@ class Recorder:
     def _renamed(self, source: Any, target: Any, *_: Any) -> None:
         self._wrote(_absolute(os.fsdecode(target)))
 
-    def _removed(self, file: Any, folder_descriptor: int | None = None) -> None:
-        if self.is_loading and folder_descriptor in (None, -1):
-            path = _absolute(os.fsdecode(file))
-            if self._may_be_input(path) and not self.has_written(path):
-                self.on_destroying(path)
+    def _named(self, file: Any) -> None:
+        """Notes a file that native code may read, as h5py and SQLite do, unseen."""
+        path = _absolute(os.fsdecode(file))
+        if os.path.isfile(path) and self._may_be_input(path):
+            self.note("named", path, *(stamp(path) or (0, 0)), not os.path.isabs(file))
+
+    def _note_named_files(self) -> None:
+        """Notes the files whose names are in the code that ran, or in the settings that it names."""
+        words = {word for code in self._done for word in words_in(code)}
+        modules = [sys.modules[name] for name in self._modules if name in sys.modules]
+        texts = set(_texts_in([*self.settings, *modules, *(code.co_consts for code in self._done)], words))
+        written = {os.path.basename(path) for kind, path in list(self._noted) if kind == "wrote"}
+        for text in filter(_FILE_NAME.fullmatch, texts):
+            if os.path.basename(text) in written or os.path.exists(self._work + os.path.basename(text)):
+                continue  # it names an output, in another folder
+            if os.path.exists(text):
+                self._named(text)
+            elif words & _TESTS_FOR_A_FILE and "://" not in text and self._may_be_input(_absolute(text)):
+                name = listing_name(os.path.dirname(text), glob.escape(os.path.basename(text)))
+                self._listings[name] = (listing_digest(name, self._run), True)
+
+    def _listed(self, folder: Any) -> None:
+        frame = sys._getframe(3)  # past `safely` and the hook
+        is_a_step = frame.f_globals.get("__name__") in _GO_BETWEENS and frame.f_code.co_name != "iterdir"
+        if not is_a_step:  # of a glob or a walk, which has an event of its own
+            self._matched("" if folder is None else folder, "*")
+
+    def _matched(self, folder: Any, pattern: Any) -> None:
+        reader = _reader()
+        if isinstance(folder, int) or reader is None:
+            return
+        package = str(reader.f_globals.get("__name__")).partition(".")[0]
+        if package in sys.stdlib_module_names or package == "foldrunner":  # as when it imports, or copies a folder
+            return
+        name = listing_name(os.fsdecode(folder), os.fsdecode(pattern))
+        if name in self._listings or ("listing", name) in self._noted:
+            return
+        base, _, rest = name.partition("\0")
+        holds_all_else = rest == "*" and base[:-1] in (os.getcwd(), *sys.path)
+        if self._may_be_input(base) and not holds_all_else:
+            self._listings[name] = (listing_digest(name, self._run), _is_users(reader))
+
+    def _note_steady_listings(self) -> None:
+        """A folder that has changed under the attempt is taken for one of its outputs."""
+        with unobserved():
+            for name, (digest, is_users) in list(self._listings.items()):
+                if listing_digest(name, self._run) == digest:
+                    self.note("listing", name, digest, is_users)
 
     def _started(self, program: Any, arguments: Any, cwd: Any = None, env: Any = None) -> None:
         """Another Python keeps the journal itself. A shell or R cannot, so the parent looks at what it was given."""
@@ -174,6 +231,10 @@ class Recorder:
                     except Exception:
                         self.note("unseen", "")
 
+    def note_module(self, name: str, path: str) -> None:
+        self._modules.append(name)
+        self.note("module", name, path)
+
     def _begin(self) -> None:
         """A process that begins and never ends may have run any function."""
         if self._process is None:
@@ -181,7 +242,7 @@ class Recorder:
             self._journal.add("began", self._process)
 
     def note_functions(self) -> None:
-        self._last_look = time.monotonic()
+        self._last_noted = time.monotonic()
         if ("unseen", "") in self._noted:
             return
         waiting, self._waiting = self._waiting, []
@@ -196,6 +257,8 @@ class Recorder:
     def end(self) -> None:
         if self._process:
             self.note_functions()
+            self._note_named_files()
+            self._note_steady_listings()
             if may_run_unseen():
                 self.note("unseen", "")
             self._journal.add("ended", self._process)
@@ -212,7 +275,7 @@ class Recorder:
 
     def after_fork(self) -> None:
         if self._process:
-            self._process = None
+            self._process, self._listings = None, {}
             self._begin()
             if util := sys.modules.get("multiprocessing.util"):  # its children end without exit hooks
                 util.register_after_fork(self, lambda _: util.Finalize(None, self.safely, [self.end], exitpriority=-99))
@@ -222,10 +285,45 @@ class Recorder:
     def asked_for(self, kind: str, name: str, reader: FrameType | None) -> None:
         if reader and (kind, name) not in self._noted:
             package = str(reader.f_globals.get("__name__")).partition(".")[0]
-            file = reader.f_code.co_filename
-            is_users = package == "__main__" or not (file.startswith("<") or is_installed(file))
-            if is_users or package in _ON_BEHALF:
+            if _is_users(reader) or package in _ON_BEHALF:
                 self.note(kind, name)
+
+
+def _is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return frame.f_globals.get("__name__") == "__main__" or not (file.startswith("<") or is_installed(file))
+
+
+def listing_name(folder: str, pattern: str) -> str:
+    """Returns the folder in which all matches lie and the rest of the pattern, with a NUL between them."""
+    rest = ""
+    while not rest or glob.has_magic(pattern):
+        pattern, last = os.path.split(pattern)
+        rest = os.path.join(last, rest) if rest else last or "*"
+    return f"{os.path.join(_absolute(os.path.join(folder, pattern)), '')}\0{rest}"
+
+
+def listing_digest(name: str, run: str) -> int:
+    """Digests the names that match, without hidden files and the run's own."""
+    folder, _, pattern = name.partition("\0")
+    found = glob.glob(pattern, root_dir=folder, recursive=True)
+    counted = [one for one in found if not f"{folder}{one}{os.sep}".startswith(run)]
+    counted = [one for one in counted if not any(word in one for word in _HARMLESS)]
+    return int(content_name(os.fsencode("\0".join(sorted(counted))))[:12], 16)
+
+
+def _texts_in(values: Iterable[Any], words: set[str], depth: int = 4) -> Iterator[str]:
+    """Yields the texts and paths among the values, and in those of their parts that the words can lead to."""
+    for value in values:
+        kind = type(value)
+        if kind is str or issubclass(kind, os.PathLike):
+            yield str(value)
+        elif depth and kind in (list, tuple):
+            yield from _texts_in(value[:_MOST_NAMES], words, depth - 1)
+        elif depth and (depth == 4 or not issubclass(kind, type(sys))):
+            with contextlib.suppress(AttributeError):
+                parts = value if kind is dict else object.__getattribute__(value, "__dict__")
+                yield from _texts_in([parts[word] for word in parts.keys() & words], words, depth - 1)
 
 
 def words_in(code: CodeType) -> list[str]:
@@ -311,14 +409,17 @@ def current_recorder() -> Recorder | None:
     return _recorders[0] if _recorders else None
 
 
+_unobserved = threading.local()
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For a file that foldrunner reads for itself."""
-    _recorders[0].is_paused = True
+    """Hides from the hooks what this thread reads and writes for foldrunner itself."""
+    _unobserved.is_on = True
     try:
         yield
     finally:
-        _recorders[0].is_paused = False
+        vars(_unobserved).clear()
 
 
 def start_recording(attempt: AttemptFolder) -> Recorder:
@@ -329,13 +430,13 @@ def start_recording(attempt: AttemptFolder) -> Recorder:
     handlers = recorder.handlers
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in handlers:  # Python calls this very often, so all else comes after the test
-            if recorder.is_loading:
-                recorder.while_loading(event, arguments)
-            recorder.safely(handlers[event], *arguments)
+        if event in handlers and not hasattr(_unobserved, "is_on"):  # Python calls this very often
+            with unobserved():
+                recorder.guard.hear(event, arguments)
+                recorder.safely(handlers[event], *arguments)
 
     sys.addaudithook(hear)
-    on_project_module(functools.partial(recorder.safely, recorder.note, "module"))
+    on_project_module(functools.partial(recorder.safely, recorder.note_module))
     _watch_variables(recorder)
     atexit.register(recorder.safely, recorder.end)
     atexit.register(recorder.safely, recorder.note_libraries)

@@ -14,7 +14,7 @@ import pickle
 import sys
 import types
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
@@ -25,10 +25,11 @@ from foldrunner.core.store.records import Code, CodePart
 from foldrunner.core.store.usage_files import Value
 from foldrunner.core.system.project import is_project_file, project_root
 from foldrunner.errors import TaskError, warn
-from foldrunner.shipping import sources, syntax
-from foldrunner.shipping.digest import Digester, captured_by, is_found_by_name, is_in_main, secrets_in_environment
+from foldrunner.shipping import served, sources, syntax
+from foldrunner.shipping.digest import Digester, is_found_by_name, is_in_main, secrets_in_environment
 from foldrunner.shipping.fresh import Description, Reader, Request, describe_fresh_import, is_replayed
-from foldrunner.shipping.load import MainModule, Preamble, Route, closure_of, fill_function, new_function
+from foldrunner.shipping.load import MainModule, Preamble, Route, captured_by, closure_of, fill_function, new_function
+from foldrunner.shipping.lost_writes import uses_after_the_call
 from foldrunner.shipping.measure import VALUE, Difference, Slot
 from foldrunner.shipping.observing import nested_code, words_in
 from foldrunner.shipping.script import Script, assigned_places, calling_line
@@ -56,6 +57,8 @@ class Measured:
     words: set[str] = field(default_factory=set)  # of the code that is sent by value, and so is in no file that runs
     spare_functions: dict[str, str] = field(default_factory=dict)  # the digests of the script's that nothing names
     sent: list[str] = field(default_factory=list)  # the names of what differs from a fresh import
+    used_later: list[str] = field(default_factory=list)  # the labels of what the caller uses after the call
+    holds_paths: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def reducer_override(self, value: Any) -> Any:
+        if served.must_stay(value):
+            return served.reduce_staying(value)
         if isinstance(value, (type, types.FunctionType)) and self._packer.is_replayed(value):
             return NotImplemented
         if isinstance(value, types.FunctionType):
@@ -181,8 +186,12 @@ class Packer:
             spare_functions = script.spare_functions(counted_names)
         switches = read_switches()
         sent = sorted({slot.name for slot in difference.sent()})
+        uses = []
+        if self.sends_main:
+            uses = uses_after_the_call(task, named | self._script_words(), self._words_of_the_trial(code))
         measured = Measured(values, _switch_digests(switches, counting), digester.words, spare_functions, sent)
-        payload = self._payload(task, difference, reader, switches, submodules)
+        measured = replace(measured, used_later=[use.label for use in uses], holds_paths=digester.has_met_paths)
+        payload = self._payload(task, difference, reader, Preamble(self._main_module(), switches, submodules, [], uses))
         return Packed(payload, self.pack_data(data) if with_data else None, code, script, measured)
 
     def _import_afresh(self, finder: ModuleFinder) -> tuple[Reader, Description]:
@@ -301,9 +310,7 @@ class Packer:
         file = script.file if script else self._main.get("__file__")
         return MainModule(script.source if script else None, file, package, self._notebook_cells())
 
-    def _payload(
-        self, task: Any, difference: Difference, reader: Reader, switches: dict[str, Any], submodules: list[str]
-    ) -> bytes:
+    def _payload(self, task: Any, difference: Difference, reader: Reader, preamble: Preamble) -> bytes:
         body = io.BytesIO()
         pickler = _Pickler(body, self, difference=difference)
         try:
@@ -313,8 +320,7 @@ class Packer:
             pickler.dump(task)
         except Exception as error:
             raise TaskError(self._explain("The task", error, task)) from None
-        preamble = Preamble(self._main_module(), switches, submodules, list(pickler.routes))
-        return self._dump("The task", preamble) + body.getvalue()
+        return self._dump("The task", replace(preamble, routes=list(pickler.routes))) + body.getvalue()
 
     def pack_data(self, data: Any) -> mapped.Chunks | None:
         buffers = mapped.Buffers()
@@ -399,10 +405,10 @@ def _described(name: str, value: Any) -> str:
 
 
 def _cannot_send(subject: str, culprit: str, error: Exception) -> str:
-    return (
-        f"{subject} cannot be sent to a new process, because {culprit} cannot be pickled: {error}. "
-        "Create locks, open files, connections and generators inside the task."
-    )
+    cause = f"{subject} cannot be sent to a new process, because {culprit} cannot be pickled: {error}"
+    if isinstance(error, TaskError):  # it says what to do
+        return cause
+    return f"{cause}. Create locks, open files, connections and generators inside the task."
 
 
 def _is_a_new_global(slot: Slot) -> bool:

@@ -20,6 +20,7 @@ LARGEST_FILE = 2**20
 LARGEST_SNAPSHOT = 32 * 2**20
 _MOST_ENTRIES = 20_000  # looked at in all
 _MOST_IN_A_FOLDER = 1_000  # a larger one holds data
+_MOST_IN_A_ROOT = 200_000
 _CODE = (".py", ".sh", ".bash")
 _CONFIGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
 _CONFIGS_IF_NAMED = (".json", ".txt")  # most such files are data
@@ -63,14 +64,16 @@ def copy_project(known: Iterable[str], folders: Iterable[str], arguments: Iterab
 
 def _files_in(folders: Iterable[str]) -> Iterator[str]:
     queue, seen, budget = deque(folders), set(), _MOST_ENTRIES
+    roots = set(queue)  # these hold code, however many scans lie beside it
     while queue and budget > 0:
         folder = queue.popleft()
         if folder in seen or is_installed(os.path.join(folder, "_")):
             continue
         seen.add(folder)
         with contextlib.suppress(OSError), os.scandir(folder) as listing:
-            entries = sorted(itertools.islice(listing, _MOST_IN_A_FOLDER), key=lambda entry: entry.name)
-            budget -= len(entries)
+            most = _MOST_IN_A_ROOT if folder in roots else _MOST_IN_A_FOLDER
+            entries = sorted(itertools.islice(listing, most), key=lambda entry: entry.name)
+            budget -= min(len(entries), _MOST_IN_A_FOLDER)
             names = {entry.name for entry in entries}
             if names & _NOT_THE_PROJECTS and not any(name.endswith(".py") for name in names):
                 continue
@@ -78,7 +81,7 @@ def _files_in(folders: Iterable[str]) -> Iterator[str]:
                 if entry.name.startswith((".", "__pycache__")):
                     continue
                 if entry.is_dir(follow_symlinks=False):
-                    if len(entries) < _MOST_IN_A_FOLDER:
+                    if len(entries) < most:
                         queue.append(entry.path)
                 elif entry.name.endswith(_CODE + _CONFIGS + _CONFIGS_IF_NAMED) and entry.is_file():
                     yield entry.path

@@ -32,9 +32,7 @@ class Call:
     words: list[str] = field(default_factory=list)  # the names in code that is sent by value
     listed_for_test: dict[str, str] = field(default_factory=dict)  # as `listed`, which leaves the test cases out
     measured: dict[str, Sequence[str]] = field(default_factory=dict)  # each `Value`, by label
-    spare_functions: dict[str, str] = field(
-        default_factory=dict
-    )  # digests of the script's that nothing names, by label
+    spare_functions: dict[str, str] = field(default_factory=dict)  # digests of the script's that nothing names
 
 
 def snapshot_content(call: Call, contents: dict[str, Copy]) -> list[bytes]:

@@ -11,11 +11,12 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import struct
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -124,10 +125,26 @@ def _pieces(statements: list[ast.stmt]) -> dict[str, str]:
 
 def text_digest(path: str, content: bytes) -> str:
     if path.endswith(COMMENTED):
-        content = b"\n".join(
-            line for line in content.splitlines() if line.strip() and not line.lstrip().startswith(b"#")
-        )
+        of_texts = _lines_of_texts(path, content)
+        lines = enumerate(content.splitlines())
+        content = b"\n".join(line for number, line in lines if line.lstrip()[:1] not in b"#" or number in of_texts)
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _lines_of_texts(path: str, content: bytes) -> Container[int]:
+    """Returns the numbers of the lines that may be within a value, where a # starts no comment."""
+    every_line = range(sys.maxsize)
+    if not path.endswith((".yaml", ".yml")):
+        return every_line if re.search(rb"<<|\"\"\"|'''", content) else ()
+    import yaml  # late, as few runs need it
+
+    try:
+        texts = [token for token in yaml.scan(content) if getattr(token, "style", None)]
+    except yaml.YAMLError:
+        return every_line
+    lines = content.splitlines()
+    inner = {number for text in texts for number in range(text.start_mark.line + 1, text.end_mark.line)}
+    return {number for number in inner if lines[number].strip()}
 
 
 _imported: dict[str, tuple[object, str | None]] = {}  # by module: its spec, and the digest of the text that it ran

@@ -8,6 +8,7 @@ import os
 import re
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 from time import time as clock
 from typing import Any
 
@@ -31,6 +32,7 @@ from foldrunner.core.system.provenance import installed_versions
 from foldrunner.shipping import sources, syntax
 from foldrunner.shipping.digest import is_secret_name
 from foldrunner.shipping.inputs import Places, store_files
+from foldrunner.shipping.overwriting import describe_loss, is_lost
 from foldrunner.shipping.snapshot import CodeAtCall, is_config
 from foldrunner.shipping.snapshot_file import Snapshot
 from foldrunner.shipping.variables import ARGUMENTS, VARIABLE, is_of_the_place
@@ -97,6 +99,7 @@ class UsageRecords:
             code = _joined_code(code, self._folder.code(their_code), used.call)
             if theirs and (other in prepared or entries["own file"]):
                 inputs = _joined_inputs(inputs, self.store.read(theirs.inputs))
+        result = _judged_by_overwrites(result, entries["overwrote"])
         if not entries["unseen"]:  # else a compiler may have read them
             result = replace(result, unread_params=attempt.unread_params(spec))
         return replace(result, code=self._folder.write_code(code), inputs=self.store.write(inputs))
@@ -166,7 +169,9 @@ class _Usage:
             found[f"file {os.path.relpath(path, self.call.code.root)}"] = path
         # Libraries generate modules in temporary folders and caches.
         for label, path in found.items():
-            if self.call.snapshot.stamp(path) or (os.path.isfile(path) and not self._was_written(path)):
+            if self.call.snapshot.stamp(path) or (
+                os.path.isfile(path) and not (self._was_written(path) or self._is_young(path))
+            ):
                 files[label] = path
         return files
 
@@ -200,24 +205,44 @@ class _Usage:
             return self.call.code.file_on_disk(label, path)
         return {label: CodePart(syntax.short_hash("replaced", str(then)), path)}
 
+    def _first_stamp(self, path: str) -> tuple[int, ...] | None:
+        seen = (self._entries[kind].get(path) for kind in ("read", "code", "passed", "named"))
+        return next((tuple(one[:2]) for one in seen if one), None)
+
     def _was_written(self, path: str) -> bool:
-        """By the attempt. Native code writes unseen, so a file younger than the attempt passes for its own."""
-        if path in self._entries["wrote"]:
+        entries = self._entries
+        if path in entries["wrote"]:
             return True
-        seen = self._entries["read"].get(path) or self._entries["code"].get(path) or self._entries["passed"].get(path)
-        if not seen:
-            return False
-        may_be_output = path in self._entries["may write"] or path in self._entries["passed"]
-        if may_be_output and stamp(path) != tuple(seen[:2]):
+        may_be_output = path in entries["may write"] or path in entries["passed"] or path in entries["named"]
+        if may_be_output and path not in entries["read"] and self._is_young(path):
             return True
-        return bool(self._spec.started < seen[0] / 1e9 < clock() + _CLOCK_SKEW_SECONDS) and not is_config(path)
+        return may_be_output and self._first_stamp(path) not in (None, stamp(path))
+
+    def _is_young(self, path: str) -> bool:
+        """Tells whether a file is younger than the attempt, whose native code may have written it unseen."""
+        seen = self._first_stamp(path)
+        return bool(seen and self._spec.started < seen[0] / 1e9 < clock() + _CLOCK_SKEW_SECONDS) and not is_config(path)
+
+    def _listings(self) -> list[FileVersion]:
+        """A library's listing counts only where the attempt went on to read the folder's files."""
+        folders_read = {
+            str(folder) + os.sep
+            for path in {*map(os.path.dirname, self._entries["read"])}
+            for folder in Path(path, "_").parents
+        }
+        return [
+            FileVersion(self.call.places.name(name, is_relative=True), digest, -1, "")
+            for name, (digest, is_users) in self._entries["listing"].items()
+            if (is_users or name.partition("\0")[0] in folders_read) and not _is_in_a_cache(name)
+        ]
 
     def inputs(self, store: InputStore) -> Inputs:
-        """Call after `code`."""
+        """Returns what the attempt used beside the files that `code` has found."""
         entries, call, places = self._entries, self.call.call, self.call.places
         passed = {path: [*seen, False] for path, seen in entries["passed"].items() if seen}
-        read, written = [], set(entries["wrote"])
-        for path, (time, size, is_relative) in (passed | entries["read"]).items():
+        named = {path: seen for path, seen in entries["named"].items() if not path.endswith(_SCRIPTS)}
+        read, young, written = [], [], set(entries["wrote"])
+        for path, (time, size, is_relative) in (named | passed | entries["read"]).items():
             if self._was_written(path):
                 written.add(path)
             elif path not in self._code_files and not _is_in_a_cache(path) and os.path.exists(path):
@@ -226,7 +251,10 @@ class _Usage:
                 if content is not None:
                     time, size = self.call.snapshot.stamp(path) or (0, 0)
                     version = FileVersion(version.name, time, size, sources.text_digest(path, content))
-                read.append(version)
+                if self._is_young(path):
+                    young.append(version)
+                else:
+                    read.append(version)
         names = {places.name(path, one) for path in written if os.path.exists(path) for one in (True, False)}
         variables = [name for name in (*entries["variable"], *self._shell_variables) if not is_of_the_place(name)]
         if self._spec.trial.input_digest:  # a Hydra sweep reruns what has changed, and a new secret is no reason to
@@ -244,6 +272,9 @@ class _Usage:
             values={label: [call.values.get(label, "")] for label in sorted(labels)},
             read=store_files(store, places, read),
             written=store_files(store, places, [FileVersion(name, 0, -1, "") for name in sorted(names)]),
+            young=store_files(store, places, young),
+            listings=store_files(store, places, self._listings()),
+            lost_writes=entries["lost writes"].get("", [[]])[0],
             listed=joined(call.listed, call.listed_for_test) if has_test_cases else call.listed,
             places=call.places,
             versions=versions,
@@ -251,6 +282,18 @@ class _Usage:
             words=sorted({*words, *call.words}) if self._saw_all else None,
             measured={label: [value] for label, value in call.measured.items()},
         )
+
+
+def _judged_by_overwrites(result: Result, overwritten: dict[str, list[Any]]) -> Result:
+    """Fails a done attempt that has left other bytes in another's file, and drops the copies of equal ones."""
+    for path, (writer, kept) in overwritten.items():
+        if is_lost(kept, path):
+            if result.status == "done":
+                error = describe_loss(f"it has overwritten {path}, which {writer} wrote", kept)
+                result = replace(result, status="error", metrics={}, error=error, patterns=None)
+        elif os.path.isfile(kept) and os.path.getsize(kept) <= os.path.getsize(path):
+            os.remove(kept)
+    return result
 
 
 def _is_in_a_cache(path: str) -> bool:
@@ -284,6 +327,8 @@ def _joined_inputs(own: Inputs, earlier: Inputs) -> Inputs:
         values={label: sorted({*own.values.get(label, ()), *earlier.values.get(label, ())}) for label in labels},
         read=joined(own.read, earlier.read),
         written=joined(own.written, earlier.written),
+        young=joined(own.young, earlier.young),
+        listings=joined(own.listings, earlier.listings),
         listed=joined(own.listed, earlier.listed),
         modules=sorted({*own.modules, *earlier.modules}),
         words=sorted({*(own.words or ()), *(earlier.words or ())}) if knows_words else None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import fields
 
@@ -23,11 +24,13 @@ _SWITCHES = {name for name, declared in declared_in(Options, Policy).items() if 
 
 # A scheduler, a terminal or a shell sets these, or they say where things are on one machine.
 _OF_THE_PLACE = re.compile(
-    r"(SLURM|SBATCH|SRUN|SUBMITIT|PBS|LSB|SGE|PMIX?|OMPI|TORCHELASTIC|PET|MASTER|NCCL|NVIDIA|FOLDRUNNER|SSH|XDG|LC"
-    r"|TMUX|VSCODE|JPY|CONDA|LD|DYLD|KMP|OMP|DBUS|PYTEST|TERM|__?)(_.*)?"
-    r"|(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|.*_(THREADS|VISIBLE_DEVICES)|CUDA_MODULE_LOADING|TORCHINDUCTOR_CACHE_DIR"
-    r"|PATH|PYTHONPATH|HOME|USER|LOGNAME|HOST(NAME)?|(OLD)?PWD|SHELL|SHLVL|TMP(DIR)?|TEMP|LANG|DISPLAY|COLUMNS|LINES"
-    r"|COLORTERM|(NO|FORCE)_COLOR|CLICOLOR.*|STY|WINDOW(ID)?|VIRTUAL_ENV|JOB_ID|MPLBACKEND|(GIT_)?PAGER|QT_.*"
+    r"(SLURM|SBATCH|SRUN|SUBMITIT|PBS|LSB|SGE|PMIX?|OMPI|TORCHELASTIC|NCCL|NVIDIA|FOLDRUNNER|SSH|XDG|LC)_.*"
+    r"|(TMUX|VSCODE|JPY|CONDA|DYLD|KMP|OMP|DBUS|PYTEST|__?)(_.*)?|LD_(LIBRARY_PATH|PRELOAD)|MASTER_(ADDR|PORT)"
+    r"|PET_(NNODES|NPROC_PER_NODE|NODE_RANK|(MASTER|RDZV)_.*)|TERM(_PROGRAM.*|_SESSION_ID)?"
+    r"|(LOCAL|NODE|GROUP)_RANK|(LOCAL_|GROUP_)?WORLD_SIZE|.*_(THREADS|VISIBLE_DEVICES)|CUDA_MODULE_LOADING"
+    r"|TORCHINDUCTOR_CACHE_DIR|PATH|PYTHONPATH|HOME|USER|LOGNAME|HOST(NAME)?|(OLD)?PWD|SHELL|SHLVL|TMP(DIR)?|LANG"
+    r"|DISPLAY|COLUMNS|LINES|COLORTERM|(NO|FORCE)_COLOR|CLICOLOR.*|STY|WINDOWID|VIRTUAL_ENV|JOB_ID|MPLBACKEND"
+    r"|(GIT_)?PAGER|QT_.*"
 )
 # A new one of these changes no number. A name such as MODEL_KEY or MASK_TOKEN may well be a setting.
 _CREDENTIAL = re.compile(
@@ -41,12 +44,20 @@ def is_of_the_place(variable: str) -> bool:
     return bool(_OF_THE_PLACE.fullmatch(variable))
 
 
+def _is_set_by_the_place(variable: str) -> bool:
+    """Also judges the names that may as well be a LoRA's rank, a temperature or a CT window."""
+    if variable == "TEMP":
+        return os.path.isdir(os.environ.get(variable, ""))
+    companion = {"RANK": "WORLD_SIZE", "WINDOW": "STY"}.get(variable)
+    return companion in os.environ if companion else is_of_the_place(variable)
+
+
 def variable_digests(given: dict[str, str], root: str) -> dict[str, str]:
     """Of the variables that trials will have, by label."""
     return {
         VARIABLE + name: short_hash(name, value.replace(root, "{project}"))[:_DIGEST_LENGTH]
         for name, value in (os.environ | given).items()
-        if not (is_of_the_place(name) or _CREDENTIAL.search(name))
+        if not (_is_set_by_the_place(name) or _CREDENTIAL.search(name))
     }
 
 
@@ -60,24 +71,28 @@ def variables_set_by_the_program() -> tuple[dict[str, str], list[str]]:
     if at_start is None or (file and not is_project_file(file)):
         return {}, []
     own = {
-        name: value for name, value in os.environ.items() if value != at_start.get(name) and not is_of_the_place(name)
+        name: value
+        for name, value in os.environ.items()
+        if value != at_start.get(name) and not _is_set_by_the_place(name)
     }
     secrets = [name for name, value in own.items() if is_secret_name(name) or _HAS_PASSWORD.search(value)]
     return {name: value for name, value in own.items() if name not in secrets}, secrets
 
 
-def arguments_digest(argv: Sequence[str], root: str) -> str:
-    """Without the flags that are named after options of the run, such as --n-jobs 2."""
-    counted, is_skipping = [], False
-    for word in argv[1:]:
-        if word.startswith("--"):
-            name, equals, _ = word[2:].partition("=")
-            name, is_skipping = name.replace("-", "_"), False
-            if name in RUN_OPTIONS:
-                is_skipping = not equals and name not in _SWITCHES
+def arguments_digest(argv: Sequence[str], root: str, *options: Options | Policy) -> str:
+    """Digests the script's arguments, without the flags that it passes on as options of the run, such as --n-jobs 2."""
+    in_force = {one.name: (getattr(group, one.name), one.default) for group in options for one in fields(group)}
+    counted, words = [], deque(argv[1:])
+    while words:
+        word = words.popleft()
+        name, equals, value = word.removeprefix("--").partition("=")
+        name = name.replace("-", "_")
+        if word.startswith("--") and name in RUN_OPTIONS:
+            takes_next = not equals and name not in _SWITCHES and bool(words) and not words[0].startswith("--")
+            given, default = in_force.get(name, (True, False))
+            if given != default or name in _SWITCHES or str(given) == (words[0] if takes_next else value):
+                if takes_next:
+                    words.popleft()
                 continue
-        elif is_skipping:
-            is_skipping = False
-            continue
         counted.append(word.replace(root, "{project}"))
     return short_hash(*counted)

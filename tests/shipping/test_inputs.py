@@ -9,6 +9,7 @@ import pytest
 from support.inside import mark, marked
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, run_folds
+from foldrunner.core.options.run_options import Options, Policy
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.usage_files import InputStore
@@ -62,7 +63,7 @@ def test_only_the_variables_that_the_task_reads_count_and_no_value_is_stored(mon
     assert not any(b"first-" + b"value" in path.read_bytes() for path in Path("run/inputs").iterdir())
 
 
-def test_a_file_that_changes_between_two_trials_is_told_of_at_once(project):
+def test_a_file_that_changes_between_two_trials_fails_the_call_unless_it_is_accepted(project):
     def train(trial):
         value = int(Path("value.dat").read_text())
         os.system("echo 22 > $(echo value).dat" if trial.fold == 0 else "true")  # as if by someone else
@@ -71,9 +72,11 @@ def test_a_file_that_changes_between_two_trials_is_told_of_at_once(project):
         return value + 0 * len(Path("cache.dat").read_text())
 
     project.write("value.dat", "1")
-    with pytest.warns(FoldrunnerWarning) as caught:
-        assert column(run_folds(train, cv=2), "mixed") == [True, True]
-    assert "value.dat" in str(caught[0].message) and "cache.dat" not in str(caught[0].message)
+    with pytest.raises(RunFailed) as failed:
+        run_folds(train, cv=2, out="run")
+    assert "value.dat" in str(failed.value) and "cache.dat" not in str(failed.value)
+    with pytest.warns(FoldrunnerWarning):
+        assert column(run_folds(train, cv=2, out="run", on_change="keep"), "mixed") == [True, True]
 
 
 def test_each_file_is_recorded_once_and_each_trial_keeps_its_versions(project):
@@ -196,28 +199,6 @@ def test_settings_and_variables_outlast_the_caller_but_not_an_edit(project):
     assert "Warning" not in project.python("study.py").err
 
 
-def test_a_top_level_that_runs_again_loses_nothing_unannounced(project):
-    project.write(
-        "study.py",
-        """
-        import logging, pathlib
-        from foldrunner import run_folds
-        logging.basicConfig(filename="study.log", filemode="w", level="INFO")
-        pathlib.Path("same.txt").write_text("as ever")
-        notes = open("notes.txt", "w")
-        if __name__ == "__main__":
-            logging.info("from the caller")
-            print("precious", file=notes, flush=True)
-            run_folds(lambda trial: logging.info("from a trial") or 1, out="run")
-        """,
-    )
-    shown = project.python("study.py").err
-    (attempt,) = Path("run").glob("trials/*/attempt-1")
-    assert "notes.txt" in shown and "same.txt" not in shown and "study.log" not in shown
-    assert (attempt / "overwritten/notes.txt").read_text() == "precious\n"
-    assert "from the caller" in Path("study.log").read_text() and "from a trial" in (attempt / "output.log").read_text()
-
-
 def test_a_moved_project_keeps_its_results_although_its_cases_hold_its_path(project):
     project.write("a/data/0.nii", "1"), project.write("a/data/1.nii", "1")
     project.write(
@@ -267,6 +248,14 @@ def test_the_word_after_an_option_of_the_run_counts_only_if_that_takes_no_value(
 
     assert digest("--n-jobs", "1", "small") == digest("--n-jobs=2", "small") == digest("--fail-fast", "small")
     assert digest("--fail-fast", "small") != digest("--fail-fast", "large")
+
+
+def test_a_flag_with_the_name_of_an_option_counts_unless_the_call_passes_it_on():
+    def digest(*words, **options):
+        return arguments_digest(["study.py", *words], "/project", Options(**options), Policy())
+
+    assert digest("--memory", "1") != digest("--memory", "7")
+    assert digest("--retries", "0") == digest("--retries", "2", retries=2) == digest()
 
 
 def test_a_process_can_leave_several_notices():

@@ -325,11 +325,6 @@ class AttemptFolder:
         except OSError:
             return False
 
-    def keep_overwritten(self, name: str, content: bytes) -> None:
-        """Keeps a copy of a file of the caller's that the top level has started afresh."""
-        (self.path / "overwritten").mkdir(exist_ok=True)
-        files.publish(self.path / "overwritten" / name, content, durable=False, private=True)
-
 
 def _has_placeholder(spec: AttemptSpec, *names: str) -> bool:
     words = [word.replace("{{", "") for word in spec.task.argv] if spec.task.kind == "command" else []

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from foldrunner.core.system.locks import FileLock
 
 _OWN_NAMES = {
-    *("trials", "payloads", "splits", "code", "inputs", "slurm", "sets"),
+    *("trials", "payloads", "splits", "code", "inputs", "slurm", "sets", "written"),
     *("report.html", "summary.csv", "writer.json", "cancel.json"),
 }
 _LOCK_PATIENCE_SECONDS = 4.0  # a killed writer's trials hold the lock until they are gone
@@ -66,7 +66,9 @@ class RunFolder:
         self._writer = self.path / "writer.json"
         self._cancel = self.path / "cancel.json"
         self._dropped = self.path / "dropped"
+        self.claims = self.path / "written"
         self.lock_was_released = False
+        self.payloads_in_use: set[str] = set()  # by calls that run beside the one that writes the plan
         self._codes: dict[str, Code] = {}
 
     @classmethod
@@ -212,6 +214,16 @@ class RunFolder:
         for trial_id in self.dropped().intersection(trial_ids):
             (self._dropped / trial_id).unlink()
 
+    # Claims, each of which names the trial that last wrote a file outside its own folder
+
+    def claim_file(self, path: str) -> Path:
+        return self.claims / content_name(os.fsencode(path))
+
+    def drop_claims(self, trial_ids: set[str]) -> None:
+        for path in self.claims.glob("*") if trial_ids else ():
+            if files.read_json_if_sound(path).get("trial") in trial_ids:
+                path.unlink(missing_ok=True)
+
     # The plan
 
     def has_manifest(self) -> bool:
@@ -243,7 +255,7 @@ class RunFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         """Makes the files that the manifest names current, and drops other payloads. Write those files first."""
         files.publish_json(self.manifest_file, manifest.to_json())
-        wanted = set(payloads_of(manifest)).union(*(task.payloads for task in self.queue.live()))
+        wanted = self.payloads_in_use.union(payloads_of(manifest), *(task.payloads for task in self.queue.live()))
         for path in (self.path / "payloads").glob("*.pickle"):
             if path.stem not in wanted:
                 path.unlink()

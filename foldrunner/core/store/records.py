@@ -199,6 +199,12 @@ class TaskSpec:
     patterns: dict[str, str] = field(default_factory=dict)
     libraries: list[str] = field(default_factory=list)  # that can be imported ahead of the user's code
     script: dict[str, str] = field(default_factory=dict)  # the digest of the one in the payload, by its path
+    holds_paths: bool = False  # the payload names files of the project, so it cannot follow a move
+
+    @property
+    def is_a_call(self) -> bool:
+        """Whether each trial has a task of its own in its input file, as the calls of `isolated` and joblib have."""
+        return self.kind == "callable" and self.payload is None
 
 
 @dataclass(frozen=True)
@@ -314,6 +320,7 @@ class Manifest:
     other_inputs: dict[str, list[str]] = field(default_factory=dict)  # by record of inputs: what differs now
     selection: Selection = field(default_factory=Selection)
     only_folds: list[int] | None = None  # the latest call left the other folds for later
+    run_path: str | None = None  # where the run folder was, when the paths of the task were right
     format: int = FORMAT
 
     def is_left_for_later(self, trial: TrialRef) -> bool:

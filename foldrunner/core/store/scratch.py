@@ -11,8 +11,7 @@ from foldrunner.core.store.records import PREPARE, Manifest, Selection, TrialRef
 from foldrunner.errors import FolderError
 
 
-def copy_for_one_trial(folder: RunFolder, trial: TrialRef, scratch: RunFolder) -> Manifest:
-    manifest = folder.manifest()
+def copy_for_one_trial(folder: RunFolder, manifest: Manifest, trial: TrialRef, scratch: RunFolder) -> Manifest:
     selection = Selection(data_with_test=manifest.selection.data_with_test)
     own = replace(manifest, configs=[], splits=[trial.split], only_folds=None, selection=selection)
     # Pickles are large and never written to, so they are linked. A command may write to its files of cases.

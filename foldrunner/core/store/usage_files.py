@@ -45,12 +45,15 @@ class Inputs:
     values: dict[str, list[str]] = field(default_factory=dict)
     read: FileSet = field(default_factory=dict)
     written: FileSet = field(default_factory=dict)
-    listed: FileSet = field(default_factory=dict)
+    young: FileSet = field(default_factory=dict)  # read too, but native code of the attempt may have written them
+    listed: FileSet = field(default_factory=dict)  # by the data
+    listings: FileSet = field(default_factory=dict)  # of folders, each with the digest of its names for a time
     places: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)  # of Python and the libraries that it imported
     modules: list[str] = field(default_factory=list)  # the project's that it imported
     words: list[str] | None = None  # the names in the functions that ran, if those are known
     measured: dict[str, list[Sequence[str]]] | None = None  # each `Value`, by label; `None` before format 3
+    lost_writes: list[str] = field(default_factory=list)  # the caller's variables that it changed, in its own copy
 
 
 def joined(*sets: FileSet) -> FileSet:
@@ -65,6 +68,7 @@ class InputStore:
     """Holds each version of a file once, however many trials read it. Nothing in it is ever rewritten."""
 
     def __init__(self, folder: RunFolder) -> None:
+        self.run_path = folder.path
         self._path = folder.path / "inputs"
         self._pages: dict[str, list[FileVersion]] = {}
         self._rows: dict[tuple[str, int, int], tuple[str, int]] = {}

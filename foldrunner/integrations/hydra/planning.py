@@ -20,7 +20,8 @@ from foldrunner.integrations.hydra.composing import Job, hidden_variables, varia
 from foldrunner.integrations.hydra.job import JobInput, run_app
 from foldrunner.integrations.hydra.settings import Settings
 from foldrunner.session.plan import Plan, make_plan
-from foldrunner.shipping.digest import Digester, captured_by
+from foldrunner.shipping.digest import Digester
+from foldrunner.shipping.load import captured_by
 from foldrunner.shipping.packing import Packer
 from foldrunner.shipping.script import guarded_script
 

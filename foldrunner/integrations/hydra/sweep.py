@@ -158,6 +158,7 @@ class _OpenSession(Callback):
             return
         try:
             view = self.session.publish()
+            self.session.end()
         finally:
             self.release()
         if view.metric_names:
