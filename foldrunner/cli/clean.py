@@ -1,4 +1,4 @@
-"""The command `clean`: finds the checkpoints of done trials and the output of superseded attempts, and deletes them.
+"""The command `clean`: deletes the checkpoints of done and pruned trials, and the output of superseded attempts.
 
 It goes by the names that foldrunner writes, so it never finds a result, a prediction or a task's own file.
 """
@@ -31,7 +31,8 @@ def clean_run(path: Path, deletes: bool, as_json: bool) -> None:
     if not (found.checkpoints or found.superseded):
         print("There is nothing to clean.")
         return
-    for kind, sizes in (("Checkpoints of done trials", found.checkpoints), ("Superseded attempts", found.superseded)):
+    kinds = {"Checkpoints of done and pruned trials": found.checkpoints, "Superseded attempts": found.superseded}
+    for kind, sizes in kinds.items():
         size = sum(sizes.values())
         print(f"{kind}: {format_size(size) if size >= MIB else f'{size:,} bytes'} in {plural(len(sizes), 'file')}")
     if deletes:
@@ -56,6 +57,8 @@ def find_leftovers(folder: RunFolder, *, as_writer: bool = False) -> Leftovers:
     manifest = folder.manifest()
     for state in read_states(folder, manifest, as_writer=as_writer):
         attempts = state.folder.attempts()
+        if state.status == "pruned":  # should its config come back, it trains from the start
+            found.checkpoints |= _sizes(_checkpoint_files(state.folder, state.folder.work))
         # With a later attempt, the checkpoint would be one to go on from.
         if state.status != "done" or state.latest is None or state.latest.number != attempts[-1].number:
             continue

@@ -9,6 +9,7 @@ from typing import Any
 from foldrunner.results.caveats import caveats
 from foldrunner.results.choices import selected_table
 from foldrunner.results.tables import summary_table, trials_table
+from foldrunner.results.time_left import seconds_left
 from foldrunner.results.view import RunView
 
 
@@ -33,6 +34,7 @@ def as_document(view: RunView) -> dict[str, Any]:
         "dir": str(view.folder.path),
         "ok": view.ok,
         "running": view.folder.has_writer(),
+        "seconds_left": seconds_left(view),
         "slurm_jobs": writer.get("jobs", []),
         "trials": trials_table(view).rows,
         "summary": summary_table(view).rows,

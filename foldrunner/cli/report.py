@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,28 +14,18 @@ from foldrunner.core.options.checks import choice
 from foldrunner.core.options.run_options import Options
 from foldrunner.core.options.safe_text import encodable, printable
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.output import write_text
 from foldrunner.errors import ArgumentError, warn
 from foldrunner.results.caveats import caveats
 from foldrunner.results.comparison import runs_table
-from foldrunner.results.export import (
-    FORMATS,
-    LAYOUTS,
-    Readable,
-    formatted,
-    readable_pooled,
-    readable_runs,
-    tables_to_export,
-)
-from foldrunner.results.pooling import Pool, pooled_table
+from foldrunner.results.export import LAYOUTS, Style, methods_text, readable_runs, tables_to_export
+from foldrunner.results.formats import FORMATS, Readable, format_of_file, formatted, write_export
+from foldrunner.results.pooled_table import pooled_scores
 from foldrunner.results.report import write_report
 from foldrunner.results.tables import Table, summary_table
 from foldrunner.results.terminal import Table as TerminalTable
 from foldrunner.results.terminal import terminal
 from foldrunner.results.trackers import send_run
 from foldrunner.results.view import RunView
-
-_SUFFIXES = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json"}
 
 
 def make_report(
@@ -46,39 +37,61 @@ def make_report(
     layout: str = "long",
     pooled: str | None = None,
     by: str | None = None,
+    baseline: Sequence[str] | None = None,
+    digits: int | None = None,
 ) -> None:
-    is_wide = choice(layout, "--layout", LAYOUTS) == "wide"
-    tables = {"--compare": compare is not None, "--pooled": pooled is not None, "--layout wide": is_wide}
-    asked = [flag for flag, is_given in tables.items() if is_given]
-    if len(asked) > 1:
-        raise ArgumentError(f"{' and '.join(asked)} each ask for another table. Give one of them.")
-    file_format = _choose_format(table, out, as_json, may_be_html=not asked)
+    is_long = choice(layout, "--layout", LAYOUTS) == "long"
+    if compare is not None and pooled is not None:
+        raise ArgumentError("--compare and --pooled each ask for another table. Give one of them.")
+    is_page = out is not None and format_of_file(out, None) == "html"
+    file_format = _choose_format(table, out, as_json, is_long and compare is None and (pooled is None or is_page))
     if by is not None and pooled is None and file_format != "html":
         raise ArgumentError("--by breaks scores per case down. Name them, as in --pooled dice --by site.")
+    if baseline and pooled is None:
+        raise ArgumentError("--baseline compares scores per case. Name them, as in --pooled dice --baseline lr=0.1.")
     view = RunView(RunFolder(folder))
     if compare is not None:
         view.require_metric(compare)
     for message in (*view.manifest.audit.get("leaks", ()), *caveats(view)):
         warn(printable(message))
 
+    style, scores = Style(view, digits=digits), None
+    if pooled is not None:
+        scores = pooled_scores(view, pooled, by=by, baseline=_baseline(view, baseline) if baseline else None)
+        scores.warn_of_caveats()
+
     if file_format == "html":
-        path = write_report(view, out, by)
+        path = write_report(view, out, None if scores else by, scores)
         if as_json:
             print_json({"report": str(path), "summary": summary_table(view).rows})
         else:
             _print(f"Wrote {path}\n")
-    elif pooled is not None:
-        pool = Pool(view, pooled)
-        scores = pooled_table(view, pool, by)
-        pool.warn_of_caveats()
-        document = {"metric": pooled, "pooled": scores.rows}
-        _print_or_write(scores, readable_pooled(view, scores, pooled), document, file_format, out)
+    elif layout == "methods" and compare is None:
+        text = methods_text(view, "markdown" if file_format == "terminal" else file_format, style, scores)
+        _print(text if out is None else f"Wrote {write_export(out, text)}\n")
     else:
-        in_full, readable = tables_to_export(view, compare, layout)
+        in_full, readable = tables_to_export(view, style, layout, compare, scores)
         if compare is not None and not in_full.rows and view.pruned:
             warn("There is no pair to compare, as pruned configs are left out.")
-        document = {"summary": in_full.rows} if compare is None else {"metric": compare, "comparison": in_full.rows}
+        document: dict[str, Any] = {"summary": in_full.rows}
+        if compare or pooled:
+            document = {"metric": compare or pooled, "comparison" if compare else "pooled": in_full.rows}
         _print_or_write(in_full, readable, document, file_format, out)
+
+
+def _baseline(view: RunView, words: Sequence[str]) -> dict[str, Any] | str:
+    """Reads `NAME=VALUE`s, with the values as the tables print them, or a config's id."""
+    if "=" not in words[0]:
+        return words[0]
+    wanted = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        values = [view.params(config).get(name) for config in view.configs]
+        number = None
+        with contextlib.suppress(ValueError):
+            number = float(text)
+        wanted[name] = next((value for value in values if str(value) == text), text if number is None else number)
+    return wanted
 
 
 def compare_folders(runs: Sequence[str], metric: str, table: str | None, out: Path | None, as_json: bool) -> None:
@@ -115,20 +128,18 @@ def track_run(folder: Path, trackers: list[str], has_other_options: bool) -> Non
 
 def _choose_format(table: str | None, out: Path | None, as_json: bool, may_be_html: bool) -> str:
     """Chooses the output's format by `--table`, then `--json`, then the ending of `--out`."""
-    if table is not None:
-        if as_json:
-            raise ArgumentError("--table and --json each name a format. Give one of them.")
-        return choice(table.lower(), "--table", FORMATS)
+    if table is not None and as_json:
+        raise ArgumentError("--table and --json each name a format. Give one of them.")
+    given = None if table is None else choice(table.lower(), "--table", FORMATS)
     if as_json and not may_be_html:
-        return "json"
-    if out is not None and out.suffix.lower() in _SUFFIXES:
-        return _SUFFIXES[out.suffix.lower()]
+        given = "json"
     if out is None:
-        return "html" if may_be_html else "terminal"
-    if may_be_html and out.suffix.lower() in (".html", ".htm", ""):
-        return "html"
-    endings = ", ".join([".html", *_SUFFIXES] if may_be_html else _SUFFIXES)
-    raise ArgumentError(f"The name {out.name!r} does not tell the format. End it in one of {endings}, or add --table.")
+        return given or ("html" if may_be_html else "terminal")
+    chosen = format_of_file(out, given) or ("html" if may_be_html and not out.suffix else None)
+    if chosen is None or (chosen == "html" and not may_be_html):
+        endings = (".html, " if may_be_html else "") + ".csv, .md, .tex or .json"
+        raise ArgumentError(f"The name {out.name!r} does not tell the format. End it in {endings}, or add --table.")
+    return chosen
 
 
 def _print_or_write(
@@ -141,7 +152,7 @@ def _print_or_write(
         terminal().print(TerminalTable(headers, rows, headings=headings))
         return
     text = json_text(document) if file_format == "json" else formatted(file_format, in_full, readable)
-    _print(text if out is None else f"Wrote {write_text(out, text)}\n")
+    _print(text if out is None else f"Wrote {write_export(out, text)}\n")
 
 
 def _print(text: str) -> None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +25,20 @@ from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, PREPARE
 from foldrunner.core.store.states import TrialState, read_states
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.results.caveats import caveats
+from foldrunner.results.external_sets import external_sets, set_folders
 from foldrunner.results.run import load_run
 from foldrunner.results.terminal import Table, plain, status_text, terminal
 from foldrunner.results.terminal.summary import summary_view
-from foldrunner.results.view import Labels, RunView
+from foldrunner.results.time_left import seconds_left
+from foldrunner.results.view import RunView
 from foldrunner.search.stored import absent_objective
 
 _MOST_ROWS = 40
 _WATCH_SECONDS = 1.0
+_DEEPEST_RUN = 3  # folders below the one that is listed; Hydra's are at multirun/DATE/TIME
 
 
-def _row(state: TrialState, labels: Labels, memory: dict[str, Any]) -> tuple[object, ...]:
+def _row(state: TrialState, view: RunView, memory: dict[str, Any]) -> tuple[object, ...]:
     result = state.result
     metrics, seconds = format_metrics(result.metrics), result.seconds
     used = format_memory(result.peak_gpu_bytes, result.peak_ram_bytes)
@@ -43,14 +49,20 @@ def _row(state: TrialState, labels: Labels, memory: dict[str, Any]) -> tuple[obj
         seconds = time.time() - spec.started
         used = format_memory(now.get("gpu"), now.get("ram"), spec.gpu_budget)
     took = None if seconds is None else format_duration(seconds)
-    return (state.trial.id, labels.config(state.trial.config), status_text(state.status), metrics, used, took)
+    label = view.labels.config(replace(state.trial.config, params=state.params))
+    return (state.trial.id, label, status_text(state.status), metrics, used, took)
+
+
+def _counts(view: RunView) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in Counter(one.status for one in view.states).items())
 
 
 def _status_view(view: RunView) -> RenderableType:
     folder, states, writer = view.folder, view.states, view.folder.writer()
-    labels = view.labels
-    counts = ", ".join(f"{count:,} {status}" for status, count in Counter(state.status for state in states).items())
-    parts: list[RenderableType] = [plain(f"{folder.path}: {counts}", "bold")]
+    parts: list[RenderableType] = [plain(f"{folder.path}: {_counts(view)}", "bold")]
+    left = seconds_left(view)
+    if left is not None:
+        parts.append(plain(f"About {format_duration(left)} left."))
     if folder.has_writer():
         if "jobs" in writer:
             jobs = listing(writer["jobs"]) or "jobs that are being submitted"
@@ -61,14 +73,18 @@ def _status_view(view: RunView) -> RenderableType:
             parts.append(plain(f"Waiting for {writer['waiting_for']}"))
     elif message := absent_objective(view.selection, view.requested):  # resume would be refused
         parts.append(plain(message, "red"))
+    elif view.problem:
+        pass  # it is among the notes, and resuming would not mend it
     elif not view.ok or (view.manifest.only_folds and any(state.status == "pending" for state in states)):
         parts.append(plain(f"Not running. To go on: foldrunner resume {folder.path}"))
+    for one in external_sets(view):
+        parts.append(plain(f"Set {one.name}, in {one.folder.path}: {_counts(RunView(one.folder))}"))
 
     shown = states
     if len(states) > _MOST_ROWS:
         places = {"running": 0, **dict.fromkeys(FAILED, 1), "pruned": 3}
         shown = sorted(states, key=lambda state: places.get(state.status, 2))[:_MOST_ROWS]
-    rows = [_row(state, labels, writer.get("memory", {})) for state in shown]
+    rows = [_row(state, view, writer.get("memory", {})) for state in shown]
     headers = ("trial", "config", "status", "metrics", "memory", "time")
     parts += ["", Table(headers, rows, headings=["config"], flexible=["metrics"])]
     if len(shown) < len(states):
@@ -84,8 +100,50 @@ def _status_view(view: RunView) -> RenderableType:
     return Group(*parts, "", *notes) if notes else Group(*parts)
 
 
+def _runs_under(path: Path, depth: int = _DEEPEST_RUN) -> Iterator[RunFolder]:
+    try:
+        inside = [Path(entry) for entry in os.scandir(path) if entry.is_dir() and not entry.name.startswith(".")]
+    except OSError:
+        return
+    for folder in map(RunFolder, inside):
+        if os.path.exists(folder.manifest_file):
+            yield folder
+        elif depth > 1:
+            yield from _runs_under(folder.path, depth - 1)
+
+
+def _listed(folder: RunFolder) -> dict[str, Any]:
+    """Sums up one run of a listing. A damaged one must not hide the others."""
+    called = time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.manifest_file.stat().st_mtime))
+    run: dict[str, Any] = {"dir": str(folder.path), "last_call": called}
+    try:
+        view = RunView(folder)
+    except FolderError as error:
+        return run | {"ok": False, "running": False, "trials": {}, "seconds_left": None, "error": str(error)}
+    counts = Counter(state.status for state in view.states)
+    return run | {"ok": view.ok, "running": folder.has_writer(), "trials": counts, "seconds_left": seconds_left(view)}
+
+
+def _list_runs(parent: Path, folders: Sequence[RunFolder], as_json: bool) -> None:
+    runs = [_listed(one) for one in sorted(folders, key=lambda one: -one.manifest_file.stat().st_mtime)]
+    if as_json:
+        print_json({"dir": str(parent), "runs": runs})
+        return
+    rows = []
+    for run in runs:
+        state = "running" if run["running"] else "done" if run["ok"] else "unfinished"
+        trials = run.get("error") or ", ".join(f"{count:,} {status}" for status, count in run["trials"].items())
+        left = None if run["seconds_left"] is None else format_duration(run["seconds_left"])
+        rows.append((os.path.relpath(run["dir"], parent), run["last_call"], status_text(state), trials, left))
+    terminal().print(Table(("run", "last call", "state", "trials", "left"), rows, flexible=["trials", "run"]))
+
+
 def show_status(path: Path, watch: bool, as_json: bool) -> None:
     folder, console = RunFolder(path), terminal()
+    inside = [] if os.path.exists(folder.manifest_file) else list(_runs_under(folder.path))
+    if inside and not watch:
+        _list_runs(folder.path, inside, as_json)
+        return
     folder.manifest()
     if watch and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False, transient=True) as live:
@@ -106,14 +164,14 @@ def show_status(path: Path, watch: bool, as_json: bool) -> None:
         print_json(as_document(view))
     else:
         console.print(_status_view(view))
-    has_failed = any(state.status in FAILED for state in view.requested)
+    has_failed = view.problem or any(state.status in FAILED for state in view.requested)
     ended_unfinished = watch and not view.ok
     raise typer.Exit(1 if has_failed or ended_unfinished else 0)
 
 
 def cancel_run(path: Path) -> None:
     run = load_run(path)
-    if not RunFolder(path).has_writer():
+    if not any(folder.has_writer() for folder in (RunFolder(path), *set_folders(RunFolder(path)))):
         print(f"{run.dir} is not running.")
         return
     run.cancel()

@@ -1,4 +1,4 @@
-"""Bootstraps pooled predictions, for an interval on each config's score and an unbiased score of the best config.
+"""Bootstraps pooled predictions, for intervals, paired differences and an unbiased score of the best config.
 
 The bootstrap draws units: cases, or whole groups. A draw is a row of counts, one per unit, which all configs and
 repeats share. A mean under any number of draws is then one product of matrices.
@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from foldrunner.results.statistics import ROUNDING
 
 LEAST_UNITS = 10  # for an interval
 _CELLS_AT_ONCE = 4_000_000
@@ -131,6 +133,16 @@ class Bootstrapped:
     dropped_draws: int = 0
 
 
+@dataclass(frozen=True)
+class Difference:
+    """A config's score minus the baseline's, with its 95% interval and its two-sided p-value."""
+
+    difference: float = math.nan
+    difference_low: float = math.nan
+    difference_high: float = math.nan
+    p: float = math.nan
+
+
 def _draws(scorer: Scorer, seed: int) -> Iterator[Floats]:
     """Yields the draws in batches, so that memory does not grow with their number."""
     generator, count = np.random.default_rng(seed), scorer.unit_count
@@ -153,21 +165,50 @@ def tail(units: int) -> float:
     return float(ndtr(math.sqrt(units / (units - 1)) * stdtrit(units - 1, 0.025)))
 
 
-def _with_interval(value: float, scores: Floats, share: float) -> Bootstrapped:
+def _with_interval(value: float, scores: Floats, share: float, size: float = 0.0) -> Bootstrapped:
+    """Adds the interval, unless it has no width: 20 right of 20 do not prove that all will be."""
     defined = scores[np.isfinite(scores)]
-    if not (defined.size and math.isfinite(value)):
-        return Bootstrapped(value, dropped_draws=len(scores) - len(defined))
-    low, high = np.quantile(defined, [share, 1 - share]).tolist()
-    return Bootstrapped(value, low, high, len(scores) - len(defined))
+    dropped = len(scores) - len(defined)
+    if defined.size and math.isfinite(value):
+        low, high = np.quantile(defined, [share, 1 - share]).tolist()
+        if high - low > ROUNDING * max(abs(value), size):
+            return Bootstrapped(value, low, high, dropped)
+    return Bootstrapped(value, dropped_draws=dropped)
 
 
-def intervals(scorer: Scorer, seed: int) -> list[Bootstrapped]:
-    """Returns each config's score with its 95% interval, or without one if there are too few units."""
-    values = scorer.plain_scores().tolist()
-    if scorer.unit_count < LEAST_UNITS or not any(map(math.isfinite, values)):
-        return [Bootstrapped(value) for value in values]
-    scores = np.concatenate([scorer.scores(counts, scorer.configs) for counts in _draws(scorer, seed)])
-    return [_with_interval(value, scores[:, config], tail(scorer.unit_count)) for config, value in enumerate(values)]
+class Bootstrap:
+    """Scores all configs on the same draws. With too few units, or `drawn=False`, it gives the scores alone."""
+
+    def __init__(self, scorer: Scorer, seed: int, *, drawn: bool = True) -> None:
+        self._values, self._units = scorer.plain_scores().tolist(), scorer.unit_count
+        self._scores: Floats | None = None
+        if drawn and self._units >= LEAST_UNITS and any(map(math.isfinite, self._values)):
+            self._scores = np.concatenate([scorer.scores(counts, scorer.configs) for counts in _draws(scorer, seed)])
+
+    def interval(self, config: int) -> Bootstrapped:
+        if self._scores is None:
+            return Bootstrapped(self._values[config])
+        return _with_interval(self._values[config], self._scores[:, config], tail(self._units))
+
+    def difference(self, config: int, baseline: int) -> Difference:
+        value = self._values[config] - self._values[baseline]
+        if self._scores is None:
+            return Difference(value)
+        with np.errstate(all="ignore"):
+            drawn = self._scores[:, config] - self._scores[:, baseline]
+        size = abs(self._values[baseline])
+        found = _with_interval(value, drawn, tail(self._units), size)
+        if math.isnan(found.ci_low):
+            return Difference(value)
+        return Difference(value, found.ci_low, found.ci_high, self._p_value(drawn[np.isfinite(drawn)], ROUNDING * size))
+
+    def _p_value(self, differences: Floats, rounding: float) -> float:
+        """Returns the level at which the interval reaches 0, so that the two agree. It undoes `tail`."""
+        from scipy.special import ndtri, stdtr
+
+        beyond = min(np.count_nonzero(differences <= rounding), np.count_nonzero(differences >= -rounding))
+        share = min(0.5, (beyond + 1) / (len(differences) + 1))  # no number of draws shows that p is 0
+        return 2 * float(stdtr(self._units - 1, ndtri(share) * math.sqrt((self._units - 1) / self._units)))
 
 
 def corrected_best(scorer: Scorer, configs: Sequence[int], sign: int, seed: int) -> Bootstrapped:

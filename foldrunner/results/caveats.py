@@ -10,7 +10,7 @@ from foldrunner.core.options.safe_text import printable
 from foldrunner.core.store.records import FAILED
 from foldrunner.core.store.states import TrialState
 from foldrunner.errors import listing
-from foldrunner.results.tables import joined_reports
+from foldrunner.results.files_used import shared_caches
 from foldrunner.results.view import RunView
 
 
@@ -57,21 +57,10 @@ def _metrics_lacking(view: RunView) -> Iterator[str]:
 
 
 def _test_score_caveats(view: RunView) -> Iterator[str]:
-    """Warns if the test cases may have guided the refit, which makes its score optimistic."""
+    """Warns if the test cases have been scored before, which may have guided this refit."""
     refit = view.refit
-    if not (refit and refit.latest and refit.status == "done" and refit.trial.split.val_size):
+    if not (refit and refit.status == "done" and refit.trial.split.val_size):
         return
-    steps = set()
-    for report in joined_reports(refit.latest):
-        if view.selection.objective in report.metrics:
-            steps.add(report.step)
-        if len(steps) > 1:
-            yield (
-                f"The refit reported {view.selection.objective!r} on the test cases at several steps. If it kept its "
-                "best step or stopped early by that, its score is optimistic. Score them once, at the end, "
-                "where trial.stage is 'refit'."
-            )
-            break
     refits = view.folder.refits_sharing_test_cases(refit.trial.split)
     results = [attempt.result() for trial in refits for attempt in trial.attempts()]
     count = sum(result is not None and result.status == "done" for result in results)
@@ -79,6 +68,15 @@ def _test_score_caveats(view: RunView) -> Iterator[str]:
         yield (
             f"{count} refits were scored on these test cases, or on some of them. If a score led to the next, this "
             "one is optimistic."
+        )
+
+
+def of_shared_caches(view: RunView) -> Iterator[str]:
+    lines = [f"{view.names[one.reader]} read {one.name}, from {view.names[one.writer]}" for one in shared_caches(view)]
+    if lines:
+        yield (
+            "Some configs have another's score on every split, and read files that the other wrote. If that is a "
+            f"cache of something that their parameters change, give each a cache of its own:{_lines(lines)}"
         )
 
 
@@ -90,7 +88,10 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
         yield f"Earlier results stand until their reruns are done. {unfinished(view.requested)}"
     elif of_unfinished and view.lacks_proposals:
         yield "The search has configs left to propose, so the best may be yet to come."
+    if view.problem:
+        yield view.problem
     yield from _test_score_caveats(view)
+    yield from of_shared_caches(view)
     done = [state for state in view.states if state.status == "done"]
     not_finite = list(_metrics_not_finite([state for state in done if state.trial.split.needs_metrics]))
     if not_finite:
@@ -100,14 +101,6 @@ def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
         yield f"Some done trials lack a metric that others of their config have:{_lines(lacking)}"
     if done and not any(state.result.metrics for state in done):
         yield "No trial gave a metric. Return them from the task or report them; for a command, give patterns."
-    refused = [
-        f"{state.trial.describe()}: {state.result.allocator_ooms}" for state in done if state.result.allocator_ooms
-    ]
-    if refused:
-        yield (
-            "Some trials caught an out-of-memory error of torch and went on to finish, so they may have skipped "
-            f"batches. Counts:{_lines(refused)}"
-        )
     warned = [f"{state.trial.describe()}: {text}" for state in done for text in state.result.warnings]
     if warned:
         yield f"Some done trials come with a warning:{_lines(warned)}"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from foldrunner.core.options.checks import choice, spell
 from foldrunner.core.store.states import TrialState
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, warn
+from foldrunner.results.caveats import of_shared_caches
 from foldrunner.results.out_of_fold import read_repeats
 from foldrunner.results.tables import Table, competing_rows, complete_rows, param_columns, rankable_rows, summary_table
 from foldrunner.results.view import SELECTED, RunView
@@ -60,6 +61,17 @@ def refuse_nested(view: RunView, method: str) -> None:
         )
 
 
+def require_competitors(view: RunView) -> None:
+    if view.problem:
+        raise FoldrunnerError(view.problem)
+    if not view.competing():
+        names = listing((view.names[config.id] for config in view.configs if config.requested), separator="; ")
+        raise FoldrunnerError(
+            f"No config ran all its splits with the same parameters, so none is the best: {names}. "
+            f"Put the values that fit into {spell('params')}."
+        )
+
+
 def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
     """Returns the config with the best mean, among those with a number from every split."""
     refuse_nested(view, "best()")
@@ -70,10 +82,13 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
         )
     mode = direction(view, metric, mode)
     view.require_metric(metric)
-    rows = competing_rows(view, summary_table(view, [metric]).rows, metric)
+    require_competitors(view)
+    rows = competing_rows(view, summary_table(view, [metric]).rows)
     complete, rankable = complete_rows(rows), rankable_rows(view, rows)
     if not complete:
-        raise FoldrunnerError(f"No config has a number for {metric!r} from every split. See trials() for why.")
+        raise FoldrunnerError(
+            f"No config of the latest call has a finite number for {metric!r} from every split. See trials() for why."
+        )
     if not rankable:
         raise FoldrunnerError(
             "The configs ran on different folds and none on all, so their means cannot be ranked. "
@@ -83,15 +98,14 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
         ranked = {row["config"] for row in rankable}
         others = [view.names[row["config"]] for row in complete if row["config"] not in ranked]
         warn(f"These configs are not ranked, as they ran on fewer folds than the others: {listing(others, 8, '; ')}.")
+    for caveat in of_shared_caches(view):
+        warn(caveat)
     pick = max if mode == "max" else min
     row = pick(rankable, key=lambda row: row["mean"])
     is_objective = (metric, mode) == (view.selection.objective, view.selection.mode)
     refitted = next((one for one in rows if one["config"] == view.selection.chosen.get("cv")), None)
     if is_objective and refitted and math.isclose(refitted["mean"], row["mean"], rel_tol=1e-12):
         row = refitted  # the two sums round differently
-    if row["mixed"]:
-        name = view.labels.name(view.done[row["config"]][0].trial.config)
-        warn(f"The best config, {name}, is mixed: its trials did not all run the same code and parameters.")
     states = view.done[row["config"]]
     return Best(
         row["config"], view.params(states[0].trial.config), row["mean"], [state.folder.work for state in states]
@@ -146,6 +160,8 @@ def final_model(view: RunView) -> Final:
     state = view.refit
     if state is None:
         raise FoldrunnerError(f"This run has no refit. Make the same call with {spell('refit', True)}.")
+    if view.problem:
+        raise FoldrunnerError(view.problem)
     if state.status != "done":
         cause = f": {state.result.error}" if state.result.error else f". To go on: foldrunner resume {view.folder.path}"
         raise FoldrunnerError(f"The refit is not done, but has the status {state.status}{cause}")

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from foldrunner.core.options.checks import spell
 from foldrunner.core.options.safe_text import printable
 from foldrunner.core.options.units import plural
 from foldrunner.core.store.case_table import read_case_table
@@ -21,7 +22,8 @@ from foldrunner.core.store.records import SplitInfo, split_digests
 from foldrunner.core.store.states import TrialState
 from foldrunner.errors import ArgumentError, DataError, listing, warn
 from foldrunner.results.caveats import caveats
-from foldrunner.results.statistics import holm, overlap, paired_test
+from foldrunner.results.files_used import changed_files
+from foldrunner.results.statistics import PairedTest, holm, paired_test
 from foldrunner.results.tables import Table
 from foldrunner.results.view import RunView
 
@@ -52,20 +54,30 @@ def _scored_configs(view: RunView, metric: str, run: str | None = None) -> list[
         scored = {
             (state.trial.split.repeat, state.trial.split.fold): state for state in view.done_with(config.id, metric)
         }
-        found.append(ScoredConfig(config.id, view.labels.config(config), view.folds[config.id], scored, run))
+        found.append(ScoredConfig(config.id, view.label(config), view.folds[config.id], scored, run))
     return found
+
+
+def _test(a: ScoredConfig, b: ScoredConfig, metric: str) -> PairedTest:
+    both = [split for split in a.scored if split in b.scored]
+    first, second = ([side.scored[split].result.metrics[metric] for split in both] for side in (a, b))
+    known = a if all(state.trial.split.digest for state in a.scored.values()) else b  # a run may have no data
+    # If the two differ in their number of folds, the smaller one gives the wider correction.
+    return paired_test(first, second, [known.scored[split].trial.split for split in both], min(a.folds, b.folds))
+
+
+def as_good_as_the_best(view: RunView, best_first: Sequence[str], metric: str) -> list[str]:
+    """Returns the first of these configs, and those that the test cannot tell from it at 5% after Holm's adjustment."""
+    scored = {one.config: one for one in _scored_configs(view, metric)}
+    best, *others = (scored[config] for config in best_first if config in scored)
+    adjusted = holm(np.array([_test(best, other, metric).p for other in others]))
+    return [best.config, *(other.config for other, p in zip(others, adjusted, strict=True) if not p < 0.05)]
 
 
 def _paired_rows(configs: Sequence[ScoredConfig], metric: str) -> list[dict[str, Any]]:
     """Tests every pair of configs on the splits that both have done, and adjusts the p-values together."""
     pairs = list(itertools.combinations(configs, 2))
-    tests = []
-    for a, b in pairs:
-        both = [(state, b.scored[split]) for split, state in a.scored.items() if split in b.scored]
-        differences = [first.result.metrics[metric] - second.result.metrics[metric] for first, second in both]
-        splits = [state.trial.split for pair in both for state in pair]
-        # If the two differ in their number of folds, the smaller one gives the wider correction.
-        tests.append(paired_test(differences, overlap(splits, min(a.folds, b.folds))))
+    tests = [_test(a, b, metric) for a, b in pairs]
     adjusted = holm(np.array([test.p for test in tests])).tolist()
     rows = []
     for (a, b), test, p_holm in zip(pairs, tests, adjusted, strict=True):
@@ -79,7 +91,7 @@ def _paired_rows(configs: Sequence[ScoredConfig], metric: str) -> list[dict[str,
 def runs_table(views: Mapping[str, RunView], metric: str) -> Table:
     """Compares the configs of several runs, and warns of each run's leaks and caveats.
 
-    Raises `DataError` if the runs differ in their cases or splits.
+    Raises `DataError` if the runs differ in their cases, the cases' files or their splits.
     """
     (first_name, first), *others = views.items()
     to_warn: list[str] = []
@@ -89,6 +101,21 @@ def runs_table(views: Mapping[str, RunView], metric: str) -> Table:
             raise DataError(
                 printable(f"{first_name!r} and {name!r} cannot be paired: {difference}.\n")
                 + "Give both the same data, cv, groups, stratify and seed, or the same splits file as cv."
+            )
+    for (name, view), (other_name, other) in itertools.combinations(views.items(), 2):
+        changed = changed_files(view, other)
+        if changed.differing:
+            raise DataError(
+                printable(
+                    f"{name!r} and {other_name!r} cannot be paired, as they had other contents in files that their "
+                    f"data name: {listing(changed.differing)}.\n"
+                )
+                + f"Make the earlier call again, with {spell('on_change', 'rerun')}."
+            )
+        if changed.unproven:
+            to_warn.append(
+                f"Files of the data were written between {name!r} and {other_name!r}, and are too large to have been "
+                f"compared. The test holds only if their contents are the same: {listing(changed.unproven)}."
             )
     configs: list[ScoredConfig] = []
     for name, view in views.items():

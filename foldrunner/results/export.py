@@ -1,96 +1,184 @@
-"""Exports tables: in full as CSV, and rounded, with configs by name, as Markdown or LaTeX.
-
-Names come from the user, so each format escapes them: none may turn into a formula, markup or a command.
-"""
+"""Lays out the tables that are exported: the summary, comparisons and pooled scores, each in full and for people."""
 
 from __future__ import annotations
 
-import csv
-import io
 import math
-import re
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-from foldrunner.core.options.checks import choice, spell
-from foldrunner.core.options.safe_text import printable, without_formula
-from foldrunner.core.options.units import format_number
-from foldrunner.errors import ArgumentError
-from foldrunner.results.comparison import comparison_table
-from foldrunner.results.metric_names import note_on_intervals
-from foldrunner.results.tables import Table, competing_rows, param_columns, rankable_rows, ranked_configs, summary_table
+from foldrunner.core.options.checks import choice, spell, whole_number
+from foldrunner.core.store.records import Config
+from foldrunner.errors import ArgumentError, listing
+from foldrunner.results.comparison import as_good_as_the_best, comparison_table
+from foldrunner.results.formats import FORMATS, Figures, Readable, escaped, format_of_file, formatted, write_export
+from foldrunner.results.methods import methods_paragraph
+from foldrunner.results.pooled_table import Scores
+from foldrunner.results.tables import Table, param_columns, ranked_configs, ranking, summary_table
 from foldrunner.results.view import RunView
 
-LAYOUTS = ("long", "wide")
-_TEST_COLUMNS = ("n", "difference", "t", "p", "p_holm")
-FORMATS = ("csv", "markdown", "latex")
+LAYOUTS = ("long", "wide", "methods")
+FilePath = str | os.PathLike[str]
+Cells = list[str | Figures]
 
-_MARKDOWN = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"} | {mark: f"\\{mark}" for mark in "\\`*_[]|~$"})
-_LATEX = str.maketrans(
-    {mark: f"\\{mark}" for mark in "{}$&#_%"}
-    | {mark: f"{{{mark}}}" for mark in "[]*"}  # at the start of a row they would be arguments of \\
-    | {
-        "\\": r"\textbackslash{}",
-        "^": r"\textasciicircum{}",
-        "~": r"\textasciitilde{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "`": r"\textasciigrave{}",
-        '"': r"\texttt{\char34}",
-    }
-)
+_NOT_SHOWN = "n/a: too few scores, or no spread."
 
 
-def export_table(view: RunView, file_format: str, compare: str | None = None, layout: str = "long") -> str:
-    if "." in str(file_format):
-        raise ArgumentError(f"The format comes first, and then the file, as in export('latex', {str(file_format)!r}).")
-    choice(file_format, "format", FORMATS)
-    return formatted(file_format, *tables_to_export(view, compare, layout))
+class Style:
+    """Names and orders the configs, and rounds the numbers, as the caller wishes.
+
+    Args:
+        names: What to call parameter values, configs by their id, metrics and sets. Rows follow its order.
+    """
+
+    def __init__(self, view: RunView, names: Mapping[Any, str] | None = None, digits: int | None = None) -> None:
+        if names is not None and not isinstance(names, Mapping):
+            raise ArgumentError("names must map parameter values to what the rows are called, as in {'unet': 'U-Net'}.")
+        self.digits = None if digits is None else whole_number(digits, "digits", least=0)
+        self._given = {_key(key): str(name) for key, name in (names or {}).items()}
+        self._places: dict[str, list[int]] = {}
+        self.names = view.names
+        if names:
+            self.names = view.names | view.marked({config.id: self._name(view, config) for config in view.configs})
+            if not any(self._places.values()) and not any(_key(name) in self._given for name in view.metric_names):
+                raise ArgumentError(
+                    f"names has no parameter value of this run, but {listing(map(repr, names))}. "
+                    f"The configs are: {listing(view.names.values(), separator='; ')}."
+                )
+
+    def _name(self, view: RunView, config: Config) -> str:
+        order, parts = list(self._given), []
+        self._places[config.id] = []
+        telling = {"": [config.id]} if _key(config.id) in self._given else view.telling(config)
+        for name, values in telling.items():
+            if len(values) == 1 and _key(values[0]) in self._given:
+                self._places[config.id].append(order.index(_key(values[0])))
+                parts.append(self.call(values[0]))
+            else:
+                parts.append(f"{name}={' or '.join(map(str, values))}")
+        return ", ".join(parts) or view.labels.name(config)
+
+    def call(self, value: Any) -> str:
+        return self._given.get(_key(value), str(value))
+
+    def ordered(self, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        return sorted(rows, key=lambda row: self._places.get(row["config"]) or [len(self._given)])
+
+    def figures(self, pattern: str, *values: float) -> Figures:
+        return Figures(pattern, values, self.digits)
+
+    def p_value(self, p: float) -> Figures:
+        """Never rounds a p-value to 0, nor to so few decimals that it seems to cross 0.05."""
+        digits = None if self.digits is None else max(self.digits, 3)
+        if digits is not None and p < 0.5 * 10**-digits:
+            return Figures("< {}", (10.0**-digits,), digits)
+        return Figures("{}", (p,), digits)
+
+    def in_full(self, table: Table) -> Table:
+        """Applies the names and digits to a table that is written as CSV."""
+        rows = [{column: self._rounded(column, value) for column, value in row.items()} for row in table.rows]
+        if not self._given or "config" not in table.columns:
+            return Table(table.columns, rows)
+        named = [row | {"name": self.names[row["config"]]} for row in self.ordered(rows)]
+        return Table(["config", "name", *table.columns[1:]], named)
+
+    def _rounded(self, column: str, value: Any) -> Any:
+        is_exact = self.digits is None or column in ("p", "p_holm") or column.startswith("params.")
+        return value if is_exact or not isinstance(value, float) else round(value, self.digits)
 
 
-def tables_to_export(view: RunView, compare: str | None, layout: str) -> tuple[Table, Readable]:
-    """Builds the summary, or the comparison on the metric `compare`, both in full and rounded for people."""
+def _key(value: Any) -> tuple[bool, Any]:
+    """Makes a parameter's value fit for a lookup, in which `True` is not 1 and a list is its tuple."""
+    if isinstance(value, (list, tuple)):
+        return False, tuple(map(_key, value))
+    return isinstance(value, bool), repr(value) if isinstance(value, dict) else value
+
+
+def export(
+    view: RunView,
+    file_format: FilePath | None,
+    path: FilePath | None,
+    style: Style,
+    *,
+    layout: str,
+    compare: str | None,
+    scores: Scores | None,
+) -> str:
+    """Returns a table or the methods paragraph as text, and writes it to the file if there is one."""
+    if path is None and (isinstance(file_format, os.PathLike) or "." in str(file_format)):
+        file_format, path = None, file_format
+    chosen = None if file_format is None else choice(file_format, "format", FORMATS)
+    if path is not None:
+        chosen = format_of_file(path, chosen)
+        if chosen not in FORMATS:
+            raise ArgumentError(
+                f"The name {os.fspath(path)!r} tells no format of a table. End it in .csv, .md or .tex, or name the "
+                "format, as in export('csv', 'table.txt'). For a page, see write_report()."
+            )
+    if layout == "methods" and compare is None:
+        text = methods_text(view, chosen or "markdown", style, scores)
+    else:
+        text = formatted(chosen or "markdown", *tables_to_export(view, style, layout, compare, scores))
+    if path is not None:
+        write_export(path, text)
+    return text
+
+
+def methods_text(view: RunView, file_format: str, style: Style, scores: Scores | None = None) -> str:
+    if file_format not in ("markdown", "latex"):
+        raise ArgumentError(f"{spell('layout', 'methods')} is a paragraph, for Markdown or LaTeX, not {file_format}.")
+    return escaped(view.credentials.hide(methods_paragraph(view, style.names, scores)), file_format) + "\n"
+
+
+def tables_to_export(
+    view: RunView, style: Style, layout: str, compare: str | None = None, scores: Scores | None = None
+) -> tuple[Table, Readable]:
+    """Builds the summary, the comparison on the metric `compare`, or the pooled `scores`: in full, and for people."""
     is_wide = choice(layout, "layout", LAYOUTS) == "wide"
     if compare is not None:
-        if is_wide:
-            raise ArgumentError(f"{spell('layout', layout)} is for the summary. A comparison has a row per pair.")
-        pairs = comparison_table(view, compare)
-        return pairs, _readable_comparison(view, pairs, compare)
-    summary = summary_table(view)
-    if is_wide:
-        return _wide(view, summary), _readable_wide(view, summary)
-    return summary, readable_summary(view, summary)
+        if scores or layout != "long":
+            other = "scores" if scores else spell("layout", layout)
+            raise ArgumentError(f"{spell('compare')} gives a row per pair of configs, so it does not go with {other}.")
+        table = comparison_table(view, compare)
+        sides = [[style.names[row[side]] for side in "ab"] for row in table.rows]
+        readable = _readable_pairs(table, compare, sides, style)
+    elif scores:
+        table = scores.table
+        readable = _wide_scores(view, scores, style) if is_wide else _long_scores(view, scores, style)
+    else:
+        summary = summary_table(view)
+        table = _wide(view, summary) if is_wide else summary
+        readable = _wide_summary(view, summary, style) if is_wide else long_summary(summary, style)
+    return style.in_full(table), readable
 
 
-def _figure(value: float) -> Figures:
-    return Figures("{}", (value,))
+def _with_gaps_explained(table: Readable) -> Readable:
+    if any(str(cell) == "n/a" for row in table.rows for cell in row[table.text_columns :]):
+        return replace(table, note=f"{table.note} {_NOT_SHOWN}")
+    return table
 
 
-def _interval(row: Mapping[str, Any]) -> Figures:
-    return Figures("[{}, {}]", (row["ci_low"], row["ci_high"]))
+# The summary
 
 
-def _share_done(row: Mapping[str, Any]) -> str | Figures:
-    share = Figures("{}/{}", (row["done"], row["planned"]))
-    return f"{share}, pruned" if row["pruned"] else share
-
-
-def readable_summary(view: RunView, summary: Table) -> Readable:
-    rows: list[list[str | Figures]] = [
-        [
-            view.names[row["config"]],
-            row["metric"],
-            _figure(row["mean"]),
-            _figure(row["std"]),
-            _interval(row),
-            _share_done(row),
-        ]
-        for row in summary.rows
-    ]
+def long_summary(summary: Table, style: Style) -> Readable:
+    rows: list[Cells] = []
+    for row in style.ordered(summary.rows):
+        done = Figures("{}/{}", (row["done"], row["planned"]))
+        rows.append(
+            [
+                style.names[row["config"]],
+                style.call(row["metric"]),
+                style.figures("{}", row["mean"]),
+                style.figures("{}", row["std"]),
+                style.figures("[{}, {}]", row["ci_low"], row["ci_high"]),
+                f"{done}, pruned" if row["pruned"] else done,
+            ]
+        )
     headers = ["config", "metric", "mean", "std", "95% interval", "done"]
-    return Readable(headers, rows, text_columns=2, note=note_on_intervals(summary.rows))
+    note = "Intervals are over the splits, with Nadeau and Bengio's correction."
+    return _with_gaps_explained(Readable(headers, rows, text_columns=2, note=note))
 
 
 def _wide(view: RunView, summary: Table) -> Table:
@@ -104,44 +192,47 @@ def _wide(view: RunView, summary: Table) -> Table:
     return Table(columns, list(rows.values()))
 
 
-def _readable_wide(view: RunView, summary: Table) -> Readable:
-    """Builds a paper's table: mean ± deviation for each config and metric, with the best in bold."""
-    cells: dict[str, list[str | Figures]] = {config.id: [view.names[config.id]] for config in ranked_configs(view)}
-    lowest = []
-    for metric in view.metric_names:
-        rows = [row for row in summary.rows if row["metric"] == metric]
-        rankable = rankable_rows(view, competing_rows(view, rows, metric))
-        means = {row["config"]: row["mean"] for row in rankable}
-        pick = min if view.is_lower_better(metric) else max
-        best = pick(means.values(), default=None) if len(rows) > 1 else None
-        if best is not None and pick is min:
-            lowest.append(metric)
-        for row in rows:
-            is_best = best is not None and means.get(row["config"]) == best
-            cells[row["config"]].append(_mean_and_spread(row, is_best))
+def _bold_configs(view: RunView, summary: Table) -> list[str]:
+    """Returns the best config by the objective with those that tie with it, unless all do."""
+    objective = view.selection.objective
+    if objective not in view.metric_names:
+        return []
+    rows = ranking(view, [row for row in summary.rows if row["metric"] == objective], objective)
+    ranked = [row["config"] for row in rows if not row["pruned"]]
+    bold = as_good_as_the_best(view, ranked, objective) if ranked else []
+    return bold if len(bold) < len(ranked) else []
+
+
+def _wide_summary(view: RunView, summary: Table, style: Style) -> Readable:
+    """Builds a paper's table: mean ± deviation for each config and metric."""
+    bold, objective = _bold_configs(view, summary), view.selection.objective
+    cells: dict[str, Cells] = {}
+    for row in style.ordered(summary.rows):
+        cell = replace(_mean_and_spread(row, style), is_bold=row["metric"] == objective and row["config"] in bold)
+        cells.setdefault(row["config"], [style.names[row["config"]]]).append(cell)
     notes = ["Mean ± standard deviation over the splits."]
-    if len(cells) > 1:
-        notes.append("Bold is the highest mean" + (f", and for {', '.join(lowest)} the lowest." if lowest else "."))
+    if bold:
+        notes.append(
+            f"Bold: the {'highest' if view.selection.mode == 'max' else 'lowest'} {style.call(objective)}, and any "
+            "that does not differ from it (corrected paired t-test, Holm, 5%)."
+        )
     if any(0 < row["done"] < row["planned"] for row in summary.rows):
         notes.append("(a/b): only a of b splits are done" + (", as the config was pruned." if view.pruned else "."))
-    return Readable(["config", *view.metric_names], list(cells.values()), text_columns=1, note=" ".join(notes))
+    headers = ["config", *map(style.call, view.metric_names)]
+    return Readable(headers, list(cells.values()), text_columns=1, note=" ".join(notes))
 
 
-def _mean_and_spread(row: Mapping[str, Any], is_best: bool) -> Figures:
-    pattern, values = "{}", [row["mean"]]
-    if not math.isnan(row["std"]):
-        if 0.01 <= abs(row["mean"]) < 1000:  # such a mean has four decimals, and the deviation gets as many
-            pattern += f" ± {row['std']:.4f}"
-        else:
-            pattern += " ± {}"
-            values.append(row["std"])
-    if row["done"] < row["planned"]:
-        pattern += f" ({row['done']}/{row['planned']})"
-    return Figures(pattern, tuple(values), is_best)
+def _mean_and_spread(row: Mapping[str, Any], style: Style) -> Figures:
+    share = f" ({row['done']}/{row['planned']})" if row["done"] < row["planned"] else ""
+    if math.isnan(row["std"]):
+        return style.figures("{}" + share, row["mean"])
+    digits = style.digits
+    if digits is None and 0.01 <= abs(row["mean"]) < 1000:  # such a mean has four decimals, and so has its deviation
+        digits = 4
+    return Figures("{} ± {}" + share, (row["mean"], row["std"]), digits)
 
 
-def _readable_comparison(view: RunView, pairs: Table, metric: str) -> Readable:
-    return _readable_pairs(pairs, metric, [[view.names[row[side]] for side in "ab"] for row in pairs.rows])
+# Comparisons
 
 
 def readable_runs(views: Mapping[str, RunView], pairs: Table, metric: str) -> Readable:
@@ -150,107 +241,78 @@ def readable_runs(views: Mapping[str, RunView], pairs: Table, metric: str) -> Re
         is_plain = len(view.configs) == 1 and not view.mixed
         return run if is_plain else f"{run}: {view.names[config]}"
 
-    return _readable_pairs(
-        pairs, metric, [[name(row[f"{side}_run"], row[side]) for side in "ab"] for row in pairs.rows]
-    )
+    sides = [[name(row[f"{side}_run"], row[side]) for side in "ab"] for row in pairs.rows]
+    return _readable_pairs(pairs, metric, sides, Style(next(iter(views.values()))))
 
 
-def _readable_pairs(pairs: Table, metric: str, names: list[list[str]]) -> Readable:
-    rows: list[list[str | Figures]] = []
+def _readable_pairs(pairs: Table, metric: str, names: list[list[str]], style: Style) -> Readable:
+    rows: list[Cells] = []
     for row, sides in zip(pairs.rows, names, strict=True):
-        rows.append([*sides, *(_figure(row[name]) for name in _TEST_COLUMNS)])
-    return Readable(["a", "b", "n", f"difference in {metric}", "t", "p", "p (Holm)"], rows, text_columns=2)
+        figures = [style.figures("{}", row[name]) for name in ("n", "difference", "t")]
+        rows.append([*sides, *figures, style.p_value(row["p"]), style.p_value(row["p_holm"])])
+    headers = ["a", "b", "n", f"difference in {style.call(metric)}", "t", "p", "p (Holm)"]
+    return _with_gaps_explained(Readable(headers, rows, 2, "a minus b, by the corrected paired t-test over n splits."))
 
 
-def readable_pooled(view: RunView, pooled: Table, metric: str) -> Readable:
-    by = pooled.columns[1 : pooled.columns.index("value")]
-    rows: list[list[str | Figures]] = []
-    for row in pooled.rows:
-        levels = ["missing" if row[name] is None else str(row[name]) for name in by]
-        name = view.names[row["config"]] + (" (pruned)" if row["config"] in view.pruned else "")
-        rows.append([name, *levels, _figure(row["value"]), _interval(row), _figure(row["n"])])
-    return Readable(["config", *by, metric, "95% interval", "cases"], rows, text_columns=1 + len(by))
+# Pooled scores
 
 
-@dataclass(frozen=True)
-class Figures:
-    """A cell of numbers, which unlike text is set as mathematics. `pattern` has a `{}` for each."""
-
-    pattern: str
-    values: tuple[float, ...]
-    is_bold: bool = False
-
-    def __str__(self) -> str:
-        if any(map(math.isnan, self.values)):
-            return "n/a"
-        return self.pattern.format(
-            *(value if isinstance(value, int) else format_number(value) for value in self.values)
-        )
+def _with_interval(style: Style, value: float, low: float, high: float) -> Figures:
+    return style.figures("{}", value) if math.isnan(low) else style.figures("{} [{}, {}]", value, low, high)
 
 
-@dataclass(frozen=True)
-class Readable:
-    """A table for people: configs by name, and rounded numbers."""
-
-    headers: list[str]
-    rows: list[list[str | Figures]]
-    text_columns: int  # those that come first; the others hold numbers
-    note: str | None = None
+def _difference_cells(row: Mapping[str, Any], style: Style) -> Cells:
+    difference = _with_interval(style, row["difference"], row["difference_low"], row["difference_high"])
+    return [difference, style.p_value(row["p_holm"])]
 
 
-def formatted(file_format: str, in_full: Table, readable: Readable) -> str:
-    """Writes the full table as CSV, or the readable one as Markdown or LaTeX."""
-    if file_format == "csv":
-        return _as_csv(in_full)
-    return _as_markdown(readable) if file_format == "markdown" else _as_latex(readable)
+def _config_name(view: RunView, config: str, style: Style) -> str:
+    return style.names[config] + (" (pruned)" if config in view.pruned else "")
 
 
-def _as_csv(table: Table) -> str:
-    def cell(value: Any) -> Any:
-        return "" if isinstance(value, float) and math.isnan(value) else without_formula(value)
-
-    lines = []
-    body = [[row.get(name) for name in table.columns] for row in table.rows]
-    rows: list[list[Any]] = [table.columns, *body]
-    for row in rows:
-        line = io.StringIO()
-        csv.writer(line).writerow(map(cell, row))  # its own line end makes it quote both \r and \n
-        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
-    return "".join(lines)
+def _note_on_scores(scores: Scores, style: Style) -> str:
+    note = f"{style.call(scores.metric)} with its 95% interval, from a bootstrap of {scores.unit}."
+    if scores.is_compared:
+        baseline = style.names.get(scores.baseline or "", "the baseline")
+        note += f" Differences are from {baseline}, on the same draws; p is two-sided, with Holm's adjustment."
+    return note
 
 
-def _one_line(text: str) -> str:
-    return " ".join(printable(text).split())
+def _long_scores(view: RunView, scores: Scores, style: Style) -> Readable:
+    rows: list[Cells] = []
+    for row in style.ordered(scores.table.rows):
+        cells: Cells = [_config_name(view, row["config"], style), *map(style.call, scores.part(row))]
+        cells += [style.figures("{}", row["value"]), style.figures("[{}, {}]", row["ci_low"], row["ci_high"])]
+        cells.append(style.figures("{}", row["n"]))
+        if scores.is_compared:
+            cells += ["", ""] if row["config"] == scores.baseline else _difference_cells(row, style)
+        rows.append(cells)
+    headers = ["config", *scores.by, style.call(scores.metric), "95% interval", "cases"]
+    headers += ["difference", "p (Holm)"] if scores.is_compared else []
+    return _with_gaps_explained(Readable(headers, rows, 1 + len(scores.by), _note_on_scores(scores, style)))
 
 
-def _as_markdown(table: Readable) -> str:
-    def cell(value: str | Figures) -> str:
-        if isinstance(value, str):
-            return _one_line(value).translate(_MARKDOWN)
-        return f"**{value}**" if value.is_bold else str(value)
-
-    rule = [":--" if column < table.text_columns else "--:" for column in range(len(table.headers))]
-    lines = [map(cell, table.headers), rule, *(map(cell, row) for row in table.rows)]
-    text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return f"{text}\n{cell(table.note)}\n" if table.note else text
-
-
-def _latex_cell(value: str | Figures) -> str:
-    if isinstance(value, str):
-        return re.sub("-(?=-)", "-{}", _one_line(value).translate(_LATEX))  # two hyphens would become a dash
-    text = str(value)
-    if text == "n/a":
-        return text
-    with_powers = re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", text)
-    formula = "$" + with_powers.replace("inf", r"\infty").replace("±", r"\pm") + "$"
-    return rf"{{\boldmath\textbf{{{formula}}}}}" if value.is_bold else formula
-
-
-def _as_latex(table: Readable) -> str:
-    columns = "l" * table.text_columns + "r" * (len(table.headers) - table.text_columns)
-    rows: list[Sequence[str | Figures]] = [table.headers, *table.rows]
-    head, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in rows)
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-    if table.note:  # it is for the author, not for the paper
-        lines.insert(1, f"% {_one_line(table.note)}")
-    return "\n".join(lines) + "\n"
+def _wide_scores(view: RunView, scores: Scores, style: Style) -> Readable:
+    """Builds a paper's table: a column per set or level. Differences get rows of their own, so that it fits a page."""
+    parts = scores.parts()
+    by_config: dict[str, dict[tuple[Any, ...], dict[str, Any]]] = {}
+    for row in style.ordered(scores.table.rows):
+        by_config.setdefault(row["config"], {})[scores.part(row)] = row
+    rows: list[Cells] = []
+    for config, found in by_config.items():
+        lines: list[Cells] = [[_config_name(view, config, style)], ["difference"], ["p"]]
+        for part in parts:
+            cells: Cells = ["n/a"] * 3
+            if part in found:
+                row = found[part]
+                cells[0] = _with_interval(style, row["value"], row["ci_low"], row["ci_high"])
+                if scores.is_compared:
+                    cells[1:] = _difference_cells(row, style)
+            for line, cell in zip(lines, cells, strict=True):
+                line.append(cell)
+        rows += lines if scores.is_compared and config != scores.baseline else lines[:1]
+    headers = ["config"]
+    for part, of_part in parts.items():
+        title = ", ".join(map(style.call, part or [scores.metric]))
+        headers.append(f"{title} (n = {max(row['n'] for row in of_part):,})")
+    return _with_gaps_explained(Readable(headers, rows, 1, _note_on_scores(scores, style)))

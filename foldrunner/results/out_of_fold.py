@@ -22,12 +22,19 @@ from foldrunner.core.store.case_table import CaseTable, read_case_table
 from foldrunner.core.store.predictions import RawArray, read_predictions
 from foldrunner.core.store.states import TrialState
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest
+from foldrunner.results.external_sets import external_sets
 from foldrunner.results.view import RunView
 
 _EXAMPLES = 3
-NONE_SAVED = "No done trial has saved predictions. Call trial.save_predictions(values) in the task."
 BARE = "prediction"  # the key of a number that was saved without one, as its column in predictions() is called
 MOST_ARRAY_BYTES = 1024  # a larger array is a mask or a map, and holds no scores
+
+
+class NoneSaved(FoldrunnerError):
+    def __init__(
+        self, message: str = "No done trial has saved predictions. Call trial.save_predictions(values)."
+    ) -> None:
+        super().__init__(message)
 
 
 @dataclass(frozen=True)
@@ -84,15 +91,33 @@ def predictions_table(view: RunView) -> tuple[dict[str, Any], list[str]]:
             columns["prediction"] += repeat.values
             if config not in view.pruned:
                 gaps += [f"{view.names[config]}, repeat {repeat.number}: {gap}" for gap in _gaps(repeat, count)]
-    if not columns["index"]:
-        raise FoldrunnerError(NONE_SAVED)
+    sets = external_sets(view)
+    tables = {None: read_case_table(view.folder)} | {one.name: one.table for one in sets}
+    tests: list[str | None] = [None] * len(columns["index"])
+    if not tests:
+        gaps = []
+    for one in sets:
+        for ensemble in one.ensembles():
+            if ensemble.absent:
+                gaps.append(f"{view.names[ensemble.config]}, set {one.name}: {ensemble.absent}")
+            for name, shared in {"config": ensemble.config, "repeat": None, "fold": None}.items():
+                columns[name] += [shared] * len(ensemble.values)
+            columns["index"] += range(len(ensemble.values))
+            columns["prediction"] += ensemble.values
+            tests += [one.name] * len(ensemble.values)
+    if not tests:
+        raise NoneSaved
+    if sets:
+        columns["test"] = tests
     if view.pruned:
         columns["pruned"] = [config in view.pruned for config in columns["config"]]
     mappings = [value if isinstance(value, dict) else {} for value in columns["prediction"]]
     for key in dict.fromkeys(key for mapping in mappings for key in mapping):
         columns[f"prediction.{key}"] = [mapping.get(key) for mapping in mappings]
-    for name, values in read_case_table(view.folder).columns.items():
-        columns[f"case.{name}"] = [values[index] for index in columns["index"]]
+    for name in dict.fromkeys(name for table in tables.values() for name in table.columns):
+        values = {test: table.columns.get(name) for test, table in tables.items()}
+        cases = zip(map(values.get, tests), columns["index"], strict=True)
+        columns[f"case.{name}"] = [column[index] if column else None for column, index in cases]
     return columns, gaps
 
 
@@ -100,8 +125,8 @@ def _gaps(repeat: Repeat, count: int) -> Iterator[str]:
     """Names the cases that a repeat predicts never, or several times."""
     times = np.bincount(repeat.indices, minlength=count)
     missing, repeated = np.flatnonzero(times == 0).tolist(), np.flatnonzero(times > 1).tolist()
-    if missing:
-        cause = listing(repeat.absent, _EXAMPLES) or "no split validates them"
+    if missing and repeat.absent:  # else no split validates them, as with a single validation set
+        cause = listing(repeat.absent, _EXAMPLES)
         yield f"{len(missing):,} of {count:,} cases have none ({cause}): {listing(missing, _EXAMPLES)}"
     if repeated:
         yield f"{len(repeated):,} of {count:,} cases have several, as splits overlap: {listing(repeated, _EXAMPLES)}"
@@ -169,13 +194,14 @@ def per_case(given: Any, argument: str, table: CaseTable, count: int) -> list[An
             f"{type(given).__name__}."
         )
     values = given.to_numpy() if hasattr(given, "to_numpy") else given
-    values = [_plain(value) for value in values]
+    values = [plain_value(value) for value in values]
     if len(values) != count:
         raise ArgumentError(f"{argument} has {len(values):,} values, but the run's data has {count:,} cases.")
     return values
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
+    """Turns a value of NumPy or pandas into one of Python, with `None` for a missing one."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     is_missing = (isinstance(value, float) and value != value) or type(value).__name__ in ("NAType", "NaTType")
@@ -196,10 +222,16 @@ def _column_named(name: str, argument: str, table: CaseTable) -> str:
     raise ArgumentError(f"{given} is not a column of the data. {suggest(name, table.columns)}")
 
 
-def case_name(table: CaseTable, index: int) -> str:
-    """Names a case as the data list does, or else by its position."""
-    names = [str(table.columns[column][index]) for column in table.naming]
-    return ", ".join(names) or f"case {index}"
+def named_columns(view: RunView, table: CaseTable) -> dict[str, str]:
+    """Returns the columns that the call gave as `groups`, `stratify` or `cv`. Others may name a patient."""
+    named = view.manifest.audit.get("columns", {})
+    return {argument: column for argument, column in named.items() if column in table.columns}
+
+
+def case_name(view: RunView, table: CaseTable, index: int) -> str:
+    """Names a case by its position in the data, and by its group if the call named that column."""
+    column = named_columns(view, table).get("groups")
+    return f"case {index}" if column is None else f"case {index} ({column} {table.columns[column][index]})"
 
 
 def in_order(values: Iterable[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Scores each config on all its out-of-fold predictions at once, and corrects the best score for its optimism.
+"""Lines up the predictions of all configs, out of fold or on an external set, to be scored over all cases at once.
 
 A mean over five folds rests on five numbers. A pooled score rests on every case, or on every patient. Configs share
 their splits, so their predictions line up in rows: one per case and repeat.
@@ -10,20 +10,21 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from foldrunner.core.options.matching import matching_column
 from foldrunner.core.options.safe_text import printable
 from foldrunner.core.store.case_table import read_case_table
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest, warn
 from foldrunner.results import bootstrap
-from foldrunner.results.bootstrap import Bootstrapped, Function, Integers, corrected_best, intervals
+from foldrunner.results.bootstrap import Function, Integers
+from foldrunner.results.external_sets import ExternalSet
 from foldrunner.results.out_of_fold import (
     MOST_ARRAY_BYTES,
-    NONE_SAVED,
+    NoneSaved,
     Repeat,
     as_array,
     case_name,
@@ -33,52 +34,77 @@ from foldrunner.results.out_of_fold import (
     per_case,
     read_repeats,
 )
-from foldrunner.results.tables import Table, param_columns
 from foldrunner.results.view import RunView
 
 _EXAMPLES = 3
-_COLUMNS = ("value", "ci_low", "ci_high", "n", "n_groups", "dropped_draws")
 
 
 class Pool:
-    """The out-of-fold predictions of a run's complete configs, ready to be scored on any part of the cases.
+    """The predictions of a run's complete configs, ready to be scored on any part of the cases.
 
     Args:
         metric: A key of per-case numbers, or a function of the `target` and the predictions.
         only: The configs to read, in place of all.
+        external: The set whose ensembles' predictions to read, in place of those out of fold.
 
     Attributes:
-        configs: The complete configs, in the order of the scorers' columns.
+        wanted: The configs that should have a score.
+        configs: Those of them that are complete, in the order of the scorers' columns.
         caveats: What the caller is to be warned of.
     """
 
     def __init__(
-        self, view: RunView, metric: str | Function, target: Any = None, only: Sequence[str] | None = None
+        self,
+        view: RunView,
+        metric: str | Function,
+        target: Any = None,
+        only: Sequence[str] | None = None,
+        external: ExternalSet | None = None,
     ) -> None:
         _check_metric(metric, target)
         if view.manifest.data is None:
             raise FoldrunnerError("This run has no data, so it has no cases to pool. See summary() for its folds.")
-        self.table = read_case_table(view.folder)
+        self.table = external.table if external else read_case_table(view.folder)
+        self.set_name = external.name if external else None
+        self.wanted = list(view.by_config if only is None else only)
         self.configs: list[str] = []
         self.caveats: list[str] = []
         self.indices = self._repeats = np.zeros(0, np.int64)
-        self._view, self._metric, self._count = view, metric, view.manifest.data.count
+        self._view, self._metric, self._count = view, metric, (external or view.manifest.data).count
+        self._most_bytes = MOST_ARRAY_BYTES if isinstance(metric, str) else math.inf
         self._values: list[NDArray[Any]] = []
         self._groups = np.arange(self._count) if self.table.groups is None else np.array(self.table.groups)
         self.knows_groups = not (self.table.why_absent and _had_groups(view))
         targets = None if target is None else self.values_of(target, "target")
-        self._read(list(view.by_config) if only is None else only)
+        lacking = self._read_set(external) if external else self._read_folds()
+        if lacking:
+            self.note(f"These configs have no pooled score: {listing(lacking, separator='; ')}.")
+        if isinstance(metric, str):
+            self._check_numbers(metric)
         if targets is not None and self.configs:
             self._truth = self._checked_truth(targets)
             self._try_the_function()
         if not self.knows_groups:
-            self.caveats.append(f"There is no interval, as it has to draw whole groups. {self.table.why_absent}")
+            self.note(f"There is no interval, as it has to draw whole groups. {self.table.why_absent}")
 
-    def _read(self, configs: Sequence[str]) -> None:
-        """Adds each config that has predictions from every split, and notes why the others have none."""
-        view, metric = self._view, self._metric
+    def note(self, caveat: str) -> None:
+        self.caveats.append(caveat if self.set_name is None else f"In the set {self.set_name!r}: {caveat}")
+
+    def _read_set(self, external: ExternalSet) -> list[str]:
+        """Adds each config that has an ensemble, and returns why the others have none."""
+        ensembles = [one for one in external.ensembles(self._most_bytes) if one.config in self.wanted]
+        self.wanted = [one.config for one in ensembles]
+        cases = np.arange(self._count)
+        for one in ensembles:
+            if not one.absent:
+                self._add(one.config, [Repeat(0, cases, np.zeros_like(cases), one.values, [])])
+        return [f"{self._view.names[one.config]}: {one.absent}" for one in ensembles if one.absent]
+
+    def _read_folds(self) -> list[str]:
+        """Adds each config that has predictions from every split, and returns why the others have none."""
+        view = self._view
         lacking, has_any = [], False
-        for config in configs:
+        for config in self.wanted:
             states = view.by_config[config]
             if len(view.done.get(config, ())) < len(view.splits):
                 if len(states) < len(view.splits):
@@ -86,7 +112,7 @@ class Pool:
                 elif any(state.status != "done" and view.manifest.is_left_for_later(state.trial) for state in states):
                     lacking.append(f"{view.names[config]}: only_folds has left some of its folds for later")
                 continue  # whoever gave the view has warned of trials that are not done
-            repeats = list(read_repeats(states, MOST_ARRAY_BYTES if isinstance(metric, str) else math.inf))
+            repeats = list(read_repeats(states, self._most_bytes))
             has_any = has_any or any(repeat.values for repeat in repeats)
             absent = [reason for repeat in repeats for reason in repeat.absent]
             if absent:
@@ -94,11 +120,8 @@ class Pool:
             else:
                 self._add(config, repeats)
         if not has_any and not any(state.folder.predictions_file.exists() for state in view.states):
-            raise FoldrunnerError(NONE_SAVED)
-        if lacking:
-            self.caveats.append(f"These configs have no pooled score: {listing(lacking, separator='; ')}.")
-        if isinstance(metric, str):
-            self._check_numbers(metric)
+            raise NoneSaved
+        return lacking
 
     def _add(self, config: str, repeats: Sequence[Repeat]) -> None:
         values = [value for repeat in repeats for value in repeat.values]
@@ -136,10 +159,10 @@ class Pool:
         for config, numbers in zip(self.configs, self._values, strict=True):
             cases = np.unique(self.indices[~np.isfinite(numbers)]).tolist()
             if cases:
-                names = listing((case_name(self.table, index) for index in cases), _EXAMPLES, "; ")
+                names = listing((case_name(self._view, self.table, index) for index in cases), _EXAMPLES, "; ")
                 faults.append(f"{self._view.names[config]}: {names}")
         if faults:
-            self.caveats.append(
+            self.note(
                 f"Some cases have no finite {key!r}, and so has no score that includes them. None is skipped, as that "
                 "would reward a config for failing on a case.\n  " + listing(faults, separator="\n  ")
             )
@@ -148,7 +171,9 @@ class Pool:
         values = [targets[index] for index in self.indices.tolist()]
         if any(value is None for value in values):
             first = next(index for index in self.indices.tolist() if targets[index] is None)
-            raise ArgumentError(f"target has no value for {case_name(self.table, first)}, which is validated.")
+            raise ArgumentError(
+                f"target has no value for {case_name(self._view, self.table, first)}, which is validated."
+            )
         return as_array(values)
 
     def _try_the_function(self) -> None:
@@ -174,7 +199,7 @@ class Pool:
                 f"{name} gives no number for the target and the predictions: {first!r}.{hint}"
             ) from first
         for config, failure in errors:  # as when its training has diverged, and it predicts NaN
-            self.caveats.append(f"{self._view.names[config]} has no pooled score: {name} raised {failure!r}.")
+            self.note(f"{self._view.names[config]} has no pooled score: {name} raised {failure!r}.")
             del self._values[self.configs.index(config)]
             self.configs.remove(config)
 
@@ -190,8 +215,13 @@ class Pool:
         cases, positions = np.unique(self.indices, return_inverse=True)
         return cases, np.bincount(positions, self._values[self.configs.index(config)]) / np.bincount(positions)
 
-    def parts(self, levels: Sequence[Any]) -> Iterator[tuple[Any, Integers]]:
-        """Yields each level that validated cases have, with its rows. `levels` has one per case."""
+    def parts(self, by: Any) -> Iterator[tuple[Any, Integers]]:
+        """Yields each level of `by` that predicted cases have, with its rows. A set without the column is one part."""
+        is_absent = self.set_name and isinstance(by, str) and matching_column(by, self.table.columns) is None
+        levels = None if by is None or is_absent else self.values_of(by, "by")
+        if levels is None or not self.configs:
+            yield None, np.arange(len(self.indices))
+            return
         rows: dict[Any, list[int]] = {}
         for row, index in enumerate(self.indices.tolist()):
             level = levels[index]
@@ -236,79 +266,3 @@ def _had_groups(view: RunView) -> bool:
 
 def _is_of_sklearn(function: object, name: str) -> bool:
     return function is getattr(sys.modules.get("sklearn.metrics"), name, None)
-
-
-@dataclass(frozen=True)
-class ScoreOfBest:
-    """The best config. `naive` is its pooled score, and `value` what to expect of a config chosen that way."""
-
-    config: str
-    params: dict[str, Any]
-    naive: float
-    value: float
-    ci_low: float
-    ci_high: float
-
-
-def _by_column(by: Any) -> str:
-    """Names the table's column for `by`, without clashing with the other columns."""
-    name = by if isinstance(by, str) else getattr(by, "name", None)
-    if not isinstance(name, str):
-        return "by"
-    return f"case.{name}" if name in ("config", *_COLUMNS) or name.startswith("params.") else name
-
-
-def pooled_table(view: RunView, pool: Pool, by: Any = None, *, with_intervals: bool = True) -> Table:
-    """Builds a row per config and level of `by`. A score that is undefined adds to the pool's caveats."""
-    parts: list[tuple[Any, Integers]] = [(None, np.arange(len(pool.indices)))]
-    by_columns = []
-    if by is not None:
-        parts = list(pool.parts(pool.values_of(by, "by"))) or parts
-        by_columns = [_by_column(by)]
-    scored = [(level, _score_part(view, pool, rows, with_intervals)) for level, rows in parts]
-    rows = []
-    for config in view.configs:
-        for level, scores in scored:
-            figures = scores.get(config.id) or {**vars(Bootstrapped()), "n": 0, "n_groups": math.nan}
-            levels = dict.fromkeys(by_columns, level)
-            rows.append({"config": config.id, **levels, **figures, **param_columns(view.params(config))})
-    undefined = [level for level, scores in scored if any(math.isnan(one["value"]) for one in scores.values())]
-    if undefined and not pool.caveats:
-        where = f" where {by_columns[0]} is {listing(map(repr, undefined))}" if by_columns else ""
-        pool.caveats.append(f"The metric is undefined{where}, as an AUC is on cases of one class.")
-    return Table(["config", *by_columns, *_COLUMNS, *(f"params.{name}" for name in view.param_names)], rows)
-
-
-def _score_part(view: RunView, pool: Pool, rows: Integers, with_intervals: bool) -> dict[str, dict[str, Any]]:
-    """Scores every config of the pool on some of the rows."""
-    if not pool.configs:
-        return {}
-    scorer = pool.scorer(rows)
-    if pool.knows_groups and with_intervals:
-        scores = intervals(scorer, view.manifest.seed)
-    else:
-        scores = [Bootstrapped(value) for value in scorer.plain_scores().tolist()]
-    sizes = {
-        "n": len(np.unique(pool.indices[rows])),
-        "n_groups": math.nan if pool.table.groups is None else scorer.unit_count,
-    }
-    return {config: vars(score) | sizes for config, score in zip(pool.configs, scores, strict=True)}
-
-
-def score_of_best(view: RunView, pool: Pool, mode: str) -> ScoreOfBest:
-    if not pool.knows_groups:
-        raise FoldrunnerError(f"The correction has to draw whole groups. {pool.table.why_absent}")
-    scorer, sign = pool.scorer(), 1 if mode == "max" else -1
-    naive = scorer.plain_scores().tolist() if pool.configs else []
-    competing = [position for position, value in enumerate(naive) if math.isfinite(value)]
-    if not competing:
-        raise FoldrunnerError(" ".join(["No config has a pooled score from every split.", *pool.caveats]))
-    best = max(competing, key=lambda position: sign * naive[position])
-    if len(competing) == 1:  # nothing was chosen
-        corrected = intervals(scorer, view.manifest.seed)[best]
-    else:
-        corrected = corrected_best(scorer, competing, sign, view.manifest.seed)
-    config = next(config for config in view.configs if config.id == pool.configs[best])
-    return ScoreOfBest(
-        config.id, view.params(config), naive[best], corrected.value, corrected.ci_low, corrected.ci_high
-    )

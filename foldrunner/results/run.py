@@ -1,23 +1,35 @@
-"""Gives users a run's tables. Nothing here unpickles, so opening a colleague's run executes nothing."""
+"""Gives users a run's tables. Reading them unpickles nothing, so opening a colleague's run executes nothing."""
 
 from __future__ import annotations
 
 import os
+import pkgutil
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import foldrunner
 from foldrunner.core.options.declaring import public
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.output import write_text
 from foldrunner.errors import ArgumentError, warn
 from foldrunner.results.caveats import caveats, uncovered
-from foldrunner.results.choices import Best, Final, best_config, direction, final_model, refuse_nested, selected_table
+from foldrunner.results.choices import (
+    Best,
+    Final,
+    best_config,
+    direction,
+    final_model,
+    refuse_nested,
+    require_competitors,
+    selected_table,
+)
 from foldrunner.results.comparison import comparison_table, runs_table
-from foldrunner.results.export import export_table
+from foldrunner.results.export import Style, export
+from foldrunner.results.external_sets import set_folders
 from foldrunner.results.out_of_fold import predictions_table
-from foldrunner.results.pooling import Pool, ScoreOfBest, pooled_table, score_of_best
+from foldrunner.results.pooled_table import ScoreOfBest, Scores, pooled_scores, score_of_best
+from foldrunner.results.pooling import Pool
 from foldrunner.results.report import notebook_table, write_report
 from foldrunner.results.tables import Table, history_table, summary_table, trials_table
 from foldrunner.results.view import RunView
@@ -25,7 +37,10 @@ from foldrunner.results.view import RunView
 if TYPE_CHECKING:
     import pandas as pd
 
+    from foldrunner import Command, Trial
+
 _POLL_SECONDS = 0.1
+_TEST_SETS = "foldrunner.external.call:test_sets"  # found by name, since results may not import what runs trials
 
 
 class Run:
@@ -93,7 +108,7 @@ class Run:
         """Return what done trials saved: one row per config, repeat and case, in the data's order.
 
         Mappings also get a column `prediction.<key>` per key, and the data's plain columns come as `case.<column>`.
-        Warns unless each config and repeat predicts every case exactly once.
+        Warns if a validated case is missing or repeated. Rows of an external set have its name in `test`.
 
         Example:
             >>> best = run.best("dice", mode="max")
@@ -105,6 +120,19 @@ class Run:
         return _frame(table)
 
     @public
+    def returned(self) -> dict[str, Any]:
+        """Return what the task returned besides plain metrics, such as arrays, frames or models, by trial id.
+
+        This unpickles files of the run, which can execute code: use it only on runs that you trust. Tensors are on the
+        CPU. A trial that returned only a number, a flat mapping of numbers or `None` has no entry.
+
+        Example:
+            >>> models = list(run.returned().values())
+        """
+        values: dict[str, Any] = pkgutil.resolve_name(foldrunner._LOAD_RETURNED)(RunView(self._folder).states)
+        return values
+
+    @public
     def history(self) -> pd.DataFrame:
         """Return what trials reported: one row per trial, step and metric, joined across restarts.
 
@@ -114,27 +142,55 @@ class Run:
         return _frame(history_table(RunView(self._folder)))
 
     @public
+    def test(self, predict: Callable[[Trial], Any] | str | Command, sets: Mapping[str, Any], **options: Any) -> Run:
+        """Score external sets with the ensemble of each config's trials, and return the run. Nothing is trained.
+
+        The same call again predicts only what is new, retrained or edited. The audit unpickles the run's data.
+
+        Args:
+            predict: Runs in a fresh process per done trial and set. `trial.params`, `fold`, `seed` and `dir` are the
+                trained trial's, `trial.val` is the set, and it calls `trial.save_predictions` with the model's outputs.
+            sets: Cases by name, each given like the run's data.
+            options: `per="config"` makes one call per config and set, which builds the ensemble from `trial.dirs` and
+                saves scores per case. `config` limits the call to one, such as `run.best()`. `groups`, `allow_leakage`,
+                `prepare`, `executor`, `rerun`, `progress` and the budgets are as in `run_folds`.
+
+        Example:
+            >>> def predict(trial):
+            ...     trial.save_predictions([0.5 for case in trial.val])
+            >>> run.test(predict, {"Oslo": "held_out.csv"}).predictions().query("test == 'Oslo'")
+        """
+        pkgutil.resolve_name(_TEST_SETS)(self.dir, predict, sets, **options)
+        return self
+
+    @public
     def pooled_score(
-        self, metric: str | Callable[[Any, Any], float], *, target: Any = None, by: Any = None
+        self,
+        metric: str | Callable[[Any, Any], float],
+        *,
+        target: Any = None,
+        by: Any = None,
+        baseline: Mapping[str, Any] | str | None = None,
     ) -> pd.DataFrame:
-        """Score each config over all its out-of-fold predictions, with a 95% bootstrap interval.
+        """Score each config over all its out-of-fold predictions, and on each external set, with a 95% interval.
 
         The bootstrap draws cases, or whole groups if the run has `groups`. It holds the trained models fixed.
 
         Args:
             metric: A key of numbers that the trials saved per case, which are averaged, or a function
                 `(y_true, y_pred)` such as `sklearn.metrics.roc_auc_score`.
-            target: For a function, the truth: a column's name, or a sequence with a value per case.
+            target: For a function, the truth: a column's name, or a sequence with a value per case. With external
+                sets, also a mapping from a set's name, or `None` for the run's data, to either.
             by: Gives a row per config and value of it, such as per site. Given like `target`.
+            baseline: Parameters that single out one config, or its id. The others gain their paired `difference`
+                from it, `difference_low`, `difference_high`, `p` and `p_holm`.
 
         Example:
-            >>> run.pooled_score("dice", by="diagnosis")
+            >>> run.pooled_score("dice", by="diagnosis", baseline={"lr": 1e-4})
         """
-        view = self._warn_of_caveats()
-        pool = Pool(view, metric, target)
-        table = pooled_table(view, pool, by)
-        pool.warn_of_caveats()
-        return _frame(table)
+        scores = pooled_scores(self._warn_of_caveats(), metric, target, by, baseline)
+        scores.warn_of_caveats()
+        return scores.to_frame()
 
     @public
     def score_of_best(
@@ -156,7 +212,8 @@ class Run:
         view = self._warn_of_caveats()
         refuse_nested(view, "score_of_best()")
         better = direction(view, metric, mode)
-        pool = Pool(view, metric, target, view.competing(metric))
+        require_competitors(view)
+        pool = Pool(view, metric, target, view.competing())
         best = score_of_best(view, pool, better)
         if view.pruned or view.selection.has_steered:
             warn("Some optimism remains, as the same splits decided which configs were pruned or proposed.")
@@ -166,35 +223,50 @@ class Run:
     @public
     def export(
         self,
-        format: Literal["csv", "markdown", "latex"],
+        format: str | os.PathLike[str] | None = None,
         path: str | os.PathLike[str] | None = None,
         *,
         compare: str | None = None,
-        layout: Literal["long", "wide"] = "long",
+        layout: Literal["long", "wide", "methods"] = "long",
+        scores: pd.DataFrame | None = None,
+        digits: int | None = None,
+        names: Mapping[Any, str] | None = None,
     ) -> str:
-        """Return the summary as text, or the comparison on the metric `compare`. Write it to `path`, if given.
+        """Return the summary as text, and write it to a file if one is named.
 
-        `layout="wide"` is the table of a paper: a row per config, a column per metric, and the best in bold.
+        Args:
+            format: "csv", "markdown" or "latex". Or the file, whose ending then gives the format.
+            path: The file. It may replace an earlier export, but nothing else.
+            compare: Gives the comparison on this metric instead.
+            layout: "wide" is a paper's table, with a row per config. "methods" is a paragraph on how the run was made.
+            scores: Gives this table of `pooled_score` instead.
+            digits: The number of decimals.
+            names: What to call parameter values, metrics and sets. The rows follow its order.
 
         Example:
-            >>> run.export("latex", "paper/results.tex", layout="wide")
+            >>> run.export("paper/dice.tex", scores=run.pooled_score("dice"), layout="wide", digits=3)
             >>> print(run.export("markdown", compare="dice"))
         """
-        text = export_table(self._warn_of_caveats(), format, compare, layout)
-        if path is not None:
-            write_text(path, text)
-        return text
+        view = self._warn_of_caveats()
+        pooled = None if scores is None else Scores.from_frame(view, scores)
+        return export(view, format, path, Style(view, names, digits), layout=layout, compare=compare, scores=pooled)
 
     @public
-    def write_report(self, path: str | os.PathLike[str] | None = None, *, by: str | None = None) -> Path:
+    def write_report(
+        self, path: str | os.PathLike[str] | None = None, *, by: str | None = None, scores: pd.DataFrame | None = None
+    ) -> Path:
         """Write the HTML report and return its path. Default: `report.html` in the run folder.
 
-        `by` names the column to break per-case scores down by. Default: those with few values.
+        Args:
+            path: The file.
+            by: The column to break per-case scores down by. Default: those that the call gave as `stratify` or `cv`.
+            scores: A table of `pooled_score`, to be shown as a forest plot.
 
         Example:
             >>> print(run.write_report().as_uri())
         """
-        return write_report(RunView(self._folder), path, by)
+        view = RunView(self._folder)
+        return write_report(view, path, by, None if scores is None else Scores.from_frame(view, scores))
 
     @public
     def best(self, metric: str | None = None, *, mode: Literal["max", "min"] | None = None) -> Best:
@@ -235,7 +307,7 @@ class Run:
         Example:
             >>> load_run("runs/spleen").wait().summary()
         """
-        while self._folder.has_writer():
+        while any(folder.has_writer() for folder in self._folders()):
             time.sleep(_POLL_SECONDS)
         return self
 
@@ -246,13 +318,17 @@ class Run:
         Example:
             >>> load_run("runs/spleen").cancel()
         """
-        asked = None
-        while self._folder.has_writer():
-            writer = self._folder.writer().get("id")
-            if writer and writer != asked:  # a writer that has only just begun says who it is a moment later
-                self._folder.request_cancel(writer)
-                asked = writer
-            time.sleep(_POLL_SECONDS)
+        for folder in self._folders():
+            asked = None
+            while folder.has_writer():
+                writer = folder.writer().get("id")
+                if writer and writer != asked:  # a writer that has only just begun says who it is a moment later
+                    folder.request_cancel(writer)
+                    asked = writer
+                time.sleep(_POLL_SECONDS)
+
+    def _folders(self) -> list[RunFolder]:
+        return [self._folder, *set_folders(self._folder)]
 
     def _warn_of_caveats(self, *, as_writer: bool = False) -> RunView:
         """Reads the run, and gives each warning that this object has not given before."""

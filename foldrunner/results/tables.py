@@ -10,15 +10,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foldrunner.core.options.credentials import without_credentials
 from foldrunner.core.store.attempts import AttemptFolder, inherited_reports
 from foldrunner.core.store.case_table import read_fold_names
 from foldrunner.core.store.records import Config, Report
-from foldrunner.results.metric_names import interval_note
-from foldrunner.results.statistics import estimate, overlap
+from foldrunner.results.statistics import Estimate, estimate
 from foldrunner.results.view import RunView
 
 _TRIAL_COLUMNS = "trial config repeat fold status attempts seconds peak_gpu_bytes peak_ram_bytes error diagnosis dir"
 _SUMMARY_COLUMNS = "config metric mean std ci_low ci_high done planned mixed pruned ci_note"
+_ENOUGH_SPLITS = 5
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Table:
 
 
 def param_columns(params: dict[str, Any]) -> dict[str, Any]:
-    return {f"params.{name}": value for name, value in params.items()}
+    return {f"params.{name}": value for name, value in without_credentials(params).items()}
 
 
 def trials_table(view: RunView) -> Table:
@@ -47,7 +48,7 @@ def trials_table(view: RunView) -> Table:
             "seconds": state.result.seconds,
             "peak_gpu_bytes": state.result.peak_gpu_bytes,
             "peak_ram_bytes": state.result.peak_ram_bytes,
-            "error": state.result.error,
+            "error": state.result.error and view.credentials.hide(state.result.error),
             "diagnosis": state.result.diagnosis,
             "mixed": state.trial.config.id in view.mixed,
             "dir": str(state.folder.work),
@@ -70,14 +71,13 @@ def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
         for metric in metrics:
             done = view.done_with(config.id, metric)
             values = [state.result.metrics[metric] for state in done]
-            share = overlap([state.trial.split for state in done], view.folds[config.id])
-            figures = estimate(values, share)
+            figures = estimate(values, [state.trial.split for state in done], view.folds[config.id])
             rows.append(
                 {
                     "config": config.id,
                     "metric": metric,
-                    **vars(figures),
-                    "ci_note": interval_note(metric, values, figures.ci_low, figures.ci_high),
+                    **{name: getattr(figures, name) for name in ("mean", "std", "ci_low", "ci_high")},
+                    "ci_note": _interval_note(figures),
                     "done": len(done),
                     "planned": len(view.by_config[config.id]),
                     "mixed": config.id in view.mixed,
@@ -89,28 +89,35 @@ def summary_table(view: RunView, metrics: Sequence[str] | None = None) -> Table:
     return Table([*_SUMMARY_COLUMNS.split(), *params], rows)
 
 
-def ranked_configs(view: RunView) -> list[Config]:
-    """Orders the configs by the objective, the complete ones first. Without an objective, keeps the given order."""
-    objective = view.selection.objective
-    if objective is None:
-        return view.configs
+def _interval_note(figures: Estimate) -> str | float:
+    """Says why an interval is missing or of little use, or returns NaN, a table's missing value."""
+    if figures.std == 0:
+        return "the scores have no spread"
+    if figures.std > 0 and figures.n < _ENOUGH_SPLITS:
+        return f"rests on {figures.n} splits: see pooled_score()"
+    return math.nan
 
-    def rank(config: Config) -> tuple[float, float]:
+
+def ranked_configs(view: RunView) -> list[Config]:
+    """Orders the configs by the objective, first those that can be best. Without one, keeps the given order."""
+    objective = view.selection.objective
+    if objective is None or view.problem:
+        return view.configs
+    competing = set(view.competing())
+
+    def rank(config: Config) -> tuple[bool, float, float]:
         values = [state.result.metrics[objective] for state in view.done_with(config.id, objective)]
         if not values or not math.isfinite(sum(values)):
-            return 0, 0
-        return -len(values), -view.selection.sign * math.fsum(values) / len(values)
+            return True, 0, 0
+        return config.id not in competing, -len(values), -view.selection.sign * math.fsum(values) / len(values)
 
     return sorted(view.configs, key=rank)
 
 
-def competing_rows(view: RunView, rows: Sequence[dict[str, Any]], metric: str) -> list[dict[str, Any]]:
-    """Keeps the summary's rows of this metric that can be best. As in a search, an objective must be finite."""
+def competing_rows(view: RunView, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Keeps those of one metric's rows in the summary that can be best, in the order that decides a tie."""
     by_config = {row["config"]: row for row in rows}
-    competing = [by_config[config] for config in view.competing(metric)]  # in the order that decides a tie
-    if metric == view.selection.objective:
-        return [row for row in competing if math.isfinite(row["mean"])]
-    return competing
+    return [by_config[config] for config in view.competing() if math.isfinite(by_config[config]["mean"])]
 
 
 def complete_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -126,6 +133,13 @@ def rankable_rows(view: RunView, rows: Sequence[dict[str, Any]]) -> list[dict[st
     complete = complete_rows(rows)
     splits = {state.trial.split.name for row in complete for state in view.by_config[row["config"]]}
     return [row for row in complete if row["done"] == len(splits)]
+
+
+def ranking(view: RunView, rows: Sequence[dict[str, Any]], metric: str) -> list[dict[str, Any]]:
+    """Orders those of a metric's rows that can be best, the best first. Only the objective has a known direction."""
+    if metric != view.selection.objective:
+        return []
+    return sorted(rankable_rows(view, competing_rows(view, rows)), key=lambda row: -view.selection.sign * row["mean"])
 
 
 def joined_reports(attempt: AttemptFolder) -> Iterator[Report]:

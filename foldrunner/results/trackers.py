@@ -14,10 +14,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from foldrunner.core.options.checks import spell
+from foldrunner.core.options.credentials import without_credentials
 from foldrunner.core.options.safe_text import printable, storable
 from foldrunner.core.options.units import plural
 from foldrunner.core.scheduler.events import Observer, Running
@@ -28,7 +29,7 @@ from foldrunner.core.store.records import Manifest, Report, Result, TrialRef
 from foldrunner.core.store.states import TrialState
 from foldrunner.core.store.tracking import tracking_id, training_number
 from foldrunner.errors import ArgumentError, FoldrunnerError, FoldrunnerWarning, warn
-from foldrunner.results.view import RunView
+from foldrunner.results.view import RunView, credentials_of
 
 LIVE = ("tensorboard", "mlflow")  # each names a library, an extra, and a module in `integrations/trackers`
 _NO_TELEMETRY = "MLFLOW_DISABLE_TELEMETRY"
@@ -158,7 +159,8 @@ class Feed:
             self._close(trial.id)
             spec = attempt.spec_if_sound()
             params = trial.config.params | (spec.overrides if spec else result.overrides)
-            curve = self.tracker.open(trial, attempt, params, result)
+            shown = replace(trial, config=replace(trial.config, params=without_credentials(trial.config.params)))
+            curve = self.tracker.open(shown, attempt, without_credentials(params), result)
             if curve is None:
                 return
             sent = self._open[trial.id] = _Sent(curve, attempt.number)
@@ -169,6 +171,9 @@ class Feed:
             sent.reported.update(name for report in batch for name in report.metrics)
             self.batches_sent += 1
         if not goes_on:
+            if result.error:
+                error = credentials_of(RunFolder(attempt.run_path).manifest()).hide(result.error)
+                result = replace(result, error=error)
             sent.curve.end(result, _with_final_prefix(result.metrics, sent.reported), sent.last_step)
             self._close(trial.id)
 

@@ -6,18 +6,24 @@ The trials are read once, so that tables agree with each other while the run goe
 from __future__ import annotations
 
 import functools
+import os
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from foldrunner.core.options.credentials import Credentials, without_credentials
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.records import Config, Result, SplitInfo, TrialRef, changed_parts
+from foldrunner.core.store.records import Config, Manifest, Result, SplitInfo, TrialRef, changed_parts
 from foldrunner.core.store.states import TrialState, read_states, with_last_done_result
-from foldrunner.errors import ArgumentError, suggest
-from foldrunner.results.metric_names import is_cost
+from foldrunner.errors import ArgumentError, listing, suggest
+from foldrunner.results.refit import with_test_score_checked
+from foldrunner.search.unread import swept_in_vain
 
 SELECTED = Config("selected", {})  # in a nested run, whichever config each outer split has chosen
-_NO_WINNER = "no config has the objective from every split, so none could be chosen"
+_NO_WINNER = (
+    "no config could be chosen: one needs the objective from every split, with one set of parameters that it read"
+)
 
 
 class RunView:
@@ -38,6 +44,8 @@ class RunView:
         self.is_nested = bool(self.selection.inner)
         states = read_states(folder, self.manifest, as_writer=as_writer)
         self.states = list(map(with_last_done_result, states)) + self._without_a_config()
+        if self.refit:
+            self.states[self.states.index(self.refit)] = self._checked(self.refit)
         self.requested = list(filter(self._is_requested, self.states))
         self.done: dict[str, list[TrialState]] = defaultdict(list)
         self.by_config: dict[str, list[TrialState]] = {}  # configs need not have the same splits
@@ -62,6 +70,11 @@ class RunView:
                 states.append(TrialState(trial, self.folder.trial(trial.id), result))
         return states
 
+    def _checked(self, refit: TrialState) -> TrialState:
+        same_config = [state for state in self.states if state.trial.config.id == refit.trial.config.id]
+        folds = [state for state in same_config if state.status == "done" and state is not refit]
+        return with_test_score_checked(refit, folds, self.selection)
+
     def _is_requested(self, state: TrialState) -> bool:
         if self.manifest.only_folds is not None and state.trial.split.stage == "refit" and state.status == "pending":
             return False
@@ -69,7 +82,7 @@ class RunView:
 
     @property
     def ok(self) -> bool:
-        if any(state.replacement for state in self.requested):
+        if self.problem or any(state.replacement for state in self.requested):
             return False
         return all(state.status in ("done", "pruned") for state in self.requested) and not self.lacks_proposals
 
@@ -82,20 +95,41 @@ class RunView:
     def refit(self) -> TrialState | None:
         return next((state for state in self.states if state.trial.split.stage == "refit"), None)
 
-    def is_lower_better(self, metric: str) -> bool:
-        """Gives the objective's direction, and for any other metric a guess from its name."""
-        return self.selection.mode == "min" if metric == self.selection.objective else is_cost(metric)
+    @functools.cached_property
+    def problem(self) -> str | None:
+        """Says why no winner may be named, if configs differ only in parameters that no trial read."""
+        params: dict[str, dict[str, Any]] = {}
+        unread: dict[str, set[str]] = {}
+        for state in self.requested:
+            config = state.trial.config
+            if state.trial.split.is_in_a_race and state.status != "pruned":
+                params[config.id] = config.params
+                if state.status == "done":
+                    unread.setdefault(config.id, set(config.params)).intersection_update(state.result.unread_params)
+        names = swept_in_vain(params, unread)
+        if not names:
+            return None
+        return (
+            f"No trial read {listing(map(repr, names))}, so configs that differ in nothing else ran the same "
+            "experiment, and none is named the best. Spell each parameter as the task does, or leave it out. "
+            f"The results stay in {self.folder.path}."
+        )
 
-    def competing(self, metric: object) -> list[str]:
-        """Returns the configs that can be best. For the objective, these are the latest call's, as in a search."""
-        return [config.id for config in self.configs if config.requested or metric != self.selection.objective]
+    def competing(self) -> list[str]:
+        """Returns the configs that can be best: the latest call's, if all their trials had the same parameters."""
+        if self.problem:
+            return []
+        return [config.id for config in self.configs if config.requested and len(self.params_used(config)) <= 1]
+
+    def params_used(self, config: Config) -> list[dict[str, Any]]:
+        """Returns each set of parameters that the config's done trials ran with. `on_oom` can make it several."""
+        used = [] if config is SELECTED else [state.params for state in self.done.get(config.id, ())]
+        return list({repr(sorted(params.items())): params for params in used}.values())
 
     def params(self, config: Config) -> dict[str, Any]:
         """Returns the parameters that all the config's done trials really used, or else those asked for."""
-        if config is SELECTED:
-            return {}
-        used = [state.params for state in self.done.get(config.id, ())]
-        return used[0] if used and all(params == used[0] for params in used) else config.params
+        used = self.params_used(config)
+        return used[0] if len(used) == 1 else config.params
 
     def done_with(self, config: str, metric: str) -> list[TrialState]:
         """Returns the config's done trials that gave this metric."""
@@ -121,16 +155,44 @@ class RunView:
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
-        """What to call each config in a table for people."""
-        names = {config.id: self.labels.name(config) for config in self.manifest.configs}
+        """What to call each config in a table for people: the parameters that ran, and its marks."""
+        names = {config.id: self.label(config) or "default" for config in self.manifest.configs}
         names[SELECTED.id] = SELECTED.id
-        uses = Counter(names.values())  # 1 and "1" read alike
-        for config in names:
-            if uses[names[config]] > 1:
-                names[config] += f" ({config})"
-            if config in self.mixed:
-                names[config] += " (mixed)"
-        return names
+        return self.marked(names)
+
+    def label(self, config: Config) -> str:
+        """Spells out the parameters that tell the config apart, with the values that its trials ran with."""
+        return " ".join(f"{name}={' or '.join(map(str, values))}" for name, values in self.telling(config).items())
+
+    def telling(self, config: Config) -> dict[str, list[Any]]:
+        """Returns the values that ran of each parameter that varies in the run, or that `on_oom` has changed."""
+        used = without_credentials(self.params_used(config) or [config.params])
+        changed = [name for state in self.done.get(config.id, ()) for name in state.result.overrides]
+        telling = {}
+        for name in self.labels.telling(config) + ([] if config is SELECTED else changed):
+            values = [params.get(name, "default") for params in used]
+            telling[name] = list({repr(value): value for value in values}.values())
+        return telling
+
+    def marked(self, names: dict[str, str]) -> dict[str, str]:
+        """Adds to each config's name what a reader has to know of it, and its id where two names read alike."""
+        earlier = {config.id for config in self.manifest.configs if not config.requested}
+        marked = {}
+        for config, name in names.items():
+            marks = {
+                "after on_oom": config != SELECTED.id
+                and any(one.result.overrides for one in self.done.get(config, ())),
+                "mixed": config in self.mixed,
+                "earlier call": config in earlier,
+            }
+            applying = ", ".join(mark for mark, applies in marks.items() if applies)
+            marked[config] = f"{name} ({applying})" if applying else name
+        uses = Counter(marked.values())
+        return {config: f"{name} ({config})" if uses[name] > 1 else name for config, name in marked.items()}
+
+    @functools.cached_property
+    def credentials(self) -> Credentials:
+        return credentials_of(self.manifest)
 
     @functools.cached_property
     def param_names(self) -> list[str]:
@@ -165,6 +227,12 @@ class RunView:
         return mixed
 
 
+def credentials_of(manifest: Manifest) -> Credentials:
+    """Collects the credentials that a run was given, and those in this process's environment."""
+    params = [config.params for config in manifest.configs]
+    return Credentials(params, shlex.join(manifest.task.argv), manifest.options, os.environ)
+
+
 class Labels:
     """Gives configs and splits short names, since an id says nothing and all parameters would fill the line."""
 
@@ -179,10 +247,12 @@ class Labels:
         self._varying = set(filter(varies, names))
         self._repeated = any(split.repeat for split in splits)
 
+    def telling(self, config: Config) -> list[str]:
+        """Returns the config's parameters that vary in the run, or all of them if none does."""
+        return [name for name in config.params if name in self._varying] or list(config.params)
+
     def config(self, config: Config) -> str:
-        """Spells out the config's parameters that vary in the run, or all of them if none does."""
-        names = [name for name in config.params if name in self._varying] or config.params
-        return " ".join(f"{name}={config.params[name]}" for name in names)
+        return " ".join(f"{name}={without_credentials(config.params[name], name)}" for name in self.telling(config))
 
     def name(self, config: Config) -> str:
         """Names a config, also one without parameters, which is the task with its defaults."""

@@ -152,6 +152,8 @@ def _with_news(state: State, news: News, review_each: bool) -> State:
 def _record(race: Race, ended: Ended, selection: Selection) -> None:
     config, split, result = ended.trial.config.id, ended.trial.split.name, ended.result
     del race.open[config, split]
+    if result.status == "done":
+        race.note_parameters(config, result.overrides, result.unread_params)
     if result.status == "pruned":
         race.stopped.append((config, split))
     elif result.status not in ("done", *FAILED):

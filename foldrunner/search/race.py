@@ -18,6 +18,7 @@ import numpy as np
 
 from foldrunner.search.curves import Curve, Params, variance
 from foldrunner.search.stored import Pruning
+from foldrunner.search.unread import swept_in_vain
 
 Scores = Mapping[str, Mapping[str, float]]  # by config, and then by split; all finite
 
@@ -56,6 +57,8 @@ class Race:
     curves: dict[str, Mapping[str, Curve]] = field(default_factory=dict)
     first_nan: dict[str, str] = field(default_factory=dict)  # the split on which a config gave no number
     failed: set[str] = field(default_factory=set)
+    used: dict[str, frozenset[str]] = field(default_factory=dict)  # each set of parameters that ran, as text
+    unread: dict[str, frozenset[str]] = field(default_factory=dict)  # the parameters that no done trial read
     pruned: dict[str, Pruning] = field(default_factory=dict)
     spared: set[str] = field(default_factory=set)  # never to be pruned
     late: dict[str, LateResult] = field(default_factory=dict)  # whether one arrives is luck, so none may prune
@@ -85,6 +88,12 @@ class Race:
         if (config, split) in self.stopped:
             self.stopped.remove((config, split))
         self.open[config, split] = trial_id
+
+    def note_parameters(self, config: str, overrides: Params, unread: Iterable[str]) -> None:
+        """Records which parameters a done trial had changed by `on_oom`, and which it never read."""
+        used = repr(sorted({**self.params[config], **overrides}.items()))
+        self.used[config] = self.used.get(config, frozenset()) | {used}
+        self.unread[config] = self.unread.get(config, frozenset(unread)).intersection(unread)
 
     def finish(self, config: str, split: str, score: float, curve: Curve | None = None) -> None:
         """Records a trial's score. If this very trial got its config pruned, the score is set aside as late."""
@@ -116,8 +125,13 @@ class Race:
         return len(self.scores[config]) == len(self.splits)
 
     def is_healthy(self, config: str) -> bool:
-        """Says whether the config is in this race, and has neither failed nor given NaN."""
-        return config in self.scores and config not in self.failed and config not in self.first_nan
+        """Says whether the config is in this race, has neither failed nor given NaN, and is not mixed."""
+        is_out = config in self.failed or config in self.first_nan or self._is_mixed(config)
+        return config in self.scores and not is_out
+
+    def _is_mixed(self, config: str) -> bool:
+        """Says whether the config's splits ran with different parameters, where there are others to choose."""
+        return len(self.used.get(config, ())) > 1 and len(self.scores) > 1
 
     def adjusted_mean(self, config: str) -> float | None:
         """Returns a mean that compares fairly however many splits each config has, or `None` without a healthy one."""
@@ -129,13 +143,16 @@ class Race:
 
     def winner(self, order: Iterable[str]) -> str | None:
         """Returns the config with the best mean over all splits. A tie goes to the earlier in `order`."""
+        unpruned = {config: self.params[config] for config in self.params if config not in self.pruned}
+        if swept_in_vain(unpruned | {config: self.params[config] for config in self.unread}, self.unread):
+            return None
         means = {}
         for config in order:
             scores = dict(self.scores.get(config, {}))
             late = self.late.get(config)
             if late and math.isfinite(late.score):  # a pruned config may be complete after all
                 scores[late.split] = late.score
-            if len(scores) == len(self.splits):
+            if len(scores) == len(self.splits) and not self._is_mixed(config):
                 # Summed as scikit-learn sums, since rounding decides between equal accuracies.
                 means[config] = float(np.mean([scores[split] for split in self.splits]))
         return max(means, key=means.__getitem__, default=None)

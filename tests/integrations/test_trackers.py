@@ -199,3 +199,16 @@ def test_a_command_gets_wandbs_variables_too():
         run_folds(command, cv=2, only_folds=1, track="wandb", out="run")
     with open(load_run("run").trials()["dir"][1] + "/name") as file:
         assert file.read() == "1 default r0f1\n"
+
+
+def test_no_tracker_gets_a_credential(mlflow):
+    key = "madeUp0123456789"
+    stored = StoredRun([{"lr": 0.1, "api_key": key}], folds=2)
+    stored.attempt(0, 0, metrics={"dice": 1.0})
+    stored.attempt(0, 1, "error", error=f"ValueError: {key} has expired")
+    list(send_run(stored.folder, ["mlflow", "tensorboard"]))
+    parents, children = mlflow_runs(mlflow)
+    assert [run.data.params for run in parents + children] == [{"lr": "0.1", "api_key": "***"}] * 3
+    assert children[1].data.tags["foldrunner.error"] == "ValueError: *** has expired"
+    written = [path.read_bytes() for path in (stored.folder.path / "tensorboard").rglob("events*")]
+    assert len(written) == 2 and key not in repr((parents, children, written))

@@ -1,10 +1,11 @@
-"""Comparisons of runs, the wide table, notes on intervals and the history."""
+"""Comparisons of runs, the wide table and the history."""
 
 import json
 import math
 import re
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -69,6 +70,16 @@ def test_other_cases_or_splits_are_refused_with_the_difference():
             compare_runs({"a": first, "b": run_on(data, f"other{number}", cv, only_folds=0)}, "score")
 
 
+def test_runs_whose_masks_differ_are_not_paired_and_a_touched_mask_is_the_same(project):
+    cases = [{"label": str(project.write(f"mask{number}.nii", f"mask {number}"))} for number in range(4)]
+    first = run_on(cases, "first")
+    project.write("mask2.nii", "mask 2")
+    assert compare_runs({"a": first, "b": run_on(cases, "touched", only_folds=0)}, "score")["n"].tolist() == [1]
+    project.write("mask2.nii", "MASK 2")
+    with pytest.raises(DataError, match=r"mask2\.nii"):
+        compare_runs({"a": first, "b": run_on(cases, "corrected", only_folds=0)}, "score")
+
+
 @pytest.mark.torch
 @pytest.mark.slow
 def test_transforms_do_not_make_other_cases():
@@ -97,11 +108,10 @@ def two_metrics():
     return stored.run
 
 
-def test_the_wide_table_has_the_best_of_each_metric_in_bold(project):
+def test_the_wide_table_guesses_no_direction(project):
     run = two_metrics()
-    rows = [line.split(" | ")[1:] for line in run.export("markdown", layout="wide").splitlines()[2:4]]
-    assert rows[0][0] == "**0.9100 ± 0.0141**" and rows[1][0] == "0.7100 ± 0.0141"
-    assert [row[1].startswith("**") for row in rows] == [False, True]
+    table = run.export("markdown", layout="wide")
+    assert "| 0.9100 ± 0.0141 |" in table and "**" not in table and "Bold" not in table
     assert project.cli("report", "run", "--layout", "wide", "--table", "latex").out == run.export(
         "latex", layout="wide"
     )
@@ -109,11 +119,23 @@ def test_the_wide_table_has_the_best_of_each_metric_in_bold(project):
     assert pd.read_csv("wide.csv")["dice_%&.mean"].tolist() == pytest.approx([0.91, 0.71])
 
 
-def test_a_config_that_lacks_a_split_is_never_bold():
-    run = scored({"lucky": [0.99, None], "whole": [0.5, 0.7]}).run
-    with pytest.warns(FoldrunnerWarning):
-        table = run.export("markdown", layout="wide")
-    assert "| 0.9900 (1/2) |" in table and "**0.6000" in table
+def bold_in(run):
+    return re.findall(r"\| \w+=(\w+) \| \*\*", run.export("markdown", layout="wide"))
+
+
+@pytest.mark.parametrize(
+    ("scores", "mode", "bold"),
+    [
+        ({"a": [0.9, 0.92, 0.91], "b": [0.5, 0.51, 0.53]}, "max", ["a"]),
+        ({"a": [0.9, 0.92, 0.91], "b": [0.5, 0.51, 0.53]}, "min", ["b"]),
+        ({"a": [0.9, 0.92, 0.91], "tied": [0.91, 0.9, 0.91], "b": [0.5, 0.51, 0.53]}, "max", ["a", "tied"]),
+        ({"a": [0.7, 0.8, 0.9], "tied": [0.9, 0.8, 0.70003]}, "max", []),
+        ({"lucky": [0.99, 0.99, None], "a": [0.9, 0.92, 0.91], "b": [0.5, 0.51, 0.53]}, "max", ["a"]),
+    ],
+)
+def test_bold_needs_every_split_and_a_real_difference(scores, mode, bold):
+    warnings.filterwarnings("ignore", "Means leave out")
+    assert bold_in(scored(scores, selection=Selection("score", mode)).run) == bold
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
@@ -123,30 +145,6 @@ def test_the_wide_table_compiles():
     command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper"]
     compiled = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert compiled.returncode == 0, compiled.stdout
-
-
-@pytest.mark.parametrize(
-    ("metric", "scores", "note"),
-    [
-        ("dice", [0.1, 0.9, 0.95, 0.9, 0.9], "above 1"),
-        ("dice", [0.3, 0.9], "below 0.*above 1.*2 splits"),
-        ("val_loss", [0.01, 0.9, 0.02, 0.01, 0.01], "below 0"),
-        ("dice", [0.8, 0.81, 0.82, 0.8, 0.79], None),
-        ("correlation", [0.01, 0.5, 0.02, 0.01, 0.01], None),
-    ],
-)
-def test_an_interval_of_little_use_says_so_wherever_it_is_shown(metric, scores, note, project):
-    run = scored({"a": scores}, metric).run
-    (row,) = run.summary().to_dict("records")
-    if note:
-        assert re.search(note, row["ci_note"])
-        assert re.findall("below|above|splits", row["ci_note"]) == re.findall("below|above|splits", note)
-    else:
-        assert math.isnan(row["ci_note"])
-    assert row["ci_low"] + row["ci_high"] == pytest.approx(2 * row["mean"])  # not clipped
-    shown = [run.export("markdown"), run.export("latex"), run._repr_html_(), run.write_report().read_text()]
-    for text in (*shown, project.cli("status", "run").out):
-        assert ("pooled_score()" in text.replace("\\_", "_")) == bool(note)
 
 
 def test_the_history_is_joined_across_restarts_and_begins_anew_with_the_training():
@@ -179,7 +177,7 @@ def test_the_matches_of_two_attempts_never_make_one_curve():
 
 def predict_x(trial):
     trial.save_predictions([{"dice": trial.params["x"]} for _ in trial.val])
-    return {"dice": trial.params["x"] + trial.fold * trial.params["x"] % 0.01}
+    return {"dice": trial.params["x"] + math.sin(trial.fold * trial.params["x"]) / 200}
 
 
 def test_a_config_that_the_latest_call_left_out_is_best_nowhere():
@@ -187,9 +185,8 @@ def test_a_config_that_the_latest_call_left_out_is_best_nowhere():
     run_folds(predict_x, list(range(12)), params={"x": [1, 2, 3]}, **call)
     run = run_folds(predict_x, list(range(12)), params={"x": [1, 2]}, **call)
     assert run.best().params == run.score_of_best("dice").params == {"x": 2}
-    (bold,) = (line for line in run.export("markdown", layout="wide").splitlines() if "**" in line)
-    assert "x=2" in bold
-    assert ranks_in_the_report(run) == [("1", "x=2"), ("2", "x=1"), (None, "x=3")]
+    assert bold_in(run) == ["2"]
+    assert ranks_in_the_report(run) == [("1", "x=2"), ("2", "x=1"), (None, "x=3 (earlier call)")]
 
 
 def ranks_in_the_report(run):
@@ -198,19 +195,16 @@ def ranks_in_the_report(run):
     return [(rank if rank.isdigit() else None, name) for rank, name in rows]
 
 
-def test_the_same_configs_compete_in_either_direction():
-    call = {"cv": 2, "maximize": "dice", "start_method": "forkserver", "progress": False, "out": "run"}
+def test_the_same_configs_compete_without_an_objective():
+    call = {"cv": 2, "start_method": "forkserver", "progress": False, "out": "run"}
     run_folds(predict_x, list(range(12)), params={"x": [1, 2]}, **call)
     run = run_folds(predict_x, list(range(12)), params={"x": [2]}, **call)
-    assert run.best(mode="min").params == run.score_of_best("dice", mode="min").params == {"x": 2}
+    assert run.best("dice", mode="min").params == run.score_of_best("dice", mode="min").params == {"x": 2}
 
 
 def test_an_infinite_objective_is_best_nowhere():
     run = scored({"a": [1, math.inf], "b": [1, 2]}, selection=Selection("score", "max")).run
     assert run.best().params == {"model": "b"}
-    with pytest.warns(FoldrunnerWarning, match="infinite"):
-        (bold,) = (line for line in run.export("markdown", layout="wide").splitlines() if "**" in line)
-    assert "model=b" in bold
     assert ranks_in_the_report(run) == [("1", "model=b"), (None, "model=a")]
 
 

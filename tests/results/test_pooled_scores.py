@@ -88,7 +88,8 @@ def test_the_interval_covers_the_truth(patients, images):
     generator, studies = np.random.default_rng(0), 600
     groups = np.repeat(np.arange(patients), images)
     dice = generator.beta(8, 2, (studies, patients))[:, groups] + generator.normal(0, 0.04, (studies, len(groups)))
-    found = bootstrap.intervals(bootstrap.MeanScorer(groups, np.zeros_like(groups), list(dice)), seed=0)
+    drawn = bootstrap.Bootstrap(bootstrap.MeanScorer(groups, np.zeros_like(groups), list(dice)), seed=0)
+    found = map(drawn.interval, range(studies))
     assert np.mean([one.ci_low <= 0.8 <= one.ci_high for one in found]) >= 0.92
 
 
@@ -117,13 +118,12 @@ def test_undefined_draws_are_dropped_and_counted():
 
 def test_an_incomplete_config_or_a_case_without_a_number_gives_nan_and_says_why():
     dice = np.linspace(0, 1, 20)
-    images = [f"scan{number}.nii" for number in range(20)]
-    stored = predicted({"a": dice, "b": dice, "c": np.where(dice > 0, dice, np.nan)}, columns={"image": images})
+    stored = predicted({"a": dice, "b": dice, "c": np.where(dice > 0, dice, np.nan)})
     stored.attempt(1, 0, "error", error="ValueError")
     with pytest.warns(FoldrunnerWarning) as warned:
         scores = stored.run.pooled_score("dice")
     assert scores["value"].isna().tolist() == [False, True, True]
-    assert "ValueError" in str(warned[0].message) and "model=c: scan0.nii" in str(warned[1].message)
+    assert "ValueError" in str(warned[0].message) and "model=c: case 0" in str(warned[1].message)
 
 
 @pytest.mark.parametrize(

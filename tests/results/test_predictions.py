@@ -11,8 +11,12 @@ from sklearn.naive_bayes import GaussianNB
 from support.stored import StoredRun
 
 from foldrunner import FoldrunnerError, FoldrunnerWarning, load_run, run_folds
-from foldrunner.core.trial.prediction_values import save_predictions
+from foldrunner.core.trial import prediction_values
 from foldrunner.errors import FolderError
+
+
+def save_predictions(folder, values, indices):
+    prediction_values.save_predictions(folder, values, indices, lambda: range(4))
 
 
 @pytest.fixture
@@ -48,8 +52,9 @@ def test_a_plain_trial_needs_no_numpy_and_a_rerun_sets_its_predictions_aside(pro
     body = """
         import sys
         def train(trial):
+            values = [case * 10 for case in trial.val]
             if trial.attempt == 1:
-                trial.save_predictions(case * 10 for case in trial.val)
+                trial.save_predictions(iter(values))
             return int("numpy" in sys.modules)
     """
     project.write("plain.py", body)
@@ -72,7 +77,7 @@ def test_a_plain_trial_needs_no_numpy_and_a_rerun_sets_its_predictions_aside(pro
         (np.array([0.5, -np.inf], np.float32), [0.5, -math.inf]),
         (np.array(["007", "cat"]), ["007", "cat"]),
         ([None, [2**60 + 1]], [None, [2**60 + 1]]),
-        (pd.Series([True, False], index=[1, 0]), [True, False]),
+        (pd.Series([True, False]), [True, False]),
         (pd.DataFrame({"dice": [0.1, 0.2]}), [{"dice": 0.1}, {"dice": 0.2}]),
         ([{"array": 0, 1: (np.int8(2),)}, {"file": "x"}], [{"array": 0, 1: [2]}, {"file": "x"}]),
     ],
@@ -126,8 +131,9 @@ def test_coverage_is_checked(stored):
         assert stored.run.predictions()["prediction"].tolist() == [2, 2]
     assert "(fold 0: error): 0, 3" in str(told[-1].message)
     stored.attempt(0, 0, metrics={"score": 1})
-    with pytest.warns(FoldrunnerWarning, match=r"1 of 4 cases.*none.*: 3\n.*1 of 4 cases.*several.*: 1"):
+    with pytest.warns(FoldrunnerWarning, match=r"1 of 4 cases.*several.*: 1") as told:
         stored.run.predictions()
+    assert "none" not in str(told[0].message)  # no split validates case 3, as with a single validation set
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import math
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,9 +13,9 @@ from support.predicted import predicted
 from support.stored import StoredRun, scored
 
 from foldrunner import FoldrunnerWarning, run_folds
+from foldrunner.core.store.records import Selection
 from foldrunner.errors import ArgumentError
 from foldrunner.memory.timeline import Timeline, write_timeline
-from foldrunner.results.metric_names import is_cost
 from foldrunner.results.report import write_report
 from foldrunner.results.report.charts import Axis, thinned
 from foldrunner.results.view import RunView
@@ -43,7 +44,7 @@ def test_the_report_of_a_real_run():
         run = run_folds(train, cases, cv=[([0], [1]), ([1], [0])], groups="patient", allow_leakage=True, n_jobs=2)
     assert run.write_report() == run.dir / "report.html"
     page = sections(run)
-    assert "Leakage" in page.top and "P7" in page.top and "1 of 2 trials" in page.top
+    assert "Leakage" in page.top and "P7" not in page.top and "1 of 2 trials" in page.top
     assert "allow_leakage=True" in page.audit and "val groups" in page.audit
     assert [len(paths(page.curves, style)[0]) for style in ("c0", "c0 broken")] == [3, 3]
     assert "last words" in page.failures and "ZeroDivisionError" in page.failures
@@ -53,22 +54,23 @@ def test_the_report_of_a_real_run():
 
 def test_configs_are_ranked_with_dots_and_intervals():
     scores = {"low": [1, 2, 3], "partial": [9, 9, None], "high": [4, 5, 9], "nan": [1, math.nan, math.inf]}
-    ranking = sections(scored(scores, "dice").run).ranking
+    ranking = sections(scored(scores, "dice", selection=Selection("dice", "max")).run).ranking
     ranks = re.findall(r'>(\S+)</td><td class="name".*?model=(\w+)', ranking)
-    assert [name for _, name in ranks] == ["high", "low", "partial", "nan"]
+    assert [name for _, name in ranks] == ["high", "low", "partial", "nan"] and ">nan<" in ranking
     assert [rank.rpartition(">")[2] if rank[-1].isdigit() else None for rank, _ in ranks] == ["1", "2", None, None]
     four, five, nine = (x for x, _ in paths(ranking, "dots")[0])
     assert (nine - five) / (five - four) == pytest.approx(4, rel=0.02)
     assert paths(ranking, "mean")[0][0][0] == pytest.approx((four + five + nine) / 3, abs=0.1)
     assert paths(ranking, "interval")[0][0][0] < four
 
-    ranking = sections(scored(scores, "val_loss", path="other").run).ranking
+    ranking = sections(scored(scores, "fid", path="least", selection=Selection("fid", "min")).run).ranking
     assert "lowest first" in ranking and re.findall(r"model=(\w+)", ranking)[:2] == ["low", "high"]
+    ranking = sections(scored(scores, "val_loss", path="unknown").run).ranking
+    assert ">rank<" not in ranking and re.findall(r"model=(\w+)", ranking) == list(scores)
 
 
-def test_costs_are_told_by_whole_words():
-    assert all(map(is_cost, ["val/loss", "DiceLoss", "HD95", "test_rmse"]))
-    assert not any(map(is_cost, ["dice", "neg_log_loss", "precision", "terrain_iou"]))
+def test_a_figure_that_is_missing_is_not_shown_as_nan():
+    assert "nan" not in sections(scored({"one": [1, None], "none": [None, None], "all": [1, 2]}).run).ranking
 
 
 def test_a_curve_goes_on_after_a_restart_and_begins_anew_after_a_rerun():
@@ -113,13 +115,23 @@ def test_memory_is_not_drawn_to_plunge_as_the_process_exits(readings, drawn):
 def test_cases_are_shown_by_site_with_the_worst_named():
     dice = [0.9] * 12 + [0.7] * 10 + [0.1, 0.3]
     columns = {
-        "image": [f"<scan{number}>.nii" for number in range(24)],
+        "patient": [f"<P{number // 2}>" for number in range(24)],
+        "name": [f"Surname{number // 2}" for number in range(24)],
+        "ward": ["Psychiatry", "Oncology"] * 12,
         "site": ["<Oslo>"] * 12 + ["Lima"] * 12,
         "age": [20.5] * 23 + [None],
     }
-    run = predicted({"unet": dice}, columns=columns).run
+    stored = predicted({"unet": dice}, columns=columns)
+    run, manifest = (
+        stored.run,
+        replace(stored.folder.manifest(), audit={"columns": {"groups": "patient", "stratify": "site"}}),
+    )
+    stored.folder.write_manifest(manifest)
+    assert "lowest and highest" in sections(run).cases
+    stored.folder.write_manifest(replace(manifest, selection=Selection("dice", "max")))
     cases = sections(run).cases
-    assert re.findall(r"&lt;scan(\d+)&gt;", cases)[:3] == ["22", "23", "12"]
+    assert re.findall(r"case (\d+) \(patient &lt;P(\d+)&gt;", cases)[:3] == [("22", "11"), ("23", "11"), ("12", "6")]
+    assert not re.search("Surname|Psychiatry", run.write_report().read_text())
     assert re.search(r"&lt;Oslo&gt;</td>.*?>12<.*?>0.9000<", cases) and re.search(r"Lima</td>.*?>0.6167<", cases)
     assert len(paths(cases, "outliers")[0]) == 2 and "by age" not in cases
 
@@ -166,7 +178,7 @@ def test_text_stays_text_and_the_page_loads_nothing():
 
 
 def test_a_large_run_is_bounded_and_says_so():
-    stored = StoredRun([{"size": size} for size in range(220)], folds=5)
+    stored = StoredRun([{"size": size} for size in range(220)], folds=5, selection=Selection("m0", "max"))
     for config in range(220):
         for fold in range(5):
             error = "KeyError: rare" if config == 219 else "ValueError: common" if config < 20 else None
@@ -175,7 +187,7 @@ def test_a_large_run_is_bounded_and_says_so():
             attempt = stored.attempt(config, fold, status, error=error, metrics=metrics, reports=[(0, {"loss": 1})])
             attempt.log.write_text("a line\n" * 100)
     page = sections(stored.run)
-    assert "200 of 220 configs" in page.ranking and "size=218<" in page.ranking and "size=20<" in page.ranking
+    assert "200 of 220 configs" in page.ranking and "size=218<" in page.ranking
     assert "60 of 1,100 trials" in page.curves and "1,000 of 1,100 trials" in page.trials
     assert [len(paths(page.curves, style)) for style in ("c broken lone", "c0 lone")] == [30, 5]
     assert "30 of 105 failed trials" in page.failures and "KeyError: rare" in page.failures

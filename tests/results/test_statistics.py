@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -63,8 +64,45 @@ def test_differences_without_spread_or_without_a_number():
     run = scored({"a": [1, 2, 3], "same": [1, 2, 3], "above": [2, 3, 4], "broken": [1, math.nan, math.inf]}).run
     with pytest.warns(FoldrunnerWarning, match="model=.?broken"):
         table = run.compare("score")
-    assert table["t"][:3].tolist() == pytest.approx([math.nan, -math.inf, math.nan], nan_ok=True)
-    assert table["p"][:3].tolist() == pytest.approx([math.nan, 0, math.nan], nan_ok=True)
+    assert table["difference"][:2].tolist() == [0, -1]
+    assert table[["t", "p", "p_holm"]].isna().all(axis=None)
+
+
+@pytest.mark.parametrize("keep", [float, np.float32, lambda score: round(score, 4)])
+def test_one_more_case_on_every_fold_is_no_proof_however_the_scores_were_rounded(keep):
+    right = np.array([6, 8, 7, 10])
+    run = scored({name: [keep(score) for score in (right + extra) / 13] for name, extra in (("a", 1), ("b", 0))}).run
+    (row,) = run.compare("score").to_dict("records")
+    assert row["difference"] == pytest.approx(1 / 13, abs=1e-4) and math.isnan(row["p"])
+
+
+def test_scores_without_spread_have_no_interval_and_a_small_spread_has_one():
+    summary = scored({"flat": [0.3, 0.1 + 0.2, 0.3], "close": [1e9, 1e9 + 1, 1e9 + 2]}).run.summary()
+    assert summary["std"].tolist() == [0, 1] and summary["ci_low"].isna().tolist() == [True, False]
+    assert ["spread" in note for note in summary["ci_note"]] == [True, False]
+
+
+FIGURES = ["mean", "std", "ci_low", "ci_high"]
+
+
+def test_copies_of_a_repeat_count_once():
+    scores = {"a": [0.7, 0.74, 0.79], "b": [0.6, 0.7, 0.65]}
+    once = scored(scores, path="once").run
+    copies = scored({name: values * 4 for name, values in scores.items()}, repeats=4).run
+    assert copies.summary()[FIGURES].values == pytest.approx(once.summary()[FIGURES].values)
+    assert copies.compare("score")[["n", "p"]].values == pytest.approx(once.compare("score")[["n", "p"]].values)
+
+
+def test_seeds_on_the_same_splits_are_averaged_first():
+    seeds = np.random.default_rng(0).normal(0.8, 0.05, (2, 3, 4))  # configs, seeds, folds
+    stored = scored(dict(zip("ab", seeds.reshape(2, -1), strict=True)), repeats=3, sizes=(30, 10))
+    as_new_splits = stored.run.compare("score")
+    fixed = [replace(split, digest=str(split.fold)) for split in stored.splits]
+    stored.folder.write_manifest(replace(stored.folder.manifest(), splits=fixed))
+    means = scored(dict(zip("ab", seeds.mean(axis=1), strict=True)), sizes=(30, 10), path="means").run
+    assert stored.run.summary()[FIGURES].values == pytest.approx(means.summary()[FIGURES].values)
+    assert stored.run.compare("score")[["n", "p"]].values == pytest.approx(means.compare("score")[["n", "p"]].values)
+    assert as_new_splits["n"].tolist() == [12]
 
 
 def test_one_config_has_no_pairs_and_one_split_no_interval():

@@ -155,3 +155,20 @@ def test_an_earlier_choice_is_kept_only_if_the_results_still_give_it(chosen, mis
     state, trials = search([0.1, 0.9], refit=REFIT, chosen=earlier)
     state = catch_up(state, [done(trial) for trial in trials[missing:]])
     assert state.selection.chosen == (earlier if is_kept else {})
+
+
+def test_a_config_whose_splits_ran_with_different_parameters_is_not_refitted():
+    state, trials = search([0.1, 0.9], refit=REFIT)
+    news = [done(trial) for trial in trials]
+    news[-1] = Ended(trials[-1], Result("done", metrics={"dice": 1.0}, overrides={"patch": 32}))
+    assert decide(state, news).start == [TrialRef(make_config({"x": 0.1}), REFIT)]
+
+    state, trials = search([0.9], refit=REFIT)  # here nothing is chosen
+    assert decide(state, news[5:]).start == [TrialRef(make_config({"x": 0.9}), REFIT)]
+
+
+def test_nothing_is_refitted_if_no_trial_read_what_the_configs_differ_in():
+    state, trials = search([0.1, 0.9], refit=REFIT)
+    unread = Result("done", metrics={"dice": 0.5}, unread_params=["x"])
+    over = decide(state, [Ended(trial, unread) for trial in trials])
+    assert over.start == [] and over.state.selection.chosen == {"cv": None}

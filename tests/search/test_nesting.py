@@ -188,8 +188,7 @@ def test_indices_of_a_refit_count_in_the_data_followed_by_the_test_cases(kind):
 
 def test_peeking_at_the_test_cases_is_warned_of():
     def train(trial):
-        for step in range(2 if trial.params["x"] == 3 else 1):
-            trial.report(step, dice=trial.params["x"] + len(trial.val))
+        trial.report(0, dice=trial.params["x"] + len(trial.val))
 
     def call(values):
         return run_folds(train, [1, 2, 3, 4], cv=2, params={"x": values}, maximize="dice", test=[5], **QUICK)
@@ -197,9 +196,6 @@ def test_peeking_at_the_test_cases_is_warned_of():
     call([1])
     with pytest.warns(FoldrunnerWarning, match="2 refits were scored on these test cases"):
         assert call([1, 2]).final().params == {"x": 2}
-    with pytest.warns(FoldrunnerWarning) as caught:
-        call([1, 2, 3])
-    assert any("at several steps" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("task", [lambda trial: trial.fold, Command(["echo", "{fold}"], metrics={"score": r"(\d)"})])

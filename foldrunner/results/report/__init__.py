@@ -24,9 +24,12 @@ from foldrunner.core.store.output import write_text
 from foldrunner.core.store.records import FAILED
 from foldrunner.core.store.states import TrialState
 from foldrunner.results.caveats import caveats
-from foldrunner.results.export import readable_summary
-from foldrunner.results.metric_names import note_on_intervals
+from foldrunner.results.export import Style, long_summary
+from foldrunner.results.external_sets import external_sets
+from foldrunner.results.formats import format_of_file, write_export
+from foldrunner.results.pooled_table import Scores
 from foldrunner.results.report.cases import case_scores
+from foldrunner.results.report.forest import forests
 from foldrunner.results.report.ranking import rankings, search_section
 from foldrunner.results.report.timelines import learning_curves, memory_timelines, schedule
 from foldrunner.results.tables import summary_table
@@ -50,14 +53,24 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,  # nothing is ever marked as safe, so users' text cannot become markup
         undefined=jinja2.StrictUndefined,
+        finalize=jinja2.pass_context(_without_credentials),
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(
         number=format_number, size=format_size, duration=format_duration, plural=plural, printable=printable
     )
-    environment.filters["interval"] = _interval
+    environment.filters.update(interval=_interval, figure=_figure)
     return environment
+
+
+def _without_credentials(context: Mapping[str, Any], value: Any) -> Any:
+    """Hides credentials in each text that a template puts out. Markup from a macro has been through here."""
+    return context["view"].credentials.hide(value) if type(value) is str else value
+
+
+def _figure(value: float) -> str:
+    return "\N{EN DASH}" if math.isnan(value) else format_number(value)
 
 
 def _interval(row: Mapping[str, Any]) -> str:
@@ -66,14 +79,18 @@ def _interval(row: Mapping[str, Any]) -> str:
     return f"{format_number(row['ci_low'])} to {format_number(row['ci_high'])}"
 
 
-def write_report(view: RunView, path: str | os.PathLike[str] | None = None, by: str | None = None) -> Path:
-    page = _templates().get_template("report.html").render(_page_content(view, by))
-    return write_text(view.folder.report_file if path is None else path, page)
+def write_report(
+    view: RunView, path: str | os.PathLike[str] | None = None, by: str | None = None, scores: Scores | None = None
+) -> Path:
+    if path is not None:
+        format_of_file(path, "html")
+    page = _templates().get_template("report.html").render(_page_content(view, by, scores))
+    return write_text(view.folder.report_file, page) if path is None else write_export(path, page)
 
 
 def notebook_table(view: RunView) -> str:
-    template = _templates().get_template("notebook.html")
-    page = template.render(_headline(view), table=readable_summary(view, summary_table(view)), most=_MOST_NOTEBOOK_ROWS)
+    table = long_summary(summary_table(view), Style(view))
+    page = _templates().get_template("notebook.html").render(_headline(view), table=table, most=_MOST_NOTEBOOK_ROWS)
     return storable(page)
 
 
@@ -86,6 +103,7 @@ class Failure:
 def _headline(view: RunView) -> dict[str, Any]:
     """Gathers what nobody should read a score without: the trials' statuses, leaks and caveats."""
     return {
+        "view": view,
         "name": view.folder.path.name,
         "counts": Counter(state.status for state in view.states),
         "leaks": view.manifest.audit.get("leaks", []),
@@ -93,11 +111,11 @@ def _headline(view: RunView) -> dict[str, Any]:
     }
 
 
-def _page_content(view: RunView, by: str | None) -> dict[str, Any]:
+def _page_content(view: RunView, by: str | None, scores: Scores | None) -> dict[str, Any]:
     """Gathers the variables of the report's template."""
     manifest = view.manifest
     ranked = rankings(view)
-    configs = ranked[0].order if ranked else list(view.by_config)  # best first, by the first metric
+    configs = ranked[0].order if ranked else list(view.by_config)  # best first, if there is an objective
     failed = _varied_first([state for state in view.states if state.status in FAILED])
     others = [state for config in configs for state in view.by_config[config] if state.status not in FAILED]
     rest = [state for state in view.states if state.trial.split.stage in ("inner", "refit")]
@@ -105,16 +123,18 @@ def _page_content(view: RunView, by: str | None) -> dict[str, Any]:
     ordered = [*failed, *others, *(state for state in rest if state.status not in FAILED)]
     coloured = list(dict.fromkeys(filter(None, view.selection.chosen.values()))) if view.is_nested else configs
     colours = {config: str(position) for position, config in enumerate(coloured[:_COLOURS])}
+    sets = external_sets(view)
+    cases, pooled = case_scores(view, configs, by, sets)
     return _headline(view) | {
-        "view": view,
         "manifest": manifest,
         "split_count": len(view.splits),
         "notices": view.folder.writer().get("notices", []),
         "colours": colours,
         "rankings": ranked,
-        "interval_note": note_on_intervals([row.summary for ranking in ranked for row in ranking.rows]),
         "search": search_section(view, colours),
-        "cases": case_scores(view, configs, by),
+        "cases": cases,
+        "sets": [(one, list(one.ensembles(most_array_bytes=0))) for one in sets],
+        "forests": [plot for one in ([scores] if scores else pooled) for plot in forests(one)],
         "curves": learning_curves(ordered, colours),
         "memory": memory_timelines(ordered),
         "schedule": schedule(view.states, colours),

@@ -1,10 +1,12 @@
-"""Draws the report's per-case scores: their spread, the worst cases, and their means by site or another column.
+"""Draws the report's per-case scores: their spread, the extreme cases, and their means by a column.
 
-A good mean can hide a few cases that fail outright, or one site on which the model does not work.
+A good mean can hide a few cases that fail outright, or one site on which the model does not work. The report is
+made to be shared, so it shows no column of the data that the call has not named.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,19 +15,21 @@ import numpy as np
 
 from foldrunner.core.store.case_table import CaseTable
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.results.metric_names import is_cost, is_share
-from foldrunner.results.out_of_fold import MOST_ARRAY_BYTES, case_name, named_numbers, read_repeats
-from foldrunner.results.pooling import Pool, pooled_table
+from foldrunner.results.bootstrap import LEAST_UNITS
+from foldrunner.results.external_sets import ExternalSet
+from foldrunner.results.out_of_fold import MOST_ARRAY_BYTES, case_name, named_columns, named_numbers, read_repeats
+from foldrunner.results.pooled_table import Scores, pooled_table
+from foldrunner.results.pooling import Pool
 from foldrunner.results.report.charts import Axis, drawable
+from foldrunner.results.tables import Table
 from foldrunner.results.view import RunView
 
 _MOST_KEYS = 3
 _MOST_CONFIGS = 8
 _MOST_VALUES = 300_000  # read for one key
-_MOST_COLUMNS = 4
 _MOST_LEVELS = 20  # of a column that was not asked for
 _MOST_CASES_DRAWN = 5000  # beyond it, the bootstraps would hold up the end of every run
-_WORST = 10
+_EXTREMES = 10
 _LEFT, _RIGHT = 18, 362  # inside the template's 380 pixels
 
 
@@ -44,8 +48,7 @@ class Breakdown:
     levels: dict[Any, list[dict[str, Any]]]  # a row of pooled_score() per config
 
 
-class WorstCase(NamedTuple):
-    position: int  # in the data
+class ExtremeCase(NamedTuple):
     name: str
     levels: list[Any]  # its value in each column of the breakdowns
     scores: list[float]  # of each config
@@ -57,58 +60,101 @@ class CaseScores:
     configs: list[str]
     axis: Axis
     spreads: list[Spread]
-    worst: list[WorstCase]
+    extremes: list[ExtremeCase]  # the worst, or those at both ends if the direction is unknown
+    has_direction: bool
     breakdowns: list[Breakdown]
     caveats: list[str]
 
 
-def case_scores(view: RunView, best_first: Sequence[str], by: str | None) -> list[CaseScores]:
-    """Builds a section for each score that complete configs have saved per case."""
+def case_scores(
+    view: RunView, best_first: Sequence[str], by: str | None, sets: Sequence[ExternalSet]
+) -> tuple[list[CaseScores], list[Scores]]:
+    """Builds a section for each score that complete configs have saved per case, and its table for a forest plot."""
     complete = [config for config in best_first if len(view.done.get(config, ())) == len(view.by_config[config])]
-    found = []
+    sections, tables = [], []
     if complete and view.manifest.data:
         values = sum(state.trial.split.val_size or 0 for state in view.by_config[complete[0]])
         configs = complete[: max(1, min(_MOST_CONFIGS, _MOST_VALUES // max(values, 1)))]
         try:
-            found = [_scores(view, Pool(view, key, only=configs), key, by) for key in _keys(view, configs[0])]
+            for key, sources in _keys(view, configs[0], sets, any_name=by is not None).items():
+                pools = [Pool(view, key, only=configs, external=source) for source in sources]
+                scores = _pooled(view, key, [pool for pool in pools if pool.configs], bool(sets))
+                if sources[0] is None and pools[0].configs:
+                    sections.append(_section(view, pools[0], scores, by))
+                if scores.baseline or sources != [None]:
+                    tables.append(scores)
         except FoldrunnerError:  # a damaged file must not cost a run its report; pooled_score() names it
             if by is not None:
                 raise
-    if by is not None and not found:
+    if by is not None and not sections:
         raise ArgumentError(
             f"There is nothing to break down by {by!r}: no complete config has saved scores per case, "
             "as with trial.save_predictions([{'dice': 0.9}, ...])."
         )
-    return [scores for scores in found if scores.configs]
+    return sections, tables
 
 
-def _keys(view: RunView, config: str) -> list[str]:
-    """Picks the saved numbers whose names suggest a score. A probability or a label has no worst case."""
-    repeat = next(read_repeats(view.by_config[config][:1], MOST_ARRAY_BYTES))
-    keys = dict.fromkeys(key for value in repeat.values[:10] for key, _ in named_numbers(value))
-    return [key for key in keys if key in view.metric_names or is_cost(key) or is_share(key)][:_MOST_KEYS]
+def _keys(
+    view: RunView, config: str, sets: Sequence[ExternalSet], any_name: bool
+) -> dict[str, list[ExternalSet | None]]:
+    """Picks the saved numbers that are named like a metric, each with the sets that have it. `None` is the run's data.
+
+    A probability or a label has no worst case.
+    """
+    saved: dict[ExternalSet | None, list[Any]] = {}
+    saved[None] = next(read_repeats(view.by_config[config][:1], MOST_ARRAY_BYTES)).values
+    for one in sets:
+        if one.per == "config":
+            saved[one] = next((each.values for each in one.ensembles(MOST_ARRAY_BYTES) if each.values), [])
+    found: dict[str, list[ExternalSet | None]] = {}
+    for source, values in saved.items():
+        for key in dict.fromkeys(key for value in values[:10] for key, _ in named_numbers(value)):
+            found.setdefault(key, []).append(source)
+    scores = [key for key in found if any(_is_named_like(key, metric) for metric in view.metric_names)]
+    return {key: found[key] for key in (scores or (list(found) if any_name else []))[:_MOST_KEYS]}
 
 
-def _scores(view: RunView, pool: Pool, key: str, by: str | None) -> CaseScores:
-    if not pool.configs:
-        return CaseScores(key, [], Axis([], _LEFT, _RIGHT), [], [], [], [])
+def _is_named_like(key: str, metric: str) -> bool:
+    """Says whether the key is the metric's name or whole words of it, as `dice` is of `val_dice`."""
+    return re.search(rf"(?<![a-z]){re.escape(key.lower())}(?![a-z])", metric.lower()) is not None
+
+
+def _has_intervals(pool: Pool) -> bool:
+    return len(np.unique(pool.indices)) <= _MOST_CASES_DRAWN
+
+
+def _pooled(view: RunView, key: str, pools: Sequence[Pool], has_sets: bool) -> Scores:
+    """Scores the pools. The baseline is the config that the call gave first."""
+    if not pools:
+        return Scores(Table([], []), key)
+    scored = [config for config in view.by_config if config in pools[0].configs]
+    baseline = scored[0] if len(scored) > 1 else None
+    drawn = all(map(_has_intervals, pools))
+    table = pooled_table(view, [(pool, None) for pool in pools], baseline, has_sets=has_sets, with_intervals=drawn)
+    return Scores(table, key, baseline)
+
+
+def _section(view: RunView, pool: Pool, scores: Scores, by: str | None) -> CaseScores:
     cases = pool.numbers(pool.configs[0])[0]
     numbers = [pool.numbers(config)[1] for config in pool.configs]
-    with_intervals = len(cases) <= _MOST_CASES_DRAWN
-    overall = {row["config"]: row for row in pooled_table(view, pool, with_intervals=with_intervals).rows}
+    overall = {row["config"]: row for row in scores.table.rows if row.get("test") is None}
     axis = Axis([value for one in numbers for value in _ends(one)], _LEFT, _RIGHT)
     spreads = [_spread(overall[config], one, axis) for config, one in zip(pool.configs, numbers, strict=True)]
 
-    columns = [by] if by is not None else _columns_with_few_values(pool.table)
-    breakdowns = [_breakdown(view, pool, column, with_intervals) for column in columns]
+    columns = [by] if by is not None else _named_columns_with_few_values(view, pool.table)
+    breakdowns = [_breakdown(view, pool, column) for column in columns]
     levels = [pool.values_of(column, "by") for column in columns]
-    badness = np.nan_to_num(numbers[0] if view.is_lower_better(key) else -numbers[0], nan=np.inf)
-    worst = []
-    for position in np.argsort(-badness, kind="stable")[:_WORST]:
+    has_direction = scores.metric == view.selection.objective
+    goodness = np.nan_to_num(numbers[0] * (view.selection.sign if has_direction else 1), nan=-np.inf)
+    order = np.argsort(goodness, kind="stable").tolist()
+    if not has_direction and len(order) > _EXTREMES:
+        order = order[: _EXTREMES // 2] + order[-_EXTREMES // 2 :]
+    extremes = []
+    for position in order[:_EXTREMES]:
         index = int(cases[position])
-        scores = [float(one[position]) for one in numbers]
-        worst.append(WorstCase(index, case_name(pool.table, index), [values[index] for values in levels], scores))
-    return CaseScores(key, pool.configs, axis, spreads, worst, breakdowns, pool.caveats)
+        name, own = case_name(view, pool.table, index), [float(one[position]) for one in numbers]
+        extremes.append(ExtremeCase(name, [values[index] for values in levels], own))
+    return CaseScores(scores.metric, pool.configs, axis, spreads, extremes, has_direction, breakdowns, pool.caveats)
 
 
 def _finite(numbers: Any) -> Any:
@@ -132,20 +178,18 @@ def _spread(figures: dict[str, Any], numbers: Any, axis: Axis) -> Spread:
     return Spread(figures, median, whiskers, (axis.at(low), axis.at(median), axis.at(high)), list(map(float, dots)))
 
 
-def _columns_with_few_values(table: CaseTable) -> list[str]:
-    """Finds columns such as a site or a diagnosis. Texts come before numbers, which are more often features."""
+def _named_columns_with_few_values(view: RunView, table: CaseTable) -> list[str]:
+    """Picks columns such as a site or a diagnosis. A column of groups is among them only if its groups are large."""
     columns = []
-    for name, values in table.columns.items():
-        distinct = set(values)
-        has_fractions = any(isinstance(value, float) and value % 1 for value in distinct)
-        if 2 <= len(distinct) <= min(_MOST_LEVELS, len(values) / 2) and not has_fractions and name not in table.naming:
+    for name in dict.fromkeys(named_columns(view, table).values()):
+        values = table.columns[name]
+        if 2 <= len(set(values)) <= min(_MOST_LEVELS, len(values) / LEAST_UNITS):
             columns.append(name)
-    columns.sort(key=lambda name: (name.lower() != "site", not isinstance(table.columns[name][0], str)))
-    return columns[:_MOST_COLUMNS]
+    return columns
 
 
-def _breakdown(view: RunView, pool: Pool, column: str, with_intervals: bool) -> Breakdown:
-    table = pooled_table(view, pool, column, with_intervals=with_intervals)
+def _breakdown(view: RunView, pool: Pool, column: str) -> Breakdown:
+    table = pooled_table(view, [(pool, column)], with_intervals=_has_intervals(pool))
     levels: dict[Any, list[dict[str, Any]]] = {}
     for config in pool.configs:
         for row in table.rows:

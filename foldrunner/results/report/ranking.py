@@ -12,7 +12,7 @@ from foldrunner.core.options.units import format_number
 from foldrunner.core.store.states import TrialState
 from foldrunner.results.choices import mean_objective, pruning_note, racing_states, selected_table
 from foldrunner.results.report.charts import Axis, drawable
-from foldrunner.results.tables import competing_rows, rankable_rows, summary_table
+from foldrunner.results.tables import ranking, summary_table
 from foldrunner.results.view import RunView
 from foldrunner.search.stored import Pruning, read_prunings
 
@@ -28,7 +28,7 @@ _SCATTER_LEFT, _SCATTER_RIGHT, _TOP, _BOTTOM = 66, 372, 10, 164  # inside the te
 
 @dataclass(frozen=True)
 class RankedConfig:
-    rank: int | None  # none for a config that `best` would pass over
+    rank: int | None  # none without a direction, or for a config that `best` would pass over
     summary: dict[str, Any]
     dots: list[float]
     mean: float | None
@@ -38,14 +38,13 @@ class RankedConfig:
 @dataclass(frozen=True)
 class Ranking:
     metric: str
-    lowest_first: bool
     order: list[str]  # all configs
     rows: list[RankedConfig]  # those shown
     axis: Axis
 
 
 def rankings(view: RunView) -> list[Ranking]:
-    """Orders the configs by each metric's mean, with the interval and a dot per split to show the spread."""
+    """Shows each metric's means in the order of the objective, with the interval and a dot per split."""
     by_metric = defaultdict(list)
     metrics = view.metric_names[:_MOST_METRICS]
     for row in summary_table(view, metrics).rows:
@@ -54,28 +53,25 @@ def rankings(view: RunView) -> list[Ranking]:
 
 
 def _ranking(view: RunView, metric: str, rows: list[dict[str, Any]], most: int) -> Ranking:
-    lowest_first = view.is_lower_better(metric)
-    rankable = rankable_rows(view, competing_rows(view, rows, metric))
-    complete = sorted(rankable, key=lambda row: row["mean"], reverse=not lowest_first)
+    complete = ranking(view, rows, metric)
     ranked: list[tuple[int | None, dict[str, Any]]] = list(enumerate(complete, start=1))
     has_rank = {row["config"] for row in complete}
     unranked: list[tuple[int | None, dict[str, Any]]] = [(None, row) for row in rows if row["config"] not in has_rank]
     order = [row["config"] for _, row in ranked + unranked]
     if len(order) > most:
         unranked = unranked[: max(most // 5, most - len(ranked))]
-        room = most - len(unranked)
-        if len(ranked) > room:  # both ends, in case the guess at the direction is wrong
-            ranked = ranked[: room - room // 5] + ranked[-(room // 5) :]
+        ranked = ranked[: most - len(unranked)]
     shown, bounds, scores = [], [], []
+    has_complete = any(row["done"] == row["planned"] for row in rows)
     for rank, row in ranked + unranked:
         values = [state.result.metrics[metric] for state in view.done_with(row["config"], metric)]
         shown.append((rank, row, values))
         scores += values
         # The interval of a config that lacks most of its splits can be so wide that it would flatten the others.
-        if rank or not ranked:
+        if row["done"] == row["planned"] or not has_complete:
             bounds += [row["ci_low"], row["ci_high"]]
     axis = Axis(bounds + scores, _LEFT, _RIGHT)
-    return Ranking(metric, lowest_first, order, [_placed(*config, axis) for config in shown], axis)
+    return Ranking(metric, order, [_placed(*config, axis) for config in shown], axis)
 
 
 def _placed(rank: int | None, row: dict[str, Any], values: list[float], axis: Axis) -> RankedConfig:

@@ -53,7 +53,7 @@ def learning_curves(states: Sequence[TrialState], colours: Mapping[str, str]) ->
         series, count = _series(joined_reports(state.latest))
         trials_read += 1
         reports_read += count
-        style = f"c{colours.get(state.trial.config.id, '')}"
+        style = "refit" if state.trial.split.stage == "refit" else f"c{colours.get(state.trial.config.id, '')}"
         if state.status in FAILED:
             style += " broken"
         for metric, outline in series.items():

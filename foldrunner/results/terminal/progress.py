@@ -27,6 +27,7 @@ from foldrunner.core.store.logs import last_lines
 from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, Manifest, Result, SplitInfo, TrialRef
 from foldrunner.core.store.states import TrialState
 from foldrunner.results.terminal import Table, plain, status_text
+from foldrunner.results.time_left import seconds_to_finish
 from foldrunner.results.view import Labels
 
 _REDRAW_SECONDS = 0.5
@@ -85,7 +86,7 @@ class Progress(Observer):
     def _mention_startup(self) -> None:
         is_spawn = self._manifest.options["start_method"] == "spawn"
         is_large = self._startup > max(self._busy / 3, _NOTABLE_STARTUP_SECONDS)
-        if is_spawn and is_large and len(self._trials) > 1 and not self._is_queued:
+        if is_spawn and is_large and self._counts["done"] and len(self._trials) > 1 and not self._is_queued:
             self._stream.say(
                 f"Starting processes took {self._startup / self._busy:.0%} of the trials' time. "
                 f"{spell('start_method', 'forkserver', json.dumps)} imports the libraries only once."
@@ -161,8 +162,8 @@ class Progress(Observer):
         footer = f"{self._tally()}, {len(running):,} running, {queued:,} pending"
         if self._seconds[None] and running:
             lefts = [self._seconds_left(one) or 0 for one in running]
-            work = sum(lefts) + queued * statistics.fmean(self._seconds[None])
-            footer += f"; about {format_duration(max(work / len(running), *lefts))} left"
+            left = seconds_to_finish(lefts, queued * statistics.fmean(self._seconds[None]))
+            footer += f"; about {format_duration(left)} left"
         parts: list[RenderableType] = []
         if running:
             parts.append(self._remote_table(running) if self._is_queued else self._local_table(running))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,6 @@ from rich.console import Group, RenderableType
 
 from foldrunner.core.options.units import format_metrics, format_number
 from foldrunner.results.choices import pruning_note, selected_table
-from foldrunner.results.metric_names import note_on_intervals
 from foldrunner.results.tables import summary_table
 from foldrunner.results.terminal import Table, plain
 from foldrunner.results.view import SELECTED, RunView
@@ -31,9 +31,6 @@ def summary_view(view: RunView, most: int | None = None) -> RenderableType:
     left_out = len(rows) - len(rows[:most]) + len(pruned[_MOST_PRUNED_ROWS:])
     if left_out:
         parts.append(plain(f"and {left_out:,} more rows: see --json"))
-    note = note_on_intervals([row for row in rows[:most] if not row["pruned"]])
-    if note:
-        parts.append(plain(note, "dim"))
     return Group(*parts, *_choices(view, most))
 
 
@@ -62,8 +59,9 @@ def _choices(view: RunView, most: int | None) -> Iterator[RenderableType]:
 def _cells(view: RunView, row: dict[str, Any]) -> tuple[object, ...]:
     mean = format_number(row["mean"]) if row["done"] else "-"
     std = interval = "-"
-    if row["done"] > 1:
+    if not math.isnan(row["std"]):
         std = format_number(row["std"])
+    if not math.isnan(row["ci_low"]):
         interval = f"{format_number(row['ci_low'])} to {format_number(row['ci_high'])}"
     done = plain(f"{row['done']}/{row['planned']}", "" if row["done"] == row["planned"] else "red")
     if row["pruned"]:

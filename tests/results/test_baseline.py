@@ -1,0 +1,232 @@
+"""Paired differences from a baseline, and the paper's table, paragraph and forest plot that show them."""
+
+import io
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+from support.predicted import predicted
+from support.stored import StoredRun, scored
+
+from foldrunner import FoldrunnerWarning
+from foldrunner.cli.report import make_report
+from foldrunner.core.store.records import Selection
+from foldrunner.errors import ArgumentError, FolderError
+from foldrunner.results import bootstrap
+from foldrunner.results.statistics import holm
+
+pytestmark = pytest.mark.filterwarnings("error::foldrunner.errors.FoldrunnerWarning")
+
+COMPARED = ["difference", "difference_low", "difference_high", "p", "p_holm"]
+NAMES = {"cnn": "CNN & co", "forest": "Forest", "clinical": "Clinical"}
+CLINICAL = {"model": "clinical"}
+
+
+def rank_auc(y, risks, axis=-1):
+    positives = y.sum(axis)
+    rank_sum = (stats.rankdata(risks, axis=axis) * y).sum(axis)
+    return (rank_sum - positives * (positives + 1) / 2) / (positives * (y.shape[axis] - positives))
+
+
+def test_the_difference_agrees_with_scipys_paired_bootstrap():
+    generator = np.random.default_rng(0)
+    y, shared = generator.integers(0, 2, 300), generator.normal(size=300)
+    new, old = (gain * y + shared + generator.normal(0, 0.5, 300) for gain in (1.0, 0.85))
+    run = predicted({"new": new, "old": old}, key=None).run
+    ours, baseline = run.pooled_score(roc_auc_score, target=y, baseline={"model": "old"}).to_dict("records")
+    theirs = stats.bootstrap(
+        (y, new, old),
+        lambda y, new, old, axis: rank_auc(y, new, axis) - rank_auc(y, old, axis),
+        paired=True,
+        method="percentile",
+        n_resamples=4000,
+        random_state=0,
+    )
+    (low, high), draws = theirs.confidence_interval, theirs.bootstrap_distribution
+    assert ours["difference"] == pytest.approx(roc_auc_score(y, new) - roc_auc_score(y, old))
+    assert [ours["difference_low"], ours["difference_high"]] == pytest.approx([low, high], abs=0.05 * (high - low))
+    assert ours["p"] == pytest.approx(2 * min(np.mean(draws <= 0), np.mean(draws >= 0)), abs=0.03)
+    assert np.isnan([baseline[name] for name in COMPARED]).all()
+
+
+def simulated(kind, patients, images, gain, studies=600):
+    """Returns the difference of two models in each study. A patient's images share most of their variance."""
+    generator, groups = np.random.default_rng(0), np.repeat(np.arange(patients), images)
+    noise = generator.normal(0, 1, (2 * studies, patients))[:, groups]
+    noise += generator.normal(0, 0.3, noise.shape)
+    shared = np.repeat(generator.normal(0, 1, (studies, patients))[:, groups], 2, axis=0)
+    gains, repeats = np.tile([gain, 0], studies)[:, None], np.zeros_like(groups)
+    if kind == "auc":
+        y = groups % 2 == 1
+        scorer = bootstrap.AucScorer(groups, repeats, y, list(shared + noise + y * (1 + gains)))
+        spread = np.sqrt(2 * 2.09)
+        truth = stats.norm.cdf((1 + gain) / spread) - stats.norm.cdf(1 / spread)
+    elif kind == "accuracy":
+        scorer = bootstrap.MeanScorer(groups, repeats, list((shared + noise + 1 + gains > 0).astype(float)))
+        truth = stats.norm.cdf((1 + gain) / np.sqrt(2.09)) - stats.norm.cdf(1 / np.sqrt(2.09))
+    else:
+        scorer, truth = bootstrap.MeanScorer(groups, repeats, list(shared + noise + gains)), gain
+    drawn = bootstrap.Bootstrap(scorer, seed=0)
+    return [drawn.difference(2 * study, 2 * study + 1) for study in range(studies)], truth
+
+
+@pytest.mark.parametrize(
+    "study", [("mean", 30, 10), ("accuracy", 200, 1), pytest.param(("auc", 100, 2), marks=pytest.mark.slow)]
+)
+def test_intervals_cover_the_truth_and_equal_models_seldom_differ(study):
+    found, truth = simulated(*study, gain=0.5)
+    covered = np.mean([one.difference_low <= truth <= one.difference_high for one in found])
+    equal, _ = simulated(*study, gain=0)
+    rejected = np.mean([one.p < 0.05 for one in equal])
+    print(f"{study}: {covered:.1%} cover, {rejected:.1%} have p < 0.05")
+    assert 0.925 <= covered <= 0.975 and 0.025 <= rejected <= 0.075
+    assert all(not one.difference_low <= 0 <= one.difference_high for one in found if one.p < 0.05)
+
+
+@pytest.fixture
+def run():
+    generator, groups = np.random.default_rng(0), np.arange(120) // 2
+    hardness = generator.normal(0, 0.05, 120)
+    means = {"clinical": 0.6, "forest": 0.602, "cnn": 0.8}
+    dice = {name: mean + hardness + generator.normal(0, 0.03, 120) for name, mean in means.items()}
+    return predicted(dice, groups=groups, columns={"site": ["A_1"] * 60 + ["B"] * 60}).run
+
+
+def test_each_level_is_compared_and_holm_covers_all(run, capsys):
+    table = run.pooled_score("dice", by="site", baseline=CLINICAL)
+    values = table.pivot(index="params.model", columns="site", values="value")
+    differences = table.pivot(index="params.model", columns="site", values="difference")
+    assert differences.drop("clinical").values == pytest.approx(
+        (values - values.loc["clinical"]).drop("clinical").values
+    )
+    assert table["p_holm"].tolist() == pytest.approx(holm(table["p"].values).tolist(), nan_ok=True)
+    assert (table["p_holm"] < 0.05).tolist() == [False] * 4 + [True] * 2 and table["p"].min() > 0
+    assert table.drop(columns=COMPARED).equals(run.pooled_score("dice", by="site"))
+    make_report(run.dir, None, None, None, as_json=True, pooled="dice", by="site", baseline=["model=clinical"])
+    assert [row["p"] for row in json.loads(capsys.readouterr().out)["pooled"]][2:] == table["p"][2:].tolist()
+
+
+def test_draws_without_spread_give_no_interval_and_no_p():
+    dice = np.linspace(0.1, 0.7, 20)
+    run = predicted({"old": dice, "same": dice, "shifted": dice + 0.1, "perfect": np.ones(20)}).run
+    table = run.pooled_score("dice", baseline={"model": "old"})
+    assert table["ci_low"].isna().tolist() == [False, False, False, True]
+    assert table["difference"][1:3].tolist() == pytest.approx([0, 0.1])
+    assert table["p"].isna().tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("baseline", "complaint"),
+    [
+        ({"lr": 1}, "2 configs.*depth=3.*depth=4"),
+        ({"lr": 3}, "no config.*lr=2"),
+        ({"lrr": 1}, "'lrr'.*'lr'"),
+        (3, "baseline"),
+    ],
+)
+def test_a_baseline_is_one_config(baseline, complaint):
+    run = StoredRun([{"lr": lr, "depth": depth} for lr in (1, 2) for depth in (3, 4)], folds=2).run
+    with pytest.raises(ArgumentError, match=complaint), pytest.warns(FoldrunnerWarning, match="not done"):
+        run.pooled_score("dice", baseline=baseline)
+
+
+def test_the_papers_table(run):
+    scores = run.pooled_score("dice", by="site", baseline=CLINICAL)
+    run.export("paper/table.md", scores=scores, layout="wide", digits=2, names=NAMES | {"dice": "Dice"})
+    text = Path("paper/table.md").read_text()
+    head, _, *rows = (line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("|"))
+    assert head == ["config", r"A\_1 (n = 60)", "B (n = 60)"]
+    assert [row[0] for row in rows] == ["CNN &amp; co", "difference", "p", "Forest", "difference", "p", "Clinical"]
+    last = scores.iloc[-1]
+    assert rows[0][2] == f"{last.value:.2f} [{last.ci_low:.2f}, {last.ci_high:.2f}]"
+    assert rows[1][2] == f"{last.difference:.2f} [{last.difference_low:.2f}, {last.difference_high:.2f}]"
+    assert rows[2][2] == f"{last.p_holm:.3f}" and re.search(r"Dice .*95%.*groups.*Clinical.*Holm", text)
+
+    assert "(n = 60)" in run.export(scores=scores.query("site == 'B'"), layout="wide").splitlines()[0]
+    in_full = pd.read_csv(io.StringIO(run.export("csv", scores=scores, digits=2, names=NAMES)))
+    assert in_full["name"].unique().tolist() == list(NAMES.values())
+    assert in_full[["value", "p"]].values[1].tolist() == pytest.approx([round(last.value, 2), last.p])
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_tables_and_the_methods_compile_and_fit_the_page(run):
+    scores = run.pooled_score("dice", by="site", baseline=CLINICAL)
+    for layout in ("wide", "methods"):
+        run.export(Path(f"{layout}.tex"), scores=scores, layout=layout, digits=3, names=NAMES)
+    run.export(path="means.tex", layout="wide")
+    parts = "\\par\\noindent".join(rf"\input{{{name}}}" for name in ("methods", "wide", "means"))
+    Path("paper.tex").write_text(rf"\documentclass{{article}}\begin{{document}}\sloppy{parts}\end{{document}}")
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper"]
+    compiled = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert compiled.returncode == 0 and "Overfull" not in compiled.stdout, compiled.stdout
+    assert re.search(r"^\\multicolumn.*deviation", Path("means.tex").read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named", "complaint"),
+    [
+        (("csv", "table.xlsx"), {}, "table.xlsx"),
+        (("markdown", "table.tex"), {}, "table.tex.*markdown"),
+        (("table.txt",), {}, "table.txt"),
+        (("table.csv",), {"layout": "methods"}, "methods"),
+        ((), {"digits": -1}, "digits"),
+        ((), {"names": {"unet": "U-Net"}}, "'unet'.*clinical"),
+        ((), {"scores": pd.DataFrame({"value": [1]})}, "pooled_score"),
+    ],
+)
+def test_an_export_names_its_mistake(run, arguments, named, complaint):
+    with pytest.raises(ArgumentError, match=complaint):
+        run.export(*arguments, **named)
+    assert not list(Path().glob("table.*"))
+
+
+def test_an_export_replaces_an_export_and_nothing_else(run, project):
+    for name, layout in [("t.csv", "wide"), ("t.tex", "wide"), ("t.tex", "methods"), ("t.md", "long")]:
+        run.export(name, layout=layout)
+        assert run.export(name) == Path(name).read_text()
+    assert run.write_report("page.html") == run.write_report("page.html")
+    for name, text in {"main.tex": r"\documentclass{article}", "cases.csv": "image,label", "a.html": "<p>"}.items():
+        project.write(name, text)
+        with pytest.raises(FolderError, match=name):
+            run.write_report(name) if name.endswith("html") else run.export(name)
+        assert Path(name).read_text() == text
+
+
+def test_the_methods_say_what_went_wrong_too():
+    audit = {"source": "KFold with seed 0", "leaks": ["a leak"]}
+    scores = {"a": [1, 2, 3, 4, 5, None], "b": [2, 3, 1, 5, 3, 4]}
+    stored = scored(scores, repeats=2, sizes=(20, 10), audit=audit, selection=Selection("score", "min"))
+    stored.folder.write_manifest(replace(stored.folder.manifest(), provenance={"python": "3.10.1"}))
+    with pytest.warns(FoldrunnerWarning, match="1 of 12"):
+        text = stored.run.export(layout="methods", names={"a": "Ours"})
+    facts = [
+        "Ours; model=b",
+        "30 cases",
+        "3-fold",
+        "KFold",
+        "leak",
+        "2 times",
+        "lowest mean score",
+        "1 failed",
+        "3.10.1",
+    ]
+    assert [fact for fact in facts if fact not in text] == []
+    assert "bootstrap" not in text and "group" not in text and text.count("\n") == 1
+
+
+def test_the_forest_plot_draws_each_difference_against_zero(run):
+    scores = run.pooled_score("dice", by="site", baseline={"model": "forest"})
+    plot = run.write_report(scores=scores).read_text().partition("difference from model=forest")[2].partition("<h2")[0]
+    (zero,) = set(map(float, re.findall(r'class="zero" d="M([\d.]+)', plot)))
+    points = np.array(re.findall(r'class="estimate" d="M([\d.]+)', plot), float) - zero
+    differences = scores.dropna(subset="difference").sort_values("site", kind="stable")["difference"].values
+    assert points / points.max() == pytest.approx(differences / differences.max(), abs=0.002)
+    assert "difference from model=clinical" in run.write_report().read_text()
