@@ -33,7 +33,8 @@ class Command:
 
     Args:
         argv: The program and its arguments. `{name}` stands for a parameter or for `fold`, `repeat`, `seed`,
-            `dir`, `train` or `val` (files of cases). `{{` and `}}` are braces.
+            `dir`, `train` or `val` (files of cases). `{--name}` is that flag if the parameter is true.
+            `{{` and `}}` are braces.
         metrics: A regular expression per metric. The number in its last match in the output is the value.
 
     Example:
@@ -56,7 +57,9 @@ class Command:
             raise ArgumentError("metrics must map names to patterns, as in {'dice': r'Dice: ([0-9.]+)'}.")
         self.argv = [os.fspath(part) if isinstance(part, os.PathLike) else str(part) for part in argv]
         self.metrics = {str(name): _checked_pattern(name, pattern) for name, pattern in (metrics or {}).items()}
-        self._placeholders = {name for argument in self.argv for name in _placeholders(argument)}
+        names = {name for argument in self.argv for name in _placeholders(argument)}
+        self._flags = {_parameter_of(name) for name in names if name.startswith("--")}
+        self._placeholders = set(map(_parameter_of, names))
 
     def __repr__(self) -> str:
         return f"Command({self.argv!r}, metrics={self.metrics!r})"
@@ -87,6 +90,11 @@ def _placeholders(argument: str) -> list[str]:
     return [match[1] for match in matches if match[1] is not None]
 
 
+def _parameter_of(placeholder: str) -> str:
+    """Returns the name of the value that a placeholder needs: `{--use-amp}` needs `use_amp`, as argparse calls it."""
+    return placeholder[2:].replace("-", "_") if placeholder.startswith("--") else placeholder
+
+
 def uses_case_files(command: Command) -> bool:
     return bool(command._placeholders & {"train", "val"})
 
@@ -97,10 +105,13 @@ def substitute(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
     def text(match: re.Match[str]) -> str:
         if match[1] is None:
             return match[0][0]
-        value = values[match[1]]
+        value = values[_parameter_of(match[1])]
+        if match[1].startswith("--"):
+            return match[1] if value else ""
         return dumps(value, separators=(",", ":")) if isinstance(value, (list, tuple, dict)) else str(value)
 
-    return [_BRACES.sub(text, argument) for argument in argv]
+    filled = [(argument, _BRACES.sub(text, argument)) for argument in argv]
+    return [word for argument, word in filled if word or not argument.startswith("{--")]  # a flag that is off
 
 
 def check(command: Command, configs: Sequence[Config], *, has_data: bool) -> None:
@@ -117,6 +128,9 @@ def check(command: Command, configs: Sequence[Config], *, has_data: bool) -> Non
                 f"The command has the placeholder {{{name}}}, but no parameter has that name. "
                 f"{suggest(name, known)} For a plain brace, write it twice."
             )
+        for name in sorted(command._flags):
+            if config.params.get(name) not in (True, False):
+                raise ArgumentError(f"The flag of {name!r} is on or off, so it cannot be {config.params.get(name)!r}.")
     if uses_case_files(command) and not has_data:
         raise ArgumentError("{train} and {val} are files of cases, so the run needs data.")
     program = command.argv[0]

@@ -42,10 +42,7 @@ def _command_metrics(
     readings = last_matches(folder.log, patterns)
     for log in folder.rank_logs():  # for what rank 0 does not print, such as the loss of a pipeline's last stage
         readings |= last_matches(log, {name: patterns[name] for name in patterns.keys() - readings.keys()})
-    for name, reading in readings.items():
-        metrics[name] = reading.value
-        if reading.warning:
-            warnings.append(reading.warning)
+    metrics |= readings
     missing = patterns.keys() - metrics.keys()
     if missing and needs_all:
         name = min(missing)

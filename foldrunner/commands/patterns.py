@@ -23,13 +23,9 @@ _NOT_FINITE = r"[-+]?(?<![A-Za-z])(?i:nan|inf(?:inity)?)\b"
 _UNUSUAL = rf"{_NOT_FINITE}|(?:{_MINUS}|(?<!\w)\+){_DIGITS}{_EXPONENT}?|{_DIGITS}{_EXPONENT}"
 _PADDING = r"[ \t]*(?:tensor\()?"
 _NUMBER = re.compile(rf"(?:{_MINUS})?{_DIGITS}{_EXPONENT}?|{_NOT_FINITE}")
+_DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # but not 1,234, which may be a thousand
+_THOUSANDS = re.compile(r"[-+]?\d{1,3}(,\d{3})+(\.\d+|,\d{3})")
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|(?P<group>\((?!\?)|\(\?P<\w+>)|\(\?[\w-]*:?|(?P<letter>[^\W\d])")
-
-
-@dataclass(frozen=True)
-class Reading:
-    value: float
-    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +43,10 @@ class _Found:
         before = text[text.rfind("\n", 0, at) + 1 : at]
         return (before[-60:] + text[at : at + 40].partition("\n")[0]).strip()
 
+    def contains(self, other: _Found) -> bool:
+        is_at_one_place = self.block == other.block and self.match.start(1) == other.match.start(1)
+        return is_at_one_place and self.text.startswith(other.text)
+
     def follows(self, other: _Found) -> bool:
         return self.block < other.block or (self.block == other.block and self.match.start() >= other.match.end())
 
@@ -55,7 +55,7 @@ class PatternSearch:
     """Searches a log for the last match of one pattern, in three forms.
 
     `written` is the user's pattern. `unusual` also admits a sign, an exponent, `nan` and `inf`. `any` also admits any
-    plain number, and serves only to warn.
+    plain number, and serves only to notice that `written` has passed over one.
     """
 
     def __init__(self, name: str, pattern: str) -> None:
@@ -87,8 +87,8 @@ class PatternSearch:
                 for match in collections.deque(pattern.finditer(block), maxlen=1):
                     self._found[form] = _Found(number, match)
 
-    def reading(self) -> Reading | None:
-        """Chooses among the forms' last matches, with a warning if another number may have been meant."""
+    def reading(self) -> float | None:
+        """Chooses among the forms' last matches. Refuses if another number may have been meant."""
         written, unusual, plain = (self._found.get(form) for form in self._forms)
         if unusual is None:
             return None
@@ -97,15 +97,19 @@ class PatternSearch:
         if chosen is None or is_not_finite or (self._has_words and unusual.follows(chosen)):
             chosen = unusual
         value = self._value(chosen)
-        if chosen is not unusual and self._value(unusual) != value:
-            return Reading(value, self._passed_over(value, unusual))
+        if not chosen.contains(unusual) and self._value(unusual) != value:
+            raise self._passed_over(value, unusual)
         if is_not_finite and written and re.search(r"\d", written.text) and not unusual.follows(written):
-            return Reading(value, self._passed_over(value, written))  # both are in one line
-        if plain and self._has_words and plain.follows(chosen):
-            return Reading(value, self._passed_over(value, plain))
-        if (chosen.match[1] or "").isdecimal() and re.match(r",\d", chosen.match.string[chosen.match.end() :][:2]):
-            return Reading(value, f"The pattern for {self._name!r} gave {value:g}, cut at a comma in {chosen.line!r}.")
-        return Reading(value)
+            raise self._passed_over(value, written)  # both are in one line
+        if plain and self._has_words and plain.follows(chosen) and self._value(plain) != value:
+            raise self._passed_over(value, plain)
+        is_whole = re.fullmatch(r"[-+]?\d+", (chosen.match[1] or "").strip())
+        if is_whole and re.match(r",\d", chosen.match.string[chosen.match.end() :][:2]):
+            raise MetricError(
+                f"the pattern for {self._name!r} gave {value:g}, cut at a comma in {chosen.line!r}. Put the comma in "
+                "the group, as in (-?[0-9,.]+), or after it if it ends the number"
+            )
+        return value
 
     def each_match(self, text: str) -> Iterator[tuple[float, int]]:
         """Yields every number, with the end of its match."""
@@ -113,8 +117,11 @@ class PatternSearch:
             with contextlib.suppress(MetricError):
                 yield self._value(_Found(0, match)), match.end()
 
-    def _passed_over(self, value: float, other: _Found) -> str:
-        return f"The pattern for {self._name!r} gave {value:g}, and passed over {other.text} in {other.line!r}."
+    def _passed_over(self, value: float, other: _Found) -> MetricError:
+        return MetricError(
+            f"the pattern for {self._name!r} gave {value:g}, and passed over {other.text} in {other.line!r}. "
+            "Widen its group to take that number, or add words that this line lacks"
+        )
 
     def _value(self, found: _Found) -> float:
         """Reads the whole number in which the group lies, since a group can cut off its sign, digits or exponent."""
@@ -127,6 +134,10 @@ class PatternSearch:
                 text = whole[0]
                 if self._spells_the_minus and whole.start() < start:
                     text = text.lstrip("-")
+        if _DECIMAL_COMMA.fullmatch(text):
+            text = text.replace(",", ".")
+        elif _THOUSANDS.fullmatch(text):
+            text = text.replace(",", "")
         try:
             return float(text.replace("\N{MINUS SIGN}", "-"))
         except ValueError:
@@ -135,7 +146,7 @@ class PatternSearch:
             ) from None
 
 
-def last_matches(log: Path, patterns: Mapping[str, str]) -> dict[str, Reading]:
+def last_matches(log: Path, patterns: Mapping[str, str]) -> dict[str, float]:
     """Reads each pattern's last number from a log. A pattern that matches nothing is left out."""
     searches = {name: PatternSearch(name, pattern) for name, pattern in patterns.items()}
     unfinished = list(searches.values())
@@ -146,4 +157,4 @@ def last_matches(log: Path, patterns: Mapping[str, str]) -> dict[str, Reading]:
         if not unfinished:
             break
     readings = {name: search.reading() for name, search in searches.items()}
-    return {name: reading for name, reading in readings.items() if reading}
+    return {name: reading for name, reading in readings.items() if reading is not None}

@@ -56,7 +56,7 @@ def _may_be_reread(state: TrialState, patterns: Mapping[str, str], policy: Polic
     if state.status == "done":
         loses_a_metric = bool(result.patterns.keys() - patterns.keys())
         return policy.on_change == "rerun" or (policy.on_change == "refuse" and not loses_a_metric)
-    # One that was refused memory may have skipped batches, which the scheduler weighs only in a done attempt.
+    # One that was refused memory may have chosen a smaller batch, which the scheduler weighs only in a done attempt.
     return state.status == "error" and not result.allocator_ooms
 
 

@@ -64,7 +64,7 @@ def test_metrics_come_from_patterns_a_file_and_reports(project):
 )
 def test_the_last_match(project, log, expected):
     (project.path / "log").write_bytes(log.encode())
-    assert last_matches(project.path / "log", DICE)["dice"].value == pytest.approx(expected, nan_ok=True)
+    assert last_matches(project.path / "log", DICE)["dice"] == pytest.approx(expected, nan_ok=True)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def contexts(cuda):
     return sorted(map(sorted, by_process.values()))
 
 
-def test_a_caught_error_is_warned_of_and_an_uncaught_one_shows_torchs_share(project):
+def test_an_error_that_is_caught_before_training_passes_and_an_uncaught_one_shows_torchs_share(project):
     body = """
         def train(trial):
             fits = tensor(3.2 * GIB)
@@ -45,7 +45,7 @@ def test_a_caught_error_is_warned_of_and_an_uncaught_one_shows_torchs_share(proj
     assert project.column("status") == ["done", "gpu_oom"]
     assert "budget 4.00 GiB (3.25 GiB for torch)" in project.column("error")[1]
     assert "4.00 GiB (3.25 GiB for torch)" in project.column("diagnosis")[1]
-    assert "may have skipped batches" in process.err and "(fold 0): 3" in process.err
+    assert "skipped batches" not in process.err
 
 
 HOARDING = """

@@ -46,7 +46,7 @@ def test_the_last_number_is_read_whole_however_it_is_printed(project, pattern):
         value = draw.choice([usual] * 6 + [math.nan, math.inf, -math.inf])
         text = format(value, draw.choice([".4f", ".3e", ".2E", "", "+.3f"]))
         reading = read(project, pattern, f"epoch 1 loss: 0.5, took long\nepoch 2 loss: {text}, took long\nend\n")
-        assert (reading.value, reading.warning) == (pytest.approx(float(text), nan_ok=True), None), text
+        assert reading == pytest.approx(float(text), nan_ok=True), text
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,8 @@ def test_the_last_number_is_read_whole_however_it_is_printed(project, pattern):
         (r"loss: ([0-9.]+)", "loss: 1\nloss: \N{MINUS SIGN}0.5", -0.5),
         (r"loss: ([0-9.]+)", "loss: 1.e-05", 1e-05),
         (r"^(\d+),", "3,4", 3),
+        (r"loss: (-?[0-9,.]+)", "loss: 0,5\nloss: -0,85", -0.85),
+        (r"loss: (-?[0-9,.]+)", "loss: 1,234.5, and so on", 1234.5),
         (r"loss: ([0-9.]+)", "loss: 0.5,0.6", 0.5),
         (r"loss.*?(\d+\.\d+)", "loss of epoch 3: 0.25", 0.25),
         (r"loss: ([0-9.]+)", "loss: 0.5\nloss: information\nlr: -1e-4", 0.5),
@@ -71,8 +73,7 @@ def test_the_last_number_is_read_whole_however_it_is_printed(project, pattern):
     ],
 )
 def test_what_only_looks_like_part_of_a_number(project, pattern, log, value):
-    reading = read(project, pattern, log)
-    assert (reading.value, reading.warning) == (value, None)
+    assert read(project, pattern, log) == value
 
 
 @pytest.mark.parametrize(
@@ -83,28 +84,28 @@ def test_what_only_looks_like_part_of_a_number(project, pattern, log, value):
         (r"^([0-9.]+)$", "0.9\n-0.3", "-0.3"),
     ],
 )
-def test_a_number_that_the_pattern_may_have_meant_is_pointed_out(project, pattern, log, passed_over):
-    reading = read(project, pattern, log)
-    assert reading.value == 0.9
-    assert f"passed over {passed_over} in" in reading.warning
+def test_a_number_that_the_pattern_may_have_meant_is_an_error(project, pattern, log, passed_over):
+    with pytest.raises(FoldrunnerError, match=f"passed over {passed_over} in"):
+        read(project, pattern, log)
 
 
 def test_so_is_a_number_beside_a_nan(project):
-    reading = read(project, r"loss.*?([0-9.]+)", "loss (ignoring NaN): 0.91")
-    assert math.isnan(reading.value) and "passed over 0.91" in reading.warning
+    with pytest.raises(FoldrunnerError, match=r"passed over 0\.91"):
+        read(project, r"loss.*?([0-9.]+)", "loss (ignoring NaN): 0.91")
 
 
-@pytest.mark.parametrize("text", ["0,85", "1,234.5"])
-def test_a_comma_inside_a_number_is_pointed_out(project, text):
-    assert f"cut at a comma in 'loss: {text}'" in read(project, r"loss: ([0-9.]+)", f"loss: {text}").warning
+@pytest.mark.parametrize("text", ["0,85", "-0,85", "1,234.5"])
+def test_a_comma_inside_a_number_is_an_error(project, text):
+    with pytest.raises(FoldrunnerError, match=f"cut at a comma in 'loss: {text}'"):
+        read(project, r"loss: ([0-9.]+)", f"loss: {text}")
 
 
 def test_a_commands_doubts_stay_with_its_result(project):
-    script = """echo acc 0.9; echo acc 1.0; echo '{{"per_class": [1, 2], "note": "ok"}}' > {dir}/metrics.json"""
-    with pytest.warns(FoldrunnerWarning, match=r"(?s)'note' is left out.*passed over 1\.0"):
+    script = """echo acc 0.9; echo '{{"per_class": [1, 2], "note": "ok"}}' > {dir}/metrics.json"""
+    with pytest.warns(FoldrunnerWarning, match="'note' is left out"):
         run = run_folds(Command(["sh", "-c", script], metrics={"acc": r"acc (0\.\d+)"}), out="run")
     assert run.summary().set_index("metric")["mean"].to_dict() == {"per_class.0": 1, "per_class.1": 2, "acc": 0.9}
-    assert "passed over" in run.write_report().read_text()
+    assert "is left out" in run.write_report().read_text()
 
 
 @dataclasses.dataclass

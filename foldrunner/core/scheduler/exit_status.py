@@ -6,17 +6,21 @@ import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from foldrunner.core.options.units import format_budget, format_size
 from foldrunner.core.scheduler.attempt import Attempt
+from foldrunner.core.scheduler.recovery import SKIPPED_BATCHES
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.events import Account, lowest_cap, may_have_ended_by_an_error, on_card
 from foldrunner.core.store.logs import last_lines, memory_failure, with_remedy
-from foldrunner.core.store.records import FAILED, RESTART_STATUS, Result
+from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, RESTART_STATUS, Result
 from foldrunner.core.system.host_memory import kills_by_the_system
 from foldrunner.core.system.processes import Exit, signal_name
 
 _TORCHS_OWN_ERROR = re.compile(r"CUDA out of memory|torch\S*\.OutOfMemoryError")
+_USAGE_ERROR = re.compile(r"^(?:\S+: error|Error): (.*)", re.MULTILINE)  # of argparse or Click
+_FLAG_WITH_A_VALUE = re.compile(r"(unrecognized|ignored explicit|unexpected extra) arguments?\W*(True|False|$)")
 _NO_PREDICTIONS = "it saved no predictions: call trial.save_predictions(values), with one value per case of trial.val"
 _SIGNAL_HINTS = {
     "SIGSEGV": "a segmentation fault in native code",
@@ -42,6 +46,8 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
         result = replace(
             result, status="ram_oom", error="the system ran out of host memory and killed one of its processes"
         )
+    if _went_on_without_a_batch(attempt.folder, result, is_restart=bool(restart)):
+        result = replace(result, status="gpu_oom", error=SKIPPED_BATCHES, metrics={}, patterns=None)
     usage = attempt.usage
     peak_gpu, needed_gpu = gpu_peak_and_need(usage.peaks_by_card, accounts)
     peak_ram = usage.peak_ram
@@ -50,7 +56,10 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
         peak_ram = max(peak_ram or 0, high_water - max(mapped_files, usage.peak_mapped_files))
     error = result.error
     if error and result.status == "error" and not result.patterns:
-        error = with_remedy(error, "\n".join(_ends_of_logs(attempt.folder, 12)))
+        output = "\n".join(_ends_of_logs(attempt.folder, 12))
+        error = with_remedy(error, output)
+        if attempt.command and ended.returncode == 2:
+            error = _with_usage_error(error, output)
     if result.status in FAILED and not result.patterns:
         _append_rank_logs(attempt.folder)
     if result.status == "gpu_oom" and not attempt.stopped and attempt.spec.gpu_budget:
@@ -85,6 +94,45 @@ def gpu_peak_and_need(peaks_by_card: Mapping[int, int], accounts: Sequence[Accou
     return highest or None, needed or None
 
 
+def _went_on_without_a_batch(folder: AttemptFolder, result: Result, is_restart: bool) -> bool:
+    """Tells whether a result, or a checkpoint that the next attempt would load, comes after a skipped batch."""
+    if result.status == "done" or result.patterns is not None:  # it ran to its end
+        return bool(folder.events.values("out of memory"))
+    return (is_restart or result.status in OUT_OF_MEMORY) and "survived" in folder.events.values("out of memory")
+
+
+def last_pythons_failure(events: Sequence[Mapping[str, Any]]) -> str | None:
+    """Returns how a Python process under a command's shell failed, unless another was started afterwards.
+
+    `events` are the starts and the ends of the command's Python processes. A background job counts only if its end is
+    the last event, since a monitor may fail or be killed without harm.
+    """
+    failure, last_started = None, None
+    waited_for = set()
+    for event in events:
+        if event.get("is_first"):  # the shell has become this process, whose status is the command's
+            return None
+        if event.get("is_waited_for"):
+            waited_for.add(event["pid"])
+            failure, last_started = None, event["pid"]
+        elif "error" in event and (event["pid"] in waited_for or event is events[-1]):
+            failure = failure or event["error"]
+            if event["pid"] == last_started:
+                last_started = None
+    return failure or ("was killed" if last_started else None)
+
+
+def _with_usage_error(error: str, output: str) -> str:
+    """Adds what a script has said of its arguments."""
+    usage = _USAGE_ERROR.search(output)
+    if usage is None:
+        return error
+    error = f"{error}: {usage[1].strip()}"
+    if _FLAG_WITH_A_VALUE.search(usage[1]):
+        error += ". A flag that takes no value is swept as in {--augment}, with augment=true,false."
+    return error
+
+
 def _was_killed(result: Result, ended: Exit) -> bool:
     """Whether a SIGKILL hit the process itself, one under a shell, or a loader worker."""
     if result.status not in ("crashed", "error"):
@@ -104,16 +152,20 @@ def _outcome(attempt: Attempt, ended: Exit, accounts: Sequence[Account]) -> Resu
     if ended.interrupted or (attempt.stopped and ended.returncode is None):
         status, reason = attempt.stopped or ("crashed", "it was stopped by a SIGTERM from outside foldrunner")
         return Result(status, error=reason)
-    is_command = attempt.command is not None
+    is_command, failure = attempt.command is not None, None
     if attempt.command and ended.returncode == 0:
         if attempt.folder.has_handled_sigterm():
             return Result("crashed", error="it exited after a SIGTERM, so its numbers may be of unfinished training")
-        return attempt.command.result()
+        failure = last_pythons_failure(attempt.folder.events.values("python"))
+        if failure is None:
+            return attempt.command.result()
 
     tail = _ends_of_logs(attempt.folder, 200 if is_command else 20)
     if name := signal_name(ended.returncode or 0):
         hint = f" ({_SIGNAL_HINTS[name]})" if name in _SIGNAL_HINTS else ""
         result = Result("crashed", error=f"it was killed by {name}{hint}")
+    elif failure:
+        result = Result("error", error=f"its last Python process {failure}, though the command exited with 0")
     elif is_command:
         result = Result("error", error=f"it exited with status {ended.returncode}")
     else:

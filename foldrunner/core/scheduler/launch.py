@@ -16,8 +16,8 @@ from foldrunner.core.scheduler.gpu_pool import Grant, Notify
 from foldrunner.core.scheduler.parts import MemoryLimits, Parts, Shipment
 from foldrunner.core.scheduler.placement import allocator_cap
 from foldrunner.core.scheduler.process_pool import ProcessPool, Setting
-from foldrunner.core.scheduler.recovery import Job
-from foldrunner.core.store.attempts import TrialFolder
+from foldrunner.core.scheduler.recovery import Job, has_skipped_batches
+from foldrunner.core.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import (
     ATTEMPT_VARIABLE,
@@ -113,14 +113,15 @@ class Launcher:
         if job.attempt == 1:
             return None
         earlier = trial.attempt(job.attempt - 1)
-        if job.start_empty:
+        start_empty = job.start_empty or _is_spoilt(earlier)
+        if start_empty:
             trial.set_aside(trial.work, earlier)
         if job.restores:
             earlier = trial.attempt(job.restores)
             trial.bring_back(earlier)
         if self.manifest.task.kind == "command":  # its metrics.json would pass for this attempt's
             trial.set_aside(trial.metrics_file, earlier)
-        return None if job.start_empty and not job.restores else earlier.number
+        return None if start_empty and not job.restores else earlier.number
 
     def record(self, attempt: Attempt, result: Result, notify: Notify) -> Result:
         result = replace(result, code=attempt.spec.code)
@@ -137,6 +138,13 @@ class Launcher:
         return result
 
 
+def _is_spoilt(attempt: AttemptFolder) -> bool:
+    """Tells whether an attempt's checkpoints may come after a batch that it skipped for lack of memory."""
+    told = attempt.events.values("out of memory")
+    result = attempt.result() if told else None
+    return "survived" in told or (result is not None and has_skipped_batches(result))
+
+
 def _restart_limits(limits: MemoryLimits, grant: Grant | None) -> dict[str, int]:
     """Returns what a trial must stay under: its budgets, or else what was free at its start."""
     gpu = limits.gpu_budget
@@ -151,11 +159,12 @@ def _restart_limits(limits: MemoryLimits, grant: Grant | None) -> dict[str, int]
 _STARTUP_FOLDER = str(Path(__file__).parents[1] / "trial" / "startup")
 # With these, Lightning, torch and others take a trial for one rank of a larger launch and wait for the rest.
 _RANK_VARIABLES = {
-    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+    *("LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
     *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"),
     *("SLURM_STEP_NUM_TASKS", "SLURM_TASKS_PER_NODE", "PMI_RANK", "PMI_SIZE", "PMIX_RANK"),
     *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
 }
+_TORCHS_RANKS = {"RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"}
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -185,14 +194,22 @@ def with_startup_hooks(environment: Mapping[str, str], watcher: str) -> dict[str
     return {**environment, "PYTHONPATH": path, WATCHER_VARIABLE: watcher}
 
 
+def launch_variables(inherited: Mapping[str, str]) -> set[str]:
+    """Returns the variables of an outer launch. Without its size, a `RANK` is the user's own, such as an adapter's."""
+    if "WORLD_SIZE" in inherited and not _TORCHS_RANKS.isdisjoint(inherited):
+        return {*_RANK_VARIABLES, *_TORCHS_RANKS, "WORLD_SIZE"}
+    return _RANK_VARIABLES
+
+
 def base_environment(
     inherited: Mapping[str, str], cards: Sequence[str], threads: Mapping[str, str], watcher: str
 ) -> dict[str, str]:
     """Returns the variables that are fixed as the process starts, since libraries read them as they load."""
+    hidden = launch_variables(inherited)
     environment = {
         "PYTHONUNBUFFERED": "1",  # so that the log is whole after a crash
         "PYTHONHASHSEED": "0",  # so that the order of a set is the same in every attempt
-        **{name: value for name, value in inherited.items() if name not in _RANK_VARIABLES},
+        **{name: value for name, value in inherited.items() if name not in hidden},
         **threads,
         "CUDA_VISIBLE_DEVICES": ",".join(cards),
     }

@@ -9,6 +9,11 @@ from typing import Any
 from foldrunner.core.options.run_options import Options
 from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, CheckpointState, Result, RetryReason, TrialRef
 
+SKIPPED_BATCHES = (
+    "it caught torch's out-of-memory error amid its training and went on, so its numbers lack those batches. "
+    "Use a smaller batch, on_oom or more memory"
+)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -36,6 +41,11 @@ def next_overrides(job: Job, ladder: Sequence[dict[str, Any]]) -> dict[str, Any]
     return next((rung for rung in rungs[reached + 1 :] if job.trial.config.params | rung != job.params), None)
 
 
+def has_skipped_batches(result: Result) -> bool:
+    """Tells whether an attempt trained on after an out-of-memory error, so that its checkpoints are spoilt too."""
+    return (result.error or "").startswith(SKIPPED_BATCHES)
+
+
 def free_retry_reason(
     job: Job, result: Result, checkpoints: CheckpointState, options: Options, budget_is_automatic: bool
 ) -> RetryReason | None:
@@ -43,14 +53,14 @@ def free_retry_reason(
 
     The reasons are a larger automatic budget, a restart from a checkpoint, and the next entry of `on_oom`.
     """
-    # A done trial whose allocator refused something may have skipped batches over our guess.
+    # A done trial whose allocator refused something may have chosen a smaller batch over our guess.
     if budget_is_automatic and (result.status == "gpu_oom" or (result.status == "done" and result.allocator_ooms)):
         return "more room"
     if checkpoints.restart and result.status == "cancelled":
         return "restart"
     if result.status not in OUT_OF_MEMORY:
         return None
-    if options.restarts and checkpoints.resumable and checkpoints.advanced:
+    if options.restarts and checkpoints.resumable and checkpoints.advanced and not has_skipped_batches(result):
         return "restart"
     return None if next_overrides(job, options.on_oom) is None else "on_oom"
 

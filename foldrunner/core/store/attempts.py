@@ -328,7 +328,8 @@ class AttemptFolder:
 
 def _has_placeholder(spec: AttemptSpec, *names: str) -> bool:
     words = [word.replace("{{", "") for word in spec.task.argv] if spec.task.kind == "command" else []
-    return any(f"{{{name}}}" in word for name in names for word in words)
+    spellings = [*names, *(f"--{name}" for name in names), *(f"--{name.replace('_', '-')}" for name in names)]
+    return any(f"{{{name}}}" in word for name in spellings for word in words)
 
 
 def new_standby_log(run: Path) -> Path:

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from foldrunner.core.options.units import MIB
 from foldrunner.core.store.attempts import AttemptFolder
@@ -25,10 +25,15 @@ from foldrunner.core.store.events import Account, CardAccount, Control
 from foldrunner.core.store.records import ATTEMPT_VARIABLE, DIAGNOSE_VARIABLE, figure_name
 from foldrunner.core.system import torch_cuda
 from foldrunner.core.trial.imports import when_imported
+from foldrunner.core.trial.variables import outermost_first
 
 _ROUND_SECONDS = 0.1
 _MARGIN = 32 * MIB  # that a lowered cap leaves, as a context grows while kernels load
 _FIRST_TORCH_TO_CAP_WITHOUT_A_CONTEXT = (2, 11)
+_MOST_TRIES = 20  # of a search for a batch size; more errors before the first step are skipped batches
+# Lightning, accelerate and Ultralytics take real steps as they search, and then start the training over.
+_BATCH_SIZE_FINDERS = ("batch_size_scaling.py", os.path.join("accelerate", "utils", "memory.py"), "autobatch.py")
+_OPTIMIZERS = os.path.join("torch", "optim", "")
 
 
 @dataclass
@@ -86,22 +91,26 @@ class AllocatorKeeper:
         self._in_use: list[int] = []
         self._capped: set[int] = set()
         self._errors = self._errors_survived = self._steps_at_last_error = 0
+        self._errors_with_gradients = 0
+        self._training_error: Literal["raised", "survived"] | None = None  # as last told to the parent
         self._request = 0
         self._written: Account | None = None
         self._pid: int | None = None  # of the process that started CUDA
         self._is_exiting = False
         self._turn = threading.RLock()
 
-    def install(self) -> None:
+    def install(self, has_cards: bool) -> None:
         if not self._is_installed:
             self._is_installed = True
-            when_imported("torch", self._attach)
+            when_imported("torch", functools.partial(self._attach, has_cards))
 
-    def _attach(self, torch: Any) -> None:
-        # Capping starts CUDA, which would break forked workers. This queue runs when torch starts it anyway.
+    def _attach(self, has_cards: bool, torch: Any) -> None:
         self._torch = torch
-        torch.cuda._lazy_call(self._start)
         on_each_instance(torch.cuda.OutOfMemoryError, self._count_error)
+        if not has_cards:
+            return
+        # Capping starts CUDA, which would break forked workers. This queue runs when torch starts it anyway.
+        torch.cuda._lazy_call(self._start)
         if hasattr(torch._C, "_cuda_setDevice") and self._capping_makes_a_context():
             self._cap_each_chosen_device()
 
@@ -140,7 +149,7 @@ class AllocatorKeeper:
 
     def note_save(self) -> None:
         """Tells the parent of every error that the checkpoint about to be saved comes after."""
-        self._errors_survived = self._errors
+        self._note_survival()
         self.write_account()
 
     def write_account(self) -> None:
@@ -158,12 +167,34 @@ class AllocatorKeeper:
         self._note_steps()
         self._errors += 1
         self._steps_at_last_error = self.count_steps()
+        if self._training_error is None and self._is_amid_training():
+            self._tell_of_training_error("raised")
         self.write_account()  # a rank of torch.multiprocessing ends without exit handlers
 
+    def _is_amid_training(self) -> bool:
+        """Tells whether this error costs a batch if it is caught, unlike one in a search or in inference."""
+        files = [frame.f_code.co_filename for frame in outermost_first(sys._getframe())]
+        if any(file.endswith(_BATCH_SIZE_FINDERS) for file in files):
+            return False
+        if not (self._torch.is_grad_enabled() or any(_OPTIMIZERS in file for file in files)):
+            return False
+        self._errors_with_gradients += 1
+        return self.has_trained() or self._errors_with_gradients > _MOST_TRIES
+
+    def _tell_of_training_error(self, state: Literal["raised", "survived"]) -> None:
+        self._training_error = state
+        if ATTEMPT_VARIABLE in os.environ:
+            with contextlib.suppress(OSError):
+                watched_folder().events.add("out of memory", state)
+
     def _note_steps(self) -> None:
-        errors = self._errors
-        if errors > self._errors_survived and self.count_steps() > self._steps_at_last_error:
-            self._errors_survived = errors
+        if self._errors > self._errors_survived and self.count_steps() > self._steps_at_last_error:
+            self._note_survival()
+
+    def _note_survival(self) -> None:
+        self._errors_survived = self._errors
+        if self._training_error == "raised":
+            self._tell_of_training_error("survived")
 
     def _start(self) -> None:
         torch, control = self._torch, watched_folder().control()

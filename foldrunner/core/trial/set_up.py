@@ -91,7 +91,7 @@ def set_up_process(*, is_first: bool, seed: int | None = None) -> None:
 
     Args:
         is_first: It is the attempt's own process, and not one that this has started.
-        seed: `None` in a command, which seeds itself.
+        seed: `None` in a process that does not load the task.
     """
     folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]))
     watch_imports()
@@ -99,8 +99,7 @@ def set_up_process(*, is_first: bool, seed: int | None = None) -> None:
     has_cards = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
     if has_cards or seed is not None:
         _pin_cards_once(folder.path)
-    if has_cards:
-        allocator.install()
+    allocator.install(has_cards)
     _start_watcher()
     if seed is not None:
         from foldrunner.core.trial.generators import seed_everything  # late, as it imports `random`
@@ -139,9 +138,14 @@ def _watch_for_sigterm(attempt: Path, is_first: bool) -> None:
                 os.write(folder.open_signal_record(), received)
 
 
+def is_in_foreground() -> bool:
+    """Whether this process is no background job, which a shell starts with SIGQUIT ignored."""
+    return sys.platform == "win32" or signal.getsignal(signal.SIGQUIT) != signal.SIG_IGN
+
+
 def _is_in_foreground_of_a_shell() -> bool:
-    """Whether a shell script waits for this process. It starts background jobs with SIGQUIT ignored."""
-    if sys.platform == "win32" or signal.getsignal(signal.SIGQUIT) == signal.SIG_IGN:
+    """Whether a shell script waits for this process."""
+    if not is_in_foreground():
         return False
     try:
         return Path(os.readlink(f"/proc/{os.getppid()}/exe")).name in _SHELLS
@@ -179,8 +183,7 @@ def install_hooks() -> None:
         _join_the_attempt()
         return
     # Under `foldrunner diagnose` it is only watched.
-    if watched_folder().control().cards:
-        allocator.install()
+    allocator.install(has_cards=bool(watched_folder().control().cards))
     _start_watcher()
 
 
@@ -189,7 +192,12 @@ def _join_the_attempt() -> None:
     if spec := folder.spec_if_sound():
         loader_of(spec).join_call_as_a_script(folder)
     catch_failure_if_debugged()
-    set_up_process(is_first=os.environ.get(SUPERVISOR_VARIABLE) == str(os.getppid()))
+    is_first = os.environ.get(SUPERVISOR_VARIABLE) == str(os.getppid())
+    set_up_process(is_first=is_first)
+    if spec and spec.task.kind == "command":
+        from foldrunner.core.trial.command_process import set_up_command_process  # late, as a function needs none of it
+
+        set_up_command_process(folder, spec, is_first)
 
 
 def record_signals(descriptor: int) -> None:
