@@ -212,6 +212,7 @@ def load_task(folder: AttemptFolder, spec: AttemptSpec, around: contextlib.Abstr
             loaded = find_by_name(task.name)
     if recorder := observing.current_recorder():
         recorder.settings += [value for value in load.captured_by(loaded).values() if _may_name_files(value)]
+        recorder.settings.append(getattr(loaded, "__globals__", {}))
         if uses:
             _note_lost_writes(uses, loaded, folder, recorder)
     return loaded

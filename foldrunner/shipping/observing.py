@@ -50,6 +50,7 @@ class Recorder:
         self.settings: list[Any] = []  # texts, and containers of them, that the task is given
         self._listings: dict[str, tuple[int, bool]] = {}  # by name: its digest, and whether the user's code made it
         self._modules = ["__main__"]
+        self._sent_code: list[CodeType] = []
         self._journal = attempt.journal()
         self._run, self._work = f"{attempt.run_path}{os.sep}", f"{attempt.trial.work}{os.sep}"
         self._noted: set[tuple[str, str]] = set()
@@ -61,6 +62,7 @@ class Recorder:
         self.handlers: dict[str, Callable[..., None]] = {
             "open": self._opened,
             "exec": self._executed,
+            "function.__new__": self._unpickled,
             "os.rename": self._renamed,
             "sqlite3.connect": self._named,
             "os.listdir": self._listed,
@@ -151,9 +153,10 @@ class Recorder:
 
     def _note_named_files(self) -> None:
         """Notes the files whose names are in the code that ran, or in the settings that it names."""
-        words = {word for code in self._done for word in words_in(code)}
+        ran = [*self._done, *self._sent_code]
+        words = {word for code in ran for word in words_in(code)}
         modules = [sys.modules[name] for name in self._modules if name in sys.modules]
-        texts = set(_texts_in([*self.settings, *modules, *(code.co_consts for code in self._done)], words))
+        texts = set(_texts_in([*self.settings, *modules, *(code.co_consts for code in ran)], words))
         written = {os.path.basename(path) for kind, path in list(self._noted) if kind == "wrote"}
         for text in filter(_FILE_NAME.fullmatch, texts):
             if os.path.basename(text) in written or os.path.exists(self._work + os.path.basename(text)):
@@ -187,10 +190,9 @@ class Recorder:
 
     def _note_steady_listings(self) -> None:
         """A folder that has changed under the attempt is taken for one of its outputs."""
-        with unobserved():
-            for name, (digest, is_users) in list(self._listings.items()):
-                if listing_digest(name, self._run) == digest:
-                    self.note("listing", name, digest, is_users)
+        for name, (digest, is_users) in list(self._listings.items()):
+            if listing_digest(name, self._run) == digest:
+                self.note("listing", name, digest, is_users)
 
     def _started(self, program: Any, arguments: Any, cwd: Any = None, env: Any = None) -> None:
         """Another Python keeps the journal itself. A shell or R cannot, so the parent looks at what it was given."""
@@ -231,6 +233,11 @@ class Recorder:
                     except Exception:
                         self.note("unseen", "")
 
+    def _unpickled(self, code: CodeType) -> None:
+        """Takes a function that is sent by value, as a notebook's is."""
+        if self.is_loading and not is_installed(code.co_filename):
+            self._sent_code += nested_code(code)
+
     def note_module(self, name: str, path: str) -> None:
         self._modules.append(name)
         self.note("module", name, path)
@@ -257,11 +264,12 @@ class Recorder:
     def end(self) -> None:
         if self._process:
             self.note_functions()
-            self._note_named_files()
-            self._note_steady_listings()
             if may_run_unseen():
                 self.note("unseen", "")
             self._journal.add("ended", self._process)
+        with unobserved():
+            self._note_named_files()
+            self._note_steady_listings()
 
     def note_libraries(self) -> None:
         found: dict[str, list[str]] = {}
@@ -274,8 +282,9 @@ class Recorder:
         self.note("python", sys.version.split()[0], found)
 
     def after_fork(self) -> None:
+        self._listings = {}
         if self._process:
-            self._process, self._listings = None, {}
+            self._process = None
             self._begin()
             if util := sys.modules.get("multiprocessing.util"):  # its children end without exit hooks
                 util.register_after_fork(self, lambda _: util.Finalize(None, self.safely, [self.end], exitpriority=-99))

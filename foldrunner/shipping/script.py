@@ -101,7 +101,8 @@ class Script:
         """Tells whether a statement above the line may set a library's state, as `torch.set_num_threads(2)` does."""
         variables = self._bound - self._imported - self._functions.keys()
         for statement in self._always:
-            roots = {syntax.root_name(effect) for effect in syntax.effects(statement)} - variables - {"print"}
+            effects = [effect for effect in syntax.effects(statement) if not syntax.is_run_folds_call(effect)]
+            roots = set(map(syntax.root_name, effects)) - variables - {"print"}
             called = {syntax.root_name(node) for node in syntax.in_scope(statement) if isinstance(node, ast.Call)}
             inside = _effects(function for name, function in self._functions.items() if name in called)
             is_effect = roots or any(syntax.root_name(effect) in self._imported for effect in inside)
