@@ -15,6 +15,7 @@ __all__ = [
     "Trial",
     "compare_runs",
     "current_trial",
+    "isolated",
     "load_run",
     "run_folds",
 ]
@@ -30,6 +31,7 @@ _HOMES = {
     "Trial": "core.trial.trial",
     "compare_runs": "results.run",
     "current_trial": "core.trial.trial",
+    "isolated": "integrations.decorator",
     "load_run": "results.run",
     "run_folds": "api",
 }
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
     from foldrunner.commands.command import Command
     from foldrunner.core.trial.trial import Trial, current_trial
     from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, RunFailed
+    from foldrunner.integrations.decorator import isolated
     from foldrunner.results.run import Run, compare_runs, load_run
     from foldrunner.search.space import Search
     from foldrunner.slurm.settings import Slurm

@@ -37,6 +37,10 @@ class TaskError(FoldrunnerError):
     """The task cannot be run in another process."""
 
 
+class TrialFailed(FoldrunnerError):
+    """A trial gave no value and no exception of its own, as when it was killed."""
+
+
 class GpuError(FoldrunnerError):
     """The driver is broken, or the cards cannot give what was asked."""
 

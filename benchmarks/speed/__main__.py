@@ -67,6 +67,37 @@ def gap() -> None:
     at_most("spawn: longest gap from a return to the next first line", gaps.max(), 0.2, " s")
 
 
+def calls() -> None:
+    """Each call alternates with a bare Python that makes the same imports, and the medians are compared."""
+    Path("helpers.py").write_text("def nothing(fold):\n    return fold\n")
+    for what, imports, out in [
+        ("no imports", "pass", None),
+        ("a module of the project, with out", "import helpers", "kept"),
+        ("torch", "import torch", None),
+    ]:
+        Path("loop.py").write_text(_LOOP.format(imports=imports, out=out))
+        first, bare, call = json.loads(timed("loop.py")[1])
+        at_most(f"isolated, {what}: beyond {bare:.2f} s of Python", call - bare, 0.15, " s")
+        show("  the first call, which also imports foldrunner", f"{first - bare:.2f} s")
+
+
+_LOOP = """
+import json, statistics, subprocess, sys, time
+from foldrunner import isolated
+{imports}
+
+def seconds(function, *arguments):
+    began = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - began
+
+train = isolated(lambda fold: fold, gpus=0, out={out!r})
+first = seconds(train, -1)
+pairs = [(seconds(subprocess.run, [sys.executable, "-c", "{imports}"]), seconds(train, fold)) for fold in range(11)]
+print(json.dumps([first, *map(statistics.median, zip(*pairs))]))
+"""
+
+
 def pruning() -> None:
     """On a card if there is one. The next trial gets its lease only once the pruned one's processes have all ended."""
     call = {"cv": 1, "maximize": "score", "prune": "steps", "n_jobs": 1, "progress": False}
@@ -176,7 +207,9 @@ def pooling() -> None:
     at_most("the same / scipy.stats.bootstrap, from memory", ours / (time.process_time() - began), 1, "x")
 
 
-PARTS = {part.__name__: part for part in (imports, gap, pruning, sharing, watching, observing, scale, pooling, sweep)}
+PARTS = {
+    part.__name__: part for part in (imports, gap, calls, pruning, sharing, watching, observing, scale, pooling, sweep)
+}
 
 if __name__ == "__main__":
     os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=str(HERE))

@@ -1,4 +1,4 @@
-"""Gives a trial of Hydra or joblib its input, and brings its return value or exception back to the parent."""
+"""Gives a trial of Hydra its input, and brings its return value or exception back to the parent."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from foldrunner.core.store import mapped
 from foldrunner.core.store.states import TrialState
 from foldrunner.core.trial.metrics import as_number
 from foldrunner.core.trial.trial import Trial
-from foldrunner.errors import FoldrunnerError
+from foldrunner.errors import TrialFailed as TrialFailed
 from foldrunner.shipping import returned
 
 _MOST_METRICS = 1000
@@ -19,17 +19,8 @@ _DEEPEST_METRIC = 4
 _LONGEST_SEQUENCE = 16  # a longer one is a curve or a prediction, not several objectives
 
 
-class TrialFailed(FoldrunnerError):
-    """A trial gave no value and no exception of its own, as when it was killed."""
-
-
 def load_input(trial: Trial) -> Any:
     return mapped.load(trial._folder.trial.input_file)
-
-
-def run_input(trial: Trial) -> dict[str, float] | None:
-    """Calls the trial's input, a function without arguments. This is the task of joblib's trials."""
-    return store_outcome(trial, lambda: load_input(trial)())
 
 
 def store_outcome(trial: Trial, work: Callable[[], Any], hidden: Collection[str] = ()) -> dict[str, float] | None:

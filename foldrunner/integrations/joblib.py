@@ -11,13 +11,12 @@ import contextlib
 import itertools
 import operator
 import os
-import queue
+import pickle
 import random
 import shutil
-import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,19 +26,21 @@ from joblib import register_parallel_backend
 from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBackend, ThreadingBackend
 
 from foldrunner.core.options.declaring import declared_in, refuse_unknown
-from foldrunner.core.options.run_options import Options, Policy, Splitting
-from foldrunner.core.run.source import Request, Source
-from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.options.run_options import AUTO, Options, Policy, Splitting
+from foldrunner.core.scheduler.gpu_pool import open_pool
+from foldrunner.core.scheduler.loop import most_at_once
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.records import Result, TrialRef
 from foldrunner.core.store.states import TrialState
 from foldrunner.core.system.host import usable_cores
 from foldrunner.data.splits import Split
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.integrations.call_io import TrialFailed, failure_of, returned_value, run_input
-from foldrunner.session.plan import Plan, make_plan
-from foldrunner.session.session import check_out, open_session, refuse_recursion
+from foldrunner.integrations.calls import value_of
+from foldrunner.session.call_folder import Call, CallFolder
+from foldrunner.session.call_output import CallOutput
+from foldrunner.session.session import check_out, refuse_recursion
 from foldrunner.shipping.packing import Packer
+from foldrunner.shipping.served import Served
+from foldrunner.shipping.surroundings import Surroundings
 
 __all__: list[str] = []
 
@@ -191,115 +192,88 @@ def _keep_frames(error: BaseException) -> None:
 
 
 class _Closed(Exception):
-    """Leaves the scheduler, which ends its processes on the way out."""
+    """Leaves a call's scheduler, which ends its processes on the way out."""
 
 
-class _Run(Source[Plan]):
-    """Feeds the calls of one `Parallel` to a session, as the folds of one config. The session has its own thread."""
+class _Run:
+    """Makes the calls of one `Parallel` in one folder. Each has a thread, which waits for its turn."""
 
     def __init__(self, settings: _Settings, temp_folder: str | None) -> None:
         self._settings = settings
-        # As under joblib's own processes, what the script defines is sent and the script is not run again.
-        self._packer = Packer(None, sends_main=False)
-        seed = random.SystemRandom().getrandbits(32) if settings.seed is None else settings.seed
-        self._plan = replace(
-            make_plan(run_input, None, Splitting(seed=seed), packer=self._packer), splits_may_grow=True
-        )
+        with open_pool(settings.options) as pool:  # so that options which cannot work fail before any call
+            self._at_once = most_at_once(settings.options, pool) or 2 * max(4, usable_cores())
+        self._turns = threading.Semaphore(self._at_once)
+        self._seed = random.SystemRandom().getrandbits(32) if settings.seed is None else settings.seed
         if settings.out:
-            self._folder = RunFolder.new_under(settings.out)
+            self._folder = CallFolder(RunFolder.new_under(settings.out).path, is_scratch=False)
         else:
-            self._folder = RunFolder(tempfile.mkdtemp(prefix="foldrunner-", dir=temp_folder))
+            self._folder = CallFolder(tempfile.mkdtemp(prefix="foldrunner-", dir=temp_folder), is_scratch=True)
         self._keeps_folder = settings.out is not None
         self._numbers = itertools.count()
-        self._futures: dict[int, Future[Any]] = {}
-        self._waiting: queue.SimpleQueue[tuple[Split, bytes]] = queue.SimpleQueue()
-        self._wake = threading.Event()
-        self._closed = False
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._serve, name="foldrunner", daemon=True)
-        self._thread.start()
+        self._threads: set[threading.Thread] = set()
+        self._done: list[TrialState] = []
+        self._is_closed = False
 
-    def add(self, call: Callable[[], Any], future: Future[Any]) -> None:
-        sent: object = call
+    def add(self, function: Callable[[], Any], future: Future[Any]) -> None:
+        sent: object = function
         if initializer := self._settings.initializer:
             # As in joblib's own workers, it runs before the call is unpickled and its modules are imported.
-            sent = _CalledOnLoad(operator.getitem, ((initializer, call), 1))
+            sent = _CalledOnLoad(operator.getitem, ((initializer, function), 1))
+        number, served = next(self._numbers), Served()
         try:
-            packed = self._packer.pack_input(sent, "The call or its initializer" if initializer else "The call")
+            with served.packing():
+                subject = "The call or its initializer" if initializer else "The call"
+                payload = Packer(None, sends_main=False).pack_input(sent, subject)
         except FoldrunnerError as error:
+            served.close()
             future.set_exception(error)
             return
-        number = next(self._numbers)
-        self._futures[number] = future
-        self._waiting.put((Split(0, number), packed))
-        self._wake.set()
-        self._fail_if_broken()
+        name = f"call {number}"
+        output = CallOutput(name, progress=self._settings.policy.progress)
+        surroundings = pickle.dumps(Surroundings(served.stand_in(output), is_mapped=True))
+        seed = Split(0, number).info(self._seed).seed
+        call = Call(name, f"c{number:011}", {"call": number}, payload, surroundings, seed, at_once=self._at_once)
+        thread = threading.Thread(
+            target=self._make, args=[call, output, served, future], name="foldrunner", daemon=True
+        )
+        self._threads.add(thread)
+        thread.start()
+
+    def _make(self, call: Call, output: CallOutput, served: Served, future: Future[Any]) -> None:
+        try:
+            with self._turns, contextlib.closing(served):
+                value = self._value_of(call, output)
+        except BaseException as error:
+            self._keeps_folder |= str(self._folder.folder.path) in str(error)  # for the log that the message names
+            if not self._is_closed:
+                future.set_exception(error)
+        else:
+            if not self._is_closed:
+                future.set_result(value)
+        finally:
+            self._threads.discard(threading.current_thread())
+
+    def _value_of(self, call: Call, output: CallOutput) -> Any:
+        self._stop_if_closed()
+        settings = self._settings
+        ended = self._folder.run(call, settings.options, settings.policy, output, self._done, self._stop_if_closed)
+        value = value_of(call.name, ended, self._folder, names_lack_of_memory=False)
+        if settings.options.gpu_memory == AUTO:
+            self._done.append(ended.state)
+        if settings.out is None:
+            shutil.rmtree(ended.state.folder.work, ignore_errors=True)
+        return value
+
+    def _stop_if_closed(self) -> None:
+        if self._is_closed:
+            raise _Closed
 
     def close(self) -> None:
-        self._closed = True
-        self._wake.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join()
-
-    def _serve(self) -> None:
-        try:
-            with open_session(self._folder.path, self._settings.options, self._settings.policy) as session:
-                while self._wake.wait():
-                    self._wake.clear()
-                    if stopped := session.run(self).stopped:
-                        raise TrialFailed(f"The calls were not all made: {stopped}.")
-        except _Closed:
-            pass
-        except BaseException as error:
-            self._error = error
-            self._fail_if_broken()
-        finally:
-            self._clean_up()
-
-    def ask(self, running: Mapping[str, AttemptFolder]) -> Request[Plan]:
-        if self._closed:
-            raise _Closed
-        calls = [self._waiting.get() for _ in range(self._waiting.qsize())]
-        if not calls:
-            return Request()
-        splits = [split.info(self._plan.seed) for split, _ in calls]
-        # No call is ever resumed, so its place stands in for a digest of it.
-        config = replace(self._plan.configs[0], inputs={split.name: split.name for split in splits})
-        inputs = {TrialRef(config, split).id: packed for split, (_, packed) in zip(splits, calls, strict=True)}
-        return Request(replace(self._plan, configs=[config], splits=[split for split, _ in calls], inputs=inputs))
-
-    def tell(self, trial: TrialRef, result: Result) -> None:
-        if self._closed or result.status == "cancelled":
-            return
-        folder, future = self._folder.trial(trial.id), self._futures.pop(trial.split.fold)
-        attempt = folder.attempts()[-1]
-        state = TrialState(trial, folder, result, attempt)
-        folder.input_file.unlink()  # it holds a copy of the data
-        try:
-            if result.status != "done":
-                self._keeps_folder = True  # for the log that the message names
-                raise failure_of(state)
-            value = returned_value(state)
-        except Exception as error:
-            future.set_exception(error)
-            return
-        with contextlib.suppress(OSError, ValueError), open(attempt.log, errors="replace") as output:
-            shutil.copyfileobj(output, sys.stderr)  # else a warning that a fit did not converge would go unseen
-        if self._settings.out is None:
-            shutil.rmtree(folder.work, ignore_errors=True)
-        future.set_result(value)
-
-    def _fail_if_broken(self) -> None:
-        with contextlib.suppress(KeyError):  # both threads take from it until it is empty
-            while self._error:
-                self._futures.popitem()[1].set_exception(self._error)
-
-    def _clean_up(self) -> None:
+        self._is_closed = True
+        for thread in self._threads.copy() - {threading.current_thread()}:
+            thread.join()
         if not self._keeps_folder:
-            shutil.rmtree(self._folder.path, ignore_errors=True)
-        elif self._folder.has_manifest():
-            for trial in self._folder.manifest().trials():
-                self._folder.trial(trial.id).input_file.unlink(missing_ok=True)
+            shutil.rmtree(self._folder.folder.path, ignore_errors=True)
 
 
 register_parallel_backend("foldrunner", _ConfiguredBackend)

@@ -39,12 +39,12 @@ class Served:
         self.has_optuna = False
         self._numbers: dict[int, int] = {}  # by the object's id
 
-    def reduce(self, value: Any) -> tuple[Any, ...]:
-        """Returns what pickles as a stand-in for the object."""
+    def stand_in(self, value: Any, kind: type = object) -> StandIn:
+        """Serves an object. The process that unpickles the stand-in imports `kind`, for `isinstance`."""
         if id(value) not in self._numbers:
             self._numbers[id(value)] = number = next(_counter)
             _objects[number] = (value, self)
-        return _stand_in, (_own_address(), self._numbers[id(value)], type(value))
+        return StandIn(_own_address(), self._numbers[id(value)], kind)
 
     @contextlib.contextmanager
     def packing(self) -> Iterator[None]:
@@ -87,7 +87,7 @@ def reduce_staying(value: Any) -> tuple[Any, ...]:
     if served is None:
         raise TaskError(_REFUSAL)
     served.has_optuna = True
-    return served.reduce(value)
+    return served.stand_in(value, type(value)).__reduce_ex__(5)
 
 
 # The caller's end

@@ -15,7 +15,7 @@ from foldrunner.core.scheduler.gpu_pool import GpuPool, open_pool
 from foldrunner.core.scheduler.launch import Launcher
 from foldrunner.core.scheduler.loop import Scheduler, most_at_once
 from foldrunner.core.scheduler.parts import Parts
-from foldrunner.core.scheduler.process_pool import ProcessPool
+from foldrunner.core.scheduler.process_pool import LastingProcessPool, ProcessPool
 from foldrunner.core.scheduler.recovery import Job
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import ATTEMPT_VARIABLE
@@ -26,8 +26,10 @@ from foldrunner.errors import FolderError
 
 
 @contextlib.contextmanager
-def open_local(options: Options, parts: Parts) -> Iterator[LocalRunner]:
-    with open_pool(options) as pool, contextlib.closing(ProcessPool(options.start_method)) as processes:
+def open_local(options: Options, parts: Parts, *, keeps_fork_servers: bool = False) -> Iterator[LocalRunner]:
+    keeps_fork_servers &= options.start_method == "forkserver"
+    kind = LastingProcessPool if keeps_fork_servers else ProcessPool
+    with open_pool(options) as pool, contextlib.closing(kind(options.start_method)) as processes:
         yield LocalRunner(options, pool, processes, parts)
 
 
@@ -37,14 +39,17 @@ class LocalRunner:
     pool: GpuPool | None
     processes: ProcessPool
     parts: Parts
+    writer: str | None = None  # given to runners that work on one folder side by side
+    beside: int = 1  # how many of those may run a trial at once
 
     @property
     def most_at_once(self) -> int | None:
         return most_at_once(self.options, self.pool)
 
     def run(self, folder: RunFolder, lock: FileLock, work: Work, more: MoreWork, observer: Observer) -> Outcome:
-        launcher = Launcher(folder, work.manifest, self.options, uuid.uuid4().hex, lock, self.processes, self.parts)
-        scheduler = Scheduler(launcher, self.pool, observer)
+        writer = self.writer or uuid.uuid4().hex
+        launcher = Launcher(folder, work.manifest, self.options, writer, lock, self.processes, self.parts)
+        scheduler = Scheduler(launcher, self.pool, observer, self.beside)
 
         def take(work: Work) -> None:
             launcher.manifest, scheduler.turn = work.manifest, work.turn
@@ -62,7 +67,8 @@ class LocalRunner:
             try:
                 scheduler.run(take_more)
                 outcome = Outcome(scheduler.stopped, scheduler.fatal)
-                outcome.tell_of_a_stop(observer, folder)
+                if not work.manifest.task.is_a_call:  # a call raises, and only its script can resume it
+                    outcome.tell_of_a_stop(observer, folder)
                 return outcome
             finally:
                 observer.finished(waited=True)

@@ -47,7 +47,7 @@ def most_at_once(options: Options, pool: GpuPool | None) -> int | None:
 class Scheduler:
     """Runs jobs on this machine. `submit` and `run` may be called in turn as often as new trials turn up."""
 
-    def __init__(self, launcher: Launcher, pool: GpuPool | None, observer: Observer) -> None:
+    def __init__(self, launcher: Launcher, pool: GpuPool | None, observer: Observer, beside: int = 1) -> None:
         self.stopped: str | None = None  # why no more attempts start
         self.fatal = False  # fail_fast fired, prepare failed, or the objective is missing
         self.turn: Turn | None = None  # else a config's trials start before the next config's
@@ -69,7 +69,7 @@ class Scheduler:
         self._told: dict[str, str] = {}
         self._waiting_for: str | None = None
         self._published = 0.0
-        self._at_once = 1
+        self._at_once = beside  # the cores are shared with as many trials of other schedulers
         self._most_at_once = most_at_once(options, pool)
         self._processes = launcher.processes
         self._processes.notify, self._processes.wake = self._notify, self._wake.set

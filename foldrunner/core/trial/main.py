@@ -48,6 +48,8 @@ def load_task(
 ) -> Callable[..., Any]:
     around = loading_user_code(preloaded, start_over)
     loaded: Callable[..., Any] = loader_of(trial._spec).load_task(trial._folder, trial._spec, around)
+    if trial._spec.task.is_a_call:  # its generators are as the caller has them
+        return loaded
     seed_unseeded([("task", loaded)], trial.seed)
     # Most of these were made here, as they would be alone. A Compose that is unseeded can only be the parent's.
     seed_unseeded([("script", dict(vars(sys.modules["__main__"])))], trial.seed, only_of_monai=True)

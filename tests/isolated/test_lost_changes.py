@@ -1,0 +1,88 @@
+"""A change to a value of the caller's ends with the call's process. It raises only where that would matter."""
+
+import textwrap
+
+import pytest
+
+HEAD = "import types\nimport numpy as np\nfrom foldrunner import isolated\n"
+
+WRONG = {
+    "oof": """
+        oof = np.zeros(4)
+        @isolated
+        def train(rows): oof[rows] = 1
+        for rows in ([0, 1], [2, 3]): train(rows)
+        print(oof.mean())
+        """,
+    "table": """
+        def main():
+            table = np.zeros((2, 2))
+            isolated(lambda column: column.fill(1))(table[:, 0])
+            print(table)
+        main()
+        """,
+    "scores": """
+        scores = []
+        def report(): print(scores)
+        isolated(lambda: scores.append(1))()
+        report()
+        """,
+    "study": """
+        class Study:
+            @isolated
+            def train(self): self.score = 1
+            def report(self): return getattr(self, "score", 0)
+        study = Study()
+        study.train()
+        print(study.report())
+        """,
+    "best": """
+        best = 0
+        @isolated
+        def train(score):
+            global best
+            if score > best:
+                best = score
+                return "saved"
+        print([train(score) for score in (2, 1)])
+        """,
+    "weights": """
+        @isolated
+        def epoch(weights):
+            weights += 1
+            return weights.sum()
+        weights = np.zeros(2)
+        for _ in range(2): print(epoch(weights))
+        """,
+}
+
+HEALTHY = """
+    cache, args = {}, types.SimpleNamespace(rate=0, out="here")
+    class Estimator:
+        def fit(self, rate): self.fitted = rate
+    estimator = Estimator()
+
+    @isolated
+    def train(weights, estimator, rate):
+        if "data" not in cache:
+            cache["data"] = 1
+        args.rate = rate
+        estimator.fit(args.rate)
+        weights += estimator.fitted
+        return weights
+
+    weights = np.zeros(1)
+    for rate in (1, 2):
+        weights = train(weights, estimator, rate)
+    print(weights, args.out)
+    """
+
+
+@pytest.mark.parametrize("variable", WRONG)
+def test_a_change_that_would_be_missed_raises_and_names_the_variable(project, variable):
+    ended = project.python("-c", HEAD + textwrap.dedent(WRONG[variable]), expected=1)
+    assert f"has changed {variable}" in ended.err.partition("TaskError")[2]
+
+
+def test_caches_settings_and_returned_values_are_no_loss(project):
+    assert project.python("-c", HEAD + textwrap.dedent(HEALTHY)).out == "[3.] here\n"
