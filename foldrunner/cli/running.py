@@ -24,9 +24,11 @@ from foldrunner.core.options.selecting import refuse_what_hinders_choosing
 from foldrunner.core.options.units import format_metrics
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import FAILED, PREPARE
+from foldrunner.core.store.sets import run_of
 from foldrunner.core.store.states import TrialState, read_states
 from foldrunner.errors import ArgumentError, FolderError, RunFailed
 from foldrunner.external.call import test_sets
+from foldrunner.results.publishing import publish_results
 from foldrunner.results.run import Run
 from foldrunner.results.terminal import terminal
 from foldrunner.results.terminal.summary import summary_view
@@ -99,6 +101,8 @@ def resume_run(path: Path, on_slurm: bool | None, as_json: bool, given: dict[str
     def resume() -> Run:
         with open_session(path, options, take(Policy, given), executor=executor) as session:
             session.resume(only_folds)
+            if tested := run_of(folder):  # its report shows this set
+                publish_results(RunView(tested))
             return session.conclude()
 
     finish(resume, as_json, executor)

@@ -75,8 +75,8 @@ def audited_sets(view: RunView, sets: Mapping[str, Any], groups: Any, allow_leak
             audit["warnings"].append(f"The run has no data, so the set {name!r} cannot be checked for leaks.")
         if values is None and table.groups is not None:
             audit["warnings"].append(
-                f"The run's groups are no column of its data, so those of the set {name!r} are unknown, and its "
-                f"intervals take each case as independent. Pass {spell('groups')} to test() too."
+                f"The run has groups, but names no column for them, so the intervals of the set {name!r} take each "
+                f"case as independent. Pass {spell('groups')} to test() too."
             )
         for message in audit["warnings"]:
             warn(message)

@@ -146,26 +146,28 @@ def _as_array(raw: RawArray) -> Any:
 
 def _mean(saved: Iterator[list[Any]], members: int) -> list[Any]:
     """Averages each case over the trials, of which it holds one at a time."""
-    totals: list[Any] = []
+    totals = list(map(_widened, next(saved)))
     for values in saved:
-        try:
-            arrays = [None if value is None else np.multiply(value, 1.0, dtype=_wide(value)) for value in values]
-        except ValueError:
-            raise _Absent("a case's prediction has lists of differing lengths, which have no mean") from None
-        for index, (total, array) in enumerate(zip(totals, arrays, strict=False)):
-            if total is None or array is None:
-                arrays[index] = None
-            elif total.shape == array.shape:
-                arrays[index] = total + array
+        for index, (total, value) in enumerate(zip(totals, map(_widened, values), strict=True)):
+            shapes = getattr(total, "shape", ()), getattr(value, "shape", ())
+            if total is None or value is None:
+                totals[index] = None
+            elif shapes[0] == shapes[1]:
+                totals[index] = total + value
             else:
-                raise _Absent(f"its trials predict case {index} in the shapes {total.shape} and {array.shape}")
-        totals = arrays
-    means = [None if total is None else total / members for total in totals]
-    return [mean.item() if isinstance(mean, np.generic) else mean for mean in means]
+                raise _Absent(f"its trials predict case {index} in the shapes {shapes[0]} and {shapes[1]}")
+    return [None if total is None else total / members for total in totals]
 
 
-def _wide(value: Any) -> type:
-    return complex if isinstance(value, np.ndarray) and value.dtype.kind == "c" else float
+def _widened(value: Any) -> Any:
+    """Returns a value in double precision, in which a sum of bytes or half floats does not overflow."""
+    if value is None or isinstance(value, (int, float)):
+        return None if value is None else float(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise _Absent("a case's prediction has lists of differing lengths, which have no mean") from None
+    return None if array.dtype == object else array.astype(np.result_type(array, float))
 
 
 def external_sets(view: RunView) -> list[ExternalSet]:
