@@ -146,7 +146,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until the run ends.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show where each trial stands, and the summary so far."""
+    """Show where each trial stands and the time left, or list a folder of runs."""
     from foldrunner.cli.status import show_status
 
     show_status(folder, watch, as_json)
@@ -181,10 +181,15 @@ def debug(
 def report(
     folder: Folder,
     table: Annotated[str | None, typer.Option(help="Print the summary instead, as csv, markdown or latex.")] = None,
-    layout: Annotated[str, typer.Option(help="wide: a row per config and a column per metric.")] = "long",
+    layout: Annotated[str, typer.Option(help="wide: a row per config. methods: how the run was made.")] = "long",
     compare: Annotated[str | None, typer.Option(help="Print the comparison of configs on this metric.")] = None,
     pooled: Annotated[str | None, typer.Option(help="Print the mean of these scores per case.")] = None,
     by: Annotated[str | None, typer.Option(help="The column to break scores per case down by.")] = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="With --pooled: the config to test the others against."),
+    ] = None,
+    digits: Annotated[int | None, typer.Option(min=0, help="Round a table to this many decimals.")] = None,
     track: Annotated[list[str] | None, typer.Option(help="Send the run to tensorboard or mlflow instead.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write to this file. Default: report.html in the folder.")] = None,
     as_json: Json = False,
@@ -193,9 +198,13 @@ def report(
     from foldrunner.cli.report import make_report, track_run
 
     if track:
-        track_run(folder, track, any((table, layout != "long", compare, pooled, by, out, as_json)))
+        track_run(
+            folder,
+            track,
+            any((table, layout != "long", compare, pooled, by, baseline, digits is not None, out, as_json)),
+        )
     else:
-        make_report(folder, table, compare, out, as_json, layout, pooled, by)
+        make_report(folder, table, compare, out, as_json, layout, pooled, by, baseline, digits)
 
 
 @app.command(no_args_is_help=True)
@@ -218,7 +227,7 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", help="Delete them.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show what the checkpoints of done trials and superseded attempts take."""
+    """Show what the checkpoints of done or pruned trials and superseded attempts take."""
     from foldrunner.cli.clean import clean_run
 
     clean_run(folder, yes, as_json)

@@ -55,7 +55,7 @@ def audited_sets(view: RunView, sets: Mapping[str, Any], groups: Any, allow_leak
     if isinstance(groups, Mapping) and groups.keys() != sets.keys():
         raise ArgumentError(f"{spell('groups')} must have the names of the sets as its keys: {list(sets)}.")
     table = read_case_table(view.folder)
-    own, used = _stored_cases(view, table), _used_cases(view)
+    own, used = _stored_cases(view, table, allow_leakage), _used_cases(view)
     audited = []
     for name, data in sets.items():
         source = groups[name] if isinstance(groups, Mapping) else groups
@@ -72,7 +72,7 @@ def audited_sets(view: RunView, sets: Mapping[str, Any], groups: Any, allow_leak
                 leaks += audit_test_set(own, cases, compared, allow_leakage, f"the set {name!r}", train=used)
         audit = stored_audit(leaks[:1], [])
         if own is None:
-            audit["warnings"].append(f"The run has no data, so the set {name!r} cannot be checked for leaks.")
+            audit["warnings"].append(f"Without the run's data, the set {name!r} cannot be checked for leaks.")
         if values is None and table.groups is not None:
             audit["warnings"].append(
                 f"The run has groups, but names no column for them, so the intervals of the set {name!r} take each "
@@ -99,17 +99,19 @@ def _used_cases(view: RunView) -> Indices:
     return np.array(sorted(used), np.int64)
 
 
-def _stored_cases(view: RunView, table: CaseTable) -> Cases | None:
+def _stored_cases(view: RunView, table: CaseTable, allow_leakage: bool) -> Cases | None:
     """Returns the run's data, or its plain columns if this process cannot load the whole."""
     if view.manifest.data is None:
         return None
     try:
         return Cases(mapped.load(view.folder.payload_file(view.manifest.data.payload)))
     except Exception as error:  # unpickling runs the user's code, and may need a class of the script that trained
+        if allow_leakage and not table.columns:
+            return None
         if not table.columns:
             raise DataError(
                 f"The run's data cannot be loaded here to audit the sets ({type(error).__name__}: {error}). "
-                "Test from the script that trained it."
+                f"Test from the script that trained it, or pass {spell('allow_leakage', True)}."
             ) from None
     rows = zip(*table.columns.values(), strict=True)
     return Cases([dict(zip(table.columns, row, strict=True)) for row in rows])
