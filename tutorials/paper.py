@@ -1,86 +1,71 @@
-"""From a CSV with patients and sites to a paper's tables, significance test and learning curves.
+"""From a CSV to a paper: 3 models, 5 folds, 3 repeats, 2 external hospitals and a paired test against a baseline.
 
     python tutorials/paper.py
 
-A small UNet meets a threshold as its baseline. The scans are generated, so it takes about a minute on a CPU.
+The cohorts are generated. Run it again, and nothing is trained or predicted anew.
 """
 
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pandas as pd
-import torch
-from monai.losses import DiceLoss
-from monai.metrics import compute_dice
-from monai.networks.nets import UNet
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 
-from foldrunner import Trial, compare_runs, run_folds
+from foldrunner import Trial, run_folds
 
-SIDE = 32
-NOISE = {"North": 0.3, "South": 0.5, "West": 0.9}  # each site has its own scanner
-
-
-def write_study(folder: Path) -> Path:
-    """Three scans of a round lesion for each of 45 patients, and their list. Your own CSV goes in its place."""
-    folder.mkdir(parents=True, exist_ok=True)
-    random, grid, rows = np.random.default_rng(0), np.indices((SIDE, SIDE)).T, []
-    for patient, site in enumerate(list(NOISE) * 15):
-        radius, contrast = random.uniform(3, 8), random.uniform(0.6, 1.4)
-        for visit in range(3):
-            label = np.linalg.norm(grid - random.uniform(8, SIDE - 8, 2), axis=-1) <= radius
-            image = contrast * label + random.normal(0, NOISE[site], label.shape)
-            path = folder / f"P{patient:02}_visit{visit}.npy"
-            np.save(path, np.stack([image, label]).astype(np.float32))
-            rows.append({"patient": f"P{patient:02}", "site": site, "scan": path.name})
-    pd.DataFrame(rows).to_csv(folder / "cases.csv", index=False)
-    return folder / "cases.csv"
+NAMES = {"clinical": "Clinical", "linear": "Linear", "forest": "Forest"}
+CLINICAL, IMAGING = ["age", "smoker"], ["size", "density"]
 
 
-def load(cases: list[dict]) -> tuple[torch.Tensor, torch.Tensor]:
-    scans = torch.from_numpy(np.stack([np.load(case["scan"]) for case in cases]))
-    return scans[:, :1], scans[:, 1:]
+def write_cohort(name: str, patients: int, noise: float) -> Path:
+    """Two scans of each patient's nodule, measured with this hospital's noise. Your own CSV goes in its place."""
+    random, rows = np.random.default_rng(patients), []
+    for patient in range(patients):
+        age, size, density = random.normal(size=3)
+        smoker = random.integers(2)
+        label = int(0.7 * age + smoker + 1.5 * size + 1.5 * density**2 - 2 > random.logistic())
+        for _ in range(2):
+            measured = {"size": random.normal(size, noise), "density": random.normal(density, noise)}
+            rows.append({"patient": f"{name}-{patient}", "age": age, "smoker": smoker, **measured, "label": label})
+    path = Path("runs/cohorts", f"{name}.csv")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pd.DataFrame(rows).round(3).to_csv(path, index=False)
+    return path
 
 
-def evaluate(trial: Trial, masks: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
-    """The scores per case are what the table by site is made from."""
-    dice = compute_dice(masks, labels).flatten()
-    recall = (masks * labels).sum((1, 2, 3)) / labels.sum((1, 2, 3))
-    trial.save_predictions(pd.DataFrame({"dice": dice.numpy(), "recall": recall.numpy()}))
-    return {"dice": dice.mean(), "recall": recall.mean()}
+def features(trial: Trial, cases: list[dict]) -> pd.DataFrame:
+    return pd.DataFrame(cases)[CLINICAL if trial.params["model"] == "clinical" else CLINICAL + IMAGING]
 
 
-def threshold(trial: Trial) -> dict[str, float]:
-    images, labels = load(trial.val)
-    return evaluate(trial, torch.nn.functional.avg_pool2d(images, 3, stride=1, padding=1) > 0.5, labels)
+def train(trial: Trial) -> dict[str, float]:
+    is_forest = trial.params["model"] == "forest"
+    model = RandomForestClassifier(30, min_samples_leaf=5) if is_forest else LogisticRegression()
+    model.fit(features(trial, trial.train), [case["label"] for case in trial.train])
+    joblib.dump(model, trial.dir / "model.joblib")
+    risks = model.predict_proba(features(trial, trial.val))[:, 1]
+    trial.save_predictions(risks)
+    return {"auc": roc_auc_score([case["label"] for case in trial.val], risks)}
 
 
-def unet(trial: Trial) -> dict[str, float]:
-    (images, labels), (val_images, val_labels) = load(trial.train), load(trial.val)
-    network = UNet(2, in_channels=1, out_channels=1, channels=(8, 16), strides=(2,), num_res_units=1).to(trial.device)
-    optimizer, loss_of = torch.optim.Adam(network.parameters(), trial.params["lr"]), DiceLoss(sigmoid=True)
-    for epoch in range(15):
-        for batch in torch.randperm(len(images)).split(12):
-            optimizer.zero_grad()
-            loss_of(network(images[batch].to(trial.device)), labels[batch].to(trial.device)).backward()
-            optimizer.step()
-        with torch.no_grad():
-            masks = network(val_images.to(trial.device)).cpu() > 0
-        trial.report(epoch, dice=compute_dice(masks, val_labels).mean())
-    return evaluate(trial, masks, val_labels)
+def predict(trial: Trial) -> None:
+    model = joblib.load(trial.dir / "model.joblib")
+    trial.save_predictions(model.predict_proba(features(trial, trial.val))[:, 1])
 
 
 if __name__ == "__main__":
-    cases = write_study(Path("runs/paper_scans"))
-    same = {"cv": 5, "groups": "patient", "stratify": "site", "n_jobs": 2, "cpus": 1, "start_method": "forkserver"}
-    baseline = run_folds(threshold, cases, **same, out="runs/paper_threshold")
-    run = run_folds(unet, cases, **same, params={"lr": [0.003, 0.03]}, out="runs/paper_unet")
+    cohort = write_cohort("cohort", 300, noise=0.2)
+    hospitals = {"Oslo": write_cohort("oslo", 150, noise=0.3), "Lyon": write_cohort("lyon", 80, noise=0.9)}
+    splits = {"cv": 5, "repeats": 3, "groups": "patient", "stratify": "label"}
+    quick = {"n_jobs": 2, "cpus": 1, "start_method": "forkserver"}
 
-    run.export("latex", "runs/paper/main.tex", layout="wide")
-    sites = run.pooled_score("dice", by="site")[["params.lr", "site", "value", "ci_low", "ci_high", "n"]]
-    sites.to_latex("runs/paper/sites.tex", index=False, escape=True, float_format="%.3f")
-    tests = compare_runs({"UNet": run, "threshold": baseline}, "dice").query("a_run != b_run")
-    tests = tests[["a_run", "a_params", "b_run", "difference", "p_holm"]]
-    tests.to_latex("runs/paper/tests.tex", index=False, escape=True, float_format="%.2g")
-    curves = run.history().query("metric == 'dice'").pivot_table("value", index="step", columns="params.lr")
-    curves.plot(xlabel="epoch", ylabel="Dice, mean of 5 folds").figure.savefig("runs/paper/curves.pdf")
-    print(run.export("markdown", layout="wide"), sites.round(3), tests.round(4), sep="\n\n")
+    run = run_folds(train, cohort, **splits, params={"model": list(NAMES)}, **quick, out="runs/study")
+    run.test(predict, hospitals, **quick)
+    scores = run.pooled_score(roc_auc_score, target="label", baseline={"model": "clinical"})
+    table = {"scores": scores, "layout": "wide", "digits": 2, "names": NAMES | {"roc_auc_score": "AUC"}}
+    run.export("runs/paper/main.tex", **table)
+    print(run.export("markdown", **table))
+    print(run.export("runs/paper/methods.md", layout="methods", scores=scores, names=NAMES))
+    print(run.write_report("runs/paper/report.html", scores=scores))

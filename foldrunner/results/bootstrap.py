@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from foldrunner.results.statistics import ROUNDING
 
 LEAST_UNITS = 10  # for an interval
+_LEAST_P = 1e-6
 _CELLS_AT_ONCE = 4_000_000
 
 Floats = NDArray[np.float64]
@@ -203,12 +204,17 @@ class Bootstrap:
         return Difference(value, found.ci_low, found.ci_high, self._p_value(drawn[np.isfinite(drawn)], ROUNDING * size))
 
     def _p_value(self, differences: Floats, rounding: float) -> float:
-        """Returns the level at which the interval reaches 0, so that the two agree. It undoes `tail`."""
+        """Returns the level at which the interval reaches 0, so that the two agree. It undoes `tail`.
+
+        Beyond the last draw, the draws are taken to be normal.
+        """
         from scipy.special import ndtri, stdtr
 
         beyond = min(np.count_nonzero(differences <= rounding), np.count_nonzero(differences >= -rounding))
-        share = min(0.5, (beyond + 1) / (len(differences) + 1))  # no number of draws shows that p is 0
-        return 2 * float(stdtr(self._units - 1, ndtri(share) * math.sqrt((self._units - 1) / self._units)))
+        z = float(ndtri(min(0.5, (beyond + 1) / (len(differences) + 1))))
+        if not beyond:  # else p would stop at 0.001, which Holm's factor for a large table lifts over 0.05
+            z = min(z, -abs(float(differences.mean() / differences.std())))
+        return max(_LEAST_P, 2 * float(stdtr(self._units - 1, z * math.sqrt((self._units - 1) / self._units))))
 
 
 def corrected_best(scorer: Scorer, configs: Sequence[int], sign: int, seed: int) -> Bootstrapped:

@@ -12,7 +12,16 @@ from foldrunner.core.options.checks import choice, spell, whole_number
 from foldrunner.core.store.records import Config
 from foldrunner.errors import ArgumentError, listing
 from foldrunner.results.comparison import as_good_as_the_best, comparison_table
-from foldrunner.results.formats import FORMATS, Figures, Readable, escaped, format_of_file, formatted, write_export
+from foldrunner.results.formats import (
+    FORMATS,
+    Figures,
+    Indented,
+    Readable,
+    escaped,
+    format_of_file,
+    formatted,
+    write_export,
+)
 from foldrunner.results.methods import methods_paragraph
 from foldrunner.results.pooled_table import Scores
 from foldrunner.results.tables import Table, param_columns, ranked_configs, ranking, summary_table
@@ -70,8 +79,8 @@ class Style:
 
     def p_value(self, p: float) -> Figures:
         """Never rounds a p-value to 0, nor to so few decimals that it seems to cross 0.05."""
-        digits = None if self.digits is None else max(self.digits, 3)
-        if digits is not None and p < 0.5 * 10**-digits:
+        digits = 4 if self.digits is None else max(self.digits, 3)
+        if p < 10**-digits:
             return Figures("< {}", (10.0**-digits,), digits)
         return Figures("{}", (p,), digits)
 
@@ -300,7 +309,7 @@ def _wide_scores(view: RunView, scores: Scores, style: Style) -> Readable:
         by_config.setdefault(row["config"], {})[scores.part(row)] = row
     rows: list[Cells] = []
     for config, found in by_config.items():
-        lines: list[Cells] = [[_config_name(view, config, style)], ["difference"], ["p"]]
+        lines: list[Cells] = [[_config_name(view, config, style)], [Indented("difference")], [Indented("p")]]
         for part in parts:
             cells: Cells = ["n/a"] * 3
             if part in found:

@@ -70,6 +70,10 @@ class Figures:
         return format_number(value) if self.digits is None else f"{value:.{self.digits}f}"
 
 
+class Indented(str):
+    """The name of a row that belongs to the row above."""
+
+
 @dataclass(frozen=True)
 class Readable:
     """A table for people: configs by name, and rounded numbers."""
@@ -143,7 +147,7 @@ def _as_markdown(table: Readable) -> str:
 
 def _latex_cell(value: str | Figures) -> str:
     if isinstance(value, str):
-        return escaped(value, "latex")
+        return (r"\quad " if isinstance(value, Indented) else "") + escaped(value, "latex")
     text = str(value)
     if text == "n/a":
         return text

@@ -38,7 +38,7 @@ def _cases(view: RunView, count: int, table: CaseTable) -> str:
     if table.groups is None:
         return plural(count, "case")
     column = named_columns(view, table).get("groups")
-    return f"{plural(count, 'case')} in {plural(len(set(table.groups)), 'group')}" + (f" ({column})" if column else "")
+    return f"{plural(count, 'case')} in {plural(len(set(table.groups)), 'group')}" + (f" by {column}" if column else "")
 
 
 def _opening(view: RunView, names: Mapping[str, str], table: CaseTable) -> str:
@@ -51,7 +51,7 @@ def _opening(view: RunView, names: Mapping[str, str], table: CaseTable) -> str:
     folds = len({split.fold for split in view.manifest.splits})
     how = f"on {plural(folds, 'fold')}" if folds > 1 else "on a single split"
     if folds > 1 and _validates_each_case_once(view):
-        how = f"by {'nested ' if view.is_nested else ''}{folds}-fold cross-validation"
+        how = f"with {'nested ' if view.is_nested else ''}{folds}-fold cross-validation"
     return f"We evaluated {what} {how}."
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from foldrunner.results.view import RunView
 if TYPE_CHECKING:
     import pandas as pd
 
-OUT_OF_FOLD = "cross-validation"  # what tables call the run's own cases, beside its external sets
+OUT_OF_FOLD = "out of fold"  # what tables call the run's own cases, beside its external sets
 _COLUMNS = ("value", "ci_low", "ci_high", "n", "n_groups", "dropped_draws")
 _COMPARED = (*(one.name for one in fields(Difference)), "p_holm")
 
@@ -220,7 +220,11 @@ def _score_part(
     for position, config in enumerate(pool.configs):
         scores[config] = vars(bootstrap.interval(position)) | sizes
         if baseline in pool.configs and config != baseline:
-            scores[config] |= vars(bootstrap.difference(position, pool.configs.index(baseline)))
+            reference = pool.configs.index(baseline)
+            found = bootstrap.difference(position, reference)
+            # A bootstrap makes too much of a handful of differing cases. They could all fall one way by chance.
+            by_chance = 2.0 ** (1 - pool.units_differing(rows, position, reference))
+            scores[config] |= vars(replace(found, p=by_chance) if found.p < by_chance else found)
     return scores
 
 

@@ -6,6 +6,7 @@ their splits, so their predictions line up in rows: one per case and repeat.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import warnings
@@ -228,6 +229,13 @@ class Pool:
             rows.setdefault(tuple(level) if isinstance(level, list) else level, []).append(row)
         for level in in_order(rows):
             yield level, np.array(rows[level])
+
+    def units_differing(self, rows: Integers, config: int, other: int) -> int:
+        """Counts the cases or groups among these rows for which two configs have different predictions."""
+        units, a, b = self._groups[self.indices[rows]], self._values[config][rows], self._values[other][rows]
+        with contextlib.suppress(TypeError, ValueError):  # predictions of differing shapes or keys differ throughout
+            units = units[np.asarray(a != b).reshape(len(units), -1).any(axis=1)]
+        return len(np.unique(units))
 
     def scorer(self, rows: Integers | slice = slice(None)) -> bootstrap.Scorer:
         """Makes the quickest scorer that fits the metric, for these rows."""

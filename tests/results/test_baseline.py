@@ -114,6 +114,19 @@ def test_each_level_is_compared_and_holm_covers_all(run, capsys):
     assert [row["p"] for row in json.loads(capsys.readouterr().out)["pooled"]][2:] == table["p"][2:].tolist()
 
 
+def test_a_clear_difference_survives_holms_factor_in_a_large_table():
+    dice = np.random.default_rng(0).normal(0.8, 0.05, (2, 1200)) + np.array([[0], [0.3]])
+    run = predicted({"old": dice[0], "new": dice[1]}).run
+    table = run.pooled_score("dice", by=np.arange(1200) // 20, baseline={"model": "old"})
+    assert table["p_holm"].count() == 60 and 0 < table["p_holm"].max() < 0.001
+
+
+def test_a_handful_of_differing_cases_proves_no_more_than_by_the_exact_test():
+    right = (np.arange(200) >= 40).astype(float)
+    run = predicted({"old": right, "new": np.maximum(right, np.arange(200) < 5)}).run
+    assert run.pooled_score("dice", baseline={"model": "old"})["p"][1] == pytest.approx(stats.binomtest(5, 5).pvalue)
+
+
 def test_draws_without_spread_give_no_interval_and_no_p():
     dice = np.linspace(0.1, 0.7, 20)
     run = predicted({"old": dice, "same": dice, "shifted": dice + 0.1, "perfect": np.ones(20)}).run
@@ -148,7 +161,8 @@ def test_the_papers_table(run):
     last = scores.iloc[-1]
     assert rows[0][2] == f"{last.value:.2f} [{last.ci_low:.2f}, {last.ci_high:.2f}]"
     assert rows[1][2] == f"{last.difference:.2f} [{last.difference_low:.2f}, {last.difference_high:.2f}]"
-    assert rows[2][2] == f"{last.p_holm:.3f}" and re.search(r"Dice .*95%.*groups.*Clinical.*Holm", text)
+    assert rows[2][2] == "< 0.001" and rows[5][2] == f"{scores.p_holm[3]:.3f}"
+    assert re.search(r"Dice .*95%.*groups.*Clinical.*Holm", text)
 
     assert "(n = 60)" in run.export(scores=scores.query("site == 'B'"), layout="wide").splitlines()[0]
     in_full = pd.read_csv(io.StringIO(run.export("csv", scores=scores, digits=2, names=NAMES)))

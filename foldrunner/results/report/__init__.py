@@ -60,13 +60,19 @@ def _templates() -> jinja2.Environment:
     environment.filters.update(
         number=format_number, size=format_size, duration=format_duration, plural=plural, printable=printable
     )
-    environment.filters.update(interval=_interval, figure=_figure)
+    environment.filters.update(interval=_interval, figure=_figure, p_value=_p_value)
     return environment
 
 
 def _without_credentials(context: Mapping[str, Any], value: Any) -> Any:
     """Hides credentials in each text that a template puts out. Markup from a macro has been through here."""
     return context["view"].credentials.hide(value) if type(value) is str else value
+
+
+def _p_value(p: float) -> str:
+    if math.isnan(p):
+        return _figure(p)
+    return "< 0.0001" if p < 0.0001 else f"{p:.4f}"
 
 
 def _figure(value: float) -> str:
