@@ -52,6 +52,8 @@ def why_results_do_not_stand(view: RunView, call: ThisCall, policy: Policy) -> s
     names = [state.result.inputs for state in view.requested if state.status == "done"]
     if labels := call.lost_writes(names):
         return describe_lost(listing(labels))
+    if view.problem:
+        return view.problem
     changed = {label for name in names for label in view.manifest.other_inputs.get(name or "", ())}
     if changed and policy.on_change != "keep":
         return (

@@ -24,7 +24,7 @@ from foldrunner.core.store import mapped
 from foldrunner.core.store.records import Code, CodePart
 from foldrunner.core.store.usage_files import Value
 from foldrunner.core.system.project import is_project_file, project_root
-from foldrunner.errors import TaskError, warn
+from foldrunner.errors import TaskError
 from foldrunner.shipping import served, sources, syntax
 from foldrunner.shipping.digest import Digester, is_found_by_name, is_in_main, secrets_in_environment
 from foldrunner.shipping.fresh import Description, Reader, Request, describe_fresh_import, is_replayed
@@ -163,7 +163,6 @@ class Packer:
         script, package = self._script, self._main.get("__package__")
         parent_only = script.parent_only(task_names) if script else []
         if script:
-            script.warn_of_lost_settings(parent_only, task_names)
             digester.modules |= syntax.modules_imported(script.replayed, package)
         if isinstance(task, str):
             digester.modules.add(task.partition(":")[0])
@@ -175,6 +174,9 @@ class Packer:
         submodules = self._submodules(difference)
         code = finder.project_code([*digester.modules, *submodules])
         self._refuse_unsendable(difference, named, code)
+
+        if script:
+            script.check_library_settings(parent_only, task_names, self._words_of_the_trial(code))
 
         counting = Digester(self.is_replayed, self._root, self._unread_arguments(code))
         values = self._counted(difference.values(counting, syntax.words_of(parent_only)), counting.unread)
@@ -268,10 +270,10 @@ class Packer:
             if slot.route[:-1] == ("__main__",) or slot.key in self._words_of_the_trial(modules):
                 raise TaskError(_cannot_send("The task", _described(slot.name, slot.value), slot.error))
         for slot in difference.slots:
-            if slot.error and difference.has_assigned_part(slot):
-                warn(
-                    f"What your script sets on {slot.name} is set in the parent only, as that cannot be pickled: "
-                    f"{slot.error}. For trials to have it, set it at the script's top level or in the task."
+            if slot.error and difference.has_assigned_part(slot) and slot.key in self._words_of_the_trial(modules):
+                raise TaskError(
+                    f"What your script sets on {slot.name} cannot reach the trials, as that cannot be pickled: "
+                    f"{slot.error}. Set it at the script's top level or in the task."
                 )
 
     def _words_of_the_trial(self, modules: Code) -> set[str]:

@@ -24,7 +24,7 @@ from typing import Any
 from foldrunner.core.store.records import Code, CodePart
 from foldrunner.core.system.processes import own_start_time
 from foldrunner.core.system.project import is_project_file
-from foldrunner.errors import warn
+from foldrunner.errors import TaskError, warn
 from foldrunner.shipping import sources, syntax
 from foldrunner.shipping.digest import Digester
 from foldrunner.shipping.load import is_guard, parts_of
@@ -206,8 +206,13 @@ class Script:
             statements += [_without_harmless_reads(self._functions[name]) for name in sorted(fresh)]
         return statements
 
-    def warn_of_lost_settings(self, parent_only: Iterable[ast.stmt], task_names: Collection[str]) -> None:
-        """Warns where the caller sets a library's state, which is sent only as far as `SWITCHES` knows it."""
+    def check_library_settings(
+        self, parent_only: Iterable[ast.stmt], task_names: Collection[str], task_words: Collection[str]
+    ) -> None:
+        """Finds where the caller sets a library's state, which is sent only as far as `SWITCHES` knows it.
+
+        Refuses a patch of something that the task's code names. Any other may be meant for the caller alone.
+        """
         sent = {name.rpartition(".")[2] for name in SWITCHES} | {"allow_tf32", "set_detect_anomaly"}
         also_in_trials = self.names_behind(task_names)
         for effect in _effects(one for one in parent_only if getattr(one, "name", None) not in also_in_trials):
@@ -222,12 +227,15 @@ class Script:
                 or is_project_file(vars(module).get("__file__"))
             ):
                 continue
-            is_setter = name == "basicConfig" or (root in ("torch", "sklearn") and name.startswith("set_"))
+            is_setter = name == "basicConfig" or (root == "torch" and name.startswith("set_"))
+            message = (
+                f"{self.file}, line {effect.lineno}: {ast.unparse(effect)} is set in the parent only. "
+                "For trials to have it, move it to the script's top level or into the task."
+            )
+            if not isinstance(effect, ast.Call) and name in task_words:
+                raise TaskError(message)
             if is_setter or not isinstance(effect, ast.Call):
-                warn(
-                    f"{self.file}, line {effect.lineno}: {ast.unparse(effect)} is set in the parent only. "
-                    "For trials to have it, move it to the script's top level or into the task."
-                )
+                warn(message)
 
     def options_given(self) -> set[str]:
         """Returns the attributes that its calls pass as options which may change, as in `n_jobs=args.workers`."""

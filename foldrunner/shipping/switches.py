@@ -98,6 +98,12 @@ SWITCHES: dict[str, Switch] = {
         lambda numpy: numpy.geterr(),
         lambda numpy, modes: numpy.seterr(**modes),
     ),
+    "sklearn.set_config": Switch(
+        "sklearn",
+        {"transform_output": "default", "enable_metadata_routing": False},
+        lambda sklearn: {name: sklearn.get_config()[name] for name in ("transform_output", "enable_metadata_routing")},
+        lambda sklearn, config: sklearn.set_config(**config),
+    ),
     "multiprocessing.set_start_method": Switch(
         "multiprocessing", None, _start_method, lambda module, method: module.set_start_method(method, force=True)
     ),

@@ -101,6 +101,8 @@ def assert_every_run_is_done(source):
     for plan in plans:
         run = load_run(plan.parent).wait()
         assert run.ok, run.trials()["error"].tolist()
+        if "sets" in plan.parts:  # an external set has predictions, and no metrics
+            continue
         means = run.summary()["mean"]
         is_command_without_patterns = " -- " in source and "--metric" not in source
         assert means.notna().all() and (is_command_without_patterns or not means.empty)

@@ -14,7 +14,7 @@ PAGE = (ROOT / "docs" / "tutorial.md").read_text()
 SECTIONS = dict(re.findall(r"^## ([^\n]*).*?^```sh\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
 OUTCOMES = {  # the run, its number of trials, and what the best config has to reach
     "Python: brain MRI": ("runs/brain_mri", 10, "grey", 0.85),
-    "From a CSV to a paper": ("runs/paper_unet", 10, "dice", 0.85),
+    "From a CSV to a paper": ("runs/study", 45, "auc", 0.75),
     "A notebook": ("tutorials/runs/notebook", 6, "accuracy", 0.9),
     "An unmodified script": ("runs/script", 6, "accuracy", 0.9),
     "Hydra": ("runs/hydra", 6, "dice", 0.7),
@@ -41,10 +41,8 @@ def test_tutorial(title, clone, request):
     assert run.trials()["attempts"].tolist() == [1] * trials
     assert run.ok and run.best(metric, mode="max").mean > least
     if "paper" in title:
-        assert "West" in Path("runs/paper/sites.tex").read_text()
-        assert "threshold" in Path("runs/paper/tests.tex").read_text()
-        assert r"\textbf" in Path("runs/paper/main.tex").read_text()
-        assert Path("runs/paper/curves.pdf").read_bytes().startswith(b"%PDF")
+        assert "Oslo" in Path("runs/paper/main.tex").read_text()
+        assert "Lyon" in Path("runs/paper/methods.md").read_text()
 
 
 def test_every_tutorial_is_on_the_page():

@@ -91,7 +91,7 @@ def results(folder):
     def train(trial):
         trial.save_predictions(trial.val)
         (trial.dir / "attributes").write_text(" ".join(name for name in dir(trial) if name[0] != "_"))
-        return trial.fold
+        return trial.fold + trial.params["p"]
 
     run = foldrunner.run_folds(train, [0, 1], cv=2, params={"p": [1, 2]}, gpus=0, out=folder / "run", progress=False)
     best = run.best("score", mode="max")

@@ -83,8 +83,7 @@ def test_on_change():
     with pytest.warns(FoldrunnerWarning, match="mixed"):
         kept = call(2, on_change="keep", rerun=[first])
     assert kept.summary()[["mean", "mixed"]].values.tolist() == [[1.5, True]]
-    with pytest.warns(FoldrunnerWarning, match="best config.*mixed"):
-        kept.best("score", mode="max")
+    assert kept.best("score", mode="max").mean == 1.5
     rerun = call(2, on_change="rerun")
     assert attempts(rerun) == [2, 2]
     assert rerun.summary()[["mean", "mixed"]].values.tolist() == [[2, False]]

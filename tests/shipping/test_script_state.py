@@ -107,6 +107,21 @@ def test_changes_that_cannot_follow_are_pointed_out(project, script):
     assert metrics(project) == [[7]]
 
 
+def test_a_patch_of_a_library_that_the_task_would_not_get_is_refused(project, script):
+    script(
+        """
+        import statistics
+        def train(trial):
+            return statistics.mean([1, 2, 6])
+        if __name__ == "__main__":
+            statistics.mean = statistics.median
+            run_folds(train, out="run")
+        """
+    )
+    assert "statistics.mean" in project.python("study.py", expected=1).err
+    assert not list(project.path.glob("run/trials/*"))
+
+
 def test_a_setting_in_a_function_that_the_task_calls_too_is_not_pointed_out(project, script):
     script(
         """

@@ -19,8 +19,7 @@ def predicted(values, *, key="dice", folds=2, groups=None, columns=None, path="r
     )
     stored.folder.write_manifest(replace(stored.folder.manifest(), data=DataInfo(count, "", "", "")))
     codes = None if groups is None else [int(group) for group in groups]
-    naming = [name for name in columns or () if name == "image"]
-    write_case_table(stored.folder, CaseTable(columns or {}, codes, naming))
+    write_case_table(stored.folder, CaseTable(columns or {}, codes))
     fold_of_case = np.array(codes or range(count)) % folds
     for config, array in enumerate(arrays):
         for position, split in enumerate(stored.splits):

@@ -94,7 +94,9 @@ class Config:
         return _build(cls, stored, params=restore_tuples(stored["params"]))
 
     def describe(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.params.items())
+        from foldrunner.core.options.credentials import without_credentials  # late, as no trial needs it
+
+        return ", ".join(f"{name}={value!r}" for name, value in without_credentials(self.params).items())
 
 
 @dataclass(frozen=True)
