@@ -21,6 +21,8 @@ NAMES = {
     **{name: f"from study import {name}" for name in ("build", "evaluate", "fit_one_epoch", "train")},
     "joblib": "import joblib, foldrunner.integrations.joblib",
     "torch": "import torch",
+    "optuna": "import optuna",
+    "isolated": "from foldrunner import isolated",
     "loguniform": "from scipy.stats import loguniform",
     "Observer": "from foldrunner.core.scheduler.events import Observer",
     "Request": "from foldrunner.core.run.source import Request",

@@ -91,8 +91,9 @@ def as_script(example):
     if "hydra.main" in example:
         return with_cast(example + '\nif __name__ == "__main__":\n    main()\n')
     if {"trial", "current_trial"} & set(free_names(example)):
-        example = f"def train(trial):\n{textwrap.indent(example, '    ')}\n    return 1\n"
-    return with_cast(example + _CALL * ("def train" in example and "run_folds" not in example))
+        example = f"def train(trial):\n{textwrap.indent(example, '    ')}\n    return len(trial.val)\n"
+    lacks_a_call = "def train" in example and "run_folds" not in example and "isolated" not in example
+    return with_cast(example + _CALL * lacks_a_call)
 
 
 def assert_every_run_is_done(source):
@@ -101,7 +102,7 @@ def assert_every_run_is_done(source):
     for plan in plans:
         run = load_run(plan.parent).wait()
         assert run.ok, run.trials()["error"].tolist()
-        if "sets" in plan.parts:  # an external set has predictions, and no metrics
+        if "sets" in plan.parts or "isolated" in source:  # these have predictions or values, and no metrics
             continue
         means = run.summary()["mean"]
         is_command_without_patterns = " -- " in source and "--metric" not in source

@@ -22,6 +22,7 @@ OUTCOMES = {  # the run, its number of trials, and what the best config has to r
     "An ensemble": ("runs/ensemble", 3, "dice", 0.6),
 }
 SEARCH = "A search, an honest score and a final model"
+ONE_LINE = "One line for a loop that leaks"  # tests/isolated runs it
 
 
 def test_the_search(clone):
@@ -31,7 +32,7 @@ def test_the_search(clone):
     assert run.summary()["mean"].item() > 0.6 and run.final().metrics["dice"] > 0.7
 
 
-@pytest.mark.parametrize("title", [title for title in SECTIONS if title != SEARCH])
+@pytest.mark.parametrize("title", [title for title in SECTIONS if title not in (SEARCH, ONE_LINE)])
 def test_tutorial(title, clone, request):
     if title == "SLURM":
         request.getfixturevalue("cluster")
