@@ -49,7 +49,7 @@ from foldrunner.shipping import sources
 def refuse_recursion() -> None:
     if ATTEMPT_VARIABLE in os.environ:
         raise TaskError(
-            "run_folds() was called inside a trial, which would start runs without end. "
+            "run_folds() or run.test() was called inside a trial, which would start runs without end. "
             'If a module makes the call as it is imported, put it under: if __name__ == "__main__":'
         )
 

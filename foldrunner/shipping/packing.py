@@ -339,7 +339,7 @@ class Packer:
             return
         if self._script.has_effects_before(line) or self._digester.main_names or self._digester.main_code:
             raise TaskError(
-                f"{self._script.file}, line {line}: run_folds() is reached outside a __main__ guard. Each trial "
+                f"{self._script.file}, line {line}: the call is reached outside a __main__ guard. Each trial "
                 "runs the script's top level again, and would start a run of its own. Put the call under:\n\n"
                 '    if __name__ == "__main__":'
             )
