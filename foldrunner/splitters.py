@@ -42,7 +42,7 @@ class MonaiKFold(_KFold):
     """The folds of `monai.apps.CrossValidation(nfolds=n_splits, seed=seed)`, with the cases in the same order.
 
     Example:
-        >>> run_folds(train, "dataset.json", cv=MonaiKFold(5, seed=12345))
+        >>> run_folds(train, [{"image": f"{n}.nii.gz"} for n in range(10)], cv=MonaiKFold(5, seed=12345))
     """
 
     n_splits: int = 5
@@ -64,7 +64,7 @@ class NnUNetKFold(_KFold):
         ids: nnU-Net's id of each case. Default: the name of its label or image file, or a column of ids.
 
     Example:
-        >>> run_folds(train, "cases.csv", cv=NnUNetKFold())
+        >>> run_folds(train, "nnUNet_raw/Dataset007_Neck/dataset.json", cv=NnUNetKFold())
     """
 
     n_splits: int = 5

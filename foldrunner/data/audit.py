@@ -83,6 +83,11 @@ def audit_test_set(
     joined = _joined(cases, test)
     if joined is None:
         return []
+
+    def name_of(index: int) -> str:
+        return cases.name_of(index) if index < cases.count else f"{test.name_of(index - cases.count)} of {name}"
+
+    joined.name_of = name_of
     if train is None:
         train = np.setdiff1d(np.arange(cases.count), marked_as_test(cases, None))
     held_out = np.arange(cases.count, joined.count)
@@ -92,7 +97,7 @@ def audit_test_set(
     column = joined.find_column(source) if isinstance(source, str) else None
     leak = LeakFinder(joined, _groups_of_both(cases, test, source), column).between(train, held_out)
     if leak is None and (equal := equal_test_cases(joined, train, held_out)).size:
-        leak = Leak(plural(equal.size, "case"), f"{test.examples(equal - cases.count)} of {name}", _TAKE_OUT)
+        leak = Leak(plural(equal.size, "case"), joined.examples(equal), _TAKE_OUT)
     return [_record_of_test(leak, name, allow_leakage)] if leak else []
 
 

@@ -58,6 +58,10 @@ class Cases:
         if self.count == 0:
             raise DataError("data is empty. If it comes from a file pattern, check the path.")
         self._is_frame = is_instance(data, "pandas", "DataFrame")
+        self.name_of: Callable[[int], str] = self._own_name  # of a case, among others in a message
+
+    def _own_name(self, index: int) -> str:
+        return self.datalist.place(index) if self.datalist else f"case {index}"
 
     @cached_property
     def rows(self) -> Any:
@@ -89,9 +93,8 @@ class Cases:
 
     def examples(self, indices: Sequence[int] | NDArray[Any], most: int = 3) -> str:
         """Names the first few of these cases, for a message."""
-        place = self.datalist.place if self.datalist else "case {}".format
         rest = f", and {len(indices) - most:,} more" if len(indices) > most else ""
-        return ", ".join(place(index) for index in indices[:most]) + rest
+        return ", ".join(self.name_of(index) for index in indices[:most]) + rest
 
     @cached_property
     def columns(self) -> list[Any]:

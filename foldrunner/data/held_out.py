@@ -29,7 +29,7 @@ def listed_as_test(cases: Cases) -> Cases | None:
     if cases.datalist is None or not cases.datalist.test_rows:
         return None
     rows = cases.datalist.test_rows
-    listed = replace(cases.datalist, rows=rows, place="test case {}".format, splits=[], test_rows=[])
+    listed = replace(cases.datalist, rows=rows, place="entry {}".format, splits=[], test_rows=[])
     test = Cases(resolved_rows(listed))
     test.datalist = listed
     return test

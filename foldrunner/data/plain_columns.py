@@ -13,7 +13,6 @@ from typing import Any
 
 from foldrunner.core.store.case_table import CaseTable
 from foldrunner.data.cases import Cases, Labels, is_missing
-from foldrunner.data.names import is_file_name, is_id_name
 from foldrunner.data.splits import Division
 
 _MOST_VALUES = 2_000_000  # a table of features is not stored twice
@@ -41,7 +40,7 @@ def case_table(
     codes = None if groups is None else Labels.as_split_by(groups).codes.tolist()
     left_out = [str(name) for name in cases.columns if name not in kept]
     fold_names, of_groups = _fold_names(cases, division, groups), None if group_column is None else str(group_column)
-    return CaseTable(columns, codes, _naming_columns(columns), left_out, fold_names, of_groups)
+    return CaseTable(columns, codes, left_out, fold_names, of_groups)
 
 
 def _fold_names(cases: Cases, division: Division, groups: list[Any] | None) -> dict[str, Any]:
@@ -94,14 +93,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return float(value)
     raise _NotPlain
-
-
-def _naming_columns(columns: dict[str, list[Any]]) -> list[str]:
-    """Returns the first column of ids and, if those repeat, the first column of files or texts that do not."""
-    ids = [name for name in columns if is_id_name(name)]
-    files = [name for name, values in columns.items() if is_file_name(values[0])]
-    texts = [name for name, values in columns.items() if isinstance(values[0], str)]
-    for name in (*ids, *files, *texts):
-        if len(set(columns[name])) == len(columns[name]):
-            return list(dict.fromkeys([*ids[:1], name]))
-    return ids[:1]

@@ -291,7 +291,7 @@ def _splitter_pairs(splitter: Any, features: Any, groups: list[Any] | None, clas
     pairs = start()
     while True:
         try:
-            with warnings.catch_warnings():  # the audit says the same, and names the fold
+            with warnings.catch_warnings():  # the balance and the audit show what came of it
                 warnings.filterwarnings("ignore", "The least populated class|The groups parameter is ignored")
                 pair = next(pairs)
         except StopIteration:

@@ -6,6 +6,7 @@ A run may grow by further repeats, and its data by further columns.
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -46,22 +47,27 @@ def refuse_other_identity(
         )
 
 
-def _has_only_moved(old: DataInfo, cases: Cases, then: str, now: str) -> bool:
-    def moved_back(value: Any) -> Any:
-        if isinstance(value, (str, PurePath)) and str(value).startswith(now + os.sep):
-            return type(value)(then + str(value).removeprefix(now))
-        if type(value) is dict:
-            return {key: moved_back(item) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(map(moved_back, value))
-        if is_instance(value, "pandas", "DataFrame"):
-            return value.apply(lambda column: column.map(moved_back) if column.dtype.kind == "O" else column)
-        if is_instance(value, "monai.data", "Dataset") and hasattr(value, "data"):
-            value = copy.copy(value)
-            value.data = moved_back(value.data)
-        return value
+def with_paths_moved(value: Any, old: str, new: str) -> Any:
+    """Returns a copy of cases in which the paths under the folder `old` are under `new`."""
+    moved = functools.partial(with_paths_moved, old=old, new=new)
+    if isinstance(value, (str, PurePath)) and str(value).startswith(old + os.sep):
+        return type(value)(new + str(value).removeprefix(old))
+    if type(value) is dict:
+        return {key: moved(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(moved, value))
+    if is_instance(value, "pandas", "DataFrame"):
+        return value.apply(lambda column: column.map(moved) if column.dtype.kind == "O" else column)
+    if is_instance(value, "monai.data", "Dataset") and hasattr(value, "data"):
+        value = copy.copy(value)
+        value.data = moved(value.data)
+    return value
 
-    return then != now and not cases.datalist and Cases(moved_back(cases.data)).digests()[0] == old.digest
+
+def _has_only_moved(old: DataInfo, cases: Cases, then: str, now: str) -> bool:
+    if then == now or cases.datalist:
+        return False
+    return Cases(with_paths_moved(cases.data, now, then)).digests()[0] == old.digest
 
 
 def _has_only_gained_columns(folder: RunFolder, old: Manifest, cases: Cases) -> bool:

@@ -1,14 +1,11 @@
 """The likeliest mistakes. Each gets one message with its remedy, and none of foldrunner's frames."""
 
 import re
-import warnings
 from pathlib import Path
 
 import pytest
 
 import foldrunner
-from foldrunner.core.options.run_options import Splitting
-from foldrunner.session.plan import make_plan
 
 INTERNAL_FRAME = re.compile(rf'File "({re.escape(str(Path(foldrunner.__file__).parent))}/(?!.*public_api)|<frozen)')
 
@@ -143,24 +140,6 @@ def test_a_misspelt_flag_or_folder_gets_the_near_one(project):
     assert "--gpu-memory" in project.cli("run", "tasks:train", "--gpu-mem", "6GiB", expected=2).err.splitlines()[-1]
     project.cli("run", "tasks:train", "--out", "spleen")
     assert "Did you mean 'spleen'?" in project.cli("status", "splen", expected=2).err
-
-
-@pytest.mark.parametrize(
-    ("words", "warning"),
-    [
-        (["true"], "{fold}"),
-        (["true", "{fold}"], None),
-        (["true", "{fold}", "drawn"], "{train}"),
-        (["true", "{val}", "drawn"], None),
-        (["true", "{fold}", "listed"], None),
-    ],
-)
-def test_a_command_that_is_not_told_its_split(words, warning):
-    data = [{"fold": 0}, {"fold": 1}] if "listed" in words else [1, 2] if "drawn" in words else None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        make_plan(foldrunner.Command(words), data, Splitting(cv=None if "listed" in words else 2))
-    assert [warning in str(one.message) for one in caught] == [True] * bool(warning)
 
 
 @pytest.mark.slow

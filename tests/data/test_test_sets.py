@@ -187,7 +187,7 @@ def test_a_later_scan_of_a_training_patient_is_refused_in_any_form_and_spelling(
     Path("other.csv").write_text("patient_id,size,scanner\nP8,0.5,a\n,0.7,a\n")
     assert audit_test_set(Cases(data), Cases("other.csv"), groups, False) == []
     Path("later.csv").write_text("patient_id,size\nP8,0.5\np2,2.6\n")
-    with pytest.raises(FoldrunnerError, match=r"Oslo.*'P2'"):
+    with pytest.raises(FoldrunnerError, match=r"'P2'.*case 1, row 3 of Oslo"):
         audit_test_set(Cases(data), Cases("later.csv"), groups, False, "Oslo")
     with pytest.raises(FoldrunnerError, match="'P2'"):
         planned(data, pd.read_csv("later.csv"), groups)

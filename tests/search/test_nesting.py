@@ -256,9 +256,9 @@ def test_marked_test_cases_need_no_class():
     assert [sorted(table["y"][split.val]) for split in planned(table, stratify="y", test=True).splits] == [[0, 1]] * 2
 
 
-def test_inner_splits_that_part_a_patient_whom_the_given_folds_keep_together_are_warned_of():
+def test_inner_splits_that_part_a_patient_whom_the_given_folds_keep_together_are_refused():
     table = pd.DataFrame({"patient": [f"p{n // 4}" for n in range(48)], "fold": [n // 16 for n in range(48)]})
-    with pytest.warns(FoldrunnerWarning, match="Among the inner splits.*groups='patient'"):
+    with pytest.raises(FoldrunnerError, match=r"Among the inner splits.*groups='patient'"):
         planned(table, cv=None, inner_cv=2, maximize="dice")
 
 

@@ -20,7 +20,6 @@ from foldrunner.errors import FolderError
 class CaseTable:
     columns: dict[str, list[Any]] = field(default_factory=dict)  # None, booleans, numbers and text
     groups: list[int] | None = None  # a number per case
-    naming: list[str] = field(default_factory=list)  # the columns by which a person knows a case
     left_out: list[str] = field(default_factory=list)  # columns that are too large, or not of plain values
     fold_names: dict[str, Any] = field(default_factory=dict)  # by the name of the split
     group_column: str | None = None  # the column that holds the groups
@@ -47,7 +46,7 @@ def read_case_table(folder: RunFolder) -> CaseTable:
     path = _table_file(folder)
     try:
         stored = files.read_json(path)
-        parts = {key: stored[key] for key in ("groups", "naming", "left_out", "fold_names")}
+        parts = {key: stored[key] for key in ("groups", "left_out", "fold_names")}
         group_column = stored.get("group_column")  # which earlier releases lack
         return CaseTable(dict(stored["columns"]), group_column=group_column, **parts)
     except FileNotFoundError:

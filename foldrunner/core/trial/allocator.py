@@ -92,6 +92,7 @@ class AllocatorKeeper:
         self._capped: set[int] = set()
         self._errors = self._errors_survived = self._steps_at_last_error = 0
         self._errors_with_gradients = 0
+        self._has_saved = False
         self._training_error: Literal["raised", "survived"] | None = None  # as last told to the parent
         self._request = 0
         self._written: Account | None = None
@@ -149,6 +150,7 @@ class AllocatorKeeper:
 
     def note_save(self) -> None:
         """Tells the parent of every error that the checkpoint about to be saved comes after."""
+        self._has_saved = True
         self._note_survival()
         self.write_account()
 
@@ -179,7 +181,7 @@ class AllocatorKeeper:
         if not (self._torch.is_grad_enabled() or any(_OPTIMIZERS in file for file in files)):
             return False
         self._errors_with_gradients += 1
-        return self.has_trained() or self._errors_with_gradients > _MOST_TRIES
+        return self.has_trained() or self._has_saved or self._errors_with_gradients > _MOST_TRIES
 
     def _tell_of_training_error(self, state: Literal["raised", "survived"]) -> None:
         self._training_error = state
