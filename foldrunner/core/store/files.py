@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+SCRATCH_PREFIX = "foldrunner-scratch-"  # of a folder that goes when its call ends, and need not outlast a power cut
 _RESERVE_BYTES = 16 * 1024
 
 
@@ -39,6 +40,7 @@ def publishing(path: Path, *, durable: bool = True, private: bool = False, share
     `shared`: others may publish it at the same time, so the draft gets a name of its own. Without that, a killed
     writer's draft is reused, and large ones do not pile up.
     """
+    durable = durable and SCRATCH_PREFIX not in str(path)
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.draft") if shared else draft_of(path)
     # No truncation on opening: that would hand back the blocks that `reserve` claimed.
     flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
