@@ -158,7 +158,8 @@ class Run:
         Example:
             >>> def predict(trial):
             ...     trial.save_predictions([0.5 for case in trial.val])
-            >>> run.test(predict, {"Oslo": "held_out.csv"}).predictions().query("test == 'Oslo'")
+            >>> if __name__ == "__main__":
+            ...     print(run.test(predict, {"Oslo": "held_out.csv"}).predictions().query("test == 'Oslo'"))
         """
         pkgutil.resolve_name(_TEST_SETS)(self.dir, predict, sets, **options)
         return self
@@ -285,7 +286,9 @@ class Run:
         """Return one row per outer split of a nested run: the config that it chose, its inner mean and outer scores.
 
         Example:
-            >>> run = run_folds(train, cases, cv=2, inner_cv=2, params={"lr": [1e-3, 1e-4]}, maximize="dice")
+            >>> run = run_folds(
+            ...     train, cases, groups="patient", cv=2, inner_cv=2, params={"lr": [1e-3, 1e-4]}, maximize="dice"
+            ... )
             >>> run.selected()[["fold", "params.lr", "inner_mean", "metrics.dice"]]
         """
         return _frame(selected_table(self._warn_of_caveats()))
