@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -126,7 +125,7 @@ def test_an_outer_split_without_a_sound_config_fails_and_a_resume_mends_it(proje
     with pytest.warns(FoldrunnerWarning, match="not done"):
         run = nested()
     outer = run.trials().query("stage == 'outer'").sort_values("fold")
-    assert outer["status"].tolist() == ["done", "error", "done"] and "none could be chosen" in outer["error"].iloc[1]
+    assert outer["status"].tolist() == ["done", "error", "done"] and "could be chosen" in outer["error"].iloc[1]
     (project.path / "broken.mark").unlink()
     project.cli("resume", "run")
     assert run.ok and len(run.trials()) == 15
@@ -200,8 +199,7 @@ def test_peeking_at_the_test_cases_is_warned_of():
 
 @pytest.mark.parametrize("task", [lambda trial: trial.fold, Command(["echo", "{fold}"], metrics={"score": r"(\d)"})])
 def test_an_inner_trial_that_splits_by_its_fold_number_fails(task):
-    warnings.filterwarnings("ignore", "The command has no")
-    with pytest.raises(RunFailed, match="read neither"):
+    with pytest.raises(RunFailed, match="never read its split"):
         run_folds(task, list(range(8)), cv=2, inner_cv=2, maximize="score", **QUICK)
 
 
@@ -242,10 +240,11 @@ def planned(data, cv=2, stratify=None, **choosing):
     return plan_selection(recorded, data, Splitting(cv=cv, stratify=stratify), Selecting(**choosing), None, None)
 
 
-def test_a_table_keeps_its_categories_beside_the_test_cases_and_a_missing_column_is_told_of():
+def test_a_table_keeps_its_categories_beside_the_test_cases_and_a_missing_column_is_refused():
     table = pd.DataFrame({"x": [1, 2, 3, 4], "site": pd.Categorical(list("baba"), ["b", "a"])})
-    with pytest.warns(FoldrunnerWarning, match="Only one of the data and test has 'x'"):
-        joined = planned(table, test=pd.DataFrame({"site": ["c"]})).with_test.cases.data
+    with pytest.raises(FoldrunnerError, match="'x'"):
+        planned(table, test=pd.DataFrame({"site": ["c"]}))
+    joined = planned(table, test=pd.DataFrame({"x": [5], "site": ["c"]})).with_test.cases.data
     assert joined["site"].cat.codes.tolist() == [0, 1, 0, 1, 2]
 
 
