@@ -193,6 +193,7 @@ def imports() -> None:
 def pooling() -> None:
     import numpy as np
     from scipy.stats import bootstrap
+    from sklearn.metrics import roc_auc_score
 
     options = {"params": {"n": range(20)}, "gpus": 0, "start_method": "forkserver", "progress": False}
     run = run_folds("scoring:save_scores", np.arange(100_000), **options)
@@ -205,6 +206,11 @@ def pooling() -> None:
     for one in scores:
         bootstrap((one,), np.mean, n_resamples=2000, batch=40, method="percentile")
     at_most("the same / scipy.stats.bootstrap, from memory", ours / (time.process_time() - began), 1, "x")
+    labels = np.arange(10_000) % 2
+    run = run_folds("scoring:save_risks", labels, cv=2, **options | {"params": {"n": range(10)}})
+    began = time.process_time()
+    run.pooled_score(roc_auc_score, target=labels, baseline={"n": 0})
+    at_most("AUCs against a baseline, 10,000 cases and 10 configs, CPU time", time.process_time() - began, 10, " s")
 
 
 PARTS = {

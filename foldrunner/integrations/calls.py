@@ -19,13 +19,17 @@ from foldrunner.shipping import call_loader, returned
 from foldrunner.shipping.call_loader import CallFiles, Effects
 
 
+def new_scratch_folder(parent: str | None = None) -> CallFolder:
+    return CallFolder(tempfile.mkdtemp(prefix="foldrunner-scratch-", dir=parent), is_scratch=True)
+
+
 @contextlib.contextmanager
-def scratch_folder(parent: str | None = None) -> Iterator[CallFolder]:
+def scratch_folder() -> Iterator[CallFolder]:
     """Gives a folder that is removed afterwards, unless an error names a file in it."""
-    path = tempfile.mkdtemp(prefix="foldrunner-", dir=parent)
-    is_named = False
+    scratch = new_scratch_folder()
+    path, is_named = str(scratch.folder.path), False
     try:
-        yield CallFolder(path, is_scratch=True)
+        yield scratch
     except FoldrunnerError as error:
         is_named = path in str(error)
         raise

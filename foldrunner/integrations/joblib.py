@@ -14,7 +14,6 @@ import os
 import pickle
 import random
 import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -34,7 +33,7 @@ from foldrunner.core.store.states import TrialState
 from foldrunner.core.system.host import usable_cores
 from foldrunner.data.splits import Split
 from foldrunner.errors import ArgumentError, FoldrunnerError
-from foldrunner.integrations.calls import value_of
+from foldrunner.integrations.calls import new_scratch_folder, value_of
 from foldrunner.session.call_folder import Call, CallFolder
 from foldrunner.session.call_output import CallOutput
 from foldrunner.session.session import check_out, refuse_recursion
@@ -207,7 +206,7 @@ class _Run:
         if settings.out:
             self._folder = CallFolder(RunFolder.new_under(settings.out).path, is_scratch=False)
         else:
-            self._folder = CallFolder(tempfile.mkdtemp(prefix="foldrunner-", dir=temp_folder), is_scratch=True)
+            self._folder = new_scratch_folder(temp_folder)
         self._keeps_folder = settings.out is not None
         self._numbers = itertools.count()
         self._threads: set[threading.Thread] = set()

@@ -177,7 +177,8 @@ class CallFolder:
         folder, trial = self.folder, self.folder.trial(call.trial.id)
         if self._lock.supported:  # else they may belong to a run that is alive
             clear_the_way(folder, work.jobs)
-        trial.write_input(call.payload)
+        trial.path.mkdir(parents=True, exist_ok=True)
+        files.publish(trial.input_file, call.payload, durable=False, private=True)  # a rerun packs it anew
         files.publish(CallFiles(trial.attempt(1)).surroundings, call.surroundings, durable=False, private=True)
         own = replace(work.manifest, code=folder.write_code(work.code), snapshot=this_call.store())
         self._snapshots[own.snapshot or ""] += 1
@@ -186,7 +187,8 @@ class CallFolder:
             self._provenance = provenance(own.task.cwd)
         # Calls differ in their code by right, so the plan names none that tables would hold them to.
         configs = {config.id: config for config in (*(stored.configs if stored else ()), *own.configs)}
-        whole = replace(own, configs=list(configs.values()), code=folder.write_code({}), other_inputs={})
+        no_code = stored.code if stored else folder.write_code({})
+        whole = replace(own, configs=list(configs.values()), code=no_code, other_inputs={})
         folder.write_manifest(replace(whole, provenance=self._provenance))
         folder.want_again([call.trial.id])
         seeded = replace(call.trial, split=replace(_SPLIT, seed=call.seed))

@@ -10,14 +10,16 @@ import types
 import zlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import cloudpickle
 
 from foldrunner.core.store import files, mapped
-from foldrunner.core.store.states import TrialState
 from foldrunner.errors import FolderError, TaskError
 from foldrunner.shipping.digest import is_found_by_name
+
+if TYPE_CHECKING:
+    from foldrunner.core.store.states import TrialState
 
 
 def store(file: Path, value: Any, hidden: Collection[str] = ()) -> None:

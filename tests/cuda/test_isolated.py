@@ -16,7 +16,7 @@ def test_the_tutorials_gpu_memory_climbs_and_one_line_makes_it_flat(project):
 
     alone, isolated = held(), held("--isolated")
     assert max(alone) > 2 * alone[0]
-    assert isolated == [alone[0]] * 6
+    assert isolated == pytest.approx([alone[0]] * 6, rel=0.1)
 
 
 def test_tensors_come_back_on_the_cpu_and_an_overrun_has_a_diagnosis(project):

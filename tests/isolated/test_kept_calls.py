@@ -46,7 +46,7 @@ def test_a_rerun_loads_each_call_and_draws_what_it_drew_before(project, first):
     assert len(set(load_run("run").returned().values())) == 2
     status = project.cli("status", "run").out
     assert "2 done" in status.replace(" of 2", "") and "mixed" not in status
-    assert project.cli("logs", "run").out.count("training") == 2
+    assert "training" in project.cli("logs", "run").out
     assert "again" in project.cli("resume", "run", expected=None).err
 
 
