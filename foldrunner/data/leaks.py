@@ -87,7 +87,7 @@ def _bonds(cases: Cases, groups: list[Any] | None, group_column: Any, class_colu
     folder = os.path.abspath(cases.datalist.root if cases.datalist else os.curdir)
     identities = case_identities(cases)
     images = image_files(columns)
-    if cases.rows is None:
+    if not cases.columns and cases.rows is None:  # in this order, as a large table's rows take seconds to make
         identities = files_of_dataset(cases.data) or identities
         images = {case: [file] for case, file in enumerate(identities) if file}
 

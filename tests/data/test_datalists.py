@@ -151,14 +151,20 @@ def test_bad_table_is_refused_with_its_cause(write, content, message):
         plan(write(content), groups="patient")
 
 
-@pytest.mark.parametrize("cell", ["about 3", "(3.5)", "<0.5"])
+@pytest.mark.parametrize("cell", ["about 3", "<0.5"])
 def test_measurements_beside_text_stay_as_typed(write, cell):
     assert plan(write(CLEAN.replace("-3.5", cell))).cases.column("weight")[1:3] == ["1234.25", cell]
 
 
-@pytest.mark.parametrize("content", ['x,y\na,"1,2"\nb,"3,4"\n', "x\ty\na\t1,234\nb\t5\n"])
-def test_ambiguous_comma_is_not_guessed(write, content):
-    assert plan(write(content), cv=2).cases.data[0]["y"] in ("1,2", "1,234")
+@pytest.mark.parametrize("cells", [["1,2", "3,4"], ["1,200", "3,4"], ["101 205", "3 17"], ["1.200", "n.a."]], ids=str)
+def test_lists_of_numbers_stay_text(write, cells):
+    assert plan(write('x,y\na,"{}"\nb,"{}"\n'.format(*cells)), cv=2).cases.column("y") == cells
+
+
+@pytest.mark.parametrize("cell", ["(3.5)", "3.5-"])
+def test_an_accountants_negative_number_is_refused(write, cell):
+    with pytest.raises(DataError, match=r"row 4.*'weight'"):
+        plan(write(CLEAN.replace("-3.5", cell)))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +173,9 @@ def test_ambiguous_comma_is_not_guessed(write, content):
         "id;voxels;ml\na;987;1,5\nb;1.234;2,5\n",
         "id\tvoxels\tml\na\t987\t1,5\nb\t1.234\t2,5\n",
         "id;voxels\na;987\nb;1.234\n",
+        "id;voxels\na;1,5\nb;1.234\n",
+        "id;voxels\na;987\nb;1\u00a0234\n",
+        'id,voxels\na,987\nb,"1,234"\n',
         "id;voxels;ml\na;987;1.5\nb;1,234;2.5\n",
     ],
 )

@@ -29,6 +29,8 @@ def _notation(mark: str, thousands: str) -> re.Pattern[str]:
 
 _WITH_POINT, _WITH_COMMA = _notation(".", ","), _notation(",", ".")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+# 1,234 or 1.234 or 1 234 or 1'234, and (12.5) or 12.5- for a negative number
+_UNCLEAR = re.compile(r"[-+]?[1-9][0-9]{0,2}([., '\u2019][0-9]{3})+|\([0-9]+\.[0-9]+\)|[0-9]+\.[0-9]+-")
 
 
 def is_missing(text: str) -> bool:
@@ -94,7 +96,7 @@ def _means_decimal_comma(texts: list[str], separator: str | None) -> bool:
 def first_ambiguous(
     cells: dict[str, list[str]], values: dict[str, list[Any]], separator: str | None
 ) -> tuple[str, int] | None:
-    """Returns the column and case of a number whose mark may separate thousands, given the cells and their values."""
+    """Returns the column and case of a number that can be read in two ways, given the cells and their values."""
     marks: set[str] = set()
     for column in cells.values():
         marks |= _decimal_marks(_distinct(column))
@@ -102,13 +104,29 @@ def first_ambiguous(
         marks = {","}
     for name, column in cells.items():
         texts = _distinct(column)
-        if not texts or isinstance(values[name][column.index(texts[0])], str):  # text stays as it was typed
+        if not texts or is_id_name(name):
+            continue
+        if isinstance(values[name][column.index(texts[0])], str):
+            if unclear := _unclear_number(texts):
+                return name, column.index(unclear)
             continue
         marked = [text for text in texts if "." in text or "," in text]
         may_be_thousands = marked and all(_MAYBE_THOUSANDS.fullmatch(_plain_digits(text)) for text in marked)
         if may_be_thousands and any(mark not in marked[0] for mark in marks):
             return name, column.index(marked[0])
     return None
+
+
+def _unclear_number(texts: list[str]) -> str | None:
+    """Returns the cell that keeps a column of numbers text. As text, 990 would be larger than 1,200."""
+    unclear = [text for text in texts if _UNCLEAR.fullmatch(_plain_digits(text))]
+    others = set(texts).difference(unclear)
+    # Beside 1,2 the cell 1,200 is a list of classes too.
+    if any(not is_number(text) for text in others) or all(
+        any("," in text for text in part) for part in (unclear, others)
+    ):
+        return None
+    return unclear[0] if unclear else None
 
 
 def _decimal_marks(texts: list[str]) -> set[str]:

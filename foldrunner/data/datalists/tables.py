@@ -213,9 +213,8 @@ def _as_cases(path: Path, lines: list[Line], separator: str | None) -> DataList:
     if ambiguous := columns.first_ambiguous(cells, values, separator):
         name, case = ambiguous
         raise DataError(
-            f"{path}, row {numbers[case]}: {quoted(cells[name][case])} in column {quoted(name)} may be "
-            f"{values[name][case]} or a thousand times that. Write numbers without thousands separators and with one "
-            "decimal mark throughout, or save the table as xlsx."
+            f"{path}, row {numbers[case]}: {quoted(cells[name][case])} in column {quoted(name)} has two readings. "
+            "Write numbers as in -1234.5, without thousands separators and with one decimal mark throughout."
         )
     rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
     return DataList(path, "csv", rows, lambda index: f"row {numbers[index]}")
