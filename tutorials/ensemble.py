@@ -81,7 +81,7 @@ if __name__ == "__main__":
     cases = generate_cases(24, seed=0)
     run = run_folds(train, cases, cv=3, params={"lr": 0.02, "epochs": 8}, n_jobs=3, out=Path("runs") / "ensemble")
 
-    hospitals = {"Oslo": generate_cases(8, seed=1), "Lyon": generate_cases(8, seed=2, noise=1.2)}
+    hospitals = {"Oslo": generate_cases(12, seed=1), "Lyon": generate_cases(12, seed=2, noise=1.2)}
     run.test(segment, hospitals, per="config")
 
     print(run.predictions().query("test == 'Lyon'")[["index", "prediction.dice"]].to_string(index=False))

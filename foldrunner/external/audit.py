@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ import numpy as np
 from foldrunner.core.options.checks import spell
 from foldrunner.core.store import mapped
 from foldrunner.core.store.case_table import CaseTable, read_case_table
+from foldrunner.core.system.project import project_root
 from foldrunner.data.audit import audit_test_set, stored_audit
 from foldrunner.data.cases import Cases, Indices
 from foldrunner.data.plain_columns import case_table
 from foldrunner.data.splits import Division
 from foldrunner.errors import ArgumentError, DataError, FoldrunnerError, warn
 from foldrunner.results.view import RunView
+from foldrunner.session.same_run import with_paths_moved
+from foldrunner.session.this_call import root_of
 
 # A name is also a folder's, on any system.
 _NAME = re.compile(r'(?![. ])[^/\\:*?"<>|]{1,60}(?<![. ])')
@@ -104,14 +108,17 @@ def _stored_cases(view: RunView, table: CaseTable, allow_leakage: bool) -> Cases
     if view.manifest.data is None:
         return None
     try:
-        return Cases(mapped.load(view.folder.payload_file(view.manifest.data.payload)))
+        data = mapped.load(view.folder.payload_file(view.manifest.data.payload))
     except Exception as error:  # unpickling runs the user's code, and may need a class of the script that trained
-        if allow_leakage and not table.columns:
+        data = [dict(zip(table.columns, row, strict=True)) for row in zip(*table.columns.values(), strict=True)]
+        if not data and allow_leakage:
             return None
-        if not table.columns:
+        if not data:
             raise DataError(
                 f"The run's data cannot be loaded here to audit the sets ({type(error).__name__}: {error}). "
                 f"Test from the script that trained it, or pass {spell('allow_leakage', True)}."
             ) from None
-    rows = zip(*table.columns.values(), strict=True)
-    return Cases([dict(zip(table.columns, row, strict=True)) for row in rows])
+    project = root_of(view.manifest.task)
+    if not os.path.exists(project):  # it has moved, and its files with it
+        data = with_paths_moved(data, project, project_root(os.getcwd()))
+    return Cases(data)

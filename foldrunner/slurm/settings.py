@@ -107,7 +107,7 @@ class Slurm(OptionGroup):
         dry_run: Print the scripts and submit nothing.
 
     Example:
-        >>> run = run_folds(train, "cases.csv", executor=Slurm("gpu", "4h", wait=False), out="runs/spleen")
+        >>> run = run_folds(train, "cases.csv", groups="patient", executor=Slurm("gpu", "4h", wait=False))
     """
 
     partition: str | None = option(None, _text, "The partition.")

@@ -179,6 +179,18 @@ def test_arrays_are_audited_by_their_values():
         run.test(predict, {"later": features[15:]})
 
 
+def test_a_shared_image_is_found_after_the_project_has_moved(project, monkeypatch):
+    for number in range(4):
+        project.write(f"before/{number}.nii", f"scan {number}")
+    project.write("before/cases.csv", "image\n0.nii\n1.nii\n2.nii\n")
+    project.write("before/later.csv", "image\n3.nii\n2.nii\n")
+    monkeypatch.chdir("before")
+    project.cli("run", "--data", "cases.csv", "--cv", 2, "--metric", "n=(\\d)", "--out", "run", "--", "wc", "{train}")
+    (project.path / "before").rename(project.path / "after")
+    monkeypatch.chdir(project.path / "after")
+    assert "2.nii" in project.cli("test", "run", "--set", "later=later.csv", "--", "true", expected=2).err
+
+
 def test_a_command_and_an_edit_that_is_interrupted_in_a_folder_that_has_moved(project):
     trained(params={"add": 4})
     pd.DataFrame(OSLO).to_csv("oslo.csv", index=False)
