@@ -223,4 +223,6 @@ def test_a_command_and_an_edit_that_is_interrupted_in_a_folder_that_has_moved(pr
     assert "fold 1" in ensembles("moved")["Oslo"][0]
     project.cli("test", "moved", *rest)
     assert ensembles("moved") == {"Oslo": [[100.5, 101.5, 102.5]]} and marks("predicted-*")[4:] == ["1"]
-    assert load_run("moved").ok
+    next(Path("moved").rglob("weight")).unlink()  # as to save space
+    project.cli("test", "moved", *rest)
+    assert load_run("moved").ok and len(marks("predicted-*")) == 5
