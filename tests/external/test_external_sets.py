@@ -199,11 +199,11 @@ def test_a_command_and_an_edit_that_is_interrupted_in_a_folder_that_has_moved(pr
         """
         import csv, sys, time
         from foldrunner import current_trial
-        from support.inside import hang, mark, marks
+        from support.inside import hang, mark, marked
 
         weights, cases, add, fold = sys.argv[1:]
         mark(f"predicted-{time.time_ns()}", fold)
-        if fold == "1" and len(marks("predicted-*")) == 4:
+        if fold == "1" and marked("hang"):
             hang()
         weight = int(open(weights).read())
         current_trial().save_predictions([int(row["x"]) + weight + int(add) for row in csv.DictReader(open(cases))])
@@ -216,10 +216,12 @@ def test_a_command_and_an_edit_that_is_interrupted_in_a_folder_that_has_moved(pr
     assert ensembles("moved") == {"Oslo": [[108.5, 109.5, 110.5]]} and len(marks("predicted-*")) == 2
 
     project.edit("predict.py", "+ int(add)", "- int(add)")
+    mark("hang")
     process = project.start(sys.executable, "-m", "foldrunner", "test", "moved", *rest)
     wait_for(lambda: len(marks("predicted-*")) == 4)
     process.send_signal(signal.SIGINT)
     process.finish(130)
+    Path("hang.mark").unlink()
     assert "fold 1" in ensembles("moved")["Oslo"][0]
     project.cli("test", "moved", *rest)
     assert ensembles("moved") == {"Oslo": [[100.5, 101.5, 102.5]]} and marks("predicted-*")[4:] == ["1"]
