@@ -26,6 +26,7 @@ from foldrunner.core.store.records import (
     changed_parts,
     function_label,
 )
+from foldrunner.core.store.sets import run_of
 from foldrunner.core.store.usage_files import FileSet, Value
 from foldrunner.core.system.project import is_installed, project_root, stamp
 from foldrunner.data.cases import Cases
@@ -77,6 +78,8 @@ class ThisCall:
         places = {"cwd": task.cwd, "project": root}
         if plan.cases and plan.cases.datalist:
             places["data"] = os.path.abspath(plan.cases.datalist.root)
+        if trained := run_of(self._folder):
+            places["trained"] = str(trained.path)
         parts = [planned.measured for planned in (plan.prepare, plan.task) if planned]
         values = (
             {ARGUMENTS: arguments_digest(task.argv, root, *self._options)}

@@ -27,6 +27,7 @@ from foldrunner.shipping.variables import RUN_OPTIONS
 _SECONDS_TO_DIGEST = 5.0  # for each call and attempt; files that are left over are known by time and size alone
 _LARGEST_DIGESTED = 2**30
 _MOST_NAMED = 5
+_TRAINED = "{trained}"  # the run whose models an external set is predicted with
 _COMPUTED_NAMES = {"getattr", "vars", "globals", "__dict__"}  # code that uses one may read any value of a module
 _NOT_THE_TASKS = {"python", "foldrunner", "cloudpickle", "psutil", "nvidia-ml-py", "setuptools"}  # any trial loads them
 
@@ -38,7 +39,7 @@ class Places:
         self._folders = {f"{{{name}}}": os.path.join(folder, "") for name, folder in places.items()}
 
     def name(self, path: str, is_relative: bool = False) -> str:
-        for place in ("{cwd}", "{data}", "{project}") if is_relative else ("{data}", "{project}"):
+        for place in (_TRAINED, "{cwd}", "{data}", "{project}") if is_relative else (_TRAINED, "{data}", "{project}"):
             folder = self._folders.get(place)
             if folder and path.startswith(folder):
                 return place + path[len(folder) :]
@@ -108,6 +109,7 @@ def changed_inputs(store: InputStore, call: Call, names: Iterable[str], between_
         versions, listings = ([one for one in some if counts[one.name] > 1] for some in (versions, listings))
     places = Places(call.places)
     may_go = {version.name for version in (*listed, *young)}  # the data may be on another machine
+    may_go |= {version.name for version in read if version.name.startswith(_TRAINED)}  # as to save space
     outputs = [places.path(name) for name in written | {version.name for version in young}]
     differing = [version for version in versions if _differs(version, places, version.name in may_go)]
     differing += [one for one in listings if _has_other_files(one, places, outputs, store.run_path)]
