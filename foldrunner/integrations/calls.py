@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from foldrunner.core.scheduler.recovery import names_a_fault
+from foldrunner.core.store.files import SCRATCH_PREFIX
 from foldrunner.core.store.logs import last_lines
 from foldrunner.core.store.records import OUT_OF_MEMORY
 from foldrunner.core.store.states import TrialState
@@ -20,7 +21,7 @@ from foldrunner.shipping.call_loader import CallFiles, Effects
 
 
 def new_scratch_folder(parent: str | None = None) -> CallFolder:
-    return CallFolder(tempfile.mkdtemp(prefix="foldrunner-scratch-", dir=parent), is_scratch=True)
+    return CallFolder(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent), is_scratch=True)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ It reads the bytecode of the user's frames, which a notebook and `python -c` hav
 
 from __future__ import annotations
 
+import ast
 import dis
 import functools
 import inspect
@@ -14,7 +15,7 @@ import threading
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from foldrunner.core.trial.variables import (
     attributes_of,
@@ -31,7 +32,6 @@ Instructions = Sequence[dis.Instruction]
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")
 _STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 _CHANGING_METHODS = {"update", "append", "extend", "insert", "pop", "add", "remove", "clear"}
-_MOST_STEPS = 2  # from a variable to the value that the call was given
 
 
 def _names(instruction: dis.Instruction) -> tuple[Any, ...]:
@@ -107,7 +107,7 @@ class Callers:
         return names
 
     def names_of(self, value: Any) -> list[str]:
-        return [name for frame in self._frames for name, _, _ in _variables_leading_to(value, frame.frame)]
+        return [way.name for frame in self._frames for way in _variables_leading_to(value, frame.frame)]
 
     def later_use(self, change: Change, value: Any, called: Any, own: Sequence[types.CodeType]) -> str | None:
         """Returns the variable by which the callers go on to use a value that the call has changed.
@@ -116,19 +116,19 @@ class Callers:
             called: The function that has made the change.
             own: All code that the function may run.
         """
-        is_by_name = change.key is None and type(value) in (int, float, str, bool, tuple, type(None))
         is_a_cache = _is_a_cache(change, own)
         passed_over = set(own) if is_a_cache else set(filter(None, [_users_code(called)]))
         for frame in reversed(self._frames):
-            found = [(change.place.name, 0, True)] if is_by_name else _variables_leading_to(value, frame.frame)
-            for name, depth, is_global in found:
-                key = None if depth else change.key
-                use = _Use(name, value, key, is_global, frame.frame.f_globals, set(passed_over))
+            for way in _ways_to(change, value, frame.frame):
+                use = _Use(way, frame.frame.f_globals, set(passed_over))
+                label = way.name if way.holder is value or way.key is None else way.describe()
                 if use.is_in(frame.next_round) or use.is_in(frame.onwards):
-                    return name
-                is_kept = not any(_stores(one, name) for one in (*frame.loop, *frame.onwards))
-                if is_kept and _is_a_cell(frame.frame) and not (is_a_cache or _is_a_setting(change, own)):
-                    return name  # any later cell may use it
+                    return label
+                is_kept = not any(_stores(one, way.name) for one in (*frame.loop, *frame.onwards))
+                is_of_a_module = isinstance(way.holder, types.ModuleType)
+                is_for_later_cells = is_kept and _is_a_cell(frame.frame) and not is_of_a_module
+                if is_for_later_cells and not (is_a_cache or _is_a_setting(change, own)):
+                    return label
         return None
 
 
@@ -150,22 +150,56 @@ def _is_a_cell(frame: types.FrameType) -> bool:
     return is_top_level and ("get_ipython" in frame.f_globals or hasattr(sys, "ps1"))
 
 
-def _variables_leading_to(value: Any, frame: types.FrameType) -> Iterator[tuple[str, int, bool]]:
-    """Yields each variable that is the value or holds it, with the steps to it, and whether it is a global."""
+class _Way(NamedTuple):
+    """A variable, its value, and the attribute or item of that value which matters. `None` stands for all of it."""
+
+    name: str
+    holder: Any
+    key: Any
+    is_global: bool
+
+    def describe(self) -> str:
+        is_an_item = isinstance(self.holder, (dict, list, tuple))
+        return f"{self.name}[{self.key!r}]" if is_an_item else f"{self.name}.{self.key}"
+
+
+def _ways_to(change: Change, value: Any, frame: types.FrameType) -> Iterator[_Way]:
+    if change.key is not None or type(value) not in (int, float, str, bool, tuple, type(None)):
+        for way in _variables_leading_to(value, frame):
+            yield way._replace(key=change.key) if way.holder is value else way
+        return
+    # The call has bound a variable anew, so only that name leads to the change.
+    scope, name = change.place
+    if scope == "__main__" or scope not in sys.modules or frame.f_globals is vars(sys.modules[scope]):
+        yield _Way(name, value, None, True)
+        return
+    for way in _variables_leading_to(sys.modules[scope], frame):
+        if way.key is None:
+            yield way._replace(key=name)
+
+
+def _variables_leading_to(value: Any, frame: types.FrameType) -> Iterator[_Way]:
+    """Yields each variable that is the value, or holds it within two steps."""
     wanted = {id(value)}
     for link in ("base", "_base"):  # of a view of an array or a tensor
         if hasattr(type(value), "shape") and getattr(value, link, None) is not None:
             wanted.add(id(getattr(value, link)))
-    is_top_level = not frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    local = {} if is_top_level else dict(frame.f_locals)
+    local = dict(frame.f_locals) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
     for name, variable in [*local.items(), *frame.f_globals.copy().items()]:
-        level = [variable] if name.isidentifier() and not name.startswith("_") and name not in ("In", "Out") else []
-        for depth in range(_MOST_STEPS + 1):
-            if any(id(one) in wanted for one in level):
-                yield name, depth, name not in local
-                break
-            holders = [one for one in level if not callable(one) or isinstance(one, type)]
-            level = [part for one in holders if _may_hold(one) for _, part in named_parts(one)]
+        if not name.isidentifier() or name.startswith("_") or name in ("In", "Out"):
+            continue
+        if id(variable) in wanted:
+            yield _Way(name, variable, None, name not in local)
+            continue
+        for key, part in _parts_of(variable):
+            if id(part) in wanted or any(id(inner) in wanted for _, inner in _parts_of(part)):
+                yield _Way(name, variable, key, name not in local)
+
+
+def _parts_of(value: Any) -> Iterator[tuple[Any, Any]]:
+    if _may_hold(value) and not isinstance(value, types.FunctionType):
+        for step, part in named_parts(value):
+            yield ast.literal_eval(step[1:-1]) if step.startswith("[") else step[1:], part
 
 
 def _may_hold(value: Any) -> bool:
@@ -178,20 +212,17 @@ def _may_hold(value: Any) -> bool:
 class _Use:
     """Looks for code that reads one changed part of a variable, also in the functions and methods that it calls."""
 
-    name: str
-    value: Any
-    key: str | int | None
-    is_global: bool
+    way: _Way
     globals: dict[str, Any]
     seen: set[types.CodeType]
 
     def is_in(self, instructions: Instructions) -> bool:
         for position, one in enumerate(instructions):
-            if _stores(one, self.name):
+            if _stores(one, self.way.name):
                 return False
-            if _loads(one, self.name) and self._reads_the_part(instructions[position + 1 :]):
+            if _loads(one, self.way.name) and self._reads_the_part(instructions[position + 1 :]):
                 return True
-            if self.is_global and any(self.is_in(_instructions(code)) for code in self._code_behind(one)):
+            if self.way.is_global and any(self.is_in(_instructions(code)) for code in self._code_behind(one)):
                 return True
         return False
 
@@ -208,13 +239,21 @@ class _Use:
         steps = steps_from(following)
         if following and following[0].opname == "STORE_ATTR":
             return False
-        if self.key is None or not steps:
+        if self.way.key is None or not steps:
             return True
         is_item, key = steps[0]
-        member = None if is_item else inspect.getattr_static(type(self.value), key, None)
-        if key == self.key or member is None:
-            return bool(key == self.key)
+        member = None if is_item else self._member(key)
+        if key == self.way.key or member is None:
+            return bool(key == self.way.key)
         return self._is_named_by_method(member)
+
+    def _member(self, name: str) -> Any:
+        """Returns the holder's method or property, or a module's function, which may read the part in turn."""
+        holder = self.way.holder
+        if isinstance(holder, types.ModuleType):
+            return vars(holder).get(name) if _users_code(vars(holder).get(name)) else None
+        member = inspect.getattr_static(holder if isinstance(holder, type) else type(holder), name, None)
+        return member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
 
     def _is_named_by_method(self, member: Any) -> bool:
         """A library's method may read any part."""
@@ -225,8 +264,8 @@ class _Use:
             return False
         self.seen.add(code)
         words = {word for inner in nested_code(code) for word in words_in(inner)}
-        others = (inspect.getattr_static(type(self.value), word, None) for word in words)
-        return self.key in words or any(self._is_named_by_method(other) for other in others if _users_code(other))
+        others = (self._member(word) for word in words)
+        return self.way.key in words or any(self._is_named_by_method(other) for other in others if _users_code(other))
 
 
 def _users_code(value: Any) -> types.CodeType | None:

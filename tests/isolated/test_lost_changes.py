@@ -86,3 +86,24 @@ def test_a_change_that_would_be_missed_raises_and_names_the_variable(project, va
 
 def test_caches_settings_and_returned_values_are_no_loss(project):
     assert project.python("-c", HEAD + textwrap.dedent(HEALTHY)).out == "[3.] here\n"
+
+
+def test_of_a_modules_values_only_those_count_that_the_script_reads(project):
+    module = """
+        history, _data, last = [], None, 0
+        def load():
+            global _data
+            if _data is None:
+                _data = 1
+            return _data
+        def note(): history.append(load())
+        def finish():
+            global last
+            last = 1
+        """
+    project.write("utils.py", module)
+    script = HEAD + "import utils\nisolated(utils.note)()\nprint(utils.load())\nisolated(utils.finish)()\nutils.last"
+    ended = project.python(project.write("loop.py", script), expected=1)
+    assert ended.out == "1\n" and "has changed utils.last" in ended.err
+    project.edit("loop.py", "utils.load()", "utils.history")
+    assert "has changed utils.history" in project.python("loop.py", expected=1).err
