@@ -57,7 +57,7 @@ def test_in_python_before_anything_starts(project, call, remedy):
     ("call", "remedy"),
     [
         ("best('dcie', mode='max')", "Did you mean 'dice'?"),
-        ("export('a.tex')", "export('latex', 'a.tex')"),
+        ("export('csv', 'a.tex')", "a.tex"),
         ("best('dice')", "mode='max'"),
         ("best('dice', 'max')", "Run.best(metric)"),
     ],
@@ -115,7 +115,7 @@ def test_a_parameter_read_the_wrong_way(project, expression, ending):
         ("resume .", "run folder"),
         ("run --gpu-memory 6 -- python train.py", "--gpu-memory '6' needs a unit"),
         ("run --param lr=1e-3 1e-4 -- python train.py", "lr=1e-3,1e-4"),
-        ("report run --out table.xlsx", ".html, .csv"),
+        ("report run --out table.xlsx", ".csv"),
         ("run --param lr -- python train.py", "--param lr="),
         ("run --cv 5 python train.py --seed 3", " -- python"),
         ("run -- train.py", "python train.py"),
