@@ -88,7 +88,7 @@ def make_call(
                 packed.libraries,
                 draws.calls_in_flight(),
             )
-            ended = folder.run(call, options, policy, output, _measured[name])
+            ended = folder.run(call, options, policy, output, served, _measured[name])
         except FoldrunnerError as error:
             raise error.with_traceback(None) from None
         if ended.is_loaded:

@@ -241,7 +241,7 @@ class _Run:
     def _make(self, call: Call, output: CallOutput, served: Served, future: Future[Any]) -> None:
         try:
             with self._turns, contextlib.closing(served):
-                value = self._value_of(call, output)
+                value = self._value_of(call, output, served)
         except BaseException as error:
             self._keeps_folder |= str(self._folder.folder.path) in str(error)  # for the log that the message names
             if not self._is_closed:
@@ -252,10 +252,12 @@ class _Run:
         finally:
             self._threads.discard(threading.current_thread())
 
-    def _value_of(self, call: Call, output: CallOutput) -> Any:
+    def _value_of(self, call: Call, output: CallOutput, served: Served) -> Any:
         self._stop_if_closed()
         settings = self._settings
-        ended = self._folder.run(call, settings.options, settings.policy, output, self._done, self._stop_if_closed)
+        ended = self._folder.run(
+            call, settings.options, settings.policy, output, served, self._done, self._stop_if_closed
+        )
         value = value_of(call.name, ended, self._folder, names_lack_of_memory=False)
         if settings.options.gpu_memory == AUTO:
             self._done.append(ended.state)

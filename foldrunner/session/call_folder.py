@@ -35,6 +35,7 @@ from foldrunner.session.this_call import ThisCall
 from foldrunner.shipping import call_loader
 from foldrunner.shipping.call_loader import CallFiles
 from foldrunner.shipping.packing import Measured, Packer
+from foldrunner.shipping.served import Served
 from foldrunner.wiring import PARTS
 
 _PARTS = replace(PARTS, loader=call_loader.__name__)
@@ -98,6 +99,7 @@ class CallFolder:
         options: Options,
         policy: Policy,
         observer: Observer,
+        served: Served,
         measured_before: Collection[TrialState] = (),
         on_each_round: Callable[[], object] = lambda: None,
     ) -> Ended:
@@ -112,11 +114,12 @@ class CallFolder:
                 work = self._admit(call, options, policy)
             if not work.jobs:
                 return Ended(work.kept[0], is_loaded=True)
-            learnt = 0
+            learnt, served.wake = 0, lambda: runner.processes.wake()
 
             def more() -> Work | None:
                 nonlocal learnt
                 on_each_round()
+                served.answer_waiting()
                 fresh = [replace(state, trial=call.trial) for state in list(measured_before)[learnt:]]
                 learnt += len(fresh)
                 return replace(work, jobs=[], kept=fresh) if fresh else None

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import io
 import itertools
 import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -37,7 +39,20 @@ class Served:
 
     def __init__(self) -> None:
         self.has_optuna = False
+        self.wake: Callable[[], object] = lambda: None  # has the calling thread come to `answer_waiting`
         self._numbers: dict[int, int] = {}  # by the object's id
+        self._waiting: deque[tuple[Callable[[], bytes], Callable[[bytes], object]]] = deque()
+
+    def answer_later(self, reply: Callable[[], bytes], send: Callable[[bytes], object]) -> None:
+        """Leaves a request to the thread that made the call, since Optuna keeps a study's state by thread."""
+        self._waiting.append((reply, send))
+        self.wake()
+
+    def answer_waiting(self) -> None:
+        while self._waiting:
+            reply, send = self._waiting.popleft()
+            with contextlib.suppress(OSError):  # the process has been killed since it asked
+                send(reply())
 
     def stand_in(self, value: Any, kind: type = object) -> StandIn:
         """Serves an object. The process that unpickles the stand-in imports `kind`, for `isinstance`."""
@@ -119,11 +134,19 @@ def _answer(connection: Any) -> None:
     with connection, contextlib.suppress(OSError, EOFError):
         while True:
             request = connection.recv_bytes()
-            try:
-                reply = _carry_out(*pickle.loads(request))
-            except Exception as error:
-                reply = cloudpickle.dumps(("raised", error))
-            connection.send_bytes(reply)
+            number, reply = int.from_bytes(request[:8], "little"), functools.partial(_reply_to, request)
+            target, served = _objects.get(number, (None, None))
+            if served and type(target).__module__.partition(".")[0] != "foldrunner":  # logging need not wait
+                served.answer_later(reply, connection.send_bytes)
+            else:
+                connection.send_bytes(reply())
+
+
+def _reply_to(request: bytes) -> bytes:
+    try:
+        return _carry_out(int.from_bytes(request[:8], "little"), *pickle.loads(request[8:]))
+    except Exception as error:
+        return bytes(cloudpickle.dumps(("raised", error)))
 
 
 def _carry_out(number: int, action: str, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> bytes:
@@ -155,13 +178,13 @@ class _ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
 _connections = threading.local()
 
 
-def _ask(address: Address, *request: Any) -> tuple[str, Any]:
+def _ask(address: Address, number: int, *request: Any) -> tuple[str, Any]:
     if getattr(_connections, "owner", None) != (os.getpid(), address):  # a fork must not speak on its parent's
         from multiprocessing.connection import Client
 
         _connections.own = Client(address.place, authkey=address.key)
         _connections.owner = (os.getpid(), address)
-    _connections.own.send_bytes(cloudpickle.dumps(request))
+    _connections.own.send_bytes(number.to_bytes(8, "little") + cloudpickle.dumps(request))
     kind, value = pickle.loads(_connections.own.recv_bytes())
     if kind == "raised":
         raise value

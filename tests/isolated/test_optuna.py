@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import threading
 
 import pytest
 from joblib import Parallel, delayed
@@ -75,6 +76,17 @@ def test_threads_and_a_crash_that_the_study_catches():
     study = new_study()
     study.optimize(isolated(objective), n_trials=2, n_jobs=2, catch=(FoldrunnerError,))
     assert [one.state.name for one in study.trials] == ["FAIL", "COMPLETE"]
+
+
+def test_the_calling_thread_answers():
+    class Sampler(optuna.samplers.RandomSampler):
+        def sample_independent(self, *arguments):
+            threads.append(threading.current_thread())
+            return super().sample_independent(*arguments)
+
+    threads = []
+    optuna.create_study(sampler=Sampler()).optimize(isolated(functools.partial(suggest, name="x")), n_trials=1)
+    assert threads == [threading.current_thread()]
 
 
 def test_run_folds_refuses_a_captured_trial_by_name():
