@@ -95,7 +95,10 @@ def test_prepare_runs_once_before_all_trials(executor):
         mark(f"prepared-{os.getpid()}")
         return sum(data)
 
-    run = run_folds(lambda trial: trial.shared, [1, 2, 3, 4], cv=4, prepare=prepare, gpus=0, executor=executor)
+    def train(trial):
+        return {"score": trial.shared, "cases": len(trial.val)}
+
+    run = run_folds(train, [1, 2, 3, 4], cv=4, prepare=prepare, gpus=0, executor=executor)
     assert run.trials()["metrics.score"].tolist() == [10] * 4
     assert len(marks("prepared-*")) == 1
 
