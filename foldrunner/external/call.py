@@ -66,9 +66,8 @@ def test_sets(path: Path, predict: Callable[..., Any] | str | command.Command, s
     plans = {}
     for one in audited_sets(view, sets, given["groups"], flag(given["allow_leakage"], "allow_leakage")):
         plan = _plan(view, one, per, predictors, predict, given["prepare"])
-        assert plan.data
         position = stored.setdefault(one.name, max(stored.values(), default=-1) + 1)
-        plans[SetInfo(one.name, f"{per}-{plan.data.digest[:10]}", per, position, given["config"] is None)] = plan
+        plans[SetInfo(one.name, _version(plan, per), per, position, given["config"] is None)] = plan
 
     ended = []
     for info, plan in plans.items():
@@ -144,6 +143,13 @@ def _plan(view: RunView, one: AuditedSet, per: Per, predictors: list[Predictor],
         inputs={predictor.trial.id: _input_of(view, one.name, per, predictor) for predictor in predictors},
         case_table=one.table,
     )
+
+
+def _version(plan: Plan, per: Per) -> str:
+    """Names a set's folder by what a run cannot change: its cases, and its folds, to which a sweep may add."""
+    assert plan.data
+    folds = sorted({split.fold for split in plan.splits})
+    return f"{per}-{content_name(f'{plan.data.digest}{folds}'.encode())[:10]}"
 
 
 def _configs_of(predictors: list[Predictor]) -> list[Config]:

@@ -111,6 +111,8 @@ def test_an_ensemble_that_lacks_a_fold_is_not_scored():
     assert [isinstance(one, list) for one in ensembles()["Lyon"]] == [True, False, False]
     run.test(fails_once, {"Lyon": LYON}, config=run.trials()["config"].unique()[1])
     assert ensembles()["Lyon"] == [[200.5], [201.5]] and len(marks("predicted-*")) == 4
+    run.test(predict, {"Lyon": LYON}, config=run.trials()["config"].unique()[1])
+    assert [isinstance(one, list) for one in ensembles()["Lyon"]] == [False, True]  # the first is of other code
 
 
 @pytest.mark.parametrize(
