@@ -21,6 +21,7 @@ from foldrunner.core.options.run_options import Options, Policy
 from foldrunner.core.run.executor import Work
 from foldrunner.core.run.local import clear_the_way, open_local
 from foldrunner.core.scheduler.events import Observer
+from foldrunner.core.scheduler.lasting_pool import LastingProcessPool
 from foldrunner.core.store import files
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import Code, Config, Manifest, SplitInfo, TaskSpec, TrialRef
@@ -109,12 +110,13 @@ class CallFolder:
             measured_before: Done calls of the same function, which tell an automatic budget. It may grow meanwhile.
             on_each_round: It may raise to end the call.
         """
-        with open_local(options, _PARTS, keeps_fork_servers=True) as runner, self._locked():
+        processes = LastingProcessPool(options.start_method, [_PARTS.loader, _PARTS.watcher.partition(":")[0]])
+        with open_local(options, _PARTS, processes) as runner, self._locked():
             with self._mutex:
                 work = self._admit(call, options, policy)
             if not work.jobs:
                 return Ended(work.kept[0], is_loaded=True)
-            learnt, served.wake = 0, lambda: runner.processes.wake()
+            learnt, served.wake = 0, lambda: processes.wake()
 
             def more() -> Work | None:
                 nonlocal learnt

@@ -1,6 +1,5 @@
 """One call of an isolated function: what goes in, what comes back, and how it fails."""
 
-import collections
 import os
 import signal
 import sys
@@ -208,23 +207,21 @@ def test_threads_share_a_card_by_their_budgets(project, gpus):
     assert "gpu_oom" in ended.err.partition("TrialFailed")[2]
 
 
-def test_a_fork_server_outlives_the_call_and_its_thread(project):
-    script = """
-        import os, threading, psutil
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_only_forkserver_imports_a_library_once_for_calls_of_any_thread(project, monkeypatch, method):
+    library = project.write("site-packages/library.py", "import os\nIMPORTED_BY = os.getpid()")
+    monkeypatch.setenv("PYTHONPATH", str(library.parent), prepend=os.pathsep)
+    script = f"""
+        import threading, library
         from foldrunner import isolated
 
-        @isolated(start_method="forkserver")
-        def server():
-            print(psutil.Process().parent().ppid(), os.getpid())
-
-        thread = threading.Thread(target=server)
+        train = isolated(lambda: print(library.IMPORTED_BY), start_method={method!r})
+        thread = threading.Thread(target=train)
         thread.start(), thread.join()
-        server()
-        print(os.getpid(), 0)
+        train()
         """
-    lines = [line.split() for line in project.python(project.write("loop.py", script)).out.splitlines()]
-    assert collections.Counter(line[0] for line in lines) == {lines[0][0]: 2, lines[2][0]: 1}
-    assert lines[0][1] != lines[1][1]
+    first, second = project.python(project.write("loop.py", script)).out.split()
+    assert (first == second) == (method == "forkserver")
 
 
 @pytest.mark.torch

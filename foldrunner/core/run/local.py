@@ -15,7 +15,7 @@ from foldrunner.core.scheduler.gpu_pool import GpuPool, open_pool
 from foldrunner.core.scheduler.launch import Launcher
 from foldrunner.core.scheduler.loop import Scheduler, most_at_once
 from foldrunner.core.scheduler.parts import Parts
-from foldrunner.core.scheduler.process_pool import LastingProcessPool, ProcessPool
+from foldrunner.core.scheduler.process_pool import ProcessPool
 from foldrunner.core.scheduler.recovery import Job
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import ATTEMPT_VARIABLE
@@ -26,10 +26,9 @@ from foldrunner.errors import FolderError
 
 
 @contextlib.contextmanager
-def open_local(options: Options, parts: Parts, *, keeps_fork_servers: bool = False) -> Iterator[LocalRunner]:
-    keeps_fork_servers &= options.start_method == "forkserver"
-    kind = LastingProcessPool if keeps_fork_servers else ProcessPool
-    with open_pool(options) as pool, contextlib.closing(kind(options.start_method)) as processes:
+def open_local(options: Options, parts: Parts, processes: ProcessPool | None = None) -> Iterator[LocalRunner]:
+    processes = processes or ProcessPool(options.start_method)
+    with open_pool(options) as pool, contextlib.closing(processes):
         yield LocalRunner(options, pool, processes, parts)
 
 

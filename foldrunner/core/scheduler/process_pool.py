@@ -10,10 +10,8 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from foldrunner.core.scheduler.gpu_pool import Notify
 from foldrunner.core.store.attempts import AttemptFolder, new_standby_log
@@ -22,7 +20,6 @@ from foldrunner.core.system.forkserver_client import ForkServer
 from foldrunner.core.system.interpreter import python_running
 from foldrunner.core.system.processes import ProcessTree, start_tree
 
-_MOST_LASTING_SERVERS = 8
 _MOST_STANDBYS = 8  # each holds its libraries in memory while it waits
 
 
@@ -150,33 +147,3 @@ class ProcessPool:
         self.dismiss_standbys()
         while self._servers:
             self._servers.popitem()[1].close()
-
-
-class LastingProcessPool(ProcessPool):
-    """Shares its fork servers with the later pools of this process, since each call of a loop has a pool of its own.
-
-    One thread does all the work on them. A server dies with the thread that has started it, and takes one order at a
-    time.
-    """
-
-    _shared: ClassVar[dict[Setting, ForkServer]] = {}
-    _keeper: ClassVar = ThreadPoolExecutor(1, "foldrunner-forks")
-
-    def __init__(self, start_method: str) -> None:
-        super().__init__(start_method)
-        self._servers = self._shared
-
-    def is_ready(self, setting: Setting) -> bool:
-        self._keeper.submit(self._close_oldest_for, setting)
-        return self._keeper.submit(super().is_ready, setting).result()
-
-    def _close_oldest_for(self, setting: Setting) -> None:
-        if self.forks and setting not in self._servers and len(self._servers) >= _MOST_LASTING_SERVERS:
-            self._servers.pop(next(iter(self._servers))).close()
-
-    def start(self, setting: Setting, own_env: dict[str, str], folder: AttemptFolder, lock: int) -> ProcessTree:
-        return self._keeper.submit(super().start, setting, own_env, folder, lock).result()
-
-    def close(self) -> None:
-        self.dismiss_standbys()
-        self._servers = {}

@@ -101,6 +101,10 @@ def run_attempt(
         command = [*python_running(__name__), json.dumps(start | {"libraries": []})]
         os.execve(command[0], command, environment)
 
+    if of_server and trial._spec.task.is_a_call:  # its server lasts, and under `spawn` has none of the libraries
+        os.chdir(trial._spec.task.cwd)
+        start = start | {"libraries": trial._spec.task.libraries}
+        unfit, of_server = preload(start["libraries"], has_time=lambda: False), ()
     if unfit:
         start_over(unfit)
     try:
