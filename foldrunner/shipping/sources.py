@@ -157,7 +157,7 @@ def imported_project_files(reached: Code) -> dict[str, str]:
     """
     main = sys.modules["__main__"]
     main_file = getattr(main, "__file__", None)
-    is_installed_program = main_file is not None and is_installed(main_file)
+    is_installed_program = is_installed(main_file) if main_file else "pytest" in sys.modules  # xdist's have no file
     found = {}
     for name, module in sys.modules.copy().items():
         file = vars(module).get("__file__") if type(module) is ModuleType else None
