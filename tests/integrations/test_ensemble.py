@@ -102,6 +102,6 @@ def test_tensors_are_saved_as_predictions(torch):
     stored = StoredRun([{}], folds=2, sizes=(2, 2))
     given = [torch.ones(2, 3, dtype=torch.bfloat16, requires_grad=True), [MetaTensor([1, 2]), torch.tensor(0.5)]]
     for fold, values in enumerate(given):
-        save_predictions(stored.attempt(0, fold, metrics={"dice": 1}).trial, values, [2 * fold, 2 * fold + 1])
+        save_predictions(stored.attempt(0, fold, metrics={"dice": 1}).trial, values, [2 * fold, 2 * fold + 1], list)
     back = stored.run.predictions()["prediction"]
     assert [np.asarray(value).tolist() for value in back] == [[1, 1, 1], [1, 1, 1], [1, 2], 0.5]
