@@ -303,6 +303,7 @@ def _is_a_cache(change: Change, own: Iterable[types.CodeType]) -> bool:
     for code in own if change.is_new else ():
         for one, following in itertools.pairwise(_instructions(code)):
             is_a_test = following.opname == "CONTAINS_OP" or following.opname.endswith("_NONE")
+            is_a_test |= following.opname == "LOAD_CONST" and following.argval is None  # `is None` in Python 3.10
             if _loads(one, change.place.name) and (is_a_test or following.argval in ("get", "setdefault")):
                 return True
     return False

@@ -48,7 +48,7 @@ def uses_after_the_call(task: Any, named: Collection[str], task_words: Collectio
         if _is_users(frame.f_globals) and frame.f_code.co_filename != "<frozen runpy>":
             later = [one for one in instructions_of(frame.f_code) if one.offset > frame.f_lasti]
             finder.read(
-                frame.f_code, later, frame.f_globals, {} if frame.f_locals is frame.f_globals else frame.f_locals
+                frame.f_code, later, frame.f_globals, {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
             )
     main = vars(sys.modules["__main__"])
     if "__file__" not in main and "get_ipython" in main:  # the cells that will use them are not written yet
