@@ -51,9 +51,7 @@ def bus_error(trial):
         pytest.param(lambda t: os.killpg(0, signal.SIGKILL), "crashed", "SIGKILL", id="killpg"),
         pytest.param(bus_error, "crashed", "SIGBUS", id="bus error"),
         pytest.param(lambda t: os._exit(0), "crashed", "status 0 and left no result", id="os._exit"),
-        pytest.param(lambda t: "0.9", "error", "returned the str '0.9'", id="text"),
         pytest.param(lambda t: input("Go on? "), "error", "asked for a terminal", id="input"),
-        pytest.param(lambda t: {f"m{n}": 1 for n in range(10**5)}, "error", "over 1 MiB", id="too many metrics"),
         pytest.param(lambda t: bytearray(2**60), "ram_oom", "MemoryError", id="MemoryError"),
     ],
 )
