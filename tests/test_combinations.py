@@ -186,9 +186,9 @@ def play(project, one):
         return
     story = Story(project)
     story.tell(one, one.kills)
-    if one.retry_reason == "mended":
+    if one.sequel == "mended":
         mark("mended")
-    if one.retry_reason or one.only_folds:
+    if one.sequel or one.only_folds:
         story.tell(sequel_of(one), [("ended", 1)] if one.kills_sequel else [])
 
 

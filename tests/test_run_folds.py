@@ -140,7 +140,9 @@ def test_threads_are_divided_unless_the_user_set_them(monkeypatch):
 
 
 def test_the_parent_and_a_plain_trial_stay_light(project):
-    project.write("heavy.py", "import sys\ndef train(trial):\n    return len({'numpy', 'psutil'} & set(sys.modules))")
+    project.write(
+        "heavy.py", "import sys\ndef train(t):\n    return t.val and len({'numpy', 'psutil'} & {*sys.modules})"
+    )
     code = "import sys, foldrunner; foldrunner.run_folds('heavy:train', range(4), cv=2, out='run'); print(*sys.modules)"
     assert not {"torch", "monai", "heavy"} & set(project.python("-c", code).out.split())
     assert project.column("metrics.score") == [0, 0]
@@ -215,6 +217,7 @@ def test_a_terminal_shows_a_live_table(project):
         """
         def train(trial):
             trial.report(17, loss=0.25)
+            print(trial.params["name"])
             if trial.fold == 1:
                 wait_for_mark("seen")
         """,

@@ -176,10 +176,10 @@ class Difference:
         is_importable = issubclass(type(value), _DEFINITIONS) and is_found_by_name(value)
         return None if is_importable and value.__module__ != "__main__" else route
 
-    def is_a_patch(self, function: types.FunctionType) -> bool:
-        """Tells whether the caller has put this function in the place of another, and given it that one's name."""
-        for slot in self._slots_of.get(id(function), ()):
-            if slot.is_sent and slot.node and slot.name == f"{function.__module__}.{function.__qualname__}":
+    def is_a_patch(self, definition: types.FunctionType | type) -> bool:
+        """Tells whether the name of this function or class leads to it only in the caller, who has put it there."""
+        for slot in self._slots_of.get(id(definition), ()):
+            if slot.is_sent and slot.name == f"{definition.__module__}.{definition.__qualname__}":
                 return True
         return False
 

@@ -112,6 +112,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return new_function, (value.__code__, home), state, None, None, fill_function
             if is_patch:  # by its name, a trial would find the function that it has replaced
                 return self._dynamic_function_reduce(value)
+        if isinstance(value, type) and self._difference and self._difference.is_a_patch(value):
+            return cloudpickle.cloudpickle._dynamic_class_reduce(value)
         if isinstance(value, types.CodeType):
             # cloudpickle replaces the file's name, without which a traceback shows neither file nor lines.
             maker, parts = cloudpickle.Pickler.dispatch_table[types.CodeType](value)

@@ -213,9 +213,10 @@ class _Usage:
         entries = self._entries
         if path in entries["wrote"]:
             return True
-        may_be_output = path in entries["may write"] or path in entries["passed"] or path in entries["named"]
-        if may_be_output and path not in entries["read"] and self._is_young(path):
+        is_only_named = path not in entries["read"] and (path in entries["named"] or path in entries["passed"])
+        if is_only_named and self._is_young(path):
             return True
+        may_be_output = is_only_named or path in entries["may write"] or path in entries["passed"]
         return may_be_output and self._first_stamp(path) not in (None, stamp(path))
 
     def _is_young(self, path: str) -> bool:

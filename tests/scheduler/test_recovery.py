@@ -163,7 +163,7 @@ def test_the_ladder_adds_steps_trains_from_scratch_and_marks_the_config():
 
 
 def test_folds_that_all_took_the_same_step_show_it_and_are_not_mixed(project):
-    script = "test {batch} = 2 && echo score 1 || (echo CUDNN_STATUS_ALLOC_FAILED; exit 1)"
+    script = "test {batch} = 2 && echo score {fold} || (echo CUDNN_STATUS_ALLOC_FAILED; exit 1)"
     words = ["--cv", "2", "--param", "batch=8", "--on-oom", "batch=2", "--metric", r"score=score (\d)", "--out", "run"]
     project.cli("run", *words, "--", "sh", "-c", script)
     with pytest.warns(FoldrunnerWarning, match="other parameters"):

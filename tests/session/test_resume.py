@@ -65,7 +65,7 @@ def test_rerun():
     ],
 )
 def test_another_identity_is_refused_with_the_difference(change, message):
-    call = {"task": lambda trial: 1, "data": list("abcd"), "cv": 2, "groups": [0, 1, 2, 0], "out": "run", "n_jobs": 2}
+    call = {"task": lambda trial: trial.fold, "data": list("abcd"), "cv": 2, "groups": [0, 1, 2, 0], "out": "run"}
     run = run_folds(**call)
     before = {path: path.read_bytes() for path in run.dir.rglob("*") if path.is_file()}
     with pytest.raises(FoldrunnerError, match=message):
@@ -135,7 +135,7 @@ def helper():
 def train(trial):
     """Trains."""
     from lazy import deep
-    out = helper() + EPOCHS + width + len(NAMES)
+    out = helper() + EPOCHS + width + len(NAMES) + trial.params["lr"]
     return out + model.SIZE + deep.VALUE + importlib.import_module("dyn" + "amic").VALUE
 
 if __name__ == "__main__":
@@ -219,7 +219,7 @@ def test_a_module_edited_in_mid_run_changes_nothing_until_the_next_call(project)
         def train(trial):
             mark("imported")
             wait_for_mark("edited")
-            return model.SIZE
+            return {"score": model.SIZE + 0 * trial.params["lr"]}
         """,
         "params={'lr': [1, 2]}",
     )

@@ -107,6 +107,30 @@ def test_changes_that_cannot_follow_are_pointed_out(project, script):
     assert metrics(project) == [[7]]
 
 
+def test_what_a_module_defines_only_when_the_guard_asks_arrives(project, script):
+    project.write(
+        "nets.py",
+        """
+        def define(width):
+            global Net, depth
+            class Net:
+                size = width
+            def depth():
+                return 2
+        """,
+    )
+    script(
+        """
+        import nets
+        if __name__ == "__main__":
+            nets.define(7)
+            run_folds(lambda trial: nets.Net().size * nets.depth(), out="run")
+        """
+    )
+    project.python("study.py")
+    assert metrics(project) == [[14]]
+
+
 def test_a_patch_of_a_library_that_the_task_would_not_get_is_refused(project, script):
     script(
         """

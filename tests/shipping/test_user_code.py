@@ -191,7 +191,7 @@ def test_callable_objects_partials_and_recursive_closures():
 def test_a_script_without_a_guard_gets_one_message(project):
     project.write("study.py", "from foldrunner import run_folds\ndef train(trial):\n    return 1\nrun_folds(train)")
     error = project.python("study.py", expected=1).err
-    assert error.count("line 4: run_folds() is reached outside a __main__ guard") == 1
+    assert error.count("line 4: the call is reached outside a __main__ guard") == 1
     assert os.listdir() == ["study.py"]
 
 
@@ -298,7 +298,7 @@ def test_spawned_children_draw_their_own_numbers_and_the_same_in_every_run(proje
             queue = context.Queue()
             for _ in range(2):
                 context.Process(target=draw, args=[queue]).start()
-            return abs(queue.get() - queue.get())
+            return abs(queue.get() - queue.get()) + 0 * trial.params["again"]
     """
     project.study(body, "params={'again': [0, 1]}")
     first, second = project.column("metrics.score")

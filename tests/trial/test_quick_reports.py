@@ -48,5 +48,5 @@ def test_names_that_look_like_the_seam_between_two_reports_stay_whole(project):
     names = ["step", '},{"step":', "},{", "a\nb"]
     batch = [Report(step, dict.fromkeys(names, 0.5), 1.0, 2, {"ram": 3}) for step in range(3)]
     attempt = AttemptFolder(project.path)
-    attempt.append_report(*batch)
+    attempt.events.add_reports(batch)
     assert list(attempt.reports()) == batch

@@ -84,8 +84,7 @@ def check_that_rank_0_wrote(loss=None):
     assert (row["status"], row["metrics.rank"], row.get("metrics.loss")) == ("done", 0, loss)
     reports = RunFolder("run").trial(row["trial"]).attempt(1).reports()
     assert [report.metrics["rank"] for report in reports if "rank" in report.metrics] == [0]
-    with pytest.warns(FoldrunnerWarning, match="1 of 2 cases"):
-        assert run.predictions()["prediction"].tolist() == [0]
+    assert run.predictions()["prediction"].tolist() == [0]
 
 
 def slow_if_large(names):

@@ -49,7 +49,7 @@ class Checks:
         self.done = [row for row in self.rows if row["status"] == "done"]
         self.splits = [(repeat, fold) for repeat in range(one.repeats) for fold in range(one.folds)]
         self.earlier = set()  # configs that only an earlier call asked for
-        if one.retry_reason == "fewer configs" and one.sampler != "tpe":
+        if one.sequel == "fewer configs" and one.sampler != "tpe":
             configs = dict.fromkeys(row["config"] for row in self.rows if row["stage"] in ("cv", "inner"))
             self.earlier = set(list(configs)[one.configs :])
         self.races = defaultdict(lambda: defaultdict(list))  # by outer split, or `None`, and then by config

@@ -114,15 +114,15 @@ def sequel_of(one):
     """What a later call on the same folder asks for. It runs all folds."""
     one = changed = replace(one, only_folds=None)
     is_tpe = one.sampler == "tpe"
-    if one.retry_reason == "more configs":
+    if one.sequel == "more configs":
         changed = replace(one, configs=min(one.configs + 2, len(GRID)))
-    elif one.retry_reason == "fewer configs" and not is_tpe:
+    elif one.sequel == "fewer configs" and not is_tpe:
         changed = replace(one, configs=max(one.configs - 2, 1))
-    elif one.retry_reason == "refit":
+    elif one.sequel == "refit":
         changed = replace(one, refit=True)
-    elif one.retry_reason in ("no pruning", "pruning"):
-        changed = replace(one, prune=one.retry_reason == "pruning")
-    elif one.retry_reason == "other objective" and not (one.prune or is_tpe):
+    elif one.sequel in ("no pruning", "pruning"):
+        changed = replace(one, prune=one.sequel == "pruning")
+    elif one.sequel == "other objective" and not (one.prune or is_tpe):
         changed = replace(one, maximize="loss", minimize=None)  # the worst config wins
     return one if refusals(changed) else changed
 
