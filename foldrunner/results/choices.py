@@ -87,7 +87,8 @@ def best_config(view: RunView, metric: str | None, mode: str | None) -> Best:
     complete, rankable = complete_rows(rows), rankable_rows(view, rows)
     if not complete:
         raise FoldrunnerError(
-            f"No config of the latest call has a finite number for {metric!r} from every split. See trials() for why."
+            f"No config of the latest call has a finite number for {metric!r} from every split, all with the same "
+            "parameters. See trials() for why."
         )
     if not rankable:
         raise FoldrunnerError(

@@ -86,9 +86,17 @@ class Checks:
     def mean_of(self, rows, metric):
         return statistics.fmean(self.metrics_of(row)[metric] for row in rows)
 
+    def has_several_batches(self, rows):
+        return len({self.params_of(row)["batch"] for row in rows}) > 1
+
+    def is_mixed(self, race, rows):
+        """Whether it is out of the race for that. A config that is alone is refitted all the same."""
+        return len(self.races[race]) > 1 and self.has_several_batches(rows)
+
     def winner_of(self, race):
         """Its trials, or `None`."""
         complete = [rows for rows in self.races[race].values() if all(row["status"] == "done" for row in rows)]
+        complete = [rows for rows in complete if not self.is_mixed(race, rows)]
         if not self.one.objective:
             return complete[0] if complete else None
         with_numbers = [rows for rows in complete if not math.isnan(self.mean_of(rows, "dice"))]
@@ -195,7 +203,8 @@ class Checks:
             sound = []
             for rows in configs.values():
                 truths = [truth_of(self.one, row["trial"]) for row in rows]
-                if all(truth.status == "done" and not truth.is_nan for truth in truths):
+                is_whole = all(truth.status == "done" and not truth.is_nan for truth in truths)
+                if is_whole and not self.is_mixed(race, rows):
                     sound.append(distance_of(rows[0]["params.x"]))
             if sound and self.one.prune:
                 winner = self.winner_of(race)
@@ -205,7 +214,7 @@ class Checks:
         one = self.one
         if one.inner_cv:
             self.selected()
-        elif one.objective and (winner := self.winner_of(None)):
+        elif one.objective and (winner := self.winner_of(None)) and not self.has_several_batches(winner):
             best = self.run.best()
             assert (best.config, best.mean) == (winner[0]["config"], close(self.mean_of(winner, one.objective)))
         else:
