@@ -21,6 +21,8 @@ from foldrunner.errors import DataError, listing
 
 def marked_as_test(cases: Cases, cv: Any) -> Indices:
     """Returns the cases that the data marks as test."""
+    if not cases.descriptive_columns:  # and no mask is made before the limits are checked
+        return np.array([], np.intp)
     return np.flatnonzero(marked_test_cases(cases, cases.find_column(cv) if isinstance(cv, str) else None))
 
 

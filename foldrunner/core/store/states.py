@@ -138,7 +138,7 @@ def _result_of(attempt: AttemptFolder, live_writer: str | None, diagnoses: dict[
     if result is None or result.code is None:  # the parent has not closed this attempt
         spec = attempt.spec_if_sound()
         if spec and spec.writer == live_writer:
-            return Result("running", overrides=spec.overrides, diagnosis=diagnoses.get(spec.trial.id))
+            result = Result("running", diagnosis=diagnoses.get(spec.trial.id))
         result = result or Result("cancelled", error="the run was killed while it was running")
         if spec:
             result = replace(result, code=spec.code, overrides=spec.overrides, input_digest=spec.trial.input_digest)
