@@ -17,6 +17,7 @@ from foldrunner.core.options.safe_text import printable
 
 STUDY = """
     def train(trial):
+        print(trial.params)
         hold(GIB)
         trial.report(12000, train_loss=0.1234, val_mean_dice=0.8123)
         wait_for_mark("go")

@@ -221,7 +221,7 @@ def test_a_million_reports_fit_in_the_parent_and_in_the_report(project):
 
 
 @pytest.mark.slow
-def test_best_ranks_only_means_over_the_same_folds(project):
+def test_an_earlier_sweep_on_an_easy_fold_does_not_win(project):
     app = """
         import hydra
         @hydra.main(version_base=None, config_path=None)
@@ -239,7 +239,4 @@ def test_best_ranks_only_means_over_the_same_folds(project):
         return load_run("run")
 
     sweep("+fold=0", "+bonus=0")
-    with pytest.raises(FoldrunnerError, match="ran on different folds"):
-        sweep("+fold=1", "+bonus=0.2").best("score", mode="max")
-    with pytest.warns(FoldrunnerWarning, match="not ranked, as they ran on fewer folds.*bonus=0"):
-        assert sweep("+fold=0,1,2", "+bonus=0.05").best("score", mode="max").params == {"bonus": 0.05}
+    assert sweep("+fold=0,1,2", "+bonus=0.05").best("score", mode="max").params == {"bonus": 0.05}

@@ -148,7 +148,7 @@ def test_generators_of_the_parent_follow_the_trials_seed_unless_the_user_seeded_
         def train(trial):
             from monai.data import Dataset  # noqa: F401 (so that the fork server imports it)
 
-            return {"data": trial.data[0].sum(), "unseeded": unseeded.random(), "own": own.random()}
+            return {"data": trial.val[0].sum(), "unseeded": unseeded.random(), "own": own.random()}
 
         data = Dataset([np.zeros((1, 1))] * 2, Compose([Compose([RandShiftIntensity(1.0, prob=1.0)])]))
         return run_folds(train, data, cv=2, start_method="forkserver").trials().filter(like="metrics.")
