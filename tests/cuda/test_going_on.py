@@ -144,7 +144,7 @@ def test_the_readmes_call_packs_monai_unets_with_no_warning_and_no_restart(proje
         trainer = new_trainer(trial.device, trial.params["lr"], 3, [TrialHandler(trial, loss=lambda _: 1)])
         meet("packed", trial.id, 3)
         trainer.run()
-        return {"dice": 1}
+        return {"dice": trial.params["lr"]}
     """
     arguments = "'cases.csv', cv=5, groups='patient', params={'lr': [1e-3, 1e-4]}, gpu_memory='2.5GiB'"
     process = project.study(MONAI_TRAINER + body, arguments)

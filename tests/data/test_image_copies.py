@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from PIL import Image
 from sklearn.model_selection import LeaveOneOut
 
 from foldrunner.core.options.run_options import Splitting
@@ -76,7 +75,7 @@ def test_a_copy_in_another_lists_folder_is_refused():
 
 def black(file_format):
     content = io.BytesIO()
-    Image.new("RGB", (512, 512)).save(content, file_format)
+    pytest.importorskip("PIL.Image").new("RGB", (512, 512)).save(content, file_format)
     return content.getvalue()
 
 
