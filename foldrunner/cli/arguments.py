@@ -108,9 +108,8 @@ def _rerun(text: str) -> str | list[str]:
     return text if text in RERUN_WORDS else [part.strip() for part in text.split(",")]
 
 
-def _ladder(steps: list[str]) -> list[dict[str, Any]]:
-    ladder = [named(_split(step, "--on-oom"), "--on-oom", "batch_size=2") for step in steps]
-    return [{name: _value(text, "--on-oom") for name, text in step.items()} for step in ladder]
+def _on_oom(steps: list[str]) -> list[dict[str, Any]]:
+    return [named_values(_split(step, "--on-oom"), "--on-oom", "batch_size=2") for step in steps]
 
 
 def _sbatch(items: list[str]) -> dict[str, str | bool]:
@@ -133,7 +132,7 @@ def _track(items: list[str]) -> list[str]:
 _READERS: dict[str, Callable[[Any], Any]] = {
     "cv": _cv,
     "rerun": _rerun,
-    "on_oom": _ladder,
+    "on_oom": _on_oom,
     "sbatch": _sbatch,
     "track": _track,
     "only_folds": _folds,
@@ -151,6 +150,11 @@ def named(items: Sequence[str], option: str, example: str) -> dict[str, str]:
             raise ArgumentError(f"{option} gives {name.strip()!r} twice.")
         found[name.strip()] = text
     return found
+
+
+def named_values(items: Sequence[str], option: str, example: str) -> dict[str, Any]:
+    """Splits `NAME=VALUE` items into a dict, and gives each value its type."""
+    return {name: _value(text, option) for name, text in named(items, option, example).items()}
 
 
 def parse_values(text: str, name: str) -> list[Any]:

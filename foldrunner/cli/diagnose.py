@@ -24,9 +24,7 @@ from foldrunner.core.options.units import parse_size
 from foldrunner.core.scheduler.attempt import Usage
 from foldrunner.core.scheduler.gpu_pool import CardUse
 from foldrunner.core.scheduler.gpu_watch import GpuWatch
-from foldrunner.core.scheduler.launch import with_startup_hooks
-from foldrunner.core.scheduler.parts import MemoryLimits
-from foldrunner.core.scheduler.placement import allocator_cap
+from foldrunner.core.scheduler.launch import memory_limits, with_startup_hooks
 from foldrunner.core.scheduler.watch import HostWatch, Watch
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.events import may_have_ended_by_an_error
@@ -34,7 +32,6 @@ from foldrunner.core.store.records import ATTEMPT_VARIABLE, DIAGNOSE_VARIABLE, S
 from foldrunner.core.system import as_exit_status
 from foldrunner.core.system.ending import end_survivors
 from foldrunner.core.system.foreground import ForegroundTree, run_if_killed
-from foldrunner.core.system.host import available_bytes
 from foldrunner.core.system.host_memory import kills_by_the_system
 from foldrunner.core.system.nvml import Driver, open_driver
 from foldrunner.errors import ArgumentError, GpuError
@@ -152,13 +149,7 @@ def _driver(stack: contextlib.ExitStack, gpu_memory: int | None) -> Driver:
 def _start(
     argv: Sequence[str], folder: AttemptFolder, driver: Driver, memory: int | None, gpu_memory: int | None
 ) -> _Command:
-    limits = MemoryLimits(
-        gpu_budget=gpu_memory,
-        allocator_cap=allocator_cap(gpu_memory) if gpu_memory else None,
-        gpu_capacity=min(filter(None, (card.capacity for card in driver.cards)), default=None),
-        ram_budget=memory,
-        ram_capacity=available_bytes(),
-    )
+    limits = memory_limits(driver.cards, gpu_memory, memory)
     environment = with_startup_hooks(os.environ, WATCHER)
     environment.pop(ATTEMPT_VARIABLE, None)
     environment[DIAGNOSE_VARIABLE] = str(folder.path)

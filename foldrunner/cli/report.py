@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from foldrunner.cli.arguments import read_option
+from foldrunner.cli.arguments import named_values, read_option
 from foldrunner.cli.json_output import json_text, print_json
 from foldrunner.core.options.checks import choice
 from foldrunner.core.options.run_options import Options
@@ -57,7 +56,7 @@ def make_report(
 
     style, scores = Style(view, digits=digits), None
     if pooled is not None:
-        scores = pooled_scores(view, pooled, by=by, baseline=_baseline(view, baseline) if baseline else None)
+        scores = pooled_scores(view, pooled, by=by, baseline=_baseline(baseline) if baseline else None)
         scores.warn_of_caveats()
 
     if file_format == "html":
@@ -79,19 +78,11 @@ def make_report(
         _print_or_write(in_full, readable, document, file_format, out)
 
 
-def _baseline(view: RunView, words: Sequence[str]) -> dict[str, Any] | str:
-    """Reads `NAME=VALUE`s, with the values as the tables print them, or a config's id."""
-    if "=" not in words[0]:
+def _baseline(words: Sequence[str]) -> dict[str, Any] | str:
+    """Reads a config's id, or `NAME=VALUE`s whose values are written as in `--param`."""
+    if len(words) == 1 and "=" not in words[0]:
         return words[0]
-    wanted = {}
-    for word in words:
-        name, _, text = word.partition("=")
-        values = [view.params(config).get(name) for config in view.configs]
-        number = None
-        with contextlib.suppress(ValueError):
-            number = float(text)
-        wanted[name] = next((value for value in values if str(value) == text), text if number is None else number)
-    return wanted
+    return named_values(words, "--baseline", "lr=1e-4")
 
 
 def compare_folders(runs: Sequence[str], metric: str, table: str | None, out: Path | None, as_json: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -51,7 +52,9 @@ class Scores:
     def unit(self) -> str:
         """Says what the bootstrap drew."""
         grouped = {not math.isnan(row.get("n_groups", math.nan)) for row in self.table.rows if row["n"]}
-        return "groups or cases" if len(grouped) > 1 else "groups" if True in grouped else "cases"
+        if len(grouped) > 1:
+            return "groups or cases"
+        return "groups" if True in grouped else "cases"
 
     def part(self, row: Mapping[str, Any]) -> tuple[Any, ...]:
         """Names the cases that a row scores."""
@@ -107,7 +110,8 @@ def pooled_scores(
         its_target, its_by = (_for_set(given, one, sets) for given in (target, by))
         if (target is not None and its_target is None) or (by is not None and its_by is None):
             is_sequence = not all(given is None or isinstance(given, (str, Mapping)) for given in (target, by))
-            left_out += [one.name] if one and is_sequence else []
+            if one and is_sequence:
+                left_out.append(one.name)
             continue
         try:
             pools.append((Pool(view, metric, its_target, external=one), its_by))
@@ -136,7 +140,9 @@ def _for_set(given: Any, one: ExternalSet | None, sets: Sequence[ExternalSet]) -
     if not (sets and isinstance(given, Mapping)):
         return given if one is None or isinstance(given, str) else None
     names = [each.name for each in sets]
-    for name in given.keys() - {None, *names}:
+    unknown = given.keys() - {None, *names}
+    if unknown:
+        name = min(unknown, key=str)
         raise ArgumentError(f"There is no set {name!r}. {suggest(str(name), names)}")
     return given.get(one.name if one else None)
 
@@ -144,10 +150,11 @@ def _for_set(given: Any, one: ExternalSet | None, sets: Sequence[ExternalSet]) -
 def find_baseline(view: RunView, baseline: Any) -> str:
     """Returns the id of the one config that has these parameters, or this id."""
     if isinstance(baseline, Mapping) and baseline:
-        for name in baseline.keys() - set(view.param_names):
+        unknown = baseline.keys() - set(view.param_names)
+        if unknown:
+            name = min(unknown, key=str)
             raise ArgumentError(f"The baseline's {name!r} is no parameter. {suggest(str(name), view.param_names)}")
-        wanted = baseline.items()
-        found = [one for one in view.configs if all(view.params(one).get(name, ...) == value for name, value in wanted)]
+        found = [one for one in view.configs if _has_values(view.params(one), baseline)]
     elif isinstance(baseline, str):
         found = [one for one in view.configs if one.id == baseline]
     else:
@@ -159,6 +166,11 @@ def find_baseline(view: RunView, baseline: Any) -> str:
     if found:
         raise ArgumentError(f"{spell('baseline', baseline)} fits {len(found)} configs: {names}. Add a parameter.")
     raise ArgumentError(f"{spell('baseline', baseline)} fits no config. They are: {names}.")
+
+
+def _has_values(params: dict[str, Any], wanted: Mapping[str, Any]) -> bool:
+    as_json = json.loads(json.dumps(params))  # the command line gives a list where a config has a tuple
+    return all(name in params and value in (params[name], as_json[name]) for name, value in wanted.items())
 
 
 def _by_column(by: Any) -> str:

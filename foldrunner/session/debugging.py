@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import socket
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from foldrunner.core.options.run_options import Options, Policy
 from foldrunner.core.run.executor import MoreWork, Outcome, Work
 from foldrunner.core.run.source import Grid
 from foldrunner.core.scheduler.events import Observer
-from foldrunner.core.scheduler.launch import base_environment
+from foldrunner.core.scheduler.launch import attempt_spec, base_environment
 from foldrunner.core.scheduler.recovery import Job
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder, payloads_of
@@ -98,7 +97,8 @@ class ForegroundRunner:
         return Outcome()
 
     def attempt(self, folder: RunFolder, manifest: Manifest, job: Job) -> Result:
-        attempt, spec = folder.trial(job.trial.id).attempt(job.attempt), _spec(manifest, job)
+        attempt, gpus = folder.trial(job.trial.id).attempt(job.attempt), manifest.options.get("gpus")
+        spec = replace(attempt_spec(manifest, job, "foreground", PARTS.loader), cards=_first_cards(gpus))
         if self.task is None:  # a stored trial needs the settings and variables of its call
             spec = replace(spec, snapshot=manifest.snapshot)
         attempt.create(spec)
@@ -109,13 +109,11 @@ class ForegroundRunner:
             attempt.write_result(result)
             return result
 
-        lease = spec.cards if spec.cards or manifest.options.get("gpus") == 0 else None
         if spec.task.kind == "command":
-            return close(self._in_a_child(command_line(folder, manifest, job), attempt, spec, lease))
+            return close(self._in_a_child(command_line(folder, manifest, job), attempt, spec, gpus))
         if self.task is None:
-            return close(
-                self._in_a_child(python_running("foldrunner.session.debugged", spec.task.python), attempt, spec, lease)
-            )
+            argv = python_running("foldrunner.session.debugged", spec.task.python)
+            return close(self._in_a_child(argv, attempt, spec, gpus))
         from foldrunner.session.debugged import run_here
 
         try:
@@ -124,12 +122,10 @@ class ForegroundRunner:
             close(Result("error", error=f"{type(error).__name__}: {error}"))
             raise
 
-    def _in_a_child(
-        self, argv: list[str], attempt: AttemptFolder, spec: AttemptSpec, lease: list[str] | None
-    ) -> Result:
+    def _in_a_child(self, argv: list[str], attempt: AttemptFolder, spec: AttemptSpec, gpus: int | None) -> Result:
         is_command = spec.task.kind == "command"
         stored = Snapshot(RunFolder(attempt.run_path).payload_file(spec.snapshot)).variables if spec.snapshot else {}
-        environment = base_environment(os.environ | stored, lease, {}, PARTS.watcher)
+        environment = base_environment(os.environ | stored, spec.cards, gpus, {}, PARTS.watcher)
         environment[ATTEMPT_VARIABLE] = str(attempt.path)
         if self.task is None:
             environment[DEBUGGER_VARIABLE] = "1"
@@ -145,25 +141,6 @@ class ForegroundRunner:
         if killer := what_killed(status):
             return Result("crashed", error=f"it was killed by {killer}")
         return attempt.result() or Result("error", error=f"it exited with status {status}")
-
-
-def _spec(manifest: Manifest, job: Job) -> AttemptSpec:
-    is_prepare = job.trial.is_prepare
-    return AttemptSpec(
-        config=job.trial.config,
-        split=job.trial.split,
-        number=job.attempt,
-        task=manifest.prepare if is_prepare and manifest.prepare else manifest.task,
-        data_payload=manifest.data_payload_for(job.trial),
-        code=manifest.prepare_code if is_prepare and manifest.prepare_code else manifest.code,
-        writer="foreground",
-        started=time.time(),
-        host=socket.gethostname(),
-        has_shared=manifest.prepare is not None and not is_prepare,
-        cards=_first_cards(manifest.options.get("gpus")),
-        overrides=job.overrides,
-        loader=PARTS.loader,
-    )
 
 
 def _first_cards(count: int | None) -> list[str]:

@@ -114,4 +114,4 @@ def test_false_is_never_read_as_true(sweep, project):
     [({"RANK": "16", "SLURM_PROCID": "0"}, {"RANK"}), ({"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}, set())],
 )
 def test_a_rank_is_hidden_only_beside_its_size(inherited, kept):
-    assert base_environment(inherited, [], {}, "").keys() & inherited.keys() == kept
+    assert base_environment(inherited, [], 0, {}, "").keys() & inherited.keys() == kept

@@ -114,6 +114,24 @@ def test_each_level_is_compared_and_holm_covers_all(run, capsys):
     assert [row["p"] for row in json.loads(capsys.readouterr().out)["pooled"]][2:] == table["p"][2:].tolist()
 
 
+@pytest.mark.parametrize(("typed", "row"), [("1e-4", 0), ("true", 1), ('"0.5"', 2), ("[8,8]", 3), ("None", 4)])
+def test_the_command_line_reads_a_baseline_as_it_reads_a_param(typed, row, capsys):
+    dice = np.linspace(0, 0.5, 20)
+    models = [0.0001, True, "0.5", (8, 8), None]
+    run = predicted({model: dice + number / 10 for number, model in enumerate(models)}).run
+    make_report(run.dir, None, None, None, as_json=True, pooled="dice", baseline=[f"model={typed}"])
+    differences = [one["difference"] for one in json.loads(capsys.readouterr().out)["pooled"]]
+    assert differences == pytest.approx([None if number == row else (number - row) / 10 for number in range(5)])
+
+
+def test_the_command_line_takes_a_baseline_by_its_id_and_rounds(project):
+    dice = np.linspace(0.1, 0.4, 20)
+    stored = predicted({"old": dice + 0.01111, "new": dice + 0.13456})
+    words = ["--pooled", "dice", "--baseline", stored.configs[0].id, "--digits", "2", "--table", "markdown"]
+    numbers = re.findall(r"\d\.\d+", project.cli("report", "run", *words).out)
+    assert {"0.26", "0.38", "0.12"} <= set(numbers)
+
+
 def test_a_clear_difference_survives_holms_factor_in_a_large_table():
     dice = np.random.default_rng(0).normal(0.8, 0.05, (2, 1200)) + np.array([[0], [0.3]])
     run = predicted({"old": dice[0], "new": dice[1]}).run

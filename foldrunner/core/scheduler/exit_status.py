@@ -16,7 +16,7 @@ from foldrunner.core.store.events import Account, lowest_cap, may_have_ended_by_
 from foldrunner.core.store.logs import last_lines, memory_failure, with_remedy
 from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, RESTART_STATUS, Result
 from foldrunner.core.system.host_memory import kills_by_the_system
-from foldrunner.core.system.processes import Exit, what_killed
+from foldrunner.core.system.processes import Exit, has_aborted, what_killed
 
 _TORCHS_OWN_ERROR = re.compile(r"CUDA out of memory|torch\S*\.OutOfMemoryError")
 _USAGE_ERROR = re.compile(r"^(?:\S+: error|Error): (.*)", re.MULTILINE)  # of argparse or Click
@@ -27,11 +27,8 @@ _NO_PREDICTIONS = "it saved no predictions: call trial.save_predictions(values),
 def judge(attempt: Attempt, ended: Exit) -> Result:
     accounts = attempt.folder.accounts() if attempt.spec.cards else []
     result = _outcome(attempt, ended, accounts)
-    if (
-        result.status == "done"
-        and attempt.spec.split.stage == "test"
-        and not attempt.folder.trial.predictions_file.exists()
-    ):
+    must_have_predicted = result.status == "done" and attempt.spec.split.stage == "test"
+    if must_have_predicted and not attempt.folder.trial.predictions_file.exists():
         result = Result("error", error=_NO_PREDICTIONS)
     restart = attempt.folder.checkpoint_state().restart
     if restart and (result.status == "cancelled" or ended.returncode == RESTART_STATUS):
@@ -164,7 +161,8 @@ def _outcome(attempt: Attempt, ended: Exit, accounts: Sequence[Account]) -> Resu
     else:
         result = Result("crashed", error=f"it exited with status {ended.returncode} and left no result")
     # Native code aborts when it is refused memory, so then the log may tell more.
-    if (killer and "abort" not in killer) or attempt.recorder.error_that_ended_it() == "error":
+    is_explained = killer is not None and not has_aborted(ended.returncode or 0)
+    if is_explained or attempt.recorder.error_that_ended_it() == "error":
         return result
     if any(account.errors for account in accounts) and not may_have_ended_by_an_error(accounts):
         tail = [line for line in tail if not _TORCHS_OWN_ERROR.search(line)]  # it printed those, and went on

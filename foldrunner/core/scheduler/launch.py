@@ -31,13 +31,17 @@ from foldrunner.core.store.records import (
     TaskSpec,
     changed_parts,
 )
+from foldrunner.core.system import NO_CARDS
 from foldrunner.core.system.host import available_bytes, usable_cores
 from foldrunner.core.system.locks import FileLock
+from foldrunner.core.system.visibility import Card
 from foldrunner.errors import listing
 
 
 @dataclass
 class Launcher:
+    """Starts the attempts of one run on this machine, and records their results."""
+
     folder: RunFolder
     manifest: Manifest
     options: Options
@@ -53,46 +57,25 @@ class Launcher:
 
     def setting(self, job: Job, cards: Sequence[str], threads: Mapping[str, str]) -> Setting:
         inherited = {**self.inherited, **self._shipment.variables(self.manifest.snapshot)}
-        lease = cards if cards or self.options.gpus == 0 else None
-        environment = base_environment(inherited, lease, threads, self.parts.watcher)
-        return self.processes.setting(self.task(job), environment, self.parts.modules)
+        environment = base_environment(inherited, cards, self.options.gpus, threads, self.parts.watcher)
+        return self.processes.setting(_task_of(self.manifest, job), environment, self.parts.modules)
 
     def is_ready(self, job: Job, setting: Setting) -> bool:
         # A fork server would take as long to start as the one process that prepare needs.
-        return self.task(job).kind == "command" or job.trial.is_prepare or self.processes.is_ready(setting)
-
-    def task(self, job: Job) -> TaskSpec:
-        return self.manifest.prepare if job.trial.is_prepare and self.manifest.prepare else self.manifest.task
+        return job.trial.is_prepare or self.manifest.task.kind == "command" or self.processes.is_ready(setting)
 
     def start(self, job: Job, grant: Grant | None, port: int, setting: Setting) -> Attempt:
         trial = self.folder.trial(job.trial.id)
         continues = self._make_way(job, trial)
-        budget = grant.budget if grant else None
-        limits = MemoryLimits(
-            gpu_budget=budget,
-            allocator_cap=allocator_cap(budget) if budget else None,
-            gpu_capacity=min(filter(None, (card.capacity for card in grant.cards)), default=None) if grant else None,
-            ram_budget=None if job.trial.is_prepare else self.options.memory,
-            ram_capacity=available_bytes(),
-        )
-        spec = AttemptSpec(
-            config=job.trial.config,
-            split=job.trial.split,
-            number=job.attempt,
-            task=self.task(job),
-            data_payload=self.manifest.data_payload_for(job.trial),
-            code=(job.trial.is_prepare and self.manifest.prepare_code) or self.manifest.code,
-            writer=self.writer,
-            started=time.time(),
-            host=socket.gethostname(),
-            has_shared=self.manifest.prepare is not None and not job.trial.is_prepare,
-            cards=[card.uuid for card in grant.cards] if grant else [],
-            gpu_budget=budget,
+        cards, gpu_budget = (grant.cards, grant.budget) if grant else ([], None)
+        limits = memory_limits(cards, gpu_budget, None if job.trial.is_prepare else self.options.memory)
+        spec = replace(
+            attempt_spec(self.manifest, job, self.writer, self.parts.loader),
+            cards=[card.uuid for card in cards],
+            gpu_budget=gpu_budget,
             allocator_cap=limits.allocator_cap,
-            overrides=job.overrides,
             restart_limits=_restart_limits(limits, grant) if self.options.restarts else {},
             snapshot=self.manifest.snapshot,
-            loader=self.parts.loader,
             continues=continues,
             builds_on=continues if trial.has_files and not job.trial.is_prepare else None,
         )
@@ -139,6 +122,39 @@ class Launcher:
                 f"Edited since the run began: {listing(edited)}. Configs that ran the new code are marked mixed.",
             )
         return result
+
+
+def _task_of(manifest: Manifest, job: Job) -> TaskSpec:
+    return manifest.prepare if job.trial.is_prepare and manifest.prepare else manifest.task
+
+
+def attempt_spec(manifest: Manifest, job: Job, writer: str, loader: str) -> AttemptSpec:
+    """Returns the spec of an attempt that starts now, as yet without cards, limits or a snapshot."""
+    is_prepare = job.trial.is_prepare
+    return AttemptSpec(
+        config=job.trial.config,
+        split=job.trial.split,
+        number=job.attempt,
+        task=_task_of(manifest, job),
+        data_payload=manifest.data_payload_for(job.trial),
+        code=manifest.prepare_code if is_prepare and manifest.prepare_code else manifest.code,
+        writer=writer,
+        started=time.time(),
+        host=socket.gethostname(),
+        has_shared=manifest.prepare is not None and not is_prepare,
+        overrides=job.overrides,
+        loader=loader,
+    )
+
+
+def memory_limits(cards: Sequence[Card], gpu_budget: int | None, ram_budget: int | None) -> MemoryLimits:
+    return MemoryLimits(
+        gpu_budget=gpu_budget,
+        allocator_cap=allocator_cap(gpu_budget) if gpu_budget else None,
+        gpu_capacity=min(filter(None, (card.capacity for card in cards)), default=None),
+        ram_budget=ram_budget,
+        ram_capacity=available_bytes(),
+    )
 
 
 def _is_spoilt(attempt: AttemptFolder) -> bool:
@@ -205,11 +221,11 @@ def launch_variables(inherited: Mapping[str, str]) -> set[str]:
 
 
 def base_environment(
-    inherited: Mapping[str, str], cards: Sequence[str] | None, threads: Mapping[str, str], watcher: str
+    inherited: Mapping[str, str], cards: Sequence[str], gpus: int | None, threads: Mapping[str, str], watcher: str
 ) -> dict[str, str]:
     """Returns the variables that are fixed as the process starts, since libraries read them as they load.
 
-    With `cards=None`, CUDA_VISIBLE_DEVICES is left to the user. An empty one would hide AMD's cards too.
+    Without leased `cards`, CUDA_VISIBLE_DEVICES is left to the user, who may have AMD's. Only `gpus=0` hides all cards.
     """
     hidden = launch_variables(inherited)
     environment = {
@@ -218,13 +234,14 @@ def base_environment(
         **{name: value for name, value in inherited.items() if name not in hidden},
         **threads,
     }
-    if cards is not None:
-        environment["CUDA_VISIBLE_DEVICES"] = environment[LEASE_VARIABLE] = ",".join(cards)
+    if cards or gpus == 0:
+        environment[LEASE_VARIABLE] = ",".join(cards)
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(cards) or NO_CARDS
     if "CUDA_VISIBLE_DEVICES" in inherited:
         environment[PARENT_CARDS_VARIABLE] = inherited["CUDA_VISIBLE_DEVICES"]
     environment = with_startup_hooks(environment, watcher)
     environment.pop(DIAGNOSE_VARIABLE, None)  # a trial's readings go to its own folder
-    if cards and len(cards) > 1:
+    if len(cards) > 1:
         environment["MASTER_ADDR"] = "127.0.0.1"
         environment.pop("SLURM_JOB_ID", None)  # with it, Ignite looks for the rank variables that were dropped
     return environment

@@ -34,28 +34,35 @@ def process_name(pid: int) -> str | None:
 
 
 _WINDOWS_ERRORS = range(0xC0000000, 0xD0000000)
+_ABORTS = ("SIGABRT", "0xC0000409")
 _CAUSES = {
+    **dict.fromkeys(_ABORTS, "an abort in native code"),
     "SIGSEGV": "a segmentation fault in native code",
     "SIGBUS": "a bus error, often from full shared memory: see `foldrunner doctor`",
     "SIGKILL": "not by foldrunner",
-    "SIGABRT": "an abort in native code",
     "0xC0000005": "an access violation in native code",
     "0xC00000FD": "a stack overflow",
     "0xC0000135": "a DLL was not found",
     "0xC0000374": "a corrupted heap in native code",
-    "0xC0000409": "an abort in native code",
 }
+
+
+def _signal_or_error(returncode: int) -> str | None:
+    if returncode in _WINDOWS_ERRORS:
+        return f"0x{returncode:X}"
+    if returncode < 0 and -returncode in list(signal.Signals):
+        return signal.Signals(-returncode).name
+    return None
 
 
 def what_killed(returncode: int) -> str | None:
     """Names the signal, or the error of Windows, that has ended a process. Returns `None` if it exited by itself."""
-    if returncode in _WINDOWS_ERRORS:
-        name = f"0x{returncode:X}"
-    elif returncode < 0 and -returncode in list(signal.Signals):
-        name = signal.Signals(-returncode).name
-    else:
-        return None
+    name = _signal_or_error(returncode)
     return f"{name} ({_CAUSES[name]})" if name in _CAUSES else name
+
+
+def has_aborted(returncode: int) -> bool:
+    return _signal_or_error(returncode) in _ABORTS
 
 
 class ProcessTable:

@@ -25,7 +25,7 @@ from foldrunner.core.store.records import (
     AttemptSpec,
     Status,
 )
-from foldrunner.core.system import SUPERVISOR_VARIABLE, variable_name, write_in_utf8
+from foldrunner.core.system import NO_CARDS, SUPERVISOR_VARIABLE, variable_name, write_in_utf8
 from foldrunner.core.trial.allocator import allocator, watched_folder
 from foldrunner.core.trial.imports import find_by_name, watch_imports
 from foldrunner.core.trial.ranks import own_rank
@@ -241,15 +241,16 @@ def pin_cards(folder: AttemptFolder, leased: str) -> None:
     parents = os.environ.get(PARENT_CARDS_VARIABLE)
 
     def keep_to_lease(wanted: str) -> str:
+        if not leased:
+            return NO_CARDS
         within = cards_within(leased, wanted, parents)
         if within is not None:
             return within
-        if leased:
-            with contextlib.suppress(OSError):
-                folder.leave_notice(
-                    f"A trial sets {_CARDS}={wanted}, which is ignored: foldrunner gives each trial its card. "
-                    "To choose the cards, set that variable before you start the run."
-                )
+        with contextlib.suppress(OSError):
+            folder.leave_notice(
+                f"A trial sets {_CARDS}={wanted}, which is ignored: foldrunner gives each trial its card. "
+                "To choose the cards, set that variable before you start the run."
+            )
         return leased
 
     class _Environ(type(os.environ)):  # type: ignore[misc]
@@ -264,7 +265,7 @@ def pin_cards(folder: AttemptFolder, leased: str) -> None:
             finally:
                 if key == _CARDS:
                     # Gone from the mapping, or clear() would never end. CUDA and subprocesses still see the lease.
-                    os.putenv(_CARDS, leased)
+                    os.putenv(_CARDS, leased or NO_CARDS)
 
     os.environ.__class__ = _Environ
     os.environ[_CARDS] = os.environ.get(_CARDS, leased)  # whoever started this process may have chosen other cards
