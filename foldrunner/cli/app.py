@@ -30,6 +30,10 @@ app = typer.Typer(
 )
 
 Folder = Annotated[Path, typer.Argument(help="The run folder.", show_default=False)]
+Task = Annotated[
+    list[str], typer.Argument(metavar="TASK", help="MODULE:FUNCTION, or -- and a command.", show_default=False)
+]
+TrialId = Annotated[str | None, typer.Argument(help="A trial id, or a part of one. Default: one that failed.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Out = Annotated[Path | None, typer.Option(help="The run folder; an existing run is resumed. Default: under runs/.")]
 OnSlurm = Annotated[bool | None, typer.Option("--slurm/--local", help="Run the trials on a SLURM cluster, or here.")]
@@ -61,9 +65,7 @@ def demo(out: Out = None, gpu_memory: GpuMemory = None, as_json: Json = False) -
 @app.command(no_args_is_help=True)
 @with_flags(Splitting, Selecting, Options, Policy, Scope, Slurm)
 def run(
-    task: Annotated[
-        list[str], typer.Argument(metavar="TASK", help="MODULE:FUNCTION, or -- and a command.", show_default=False)
-    ],
+    task: Task,
     *,
     data: Annotated[Path | None, typer.Option(help="A data list.")] = None,
     param: Annotated[list[str] | None, typer.Option(metavar="NAME=A,B", help="An axis of the grid.")] = None,
@@ -104,9 +106,7 @@ def run(
 @with_flags(Options, Policy, Slurm, without=("track", "on_change"))
 def external_test(
     folder: Folder,
-    task: Annotated[
-        list[str], typer.Argument(metavar="TASK", help="MODULE:FUNCTION, or -- and a command.", show_default=False)
-    ],
+    task: Task,
     *,
     sets: Annotated[list[str] | None, typer.Option("--set", metavar="NAME=PATH", help="A set's data list.")] = None,
     per: Annotated[str, typer.Option(help="config: one call builds the ensemble, and saves scores.")] = "trial",
@@ -156,7 +156,7 @@ def status(
 @app.command()
 def logs(
     folder: Folder,
-    trial: Annotated[str | None, typer.Argument(help="A trial id, or a part of one. Default: one that failed.")] = None,
+    trial: TrialId = None,
     attempt: Annotated[int | None, typer.Option(help="Default: the latest.")] = None,
     tail: Annotated[int | None, typer.Option(min=1, help="Only this many lines from the end.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the attempt ends.")] = False,
@@ -168,10 +168,7 @@ def logs(
 
 
 @app.command()
-def debug(
-    folder: Folder,
-    trial: Annotated[str | None, typer.Argument(help="A trial id, or a part of one. Default: one that failed.")] = None,
-) -> None:
+def debug(folder: Folder, trial: TrialId = None) -> None:
     """Repeat a trial in the foreground and a scratch folder, and open pdb where it fails."""
     from foldrunner.cli.running import debug_trial
 
@@ -199,11 +196,8 @@ def report(
     from foldrunner.cli.report import make_report, track_run
 
     if track:
-        track_run(
-            folder,
-            track,
-            any((table, layout != "long", compare, pooled, by, baseline, digits is not None, out, as_json)),
-        )
+        others = (table, layout != "long", compare, pooled, by, baseline, digits is not None, out, as_json)
+        track_run(folder, track, has_other_options=any(others))
     else:
         make_report(folder, table, compare, out, as_json, layout, pooled, by, baseline, digits)
 

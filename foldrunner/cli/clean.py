@@ -34,7 +34,8 @@ def clean_run(path: Path, deletes: bool, as_json: bool) -> None:
     kinds = {"Checkpoints of done and pruned trials": found.checkpoints, "Superseded attempts": found.superseded}
     for kind, sizes in kinds.items():
         size = sum(sizes.values())
-        print(f"{kind}: {format_size(size) if size >= MIB else f'{size:,} bytes'} in {plural(len(sizes), 'file')}")
+        amount = format_size(size) if size >= MIB else f"{size:,} bytes"
+        print(f"{kind}: {amount} in {plural(len(sizes), 'file')}")
     if deletes:
         print("Deleted. Results, predictions and the task's own files are kept.")
         return

@@ -132,7 +132,9 @@ def _list_runs(parent: Path, folders: Sequence[RunFolder], as_json: bool) -> Non
         return
     rows = []
     for run in runs:
-        state = "running" if run["running"] else "done" if run["ok"] else "unfinished"
+        state = "done" if run["ok"] else "unfinished"
+        if run["running"]:
+            state = "running"
         trials = run.get("error") or ", ".join(f"{count:,} {status}" for status, count in run["trials"].items())
         left = None if run["seconds_left"] is None else format_duration(run["seconds_left"])
         rows.append((os.path.relpath(run["dir"], parent), run["last_call"], status_text(state), trials, left))

@@ -41,10 +41,11 @@ def audit_splits(cases: Cases, division: Division, finder: LeakFinder, groups: A
 
     marked = marked_as_test(cases, division.column)
     used = np.setdiff1d(np.flatnonzero(trained | validated), marked)
-    if (in_training := marked[trained[marked]]).size:
+    in_training, unused = marked[trained[marked]], marked[~validated[marked]]
+    if in_training.size:
         leak = Leak(plural(in_training.size, "case"), cases.examples(in_training), "Leave them out of the splits")
         leaks.append(_record(f"The splits train on {leak.shared} that the data marks as test", leak, allow_leakage))
-    elif (unused := marked[~validated[marked]]).size and (leak := finder.between(used, unused)):
+    elif unused.size and (leak := finder.between(used, unused)):
         leaks.append(_record_of_test(leak, "the cases that are marked as test", allow_leakage))
     if listed := listed_as_test(cases):
         leaks += audit_test_set(cases, listed, groups, allow_leakage, train=used)

@@ -91,10 +91,9 @@ class Cases:
         """Says where the user finds this case."""
         return f"{self.datalist.path}, {self.datalist.place(index)}" if self.datalist else f"Case {index}"
 
-    def examples(self, indices: Sequence[int] | NDArray[Any], most: int = 3) -> str:
+    def examples(self, indices: Sequence[int] | NDArray[Any]) -> str:
         """Names the first few of these cases, for a message."""
-        rest = f", and {len(indices) - most:,} more" if len(indices) > most else ""
-        return ", ".join(self.name_of(index) for index in indices[:most]) + rest
+        return _first_few(indices, self.name_of)
 
     @cached_property
     def columns(self) -> list[Any]:
@@ -136,12 +135,7 @@ class Cases:
         for name, value in zip(self.columns, first, strict=True):
             is_fraction = isinstance(value, (float, np.floating)) and value % 1 > 0
             is_feature = is_fraction or (isinstance(value, numbers.Number) and len(self.columns) > _WIDE)
-            if (
-                not is_feature
-                or is_id_name(name)
-                or is_patient_name(name)
-                or re.search("(?i)fold|split|test|val", str(name))
-            ):
+            if not is_feature or _is_descriptive_name(name):
                 descriptive.append(name)
         return descriptive
 
@@ -246,6 +240,10 @@ class Cases:
         return text.getvalue().encode()
 
 
+def _is_descriptive_name(name: Any) -> bool:
+    return is_id_name(name) or is_patient_name(name) or bool(re.search("(?i)fold|split|test|val", str(name)))
+
+
 def _digester() -> Digester:
     return Digester(is_replayed=lambda value: getattr(value, "__module__", "") == "__main__")
 
@@ -315,8 +313,14 @@ class Labels:
 
     def examples(self, codes: Indices, value_of: Callable[[int], Any] | None = None) -> str:
         """Names the first few of these values, for a message."""
-        shown = ", ".join(quoted((value_of or self.values.__getitem__)(code)) for code in codes[:_EXAMPLES])
-        return shown + (f", and {len(codes) - _EXAMPLES:,} more" if len(codes) > _EXAMPLES else "")
+        value = value_of or self.values.__getitem__
+        return _first_few(codes, lambda code: quoted(value(code)))
+
+
+def _first_few(numbers: Sequence[int] | NDArray[Any], name_of: Callable[[int], str]) -> str:
+    """Lists the first few as `listing` does, without naming the rest, which may be millions."""
+    rest = f", and {len(numbers) - _EXAMPLES:,} more" if len(numbers) > _EXAMPLES else ""
+    return ", ".join(map(name_of, numbers[:_EXAMPLES])) + rest
 
 
 def group_labels(values: list[Any]) -> NDArray[Any]:

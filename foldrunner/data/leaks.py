@@ -38,7 +38,7 @@ class Leak(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Bond:
+class _Link:
     """Holds one reason why cases belong on one side: the cases with equal `labels`."""
 
     noun: str
@@ -53,35 +53,35 @@ class LeakFinder:
 
     def __init__(self, cases: Cases, groups: list[Any] | None, group_column: Any, class_column: Any = None) -> None:
         self._cases = cases
-        bonds = _bonds(cases, groups, group_column, class_column)
-        self._bonds = [bond for bond in bonds if len(bond.labels.values) < len(bond.labels.codes)]
+        links = _links(cases, groups, group_column, class_column)
+        self._links = [link for link in links if len(link.labels.values) < len(link.labels.codes)]
 
     def between(self, one: Indices, other: Indices) -> Leak | None:
         """Returns the first kind of thing that these two sets of cases share."""
         same = other[np.isin(other, one)]
         if same.size:
             return Leak(plural(same.size, "case"), self._cases.examples(same), "Put each case on one side")
-        for bond in self._bonds:
-            shared = bond.labels.shared(one, other)
+        for link in self._links:
+            shared = link.labels.shared(one, other)
             if shared.size:
-                return self._leak(bond, shared)
+                return self._leak(link, shared)
         return None
 
-    def _leak(self, bond: _Bond, shared: Indices) -> Leak:
-        holders = bond.labels.holders(shared[:1])
-        examples, remedy = bond.labels.examples(shared), bond.remedy
-        if bond.as_typed:
-            typed = bond.as_typed
-            examples = bond.labels.examples(shared, lambda code: typed[int(np.argmax(bond.labels.codes == code))])
+    def _leak(self, link: _Link, shared: Indices) -> Leak:
+        holders = link.labels.holders(shared[:1])
+        examples, remedy = link.labels.examples(shared), link.remedy
+        if link.as_typed:
+            typed = link.as_typed
+            examples = link.labels.examples(shared, lambda code: typed[int(np.argmax(link.labels.codes == code))])
             values = (typed[case] for case in holders)
             first, *others = dict.fromkeys(one if isinstance(one, str) else str(as_fold(one)) for one in values)
             if others:
-                remedy = f"If {quoted(first)} and {quoted(others[0])} are one {bond.noun}, spell them alike"
+                remedy = f"If {quoted(first)} and {quoted(others[0])} are one {link.noun}, spell them alike"
         places = self._cases.examples(holders)
-        return Leak(plural(shared.size, bond.noun) + bond.qualifier, f"{examples} (the first in {places})", remedy)
+        return Leak(plural(shared.size, link.noun) + link.qualifier, f"{examples} (the first in {places})", remedy)
 
 
-def _bonds(cases: Cases, groups: list[Any] | None, group_column: Any, class_column: Any) -> Iterator[_Bond]:
+def _links(cases: Cases, groups: list[Any] | None, group_column: Any, class_column: Any) -> Iterator[_Link]:
     together = f"keep the entries together with {spell('groups')}"
     columns = _columns(cases)
     folder = os.path.abspath(cases.datalist.root if cases.datalist else os.curdir)
@@ -92,19 +92,19 @@ def _bonds(cases: Cases, groups: list[Any] | None, group_column: Any, class_colu
         images = {case: [file] for case, file in enumerate(identities) if file}
 
     if any(identities):
-        yield _Bond("case", Labels(identities), f"List each case once, {together}")
+        yield _Link("case", Labels(identities), f"List each case once, {together}")
     if groups is not None:
         remedy = f"Keep each group on one side, as a number for {spell('cv')} does"
-        yield _Bond("group", Labels(_spellings(groups)), remedy, as_typed=groups)
+        yield _Link("group", Labels(_spellings(groups)), remedy, as_typed=groups)
     remedy = f"List each file once, give different files of one name their folders, {together}"
-    yield _Bond("file", repeated_files(columns, folder, group_column), remedy)
-    yield _Bond("image", copied_images(images, folder), f"Remove the copies, {together}", " with equal content")
+    yield _Link("file", repeated_files(columns, folder, group_column), remedy)
+    yield _Link("image", copied_images(images, folder), f"Remove the copies, {together}", " with equal content")
     for name in _subject_columns(columns, groups is not None, class_column):
         ids = [None if text in _NO_ID else text for text in _spellings(columns[name])]
         noun = "lesion" if is_lesion_name(name) else "subject"
         remedy = f"Keep a {noun}'s cases together with {spell('groups', name, quoted)}, give each {noun} its own id"
         labels = Labels(ids if groups is None else _within_sites(ids, columns))
-        yield _Bond(noun, labels, remedy, f" of the column {quoted(name)}", columns[name])
+        yield _Link(noun, labels, remedy, f" of the column {quoted(name)}", columns[name])
 
 
 def _columns(cases: Cases) -> Columns:

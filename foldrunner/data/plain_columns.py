@@ -40,7 +40,8 @@ def case_table(
     columns = {str(name): kept[name] for name in cases.columns if name in kept}
     codes = None if groups is None else Labels.as_split_by(groups).codes.tolist()
     left_out = [str(name) for name in cases.columns if name not in kept]
-    fold_names, of_groups = _fold_names(cases, division, groups), None if group_column is None else str(group_column)
+    fold_names = _fold_names(cases, division, groups)
+    of_groups = None if group_column is None else str(group_column)
     index = plain_labels(cases.data.index) if has_index(cases.data) else None
     return CaseTable(columns, codes, left_out, fold_names, of_groups, index)
 

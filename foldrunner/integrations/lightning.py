@@ -112,7 +112,7 @@ class TrialCallback(_callback_base()):  # type: ignore[misc]
         self._report_logged(trainer)
 
     def _report_logged(self, trainer: Any) -> None:
-        """Lightning keeps each metric's last value, so only those that it has computed anew are reported."""
+        """Reports the metrics that Lightning has computed anew. It also keeps the last values of the others."""
         logged = dict(trainer.callback_metrics)
         fresh = {name: value for name, value in logged.items() if value is not self._reported.get(name)}
         self._reported = logged

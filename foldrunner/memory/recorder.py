@@ -99,7 +99,7 @@ class Recorder:
         self._timeline.ram_of_others = max(held, self._timeline.ram_of_others or 0)
 
     def follow(self) -> None:
-        """Diagnoses often at first, then every few seconds."""
+        """Renews the diagnosis if that is due: often at first, then every few seconds."""
         seconds = time.time() - self._started
         if seconds < self._next_diagnosis:
             return

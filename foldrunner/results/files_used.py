@@ -54,11 +54,17 @@ def changed_files(one: RunView, other: RunView) -> ChangedFiles:
     found = ChangedFiles([], [])
     for name in sorted(ours.keys() & theirs.keys()):
         pairs = [(a, b) for a in ours[name] for b in theirs[name] if (a.time, a.size) != (b.time, b.size)]
-        if any(a.digest != b.digest if a.digest and b.digest else a.size != b.size for a, b in pairs):
+        if any(_are_known_to_differ(a, b) for a, b in pairs):
             found.differing.append(_plain_name(name))
         elif any(not (a.digest and b.digest) for a, b in pairs):
             found.unproven.append(_plain_name(name))
     return found
+
+
+def _are_known_to_differ(one: FileVersion, other: FileVersion) -> bool:
+    if one.digest and other.digest:
+        return one.digest != other.digest
+    return one.size != other.size
 
 
 def shared_caches(view: RunView) -> Iterator[SharedFile]:

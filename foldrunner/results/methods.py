@@ -15,12 +15,11 @@ from foldrunner.results.pooled_table import Scores
 from foldrunner.results.view import RunView
 
 _MOST_NAMED = 8  # configs
-_SAMPLERS = {"tpe": "Optuna's TPE sampler"}
 _LIBRARIES = {"python": "Python", "torch": "PyTorch", "monai": "MONAI", "numpy": "NumPy"}
 
 
 def methods_paragraph(view: RunView, names: Mapping[str, str], scores: Scores | None = None) -> str:
-    """`names` has what to call each config. With `scores`, the paragraph also tells how those were compared."""
+    """Writes the paragraph, calling each config by `names`. With `scores`, it also tells how those were compared."""
     table = read_case_table(view.folder)
     sentences = [
         _opening(view, names, table),
@@ -77,8 +76,12 @@ def _splits(view: RunView, table: CaseTable) -> Iterator[str]:
     repeats = len({split.repeat for split in manifest.splits})
     if repeats > 1:
         digests = {split.digest for split in manifest.splits}
-        is_fixed = len(digests) * repeats == len(manifest.splits)
-        how = "" if None in digests else " on the same splits" if is_fixed else " on new splits"
+        if None in digests:  # a run without data
+            how = ""
+        elif len(digests) * repeats == len(manifest.splits):
+            how = " on the same splits"
+        else:
+            how = " on new splits"
         yield f"The procedure was run {repeats} times{how}."
     yield f"Each split and repeat had a seed of its own, derived from {manifest.seed} and shared by all configurations."
 
@@ -86,7 +89,8 @@ def _splits(view: RunView, table: CaseTable) -> Iterator[str]:
 def _selection(view: RunView, names: Mapping[str, str]) -> Iterator[str]:
     selection = view.selection
     if selection.search:
-        yield f"The configurations were proposed by {_SAMPLERS.get(selection.search.sampler, 'random search')}."
+        sampler = "Optuna's TPE sampler" if selection.is_tpe else "random search"
+        yield f"The configurations were proposed by {sampler}."
     goal = f"the {'highest' if selection.mode == 'max' else 'lowest'} mean {selection.objective}"
     if view.is_nested:
         folds = len({split.inner_fold for split in selection.inner})

@@ -249,6 +249,7 @@ def in_order(values: Iterable[Any]) -> list[Any]:
     def key(value: Any) -> tuple[int, Any]:
         if isinstance(value, (int, float)):
             return 0, value
-        return 2 if value is None else 1, natural_order(value)
+        rank = 2 if value is None else 1
+        return rank, natural_order(value)
 
     return sorted(set(values), key=key)

@@ -212,7 +212,7 @@ class _Node:
             scheduler.submit(jobs)
             scheduler.run(lambda: self._listen(scheduler, was_warned))
         if self._terminated is not None:
-            self._excuse_failures(self._terminated)
+            self._mark_killed_as_cancelled(self._terminated)
         elif scheduler.fatal and scheduler.stopped:
             self._stop_all(scheduler.stopped)
 
@@ -248,7 +248,7 @@ class _Node:
         if self._scheduler:
             self._scheduler.stop("its SLURM job was ended")
 
-    def _excuse_failures(self, terminated: float) -> None:
+    def _mark_killed_as_cancelled(self, terminated: float) -> None:
         """Marks as cancelled the attempts that died of SLURM's SIGTERM, which reaches the trials too."""
         for ended, trial, attempt, result in self._failures.seen:
             head_start = _SIGNAL_SPREAD_SECONDS if "SIGTERM" in (result.error or "") else 0

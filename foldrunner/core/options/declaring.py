@@ -1,4 +1,4 @@
-"""An option is declared once, as a field of a dataclass. The command line, Hydra and joblib read it from there."""
+"""Declares each option once, as a field of a dataclass, from which the command line, Hydra and joblib read it."""
 
 from __future__ import annotations
 

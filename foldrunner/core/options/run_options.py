@@ -51,7 +51,7 @@ def _gpu_memory(value: object, name: str) -> int | str:
     return f"{percent:g}%"
 
 
-def _ladder(value: object, name: str) -> list[dict[str, Any]]:
+def _on_oom(value: object, name: str) -> list[dict[str, Any]]:
     if not isinstance(value, Sequence) or not all(isinstance(step, Mapping) and step for step in value):
         raise ArgumentError(
             f"{spell(name, value)} must be a list of parameter changes, as in [{{'amp': True}}, {{'batch_size': 2}}]."
@@ -75,7 +75,7 @@ class Options(OptionGroup):
     timeout: float | None = option(None, parse_duration, "Limit per attempt, as in 90m or 1:30:00.")
     retries: int = option(0, count, "More attempts after a failure.", int)
     on_oom: Sequence[dict[str, Any]] = option(
-        (), _ladder, "NAME=VALUE,NAME=VALUE: a step to try when out of memory.", list[str]
+        (), _on_oom, "NAME=VALUE,NAME=VALUE: a step to try when out of memory.", list[str]
     )
     restarts: bool = option(True, flag, "Go on from the last checkpoint when memory runs short.", bool)
     fail_fast: bool = option(False, flag, "Stop at the first failed trial.", bool)
@@ -113,7 +113,7 @@ class Policy(OptionGroup):
     progress: bool = option(True, flag, "Show progress on stderr.", bool)
 
     def forces(self, trial_id: str) -> bool:
-        """Whether the trial is to run again however it ended."""
+        """Tells whether the trial is to run again however it ended."""
         if isinstance(self.rerun, frozenset):
             return not self.rerun.isdisjoint(names_of_trial(trial_id))
         return self.rerun == "all"

@@ -1,4 +1,4 @@
-"""Users' text stays text: it steers no terminal, and no spreadsheet runs it."""
+"""Escapes users' text, so that it steers no terminal and no spreadsheet runs it."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ _TIME_UNITS = {
 
 
 def parse_size(value: object, name: str) -> int:
-    """Bytes from `6GB` (powers of ten), `6 GiB` or `6g` (powers of two), or an integer."""
+    """Returns the bytes in `6GB` (powers of ten), `6 GiB` or `6g` (powers of two), or an integer."""
     text = str(value).strip().lower()
     match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", text)
     # A bare number counts as bytes only if it is too large to be meant as megabytes or gigabytes.
@@ -52,7 +52,7 @@ def parse_size(value: object, name: str) -> int:
 
 
 def parse_duration(value: object, name: str) -> float:
-    """Seconds from a number, `90m`, `1h30m`, `1:30:00` or `2-12:00:00`."""
+    """Returns the seconds in a number, `90m`, `1h30m`, `1:30:00` or `2-12:00:00`."""
     text = str(value).strip().lower()
     if isinstance(value, timedelta):
         seconds = value.total_seconds()

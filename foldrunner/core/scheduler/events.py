@@ -56,7 +56,7 @@ class Observer:
     def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
         """Marks the end of an attempt, which is the trial's last without `again`.
 
-        Of another host, only that is told.
+        For a trial on another host, only the last attempt is told of.
         """
 
     def tick(self, running: Sequence[Running], queued: int, waiting_for: str | None) -> None:

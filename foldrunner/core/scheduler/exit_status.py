@@ -125,7 +125,7 @@ def _with_usage_error(error: str, output: str) -> str:
 
 
 def _was_killed(result: Result, ended: Exit) -> bool:
-    """Whether a SIGKILL hit the process itself, one under a shell, or a loader worker."""
+    """Tells whether a SIGKILL hit the process itself, one under a shell, or a loader worker."""
     if result.status not in ("crashed", "error"):
         return False
     return ended.returncode in (-9, 128 + 9) or "killed by signal: Killed" in (result.error or "")

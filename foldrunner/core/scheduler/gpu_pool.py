@@ -51,6 +51,8 @@ class Grant(CardUse):
 
 
 class GpuPool:
+    """Grants cards to attempts and takes them back, in step with the other runs on this machine."""
+
     def __init__(self, driver: Driver, gpu_leases: GpuLeases, options: Options) -> None:
         self.driver = driver
         self.count = options.gpus or 1
@@ -236,7 +238,7 @@ def _is_mps_server(pid: int) -> bool:
 
 
 def _fixed_budgets(driver: Driver, count: int, options: Options) -> dict[str, int | None]:
-    """Refuses what could never start."""
+    """Returns the budget on each card, by UUID. Refuses options under which no trial could ever start."""
     cards = driver.cards
     if len(cards) < count:
         raise GpuError(f"{spell('gpus', count)}, but only {plural(len(cards), 'card')} can be used here.")

@@ -20,7 +20,7 @@ from foldrunner.core.system.visibility import Card
 from foldrunner.errors import GpuError
 
 _UNEXPLAINED = 128 * MIB
-_BLIND_AFTER_SECONDS = 1.0  # the driver's lists lag behind a process that starts or ends
+_ATTRIBUTION_SECONDS = 1.0  # the driver's lists lag behind a process that starts or ends
 _RELEASE_PATIENCE_SECONDS = 5.0  # releasing cache waits for the kernels that are running
 
 _Readings = dict[str, CardReading | None]  # by UUID; `None` for a card that gave an error
@@ -30,22 +30,24 @@ _Readings = dict[str, CardReading | None]  # by UUID; `None` for a card that gav
 class _State:
     """What the watch remembers of one attempt. Times count from the attempt's start."""
 
-    blind_since: float | None = None
+    unattributed_since: float | None = None
     over_since: float | None = None
     requests: int = 0  # for torch's cache
     excess: list[int] | None = None  # at the latest request, until every process has carried it out
 
 
 def cache_explains(excess: Sequence[int], accounts: Sequence[Account]) -> bool:
-    """Whether idle cache can account for all by which each card was over its budget."""
+    """Tells whether idle cache can account for all by which each card was over its budget."""
     return all(size <= sum(one.idle for one in on_card(accounts, card)) for card, size in enumerate(excess))
 
 
 class GpuWatch(Watch):
+    """Measures GPU memory and enforces its budget."""
+
     def __init__(self, attempts: Callable[[], Sequence[Watched]], notify: Notify, driver: Driver) -> None:
         super().__init__(attempts, notify)
         self._driver = driver
-        self._next_stray_check = 0.0
+        self._next_unleased_check = 0.0
         self._states: dict[int, _State] = {}
 
     def check(self, trees: Sequence[tuple[Watched, set[int]]]) -> None:
@@ -63,14 +65,17 @@ class GpuWatch(Watch):
                 held = self._measure(attempt, attempt.grant, pids, own)
                 if attempt.grant.budget:
                     self._enforce(attempt, attempt.grant.budget, pids, own, held)
-        if time.monotonic() >= self._next_stray_check:
-            self._next_stray_check = time.monotonic() + 1
+        if time.monotonic() >= self._next_unleased_check:
+            self._next_unleased_check = time.monotonic() + 1
             for card in self._driver.cards:
                 with contextlib.suppress(GpuError):
-                    self._check_strays(trees, card, readings.get(card.uuid) or self._driver.read(card))
+                    self._check_unleased_use(trees, card, readings.get(card.uuid) or self._driver.read(card))
 
-    def _check_strays(self, trees: Sequence[tuple[Watched, set[int]]], card: Card, reading: CardReading) -> None:
-        """A program that is not Python can choose its own card, out of reach of `pin_cards`."""
+    def _check_unleased_use(self, trees: Sequence[tuple[Watched, set[int]]], card: Card, reading: CardReading) -> None:
+        """Warns of an attempt that uses a card outside its lease, and stops it if it passes its budget there.
+
+        A program that is not Python can choose its own card, out of reach of `pin_cards`.
+        """
         for attempt, pids in trees:
             used = sum(reading.usage[pid] or 0 for pid in pids & reading.usage.keys())
             if used and attempt.grant and card not in attempt.grant.cards:
@@ -87,7 +92,7 @@ class GpuWatch(Watch):
                 grant.pids.update(own_pids)
                 listed[number] = [reading.usage[pid] for pid in own_pids]
         if listed and all(None not in figures for figures in listed.values()):
-            self._states[attempt.tree.root].blind_since = None
+            self._states[attempt.tree.root].unattributed_since = None
             held = with_contexts = {number: sum(filter(None, figures)) for number, figures in listed.items()}
             usage.gpu_by_own_account = {}
         else:
@@ -98,7 +103,7 @@ class GpuWatch(Watch):
                     held[number] = sum(one.reserved for one in processes)
                     with_contexts[number] = held[number] + len(processes) * CONTEXT_ALLOWANCE
             usage.gpu_by_own_account = {grant.cards[number].uuid: size for number, size in with_contexts.items()}
-            self._consider_blindness(attempt, bool(listed or held) or _unexplained(grant, readings), readings)
+            self._warn_if_unattributed(attempt, bool(listed or held) or _unexplained(grant, readings), readings)
 
         usage.gpu = max(held.values(), default=None)
         figures = {}
@@ -122,17 +127,17 @@ class GpuWatch(Watch):
         if not (is_over or state.excess):
             return
         accounts = attempt.folder.accounts(pids)
-        can_give_way = bool(accounts) and attempt.seconds - (state.over_since or 0) < _RELEASE_PATIENCE_SECONDS
+        may_free_enough = bool(accounts) and attempt.seconds - (state.over_since or 0) < _RELEASE_PATIENCE_SECONDS
         if state.excess:
             # No new request in this round, whose reading may be from before the answers.
             if all(account.request >= state.requests for account in accounts):
-                can_give_way = can_give_way and cache_explains(state.excess, accounts)
+                may_free_enough = may_free_enough and cache_explains(state.excess, accounts)
                 state.excess = None
-        elif can_give_way:
+        elif may_free_enough:
             state.requests, state.excess = state.requests + 1, excess
             with contextlib.suppress(OSError):  # then no answer comes
                 attempt.folder.update_control(request=state.requests, excess=excess)
-        if can_give_way or not is_over:
+        if may_free_enough or not is_over:
             return
         if any(reading and pids & reading.mps_clients for reading in readings.values()):
             self.notify(
@@ -145,13 +150,13 @@ class GpuWatch(Watch):
         peak = format_size(max(held.values()))
         attempt.stop("gpu_oom", f"its GPU memory peaked at {peak}, over its budget of {format_budget(budget, cap)}")
 
-    def _consider_blindness(self, attempt: Watched, in_use: bool, readings: _Readings) -> None:
+    def _warn_if_unattributed(self, attempt: Watched, in_use: bool, readings: _Readings) -> None:
         state = self._states[attempt.tree.root]
         if not in_use or None in readings.values():
-            state.blind_since = None
+            state.unattributed_since = None
             return
-        state.blind_since = state.blind_since or attempt.seconds
-        if attempt.seconds - state.blind_since > _BLIND_AFTER_SECONDS:
+        state.unattributed_since = state.unattributed_since or attempt.seconds
+        if attempt.seconds - state.unattributed_since > _ATTRIBUTION_SECONDS:
             self.notify(
                 "blind",
                 "NVML cannot tell which process holds GPU memory here. Budgets rest on the cap on torch's allocator, "
@@ -168,7 +173,7 @@ def _held_by_others(card: Card, reading: CardReading | None, own: int) -> int | 
 
 
 def _unexplained(grant: CardUse, readings: _Readings) -> bool:
-    """Whether memory that belongs to no process of this machine's pid space has grown since the lease began."""
+    """Tells whether memory that belongs to no process of this machine's pid space has grown since the lease began."""
 
     def nameless(card: Card, reading: CardReading) -> int:
         named = sum(used for pid, used in reading.usage.items() if used and process_name(pid) is not None)

@@ -25,7 +25,7 @@ _MOST_SERVERS = 8  # one for each card, and a new one whenever the caller change
 _Result = TypeVar("_Result")
 
 
-class _Keeper:
+class _ServerThread:
     """Does all the work on the servers in one thread, as a server dies with the thread that has started it."""
 
     def __init__(self) -> None:
@@ -47,8 +47,8 @@ class _Keeper:
                 future.set_exception(error)
 
 
-_keepers: dict[int, _Keeper] = {}  # by pid, as a fork of the caller lacks the thread
-_making_keeper = threading.Lock()
+_threads: dict[int, _ServerThread] = {}  # by pid, as a fork of the caller lacks the thread
+_making_thread = threading.Lock()
 
 
 class LastingProcessPool(ProcessPool):
@@ -58,11 +58,11 @@ class LastingProcessPool(ProcessPool):
         super().__init__(start_method)
         self._is_bare = not self.forks
         self.forks = self.forks or sys.platform == "linux"
-        with _making_keeper:
-            if os.getpid() not in _keepers:
-                _keepers[os.getpid()] = _Keeper()
-        self._keeper = _keepers[os.getpid()]
-        self._servers = self._keeper.servers
+        with _making_thread:
+            if os.getpid() not in _threads:
+                _threads[os.getpid()] = _ServerThread()
+        self._thread = _threads[os.getpid()]
+        self._servers = self._thread.servers
 
     def setting(self, task: TaskSpec, env: Mapping[str, str], own_modules: tuple[str, ...]) -> Setting:
         setting = super().setting(task, env, own_modules)
@@ -72,8 +72,8 @@ class LastingProcessPool(ProcessPool):
 
     def is_ready(self, setting: Setting) -> bool:
         if self.forks:
-            self._keeper.do(lambda: self._make_room_for(setting))
-        return self._keeper.do(lambda: ProcessPool.is_ready(self, setting))
+            self._thread.do(lambda: self._make_room_for(setting))
+        return self._thread.do(lambda: ProcessPool.is_ready(self, setting))
 
     def _make_room_for(self, setting: Setting) -> None:
         if setting not in self._servers and len(self._servers) >= _MOST_SERVERS:
@@ -86,7 +86,7 @@ class LastingProcessPool(ProcessPool):
         self.close()
 
     def start(self, setting: Setting, own_env: dict[str, str], folder: AttemptFolder, lock: int) -> ProcessTree:
-        return self._keeper.do(lambda: ProcessPool.start(self, setting, own_env, folder, lock))
+        return self._thread.do(lambda: ProcessPool.start(self, setting, own_env, folder, lock))
 
     def close(self) -> None:
         self.dismiss_standbys()

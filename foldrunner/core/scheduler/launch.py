@@ -66,7 +66,7 @@ class Launcher:
 
     def start(self, job: Job, grant: Grant | None, port: int, setting: Setting) -> Attempt:
         trial = self.folder.trial(job.trial.id)
-        continues = self._make_way(job, trial)
+        continues = self._set_up_trial_dir(job, trial)
         cards, gpu_budget = (grant.cards, grant.budget) if grant else ([], None)
         limits = memory_limits(cards, gpu_budget, None if job.trial.is_prepare else self.options.memory)
         spec = replace(
@@ -94,12 +94,12 @@ class Launcher:
         recorder = self.parts.new_recorder(folder, limits, spec.started)
         return Attempt(job, spec, folder, tree, port, setting, recorder, grant, command)
 
-    def _make_way(self, job: Job, trial: TrialFolder) -> int | None:
+    def _set_up_trial_dir(self, job: Job, trial: TrialFolder) -> int | None:
         """Puts in `trial.dir` what the attempt is to find. Returns the number of the attempt that left it."""
         if job.attempt == 1:
             return None
         earlier = trial.attempt(job.attempt - 1)
-        start_empty = job.start_empty or _is_spoilt(earlier)
+        start_empty = job.start_empty or _may_have_skipped_a_batch(earlier)
         if start_empty:
             trial.set_aside(trial.work, earlier)
         if job.restores:
@@ -157,7 +157,7 @@ def memory_limits(cards: Sequence[Card], gpu_budget: int | None, ram_budget: int
     )
 
 
-def _is_spoilt(attempt: AttemptFolder) -> bool:
+def _may_have_skipped_a_batch(attempt: AttemptFolder) -> bool:
     """Tells whether an attempt's checkpoints may come after a batch that it skipped for lack of memory."""
     told = attempt.events.values("out of memory")
     result = attempt.result() if told else None

@@ -129,26 +129,26 @@ class Scheduler:
                 watches.append(GpuWatch(self._attempts, self._notify, self._pool.driver))
             for watch in watches:
                 stack.enter_context(watch)
-            stack.callback(self._wind_up)
+            stack.callback(self._stop_and_collect_all)
             self._publish()
             while not self.stopped:
                 self._wake.clear()
                 self._collect()
                 take_more()
-                if self._let_go_of_dropped():
+                if self._remove_pruned():
                     continue  # their source may have others in their place
                 if not (self._queued or self._running):
                     break
                 if self._drain_until is None:
-                    self._fill()
-                    self._start_successors_early()
+                    self._start_all_that_fit()
+                    self._start_standbys()
                 else:
-                    self._go_on_draining(self._drain_until)
+                    self._request_restarts(self._drain_until)
                 self._follow_attempts(watches)
                 if not self.stopped:
                     self._wake.wait(_TICK_SECONDS)
 
-    def _let_go_of_dropped(self) -> bool:
+    def _remove_pruned(self) -> bool:
         """Kills the pruned trials that run, and unqueues those that wait. Returns whether any was unqueued."""
         known, self._dropped = self._dropped, self._folder.dropped()
         for attempt in self._running:
@@ -169,7 +169,7 @@ class Scheduler:
         if not self._queues[config]:
             del self._queues[config]
 
-    def _go_on_draining(self, deadline: float) -> None:
+    def _request_restarts(self, deadline: float) -> None:
         for attempt in self._running:
             if attempt.folder.control().restart is None:
                 with contextlib.suppress(OSError):
@@ -207,10 +207,10 @@ class Scheduler:
             self._pool.release_drained(self._notify)
         if time.monotonic() - self._published > 1:
             for attempt in self._running:
-                self._hear(attempt)
+                self._collect_notices(attempt)
             self._publish()
 
-    def _hear(self, attempt: Attempt) -> None:
+    def _collect_notices(self, attempt: Attempt) -> None:
         for text in attempt.folder.events.values("notice"):
             self._notify(text, text)
 
@@ -231,7 +231,7 @@ class Scheduler:
         with contextlib.suppress(OSError):  # it only informs
             self._folder.write_writer(state)
 
-    def _wind_up(self) -> None:
+    def _stop_and_collect_all(self) -> None:
         if self._running:
             self.stop("the run was interrupted")
         for attempt in self._running:
@@ -247,7 +247,7 @@ class Scheduler:
 
     # Starting
 
-    def _fill(self) -> None:
+    def _start_all_that_fit(self) -> None:
         self._waiting_for = None
         no_room: set[int | None] = set()
         for attempt in self._running:
@@ -259,14 +259,14 @@ class Scheduler:
     def _start_next(self, no_room: set[int | None]) -> bool:
         """Starts the first job that fits. `no_room` gathers the budgets that do not fit now."""
         for config in self._configs_in_turn():
-            guess = self._auto_budget.budget(config) if self._auto_budget else None
-            if guess in no_room or self._is_being_measured(config):
+            auto_budget = self._auto_budget.budget(config) if self._auto_budget else None
+            if auto_budget in no_room or self._is_being_measured(config):
                 continue
-            if self._try_to_start(config, guess):
+            if self._try_to_start(config, auto_budget):
                 return True
             if not self._auto_budget:
                 break
-            no_room.add(guess)
+            no_room.add(auto_budget)
         return False
 
     def _configs_in_turn(self) -> list[str]:
@@ -281,12 +281,12 @@ class Scheduler:
         unknown = self._auto_budget is not None and not self._auto_budget.knows(config)
         return unknown and any(attempt.job.trial.config.id == config for attempt in self._running)
 
-    def _try_to_start(self, config: str, guess: int | None) -> bool:
+    def _try_to_start(self, config: str, auto_budget: int | None) -> bool:
         pool, grant = self._pool, None
         at_once = 1 if self._prepare else min(self._at_once, self._most_at_once or self._at_once)
         try:
             if pool:
-                budgets = pool.same_budget(guess) if self._auto_budget else pool.fixed_budgets
+                budgets = pool.same_budget(auto_budget) if self._auto_budget else pool.fixed_budgets
                 grant = pool.lease(budgets, self._notify, self._auto_budget.need(config) if self._auto_budget else None)
                 if grant is None:
                     self._waiting_for = self._waiting_for or pool.waiting_for
@@ -322,7 +322,7 @@ class Scheduler:
         port = grant.held.lease.port if grant else host.free_port({attempt.port for attempt in self._running})
         return launcher.start(job, grant, port, setting)
 
-    def _start_successors_early(self) -> None:
+    def _start_standbys(self) -> None:
         """Has spare processes do their imports.
 
         The next attempt will most likely get the cards and threads of one that is running now.
@@ -357,7 +357,7 @@ class Scheduler:
     def _close(self, attempt: Attempt, result: Result) -> None:
         job, budget, checkpoints = attempt.job, attempt.spec.gpu_budget, attempt.folder.checkpoint_state()
         config = job.trial.config.id
-        self._hear(attempt)
+        self._collect_notices(attempt)
         for reason in attempt.folder.events.values("cold start"):
             self._processes.stop_preloading(reason)
         reason = recovery.free_retry_reason(job, result, checkpoints, self._options, bool(self._auto_budget and budget))

@@ -24,7 +24,7 @@ class MemoryLimits:
 
 
 class Diagnosis(Protocol):
-    """Its `str` is the whole sentence."""
+    """Says why memory grew. Its `str` is the whole sentence."""
 
     @property
     def verdict(self) -> str: ...

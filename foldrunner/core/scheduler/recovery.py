@@ -1,4 +1,4 @@
-"""What follows an attempt. Pure functions of plain values."""
+"""Decides whether and how a trial is tried again, in pure functions of plain values."""
 
 from __future__ import annotations
 
@@ -32,17 +32,17 @@ class Job:
         return self.trial.config.params | self.overrides
 
 
-def next_overrides(job: Job, ladder: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+def next_overrides(job: Job, on_oom: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     """Returns the next entry of `on_oom` that changes a parameter, added to those before it."""
-    rungs: list[dict[str, Any]] = [{}]
-    for step in ladder:
-        rungs.append(rungs[-1] | step)
-    reached = max((index for index, rung in enumerate(rungs) if rung == job.overrides), default=0)
-    return next((rung for rung in rungs[reached + 1 :] if job.trial.config.params | rung != job.params), None)
+    levels: list[dict[str, Any]] = [{}]
+    for step in on_oom:
+        levels.append(levels[-1] | step)
+    reached = max((index for index, level in enumerate(levels) if level == job.overrides), default=0)
+    return next((level for level in levels[reached + 1 :] if job.trial.config.params | level != job.params), None)
 
 
 def has_skipped_batches(result: Result) -> bool:
-    """Tells whether an attempt trained on after an out-of-memory error, so that its checkpoints are spoilt too."""
+    """Tells whether an attempt trained on after an out-of-memory error, so that its checkpoints are unusable too."""
     return (result.error or "").startswith(SKIPPED_BATCHES)
 
 

@@ -26,8 +26,9 @@ def run_in_foreground(argv: Sequence[str], cwd: str, env: Mapping[str, str], log
     with subprocess.Popen(argv, cwd=cwd, env=env, stdout=output, stderr=errors) as process:
         try:
             # Ctrl-C reaches the program too, which may go on after it, as pdb does. A notebook's does not reach it.
+            ignored = [KeyboardInterrupt] if sys.stdin and sys.stdin.isatty() else []
             while True:
-                with contextlib.suppress(*([KeyboardInterrupt] if sys.stdin and sys.stdin.isatty() else [])):
+                with contextlib.suppress(*ignored):
                     if log and isinstance(process.stdout, io.BufferedReader):
                         _copy(process.stdout, log)
                     return process.wait()

@@ -31,6 +31,8 @@ class Lease:
 
 
 class HeldLease:
+    """Holds the lock on one lease's file, until `release`."""
+
     def __init__(self, path: Path, lease: Lease) -> None:
         self._path = path
         self._lock = FileLock(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
@@ -41,7 +43,7 @@ class HeldLease:
     def write(self, lease: Lease) -> None:
         """Rewrites the lease. Call it only during a turn, since it is not atomic."""
         self.lease = lease
-        os.lseek(self._lock.descriptor, 1, os.SEEK_SET)  # Windows forbids reading the locked first byte
+        os.lseek(self._lock.descriptor, 1, os.SEEK_SET)  # where every version on this machine expects the content
         padded = json.dumps(asdict(lease)).ljust(4096)  # to cover what was written before
         os.write(self._lock.descriptor, padded.encode())
 

@@ -39,7 +39,7 @@ def shared_memory_bytes() -> int | None:
 
 
 def has_own_pids() -> bool:
-    """Whether processes have other pids here than the driver sees, as in a container."""
+    """Tells whether processes have other pids here than the driver sees, as in a container."""
     try:
         return os.readlink("/proc/self/ns/pid") != _INITIAL_PID_NAMESPACE
     except OSError:

@@ -67,6 +67,6 @@ def is_held(path: Path) -> bool:
 
 
 def holds_on_one_host_only(path: Path, proc: Path = OWN_PROC) -> bool:
-    """Whether a lock on `path` may leave other hosts free to take it too. A FUSE mount does not say."""
+    """Tells whether a lock on `path` may leave other hosts free to take it too. A FUSE mount does not say."""
     mount = mount_of(path, proc)
     return mount is not None and bool(mount.options & _ONE_HOST_OPTIONS or mount.kind.startswith("fuse."))

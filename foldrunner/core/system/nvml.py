@@ -151,7 +151,7 @@ def _slices(handle: Any) -> Iterator[Any]:
 
 
 def _has_unified_memory(handle: Any) -> bool:
-    """Whether the card's memory is the host's.
+    """Tells whether the card's memory is the host's.
 
     For a card such as GB10 or a Jetson's, drivers deny that it has memory, or give zero or the host's size.
     """

@@ -74,7 +74,7 @@ def path_from(root: str, path: str) -> str:
 
 
 def stamp(path: str) -> tuple[int, int] | None:
-    """Changes whenever the file does."""
+    """Returns a file's time and size, which change whenever the file does, or `None` if there is no such file."""
     try:
         status = os.stat(path)
     except OSError:

@@ -114,7 +114,7 @@ class _Supervisor:
             self.cut_short = True
 
     def _parent_lives(self) -> bool:
-        """Whether the parent lives. End of file tells sooner, unless a fork of the parent holds the pipe."""
+        """Tells whether the parent lives. End of file tells sooner, unless a fork of the parent holds the pipe."""
         if sys.platform == "linux":
             return os.path.exists(f"/proc/{self.order['parent']}")
         return sys.platform == "win32" or bool(os.getppid() == self.order["parent"])

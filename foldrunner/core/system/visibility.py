@@ -32,7 +32,10 @@ def hides_all(variable: str | None) -> bool:
 
 
 def visible_boards(boards: Sequence[Board], variable: str | None) -> list[Board]:
-    """Indices count in PCI order, as in nvidia-smi. A slice that is named stands as a board of its own."""
+    """Returns the boards that the variable selects, in its order.
+
+    Indices count in PCI order, as in nvidia-smi. A slice that is named counts as a board of its own.
+    """
     if variable is None:
         return list(boards)
     entries = [entry.strip() for entry in variable.split(",")]

@@ -121,12 +121,11 @@ def _unclear_number(texts: list[str]) -> str | None:
     """Returns the cell that keeps a column of numbers text. As text, 990 would be larger than 1,200."""
     unclear = [text for text in texts if _UNCLEAR.fullmatch(_plain_digits(text))]
     others = set(texts).difference(unclear)
-    # Beside 1,2 the cell 1,200 is a list of classes too.
-    if any(not is_number(text) for text in others) or all(
-        any("," in text for text in part) for part in (unclear, others)
-    ):
+    if not unclear or not all(map(is_number, others)):
         return None
-    return unclear[0] if unclear else None
+    # Beside 1,2 the cell 1,200 is a list of classes too.
+    are_lists = any("," in text for text in unclear) and any("," in text for text in others)
+    return None if are_lists else unclear[0]
 
 
 def _decimal_marks(texts: list[str]) -> set[str]:

@@ -31,7 +31,6 @@ _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV, without a password",
     b"\x1f\x8b": "compressed. Unpack it, if it is a list of cases",
     b"PAR1": "a Parquet file. Pass pandas.read_parquet() of it as data",
-    b"\x80\x04": "a pickle. Save its content as JSON or CSV",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with: git lfs pull",
 }
 

@@ -53,7 +53,7 @@ _BUDGET = {"host": "memory", "GPU": "gpu_memory"}
 def leak(memory: Memory, gauge: Gauge, growth: Growth, *, ran_out: bool) -> str:
     outcome = "until it ran out" if ran_out else _forecast(gauge, growth)
     sentences = [", ".join(filter(None, [_rise(gauge, growth), outcome])) + "."]
-    sentences.append(_whereabouts(memory, gauge) or _NOT_FOUND)
+    sentences.append(_holder_and_cure(memory, gauge) or _NOT_FOUND)
     if ran_out and memory.timeline.is_of_a_trial:
         sentences.append("A smaller batch only delays this; checkpoints let the trial finish regardless.")
     return " ".join(sentences)
@@ -182,7 +182,7 @@ def _against(memory: Memory) -> str:
 
 
 def _rise(gauge: Gauge, growth: Growth) -> str:
-    rate, unit = growth.rise / gauge.length(growth) / MIB, str(gauge.unit)
+    rate, unit = growth.rise / gauge.length(growth) / MIB, gauge.unit
     if unit == "second" and rate < 1:
         rate, unit = rate * 60, "minute"
     amount = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
@@ -205,10 +205,10 @@ def _forecast(gauge: Gauge, growth: Growth) -> str | None:
     return f"and at that rate reaches {gauge.limit_name} of {format_size(gauge.limit)} {when}"
 
 
-def _whereabouts(memory: Memory, gauge: Gauge) -> str | None:
-    for pile in memory.findings("child processes" if gauge.is_of_others else "threads"):
+def _holder_and_cure(memory: Memory, gauge: Gauge) -> str | None:
+    if piles := memory.findings("child processes" if gauge.is_of_others else "threads"):
         holders = [] if gauge.is_of_others else memory.findings(*HOLDERS)
-        return f"{_texts([pile, *holders])} {_CURES[pile.kind]}"
+        return f"{_texts([piles[0], *holders])} {_CURES[piles[0].kind]}"
     if gauge.is_of_others and not (gauge.is_from_outside and _latest(memory, gauge)):
         return _OUTSIDE_TORCH if memory.kind == "GPU" else _IN_WORKERS
     findings = _latest(memory, gauge)

@@ -29,6 +29,7 @@ _MOST_CONFIGS = 8
 _MOST_VALUES = 300_000  # read for one key
 _MOST_LEVELS = 20  # of a column that was not asked for
 _MOST_CASES_DRAWN = 5000  # beyond it, the bootstraps would hold up the end of every run
+_MOST_ROWS = 300  # of a forest plot
 _EXTREMES = 10
 _LEFT, _RIGHT = 18, 362  # inside the template's 380 pixels
 
@@ -196,10 +197,6 @@ def _breakdown(view: RunView, pool: Pool, column: str) -> Breakdown:
             if row["config"] == config:
                 levels.setdefault(row[table.columns[1]], []).append(row)
     return Breakdown(column, levels)
-
-
-_LEFT, _RIGHT = 18, 362  # inside the template's 380 pixels
-_MOST_ROWS = 300
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def _placed(rank: int | None, row: dict[str, Any], values: list[float], axis: Ax
 
 @dataclass(frozen=True)
 class Entrant:
-    """A config in one race."""
+    """One dot of the search's plots: a config, with its mean objective in one search."""
 
     params: dict[str, Any]
     mean: float

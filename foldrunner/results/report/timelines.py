@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from foldrunner.core.options import MIB
 from foldrunner.core.options.units import GIB, format_duration, format_size
+from foldrunner.core.scheduler.recovery import names_a_fault
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.records import FAILED, OUT_OF_MEMORY, Report
 from foldrunner.core.store.states import TrialState
@@ -90,8 +91,8 @@ def memory_timelines(states: Sequence[TrialState]) -> list[TrialMemory]:
 
     def urgency(state: TrialState) -> tuple[bool, bool, int, int]:
         result = state.result
-        telling = not (result.diagnosis or "unknown").startswith(("steady", "unknown"))
-        return state.status in OUT_OF_MEMORY, telling, result.peak_gpu_bytes or 0, result.peak_ram_bytes or 0
+        has_a_fault = result.diagnosis is not None and names_a_fault(result.diagnosis)
+        return state.status in OUT_OF_MEMORY, has_a_fault, result.peak_gpu_bytes or 0, result.peak_ram_bytes or 0
 
     chosen = sorted((state for state in states if state.latest), key=urgency, reverse=True)[:_MOST_MEMORY_TRIALS]
     return [memory for memory in map(_trial_memory, chosen) if memory.charts]
