@@ -82,7 +82,6 @@ class Finding:
 
     kind: str
     text: str
-    step: float
     size: int
     memory: MemoryKind = "host"
     when: str = AT_STEPS

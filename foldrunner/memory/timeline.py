@@ -130,8 +130,12 @@ class Timeline:
         values = {name: stored[name] for name in vars(cls()).keys() & stored.keys()}
         for axis in stored.keys() & _AXES:
             values[axis] = {name: Series([Bucket(*row) for row in rows]) for name, rows in stored[axis].items()}
-        values["findings"] = [Finding(**finding) for finding in stored["findings"]]
+        values["findings"] = [_finding(one) for one in stored["findings"]]
         return cls(**values)
+
+
+def _finding(stored: dict[str, Any]) -> Finding:
+    return Finding(**{name: value for name, value in stored.items() if name != "step"})  # older folders have that key
 
 
 def _copy(axis: dict[str, Series]) -> dict[str, Series]:

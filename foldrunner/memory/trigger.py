@@ -101,7 +101,7 @@ class Headcount:
             if baseline.rises >= _RISES_OF_A_PILE and self._readings < 1.5 * self._last_rises[kind]:
                 line = f", started at {self._lines[kind]}" if kind in self._lines else ""
                 text = f"Its {kind} pile up: {baseline.level} were alive by then{line}."
-                self.findings += [Finding(kind, text, 0, 0, memory) for memory in FIGURES]
+                self.findings += [Finding(kind, text, 0, memory) for memory in FIGURES]
         return self.findings != earlier
 
     def _note_starts(self, kind: str, owner: type, method: str) -> None:
@@ -124,7 +124,7 @@ class Trigger:
     """
 
     def __init__(self) -> None:
-        self.step = 0.0
+        self._step = 0.0
         self.figures: Mapping[str, int] = {}
         self.growing: MemoryKind | None = None
         self.inspections = 0
@@ -143,7 +143,7 @@ class Trigger:
         self._least = {kind: level and level + FIRST_RISE for kind, level in self.highest_inspected.items()}
 
     def add(self, step: float, figures: Mapping[str, int]) -> None:
-        self.step, self.figures, self.growing = step, figures, None
+        self._step, self.figures, self.growing = step, figures, None
         self._readings += 1
         for kind, name in FIGURES.items():
             has_risen = name in figures and self.baselines[kind].add(figures[name])
@@ -171,7 +171,7 @@ class Trigger:
     def note_inspection(self) -> None:
         if self.growing:
             self.inspections += 1
-            self._step_of_last_comparison = self.step
+            self._step_of_last_comparison = self._step
         self._readings_at_last_inspection, self.figures_at_last_inspection = self._readings, self.figures
         for kind, name in FIGURES.items():
             if self.growing and name in self.figures:

@@ -52,22 +52,22 @@ def test_steps_that_start_again_are_counted_as_reports():
 
 def test_growth_with_room_to_spare_is_a_leak_only_once_it_is_over_or_explained():
     timeline = reported([200 + 2 * n for n in range(300)], ram_budget=8 * GIB)
-    timeline.findings = [Finding("holder", "It is held by `cache`.", 100, 200 * MIB)]
+    timeline.findings = [Finding("holder", "It is held by `cache`.", 200 * MIB)]
     assert [diagnose(timeline, status).verdict for status in ("running", "done")] == ["unknown", "leak"]
-    timeline.findings = [Finding("graph", "It is held by `total`.", 100, 200 * MIB)]
+    timeline.findings = [Finding("graph", "It is held by `total`.", 200 * MIB)]
     assert re.match(r"leak: .*`total`.*\.item\(\)", str(diagnose(timeline, "running")))
 
 
 def test_one_collection_of_garbage_is_no_leak_but_two_are():
     timeline = reported([300] * 50)
     for verdict in ("steady", "leak"):
-        timeline.findings.append(Finding("garbage", "A garbage collection frees it.", 9, 64 * MIB))
+        timeline.findings.append(Finding("garbage", "A garbage collection frees it.", 64 * MIB))
         assert diagnose(timeline, "running").verdict == verdict
 
 
 def test_a_little_garbage_that_python_clears_by_itself_is_no_leak():
     timeline = reported([300 + 3 * (n % 20) for n in range(200)])
-    timeline.findings = [Finding("garbage", "A garbage collection frees it.", 9, 20 * MIB)] * 2
+    timeline.findings = [Finding("garbage", "A garbage collection frees it.", 20 * MIB)] * 2
     assert diagnose(timeline, "done").verdict == "steady"
 
 
@@ -75,7 +75,7 @@ def test_the_climb_of_one_forward_pass_is_too_big():
     timeline = Timeline(ram_budget=900 * MIB, last_read_inside=4)
     for tick in range(80):
         timeline.add_tick(tick / 20, {"ram": (200 + 9 * tick) * MIB})
-    timeline.findings = [Finding("pass", "It went to one forward pass.", 0, 64 * MIB, when=SINCE_LAST_STEP)]
+    timeline.findings = [Finding("pass", "It went to one forward pass.", 64 * MIB, when=SINCE_LAST_STEP)]
     assert diagnose(timeline, "ram_oom").verdict == "too_big"
 
 
@@ -142,7 +142,7 @@ def test_a_creep_in_workers_after_a_buffer_has_filled_is_no_leak_yet(buffer, ver
 def test_growth_with_room_to_spare_that_no_inspection_has_met_is_unknown():
     timeline = reported([700 + n for n in range(200)], ram_budget=20 * GIB, last_read_inside=20)
     assert diagnose(timeline, "done").verdict == "unknown"
-    timeline.findings = [Finding("native", "No Python object grew with it.", 150, 100 * MIB)]
+    timeline.findings = [Finding("native", "No Python object grew with it.", 100 * MIB)]
     assert diagnose(timeline, "done").verdict == "leak"
 
 
@@ -216,7 +216,7 @@ def test_a_host_spike_beside_two_steady_cards(project, gpus):
 @pytest.mark.parametrize(("per_step", "verdict"), [(0.6, "steady"), (2, "unknown"), (6, "leak")])
 def test_a_heap_that_keeps_freed_memory_is_a_leak_only_once_it_has_doubled_the_process(per_step, verdict):
     timeline = reported([700 + per_step * n for n in range(200)], ram_budget=20 * GIB, last_read_inside=20)
-    timeline.findings = [Finding("heap", "The heap keeps much.", 150, 100 * MIB)]
+    timeline.findings = [Finding("heap", "The heap keeps much.", 100 * MIB)]
     assert re.match(f"{verdict}: .*The heap keeps much", str(diagnose(timeline, "done")))
 
 
@@ -238,14 +238,14 @@ def test_a_climb_after_flat_steps_in_which_nothing_piles_up_is_a_spike_however_l
 def test_a_few_jumps_that_fill_the_memory_are_a_leak_once_a_holder_was_seen_to_grow():
     timeline = reported([300 + 150 * (n // 60) for n in range(200)], ram_budget=900 * MIB)
     assert diagnose(timeline, "ram_oom").verdict == "spike"
-    timeline.findings = [Finding("holder", "It is held by `masks`.", 190, 150 * MIB)]
+    timeline.findings = [Finding("holder", "It is held by `masks`.", 150 * MIB)]
     assert re.match("leak: .*`masks`", str(diagnose(timeline, "ram_oom")))
 
 
 @pytest.mark.parametrize(("when_full", "verdict"), [(GIB, "unknown"), (60 * GIB, "leak")])
 def test_a_bound_excuses_growth_only_if_it_fits(when_full, verdict):
     timeline = reported([200 + 2 * n for n in range(200)], ram_budget=8 * GIB)
-    timeline.findings = [Finding("bounded", "It is held by `backlog`.", 100, when_full)]
+    timeline.findings = [Finding("bounded", "It is held by `backlog`.", when_full)]
     assert diagnose(timeline, "done").verdict == verdict
 
 
@@ -260,5 +260,5 @@ def test_imports_that_take_minutes_are_no_leak():
 )
 def test_a_running_cache_is_called_a_leak_only_if_it_is_unbounded_and_nearly_out_of_room(kind, steps, verdict):
     timeline = reported([200 + 2 * n for n in range(steps)], ram_budget=1000 * MIB)
-    timeline.findings = [Finding(kind, "It is held by `cache`.", 100, 200 * MIB)]
+    timeline.findings = [Finding(kind, "It is held by `cache`.", 200 * MIB)]
     assert diagnose(timeline, "running").verdict == verdict

@@ -40,7 +40,7 @@ def own_descendants() -> list[psutil.Process]:
 
 
 def _is_cleaner(process: psutil.Process) -> bool:
-    """Whether this is a helper of torch, multiprocessing or joblib that empties /dev/shm once its clients are gone."""
+    """Tells whether this is a helper of torch, multiprocessing or joblib that empties /dev/shm at its end."""
     try:
         words = process.cmdline()
     except psutil.Error:

@@ -99,7 +99,7 @@ class Holder:
             return [strays.instances_of(kind)]
         return [value for value in strays.instances_of(kind) if id(value) == identity]
 
-    def finding(self, step: float, most: int) -> Finding:
+    def finding(self, most: int) -> Finding:
         """Describes the holder. `most` is all that the process holds, which no estimate from a sample may pass."""
         holding, kind, size = self.holding, "holder", self.size
         text = f"It is held by {self.place}"
@@ -133,7 +133,7 @@ class Holder:
             text += f" It is added to at {self.added_to_at}."
         if "".join(self.place.path).startswith("matplotlib._pylab_helpers"):
             kind = "figures"
-        return Finding(kind, text, step, size, self.memory)
+        return Finding(kind, text, size, self.memory)
 
 
 class Inspection:
@@ -290,14 +290,14 @@ class Inspection:
             return place, len(alike)
         return last_with_most, 0
 
-    def largest(self, kind: MemoryKind, step: float, most: int) -> list[Finding]:
+    def largest(self, kind: MemoryKind, most: int) -> list[Finding]:
         census = self.notes.census
         sizes = {place: holding.size(kind) for place, holding in census.items()}
         for variable, place, _ in self._innermost(sizes, _LARGE)[:1]:
             if sizes[place] < _MOST_OF_IT * sizes[variable]:
                 place = variable
             text = f"The largest variable was {place}, with {_contents(census[place], kind, most)}."
-            return [Finding("largest", text, step, sizes[place], kind)]
+            return [Finding("largest", text, sizes[place], kind)]
         return []
 
     def profiler_at_work(self) -> str | None:

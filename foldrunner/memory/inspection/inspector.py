@@ -58,7 +58,7 @@ class Inspector:
         findings, line = [], self._lines.get(NO_PLACE)
         for holder in self._holders:
             with_line = replace(holder, made_at=self._lines.get(holder.place))
-            findings.append(with_line.finding(self._trigger.step, self._most(holder.memory)))
+            findings.append(with_line.finding(self._most(holder.memory)))
         made_at = f" What is kept is made at {line}." if line else ""
         return [replace(one, text=one.text + made_at) for one in self._garbage] + findings + self._others
 
@@ -230,10 +230,10 @@ class Inspector:
                 self._trigger.figures, self._holders, self._others = now, [pile], largest
 
     def _note(self, kind: str, text: str, memory: MemoryKind) -> None:
-        self._others.append(Finding(kind, text, self._trigger.step, self._grown(memory), memory))
+        self._others.append(Finding(kind, text, self._grown(memory), memory))
 
     def _note_garbage(self, garbage: Garbage, kind: MemoryKind) -> None:
-        self._garbage.append(Finding("garbage", garbage.describe(kind), self._trigger.step, garbage.freed[kind], kind))
+        self._garbage.append(Finding("garbage", garbage.describe(kind), garbage.freed[kind], kind))
         if len(self._garbage) > 1:  # the cause is known, and further collections would only hide it
             self._trigger.rise_needed = dict.fromkeys(FIGURES, sys.maxsize)
 
@@ -247,7 +247,7 @@ class Inspector:
         return holders
 
     def _largest(self, inspection: Inspection) -> list[Finding]:
-        return [one for kind in FIGURES for one in inspection.largest(kind, self._trigger.step, self._most(kind))]
+        return [one for kind in FIGURES for one in inspection.largest(kind, self._most(kind))]
 
     def _is_explained(self, kind: MemoryKind) -> bool:
         return sum(holder.size for holder in self._holders if holder.memory == kind) >= self._grown(kind) / 2
