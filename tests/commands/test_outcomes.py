@@ -115,3 +115,10 @@ def test_false_is_never_read_as_true(sweep, project):
 )
 def test_a_rank_is_hidden_only_beside_its_size(inherited, kept):
     assert base_environment(inherited, [], 0, {}, "").keys() & inherited.keys() == kept
+
+
+@pytest.mark.parametrize(("name", "status"), [("ABRT", "ram_oom"), ("SEGV", "crashed")])
+def test_the_log_explains_an_abort_but_no_other_signal(project, name, status):
+    script = f"ulimit -c 0; echo \"terminate called after throwing an instance of 'std::bad_alloc'\"; kill -{name} $$"
+    project.cli("run", "--out", "run", "--", "sh", "-c", script, expected=1)
+    assert project.column("status") == [status]
