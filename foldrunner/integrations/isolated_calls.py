@@ -17,8 +17,7 @@ from typing import Any
 
 from foldrunner.core.options.checks import is_instance
 from foldrunner.core.options.run_options import Options, Policy
-from foldrunner.core.store.records import Code, CodePart
-from foldrunner.core.store.states import TrialState
+from foldrunner.core.store.records import Code, CodePart, Result
 from foldrunner.core.trial.generators import set_state
 from foldrunner.errors import FoldrunnerError, TaskError, listing
 from foldrunner.session.call_folder import Call, CallFolder
@@ -37,7 +36,7 @@ _LONGEST_ARGUMENT = 60  # as shown in a message or a table
 _lock = threading.RLock()  # for packing, and for what follows
 _folders: dict[str, CallFolder] = {}
 _made: dict[tuple[str, str], list[tuple[object, object]]] = defaultdict(list)  # by folder and call: each time's cell
-_measured: dict[str, list[TrialState]] = defaultdict(list)  # done calls by function, for automatic budgets
+_measured: dict[str, list[Result]] = defaultdict(list)  # done calls by function, for automatic budgets
 _lost: dict[str, list[tuple[Path, Any, str]]] = defaultdict(list)  # by function: each changed value, and its name
 _seeds_of_threads: dict[str, str] = {}
 

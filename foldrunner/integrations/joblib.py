@@ -29,7 +29,7 @@ from foldrunner.core.options.run_options import Options, Policy, Splitting
 from foldrunner.core.scheduler.gpu_pool import open_pool
 from foldrunner.core.scheduler.loop import most_at_once
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.states import TrialState
+from foldrunner.core.store.records import Result
 from foldrunner.core.system.host import usable_cores
 from foldrunner.data.splits import Split
 from foldrunner.errors import ArgumentError, FoldrunnerError
@@ -205,7 +205,7 @@ class _Run:
         self._folder = CallFolder(settings.out and RunFolder.new_under(settings.out).path, temp_folder)
         self._numbers = itertools.count()
         self._threads: set[threading.Thread] = set()
-        self._done: list[TrialState] = []
+        self._done: list[Result] = []
         self._is_closed = False
 
     def add(self, function: Callable[[], Any], future: Future[Any]) -> None:

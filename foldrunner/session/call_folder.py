@@ -1,7 +1,7 @@
 """Keeps calls in a run folder, each as a trial with a task of its own, and has the scheduler run them.
 
 A `Session` has one task and one set of options for all its trials. Here each call is compared with its own earlier
-attempts, and gets a scheduler in the thread that makes it. Threads share the cards as separate runs do, by leases.
+attempts, and is the source of a scheduler in the thread that makes it. Threads share the cards by leases, as runs do.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import tempfile
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -24,11 +24,14 @@ from foldrunner import __version__
 from foldrunner.core.options.checks import spell
 from foldrunner.core.options.run_options import AUTO, Options, Policy
 from foldrunner.core.run.executor import Work
+from foldrunner.core.run.feed import Feed
 from foldrunner.core.run.local import clear_the_way, open_local
+from foldrunner.core.run.source import Request, Source
 from foldrunner.core.scheduler.events import Observer
 from foldrunner.core.scheduler.lasting_pool import LastingProcessPool
 from foldrunner.core.scheduler.recovery import names_a_fault
 from foldrunner.core.store import files
+from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.logs import last_lines
 from foldrunner.core.store.mapped import Chunks
@@ -37,6 +40,7 @@ from foldrunner.core.store.records import (
     Code,
     Config,
     Manifest,
+    Result,
     SplitInfo,
     TaskSpec,
     TrialRef,
@@ -106,6 +110,31 @@ class Ended:
         return pickle.loads(file.read_bytes()) if file and file.exists() else Effects()
 
 
+@dataclass
+class _CallSource(Source[Work]):
+    """Asks for one call, and passes on what calls of the same function have needed, also while this one waits."""
+
+    work: Work
+    alike: list[Result] | None  # `None` without an automatic budget
+    on_each_round: Callable[[], object]
+    served: Served
+    _passed_on: int = 0
+
+    def ask(self, running: Mapping[str, AttemptFolder]) -> Request[Work]:
+        self.on_each_round()
+        self.served.answer_waiting()
+        fresh = (self.alike or [])[self._passed_on :]
+        self._passed_on += len(fresh)
+        if not self.work.jobs and not fresh:
+            return Request()
+        work, self.work = self.work, replace(self.work, jobs=[], note=None, notice=None)
+        return Request(replace(work, alike=fresh))
+
+    def tell(self, trial: TrialRef, result: Result) -> None:
+        if self.alike is not None and result.status == "done":
+            self.alike.append(result)
+
+
 class _AmongOthers(ThisCall):
     """Compares libraries as for a whole run: the script's loaded calls count too, and so do those that have run."""
 
@@ -143,13 +172,13 @@ class CallFolder:
         policy: Policy,
         observer: Observer,
         served: Served,
-        measured: list[TrialState],
+        alike: list[Result],
         on_each_round: Callable[[], object],
     ) -> Ended:
         """Runs a call in a fresh process, unless the folder has its result.
 
         Args:
-            measured: Done calls of the same function, which tell an automatic budget. Each adds itself.
+            alike: The results of done calls of the same function, which tell an automatic budget. Each adds its own.
             on_each_round: It may raise to end the call.
         """
         processes = LastingProcessPool(options.start_method)
@@ -158,24 +187,14 @@ class CallFolder:
                 work = self._admit(call, options, policy)
             if not work.jobs:
                 return Ended(work.kept[0], is_loaded=True, changed=self._changed(work))
-            learnt, served.wake = 0, lambda: processes.wake()
-
-            def more() -> Work | None:
-                nonlocal learnt
-                on_each_round()
-                served.answer_waiting()
-                fresh = [replace(state, trial=call.trial) for state in measured[learnt:]]
-                learnt += len(fresh)
-                return replace(work, jobs=[], kept=fresh) if fresh else None
-
+            served.wake = lambda: processes.wake()  # the scheduler replaces it
+            source = _CallSource(work, alike if options.gpu_memory == AUTO else None, on_each_round, served)
+            runner = replace(runner, writer=self._writer, beside=call.at_once)
             try:
-                runner = replace(runner, writer=self._writer, beside=call.at_once)
-                stopped = runner.run(self.folder, self._lock, work, more, observer).stopped
+                stopped = Feed(source, lambda stored: stored, self.folder).run(runner, self._lock, [observer]).stopped
             finally:
                 self._forget_input(call, work)
             (state,) = read_states(self.folder, work.manifest, as_writer=True)
-        if state.status == "done" and options.gpu_memory == AUTO:
-            measured.append(state)
         return Ended(state, stopped=stopped)
 
     def value_of(self, name: str, ended: Ended, *, names_lack_of_memory: bool) -> Any:

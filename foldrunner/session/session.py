@@ -1,4 +1,4 @@
-"""One call on one run folder: takes a source's plans through the store to an executor. Every front end comes here."""
+"""One call on one run folder: takes a source's plans through the store to an executor."""
 
 from __future__ import annotations
 
@@ -13,13 +13,11 @@ from foldrunner.commands.rereading import store_reread
 from foldrunner.core.options.checks import spell
 from foldrunner.core.options.run_options import Options, Policy
 from foldrunner.core.run.executor import Outcome, Runner, Work
+from foldrunner.core.run.feed import Feed
 from foldrunner.core.run.local import clear_the_way
-from foldrunner.core.run.source import Grid, MoreTrials, Request, Source
-from foldrunner.core.scheduler.events import Observer, Observers
-from foldrunner.core.scheduler.recovery import Job
-from foldrunner.core.store.attempts import AttemptFolder
+from foldrunner.core.run.source import Grid, MoreTrials, Source
+from foldrunner.core.scheduler.events import Observer
 from foldrunner.core.store.case_table import write_case_table
-from foldrunner.core.store.files import is_disk_full
 from foldrunner.core.store.folder import RunFolder, code_name
 from foldrunner.core.store.old_formats import refuse_stored_task
 from foldrunner.core.store.queue import QueueTask
@@ -104,31 +102,6 @@ def open_session(
                         session.end()
 
 
-class _UnderWay(Observer):
-    """Knows which trials the executor has, and tells their source as each ends."""
-
-    def __init__(self, source: Source[Plan | MoreTrials]) -> None:
-        self.source = source
-        self.trials: set[str] = set()
-        self.running: dict[str, AttemptFolder] = {}
-
-    def planned(self, manifest: Manifest, to_run: Sequence[TrialRef], kept: Sequence[TrialState]) -> None:
-        self.trials.update(trial.id for trial in to_run)
-        for state in kept:
-            self.ended(state.trial, state.latest, state.result, None)
-
-    def started(self, trial: TrialRef, attempt: AttemptFolder) -> None:
-        if not trial.is_prepare:
-            self.running[trial.id] = attempt
-
-    def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
-        if again is None:
-            self.trials.discard(trial.id)
-            self.running.pop(trial.id, None)
-            if not trial.is_prepare:
-                self.source.tell(trial, result)
-
-
 class Session:
     """Compares plans with a locked run folder, stores them and runs what is left.
 
@@ -158,15 +131,17 @@ class Session:
         self._call = ThisCall(folder, options, policy)
         if continues and self._manifest and self._manifest.snapshot:
             self._call.go_on(self._manifest.snapshot)
-        self._under_way = _UnderWay(Source())
+        self._under_way: set[str] = set()  # the ids of the trials that wait or run
         self._outcome = Outcome()
         self._datalist: DataList | None = None
 
-    def run(self, source: Source[Plan | MoreTrials]) -> Outcome:
-        """Runs trials until the source asks for no more and all have ended, or the run is stopped."""
-        self._under_way = _UnderWay(source)
-        first = source.ask({}).start
-        return Outcome() if first is None else self._execute(self._admit(first))
+    def run(self, source: Source[Plan | MoreTrials], first: Work | None = None) -> Outcome:
+        """Runs the stored work `first`, and trials until the source asks for no more, or the run is stopped."""
+        feed = Feed(source, self._admit, self.folder)
+        self._under_way = feed.under_way
+        observers = [Progress(shown=self._policy.progress), *self._observers]
+        self._outcome = feed.run(self._runner, self._lock, observers, first)
+        return self._outcome
 
     def run_plan(self, plan: Plan) -> Outcome:
         """Runs a plan as a grid, or as a search if results decide which trials there are."""
@@ -177,40 +152,7 @@ class Session:
     def _search(self, work: Work, plan: Plan | None = None) -> Outcome:
         """Runs a search. It starts from the comparison with the folder, whose kept results its decisions build on."""
         search = SearchSource(work, self.folder, self._policy, self._runner.most_at_once)
-        self._under_way = _UnderWay(search)
-        return self._execute(self._store(search.first_work, plan))
-
-    def _execute(self, work: Work) -> Outcome:
-        observer = Observers([Progress(shown=self._policy.progress), *self._observers, self._under_way])
-        request: Request[Plan | MoreTrials] | None = None
-
-        def more() -> Work | None:
-            nonlocal request
-            try:
-                request = request or self._under_way.source.ask(self._under_way.running)
-                self.folder.drop(self._under_way.trials.intersection(request.stop))
-                further = None if request.start is None else self._admit(request.start)
-            except (OSError, FolderError) as error:
-                cause = error.__context__ if isinstance(error, FolderError) else error
-                if self._under_way.running and cause and is_disk_full(cause):
-                    return None  # running trials can still store their results, and the next round tries again
-                raise
-            request = None
-            return None if further is None else self._announce(further, observer)
-
-        self._outcome = self._runner.run(self.folder, self._lock, self._announce(work, observer), more, observer)
-        return self._outcome
-
-    def _announce(self, work: Work, observer: Observer) -> Work:
-        if work.prepare:
-            self._under_way.trials.add(PREPARE.id)
-        self._under_way.trials.update(state.trial.id for state in work.kept if state.status == "pending")  # in a queue
-        observer.planned(work.manifest, work.to_run, [state for state in work.kept if state.status != "pending"])
-        if work.note:
-            observer.remark(work.note)
-        if work.notice:
-            observer.notice(work.notice)
-        return work
+        return self.run(search, self._store(search.first_work, plan))
 
     def resume(self, only_folds: list[int] | None = None) -> Outcome:
         """Go on with the task and data that the folder holds."""
@@ -233,7 +175,7 @@ class Session:
         code = self._call.code.refreshed(self.folder.code(old.code))
         prepare_code = self._call.code.refreshed(self.folder.code(old.prepare_code)) if old.prepare_code else {}
         work = self._find_work(old, new, code, prepare_code)
-        return self._search(work) if old.selection.follows_results else self._execute(self._store(work))
+        return self._search(work) if old.selection.follows_results else self.run(Source(), self._store(work))
 
     def end(self) -> None:
         """Removes what only running trials need, unless a queue or another call still has some."""
@@ -296,7 +238,7 @@ class Session:
                 raise ArgumentError(message)
         if live and old:
             work = self._leave_to(live, work, old)
-        return _without(self._under_way.trials, work)
+        return _without(self._under_way, work)
 
     def _leave_to(self, live: Sequence[QueueTask], work: Work, old: Manifest) -> Work:
         """Takes the trials that a queue's tasks already have out of the work."""
@@ -342,7 +284,7 @@ class Session:
         if old:
             refuse_other_identity(self.folder, old, new, plan.cases, self._call.move_since)
             new = with_earlier_selection(self.folder, old, new)
-        if old and self._under_way.trials and (old.task.payload, old.task.argv) != (new.task.payload, new.task.argv):
+        if old and self._under_way and (old.task.payload, old.task.argv) != (new.task.payload, new.task.argv):
             raise TaskError("A further plan has another task, which the trials that wait would then run.")
         prepare_code = self._call.code.pinned(plan.prepare.code) if plan.prepare else {}
         code = self._call.code.pinned(plan.task.code) | prepare_code

@@ -10,7 +10,7 @@ from foldrunner.core.scheduler.events import Observer
 from foldrunner.core.scheduler.loop import Turn
 from foldrunner.core.scheduler.recovery import Job
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.records import Code, Manifest, TrialRef
+from foldrunner.core.store.records import Code, Manifest, Result, TrialRef
 from foldrunner.core.store.states import TrialState
 from foldrunner.core.system import quoted
 from foldrunner.core.system.locks import FileLock
@@ -28,11 +28,10 @@ class Work:
     prepare: Job | None = None  # to be done before any job
     note: str | None = None  # on what happens to earlier trials unasked
     reread: list[TrialState] = field(default_factory=list)  # with new results, which are yet to be stored
-    current_attempts: list[tuple[TrialState, int]] = field(
-        default_factory=list
-    )  # each with the attempt whose result counts
+    current_attempts: list[tuple[TrialState, int]] = field(default_factory=list)  # the attempt whose result counts
     notice: str | None = None  # on checkpoints that are set aside
     turn: Turn | None = None  # `jobs` are in this order, which may change while they wait
+    alike: list[Result] = field(default_factory=list)  # of other calls, from which the jobs' automatic budgets start
 
     @property
     def to_run(self) -> list[TrialRef]:

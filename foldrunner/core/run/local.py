@@ -54,6 +54,8 @@ class LocalRunner:
             launcher.manifest, scheduler.turn = work.manifest, work.turn
             for state in work.kept:
                 scheduler.learn(state.trial.config.id, state.result)
+            for result in work.alike:
+                scheduler.learn(work.manifest.configs[0].id, result)
             scheduler.submit(work.all_jobs)
 
         def take_more() -> None:

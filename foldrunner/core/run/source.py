@@ -1,4 +1,4 @@
-"""A source decides which trials a run has. The session asks it for trials and tells it their results."""
+"""A source decides which trials a run has. A `Feed` asks it for trials and tells it their results."""
 
 from __future__ import annotations
 
