@@ -213,21 +213,33 @@ class SearchSource(Source[MoreTrials]):
 
 
 def _without_blind_proposals(work: Work, folder: RunFolder) -> Work:
-    """Takes TPE back to its first draws if every trial has failed, as from a typo: it had nothing to learn from."""
+    """Takes TPE back to its first draws if every config has failed, as from a typo: it had nothing to learn from."""
     manifest, selection = work.manifest, work.manifest.selection
-    if not (selection.search and selection.is_tpe) or work.kept:
+    if not (selection.search and selection.is_tpe):
         return work
-    states = read_states(folder, manifest, as_writer=True, only=work.to_run)
-    statuses = {with_last_done_result(state).status for state in states}
-    if "done" in statuses or not statuses & FAILED:
+    states = map(with_last_done_result, read_states(folder, manifest, as_writer=True, only=work.to_run))
+    done, failed = {state.trial.config.id for state in work.kept}, set()
+    for state in states:
+        if state.status == "done":
+            done.add(state.trial.config.id)
+        elif state.status in FAILED:
+            failed.add(state.trial.config.id)
+    if not failed or not done <= failed:
         return work
     count = first_at_random(selection.search.n)
     proposals = {race: configs[:count] for race, configs in selection.proposals.items()}
     first = {config for configs in proposals.values() for config in configs}
     configs = [config for config in manifest.configs if config.id in first or not config.requested]
+    # The others keep the results that they have, as any config that a call no longer asks for.
+    configs += [replace(one, requested=False) for one in manifest.configs if one.id in done and one not in configs]
     manifest = replace(manifest, configs=configs, selection=replace(selection, proposals=proposals))
-    wanted = {trial.id for trial in manifest.trials()}
-    return replace(work, manifest=manifest, jobs=[job for job in work.jobs if job.trial.id in wanted])
+    wanted = {trial.id for trial in manifest.trials() if trial.config.requested}
+    return replace(
+        work,
+        manifest=manifest,
+        jobs=[job for job in work.jobs if job.trial.id in wanted],
+        kept=[state for state in work.kept if state.trial.id in wanted],
+    )
 
 
 def _replacements_of_done_trials(work: Work, folder: RunFolder) -> set[str]:

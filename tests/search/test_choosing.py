@@ -13,6 +13,7 @@ from support.choosing_trials import longer_at_batch_1, score
 from support.inside import mark, marked, marks, wait_for
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, Search, load_run, run_folds
+from foldrunner.core.store.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
 QUICK = {"start_method": "forkserver", "progress": False, "out": "run"}
@@ -198,21 +199,27 @@ def test_tpe_ends_when_a_small_space_is_used_up_and_keeps_its_objective():
         run_folds(score, params=search, minimize="loss", **QUICK)
 
 
-def test_a_tpe_search_in_which_every_trial_failed_has_not_used_up_its_budget():
+@pytest.mark.parametrize("folds", [1, 2])
+def test_a_tpe_search_in_which_every_config_failed_has_not_used_up_its_budget(folds):
     def train(trial):
-        assert not marked("broken")
+        assert not (marked("broken") and trial.fold == folds - 1)
         return trial.params["x"]
 
-    call = {"params": Search({"x": range(1000)}, 7, sampler="tpe"), "maximize": "score", **QUICK}
+    def proposed():
+        stored = RunFolder("run").manifest().configs
+        return [config.params["x"] for config in stored if config.requested]
+
+    call = {"cv": folds, "params": Search({"x": range(1000)}, 7, sampler="tpe"), "maximize": "score", **QUICK}
     mark("broken")
-    with pytest.raises(RunFailed) as caught:
+    with pytest.raises(RunFailed) if folds == 1 else pytest.warns(FoldrunnerWarning):
         run_folds(train, **call)
-    blind = caught.value.run.trials()["params.x"].tolist()
+    blind = proposed()
     os.remove("broken.mark")
     run = run_folds(train, **call)
-    mended = run.trials()["params.x"].tolist()
+    mended = proposed()
     assert run.ok and len(mended) == len(blind) == 7
     assert [x for x in mended if x in blind] == blind[:4]
+    assert len(run.trials().query("fold == 0 and status == 'done'")) == (7 if folds == 1 else 10)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device on which every write finds no space")
