@@ -44,7 +44,7 @@ from foldrunner.shipping.environment import (
 )
 from foldrunner.shipping.inputs import Places, changed_inputs, changed_libraries, store_listed, uncompared_values
 from foldrunner.shipping.snapshot import CodeAtCall, copy_project
-from foldrunner.shipping.snapshot_file import CallerState, Copy, snapshot_content
+from foldrunner.shipping.snapshot_file import CallerState, Copy, drop_copies, snapshot_content
 from foldrunner.shipping.usage import UsageRecords
 
 _Stamps = Iterable[tuple[str, int, int]]  # each file's path, time and size
@@ -165,10 +165,8 @@ class ThisCall:
         return self._name
 
     def drop_copies(self) -> None:
-        """Takes the project's files out of the snapshot. Only running trials need them, and any may hold a secret."""
-        if self._name and self._folder.payload_file(self._name).exists():
-            with contextlib.suppress(OSError):
-                self._folder.write_payload(self._name, snapshot_content(self.call, {}))
+        with contextlib.suppress(OSError):
+            drop_copies(self._folder, self._name)
 
     def lost_writes(self, names: Iterable[str | None]) -> list[str]:
         """Returns what the caller goes on to use, and trials have changed in their own copies."""

@@ -36,6 +36,8 @@ _OPENERS = (
     _Opener("SimpleITK", "ImageFileReader.SetFileName", 1, "fn", "r"),
     _Opener("SimpleITK", "ImageSeriesReader.SetFileNames", 1, "fileNames", "r"),
     _Opener("SimpleITK", "ImageFileWriter.SetFileName", 1, "fileName", "w"),
+    _Opener("itk.support.extras", "imread", 0, "filename", "r"),
+    _Opener("itk.support.extras", "imwrite", 1, "filename", "w"),
     _Opener("cv2", "imread", 0, "filename", "r"),
     _Opener("cv2", "imwrite", 0, "filename", "w"),
     _Opener("h5py", "File.__init__", 1, "name", None),

@@ -23,7 +23,7 @@ from typing import Any
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import content_name
 from foldrunner.core.system import variable_name
-from foldrunner.core.system.project import installed_folders, is_installed, is_project_file, stamp
+from foldrunner.core.system.project import is_installed, is_project_file, stamp
 from foldrunner.core.trial.imports import on_project_module
 from foldrunner.core.trial.variables import is_being_compiled
 from foldrunner.shipping.native_files import SAVED
@@ -42,6 +42,7 @@ _BOOKKEEPING = ("foldrunner.json", "foldrunner.lock", "foldrunner.host", "writer
 _FILE_NAME = re.compile(r"[^\0\n*?{}]{1,1000}\.(?!py$)\w{1,12}")
 _TESTS_FOR_A_FILE = {"exists", "isfile", "is_file", "FileNotFoundError"}
 _MOST_NAMES = 1000  # in one list or mapping of the script
+_SHARED_BY_PROGRAMS = (".cache", ".config", ".local", "share")
 _HARMLESS = ("__pycache__", "Thumbs.db", "desktop.ini")
 
 
@@ -159,6 +160,7 @@ class UsageRecorder:
         words = {word for code in ran for word in words_in(code)}
         modules = [sys.modules[name] for name in self._modules if name in sys.modules]
         texts = set(_texts_in([*self.settings, *modules, *(code.co_consts for code in ran)], words))
+        self._note_hidden_folders(texts)
         written = {os.path.basename(path) for kind, path in list(self._noted) if kind == "wrote"}
         for text in filter(_FILE_NAME.fullmatch, texts):
             if os.path.basename(text) in written or os.path.exists(self._work + os.path.basename(text)):
@@ -168,6 +170,17 @@ class UsageRecorder:
             elif words & _TESTS_FOR_A_FILE and "://" not in text and self._may_be_input(_absolute(text)):
                 name = listing_name(os.path.dirname(text), glob.escape(os.path.basename(text)))
                 self._listings[name] = (listing_digest(name, self._run), True)
+
+    def _note_hidden_folders(self, texts: set[str]) -> None:
+        """Notes those of the `hidden_folder`s in use that the user has named, in a text, a variable or an argument."""
+        noted = list(self._noted)
+        paths = [name for kind, name in noted if kind in ("read", "listing")]
+        folders = set(filter(None, map(hidden_folder, [*paths, *self._listings])))
+        variables = [os.environ.get(name, "") for kind, name in noted if kind == "variable"]
+        given = [*texts, *variables, *sys.argv.copy()[1:]]
+        for folder in folders:
+            if any(os.path.basename(folder) in re.split(r"[\\/=]", text) for text in given):
+                self.note("hidden folder", folder)
 
     def _listed(self, folder: Any) -> None:
         frame = sys._getframe(3)  # past `safely` and the hook
@@ -305,6 +318,16 @@ def _is_users(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "__main__" or not (file.startswith("<") or is_installed(file))
 
 
+def hidden_folder(path: str) -> str | None:
+    """Returns `~/.NAME` or `~/.cache/NAME` for a path in there. Libraries keep fonts, kernels and logins in those."""
+    home = os.path.join(os.path.expanduser("~"), "")
+    if not path.startswith(f"{home}."):
+        return None
+    names = path.removeprefix(home).split(os.sep)
+    depth = next((at for at, name in enumerate(names) if name not in _SHARED_BY_PROGRAMS), len(names))
+    return os.path.join(home, *names[: depth + 1])
+
+
 def listing_name(folder: str, pattern: str) -> str:
     """Returns the folder in which all matches lie and the rest of the pattern, with a NUL between them."""
     rest = ""
@@ -434,7 +457,6 @@ def unobserved() -> Iterator[None]:
 
 
 def start_recording(attempt: AttemptFolder) -> UsageRecorder:
-    installed_folders()  # its first call imports modules, which must not lead back into it
     recorder = UsageRecorder(attempt)
     _recorders.append(recorder)
     recorder.safely(recorder.catch_up)

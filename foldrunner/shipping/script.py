@@ -48,7 +48,8 @@ class Script:
         self.replayed: list[ast.stmt] = []
         self.guarded: list[ast.stmt] = []
         tree = ast.parse(source, file)
-        self.digest = syntax.syntax_digest(tree.body)
+        self.digest = syntax.syntax_digest(tree.body)  # before the marks, as in folders of formats 1 and 2
+        syntax.mark_namesakes(tree)
         for statement in tree.body:
             if isinstance(statement, ast.If) and is_guard(statement):
                 replayed, guarded = statement.orelse, statement.body

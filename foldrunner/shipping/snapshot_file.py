@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foldrunner.core.store import files
+from foldrunner.core.store.folder import RunFolder
 
 
 class Copy(NamedTuple):
@@ -43,6 +44,12 @@ def snapshot_content(call: CallerState, contents: dict[str, Copy]) -> list[bytes
         position += len(copy.content)
     head = files.to_json(asdict(call))
     return [files.to_json([len(head), call.variables, index]), head, *(copy.content for copy in contents.values())]
+
+
+def drop_copies(folder: RunFolder, name: str | None) -> None:
+    """Takes the project's files out of a snapshot. Only running trials need them, and any may hold a secret."""
+    if name and folder.payload_file(name).exists():
+        folder.write_payload(name, snapshot_content(Snapshot(folder.payload_file(name)).call(), {}))
 
 
 class Snapshot:

@@ -90,8 +90,12 @@ def _digests(label: str, path: str, content: bytes) -> tuple[str, dict[str, str]
     """Returns the digest of the whole, and those of its pieces."""
     if path.endswith(".py"):
         try:
-            statements = _statements(label, parse(path, content))
-            return syntax.syntax_digest(statements), _pieces(statements)
+            tree = parse(path, content)
+            statements = _statements(label, tree)
+            whole = syntax.syntax_digest(statements)  # before the marks, as in folders of formats 1 and 2
+            if b"run_folds" in content:
+                syntax.mark_namesakes(tree)
+            return whole, _pieces(statements)
         except (SyntaxError, ValueError, RecursionError):
             pass  # a command may be run by another version of Python
     digest = text_digest(path, content)

@@ -24,7 +24,26 @@ def short_hash(*pieces: str) -> str:
 
 
 def is_run_folds_call(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and "run_folds" in (getattr(node.func, key, None) for key in ("id", "attr"))
+    if not isinstance(node, ast.Call) or hasattr(node, "is_a_namesake"):
+        return False
+    return "run_folds" in (getattr(node.func, key, None) for key in ("id", "attr"))
+
+
+def mark_namesakes(tree: ast.Module) -> None:
+    """Marks the calls of a function of the user's that is also called `run_folds`, whose arguments are plain code."""
+    ours, others = set[str](), set[str]()
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+                (ours if package == "foldrunner" else others).update(imported_names(alias))
+        elif isinstance(node, (*Definition, ast.Assign)):
+            others |= bound_names(node)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and is_run_folds_call(node):
+            name = root_name(node)
+            if name not in ours and (name in others or isinstance(node.func, ast.Attribute)):
+                vars(node)["is_a_namesake"] = True
 
 
 def is_docstring(node: object) -> bool:

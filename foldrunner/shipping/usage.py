@@ -33,6 +33,7 @@ from foldrunner.shipping import sources, syntax
 from foldrunner.shipping.digest import is_secret_name
 from foldrunner.shipping.environment import ARGUMENTS, VARIABLE, is_of_the_place
 from foldrunner.shipping.inputs import Places, store_files
+from foldrunner.shipping.observing import hidden_folder
 from foldrunner.shipping.overwriting import describe_loss, is_lost
 from foldrunner.shipping.snapshot import CodeAtCall, is_config
 from foldrunner.shipping.snapshot_file import Snapshot
@@ -224,6 +225,13 @@ class _Usage:
         seen = self._first_stamp(path)
         return bool(seen and self._spec.started < seen[0] / 1e9 < clock() + _CLOCK_SKEW_SECONDS) and not is_config(path)
 
+    def _is_a_librarys(self, path: str) -> bool:
+        """Tells whether a path is in a hidden folder that the user has not named, which a library renews at will."""
+        folder = hidden_folder(path)
+        if folder is None or folder in self._entries["hidden folder"]:
+            return False
+        return folder not in map(hidden_folder, self.call.call.places.values())
+
     def _listings(self) -> list[FileVersion]:
         """A library's listing counts only where the attempt went on to read the folder's files."""
         folders_read = {
@@ -234,7 +242,7 @@ class _Usage:
         return [
             FileVersion(self.call.places.name(name, is_relative=True), digest, -1, "")
             for name, (digest, is_users) in self._entries["listing"].items()
-            if (is_users or name.partition("\0")[0] in folders_read) and not _is_in_a_cache(name)
+            if (is_users or name.partition("\0")[0] in folders_read) and not self._is_a_librarys(name)
         ]
 
     def inputs(self, store: InputStore) -> Inputs:
@@ -246,7 +254,7 @@ class _Usage:
         for path, (time, size, is_relative) in (named | passed | entries["read"]).items():
             if self._was_written(path):
                 written.add(path)
-            elif path not in self._code_files and not _is_in_a_cache(path) and os.path.exists(path):
+            elif path not in self._code_files and not self._is_a_librarys(path) and os.path.exists(path):
                 version = FileVersion(places.name(path, is_relative), time, size, "")
                 content = self.call.snapshot.content(path) if path in entries["served"] else None
                 if content is not None:
@@ -279,7 +287,6 @@ class _Usage:
             listed=joined(call.listed, call.listed_for_test) if has_test_cases else call.listed,
             places=call.places,
             versions=versions,
-            modules=sorted(entries["module"]),
             words=sorted({*words, *call.words}) if self._saw_all else None,
             measured={label: [value] for label, value in call.measured.items()},
         )
@@ -295,11 +302,6 @@ def _judged_by_overwrites(result: Result, overwritten: dict[str, list[Any]]) -> 
         elif os.path.isfile(kept) and os.path.getsize(kept) <= os.path.getsize(path):
             os.remove(kept)
     return result
-
-
-def _is_in_a_cache(path: str) -> bool:
-    """Libraries keep fonts, kernels and logins in the hidden folders of the home directory, and renew them at will."""
-    return path.startswith(os.path.join(os.path.expanduser("~"), "."))
 
 
 def _joined_code(own: Code, earlier: Code, call: StoredCall) -> Code:
@@ -331,6 +333,5 @@ def _joined_inputs(own: Inputs, earlier: Inputs) -> Inputs:
         young=joined(own.young, earlier.young),
         listings=joined(own.listings, earlier.listings),
         listed=joined(own.listed, earlier.listed),
-        modules=sorted({*own.modules, *earlier.modules}),
         words=sorted({*(own.words or ()), *(earlier.words or ())}) if knows_words else None,
     )

@@ -20,7 +20,7 @@ from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.logs import last_lines
 from foldrunner.core.store.records import PREPARE, Status
 from foldrunner.errors import SlurmError
-from foldrunner.shipping.snapshot_file import Snapshot, snapshot_content
+from foldrunner.shipping.snapshot_file import drop_copies
 from foldrunner.slurm import programs
 from foldrunner.slurm.programs import QueuedTask
 from foldrunner.slurm.submissions import Ending, Stop, Submission, SubmissionFolder, numbered_names
@@ -156,9 +156,8 @@ class SlurmQueue:
             return
         names = {submission.manifest().snapshot for submission in self.submissions()}
         with contextlib.suppress(OSError):  # a reader may lack the right to write
-            for name in filter(None, names):
-                if (file := self._folder.payload_file(name)).exists():
-                    self._folder.write_payload(name, snapshot_content(Snapshot(file).call(), {}))
+            for name in names:
+                drop_copies(self._folder, name)
             (self.path / "detached").unlink()
 
     def live(self) -> list[ArrayTask]:

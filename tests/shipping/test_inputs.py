@@ -307,3 +307,46 @@ def test_a_result_whose_record_of_inputs_is_lost_is_not_taken_for_current():
     shutil.rmtree("run/inputs")
     with pytest.raises(FoldrunnerError, match="lost"):
         run_folds(lambda trial: 1, cv=1, out="run")
+
+
+@pytest.mark.parametrize("folder", [".atlases", ".cache/atlases"])
+def test_a_hidden_folder_of_home_counts_if_the_user_names_it_and_not_if_it_is_a_librarys(project, monkeypatch, folder):
+    monkeypatch.setenv("HOME", str(project.path.parent))
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"), prepend=os.pathsep)
+    project.write("site-packages/plots.py", "import pathlib\nFONTS = (pathlib.Path.home() / '.fonts').read_text()")
+    project.write("../.fonts", "serif"), project.write(f"../{folder}/0.txt", "1")
+    body = f"""
+        import pathlib
+        def train(trial):
+            import plots
+            return int(pathlib.Path.home().joinpath(*{folder.split("/")}, f"{{trial.fold}}.txt").read_text())
+    """
+    project.study(body)
+    project.write("../.fonts", "sans")
+    project.study(body)
+    project.write(f"../{folder}/0.txt", "2")
+    assert "0.txt" in project.study(body, expected=1).err
+
+
+@pytest.mark.parametrize(
+    ("imports", "called"),
+    [("from loops import run_folds", "run_folds"), ("import loops", "loops.run_folds")],
+)
+def test_the_arguments_of_a_users_own_run_folds_are_code(project, imports, called):
+    project.write("loops.py", "def run_folds(epochs):\n    return epochs")
+    project.write("model.py", f"{imports}\ndef fit():\n    return {called}(1)")
+    script = f"""
+        import foldrunner, model
+        {imports}
+        def train(trial):
+            return model.fit() + {called}(10)
+        if __name__ == "__main__":
+            foldrunner.run_folds(train, out="run", on_change="rerun")
+    """
+    project.python(project.write("study.py", script))
+    project.edit("model.py", "(1)", "(2)")
+    project.python("study.py")
+    assert project.column("metrics.score") == [12]
+    project.edit("study.py", "(10)", "(20)")
+    project.python("study.py")
+    assert project.column("metrics.score") == [22]

@@ -28,6 +28,15 @@ def with_simpleitk(path, value=None):
     return None
 
 
+def with_itk(path, value=None):
+    import itk
+
+    if value is None:
+        return itk.array_from_image(itk.imread(path)).max()
+    itk.imwrite(itk.image_from_array(np.full((2, 2), value, np.uint8)), path)
+    return None
+
+
 def with_opencv(path, value=None):
     import cv2
 
@@ -64,6 +73,7 @@ def library(name, use, ending):
 LIBRARIES = [
     library("safetensors", with_safetensors, "safetensors"),
     library("SimpleITK", with_simpleitk, "nii"),
+    library("itk", with_itk, "nrrd"),
     library("cv2", with_opencv, "png"),
     library("h5py", with_h5py, "h5"),
     library("pyarrow", with_parquet, "parquet"),

@@ -50,7 +50,6 @@ class Inputs:
     listings: FileSet = field(default_factory=dict)  # of folders, each with the digest of its names for a time
     places: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)  # of Python and the libraries that it imported
-    modules: list[str] = field(default_factory=list)  # the project's that it imported
     words: list[str] | None = None  # the names in the functions that ran, if those are known
     measured: dict[str, list[Sequence[str]]] | None = None  # each `Value`, by label; `None` before format 3
     lost_writes: list[str] = field(default_factory=list)  # the caller's variables that it changed, in its own copy
@@ -91,7 +90,8 @@ class InputStore:
             return Inputs()
         if name not in self._records:
             with contextlib.suppress(OSError, *DAMAGE):
-                self._records[name] = Inputs(**files.read_json(self._path / f"{name}.json"))
+                stored = files.read_json(self._path / f"{name}.json")
+                self._records[name] = Inputs(**{key: stored[key] for key in stored.keys() & vars(Inputs())})
         return self._records.get(name, Inputs({"inputs whose record is lost": ["?"]}))
 
     def _page(self, name: str) -> list[FileVersion]:
