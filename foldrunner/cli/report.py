@@ -67,7 +67,7 @@ def make_report(
             _print(f"Wrote {path}\n")
     elif layout == "methods" and compare is None:
         text = methods_text(view, "markdown" if file_format == "terminal" else file_format, style, scores)
-        _print(text if out is None else f"Wrote {write_export(out, text)}\n")
+        _print(text if out is None else f"Wrote {write_export(out, text, view.folder)}\n")
     else:
         in_full, readable = tables_to_export(view, style, layout, compare, scores)
         if compare is not None and not in_full.rows and view.pruned:
@@ -75,7 +75,7 @@ def make_report(
         document: dict[str, Any] = {"summary": in_full.rows}
         if compare or pooled:
             document = {"metric": compare or pooled, "comparison" if compare else "pooled": in_full.rows}
-        _print_or_write(in_full, readable, document, file_format, out)
+        _print_or_write(in_full, readable, document, file_format, out, view.folder)
 
 
 def _baseline(words: Sequence[str]) -> dict[str, Any] | str:
@@ -89,9 +89,8 @@ def compare_folders(runs: Sequence[str], metric: str, table: str | None, out: Pa
     file_format = _choose_format(table, out, as_json, may_be_html=False)
     views = {name: RunView(RunFolder(path)) for name, path in _named_runs(runs).items()}
     pairs = runs_table(views, metric)
-    _print_or_write(
-        pairs, readable_runs(views, pairs, metric), {"metric": metric, "comparison": pairs.rows}, file_format, out
-    )
+    document, first = {"metric": metric, "comparison": pairs.rows}, next(iter(views.values()))
+    _print_or_write(pairs, readable_runs(views, pairs, metric), document, file_format, out, first.folder)
 
 
 def _named_runs(words: Sequence[str]) -> dict[str, str]:
@@ -134,14 +133,14 @@ def _choose_format(table: str | None, out: Path | None, as_json: bool, may_be_ht
 
 
 def _print_or_write(
-    in_full: Table, readable: Readable, document: dict[str, Any], file_format: str, out: Path | None
+    in_full: Table, readable: Readable, document: dict[str, Any], file_format: str, out: Path | None, run: RunFolder
 ) -> None:
     if file_format == "terminal":
         headings = [header for header in readable.headers[: readable.text_columns] if header in ("a", "b", "config")]
         terminal().print(TerminalTable(readable.headers, readable.rows, headings=headings))
         return
     text = json_text(document) if file_format == "json" else formatted(file_format, in_full, readable)
-    _print(text if out is None else f"Wrote {write_export(out, text)}\n")
+    _print(text if out is None else f"Wrote {write_export(out, text, run)}\n")
 
 
 def _print(text: str) -> None:

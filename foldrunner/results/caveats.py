@@ -82,9 +82,12 @@ def of_shared_caches(view: RunView) -> Iterator[str]:
 
 def caveats(view: RunView, *, of_unfinished: bool = True) -> Iterator[str]:
     """Yields every warning about the run. `of_unfinished=False` is for callers that list such trials themselves."""
-    if of_unfinished and any(state.status not in ("done", "pruned") for state in view.requested):
+    replacing = {state.replacement.trial.id for state in view.results if state.replacement}
+    missing = [state for state in view.requested if state.status not in ("done", "pruned")]
+    in_means = [state for state in missing if not (replacing and state.trial.split.stage == "inner")]
+    if of_unfinished and any(state.trial.id not in replacing for state in in_means):
         yield f"Means leave out trials. {unfinished(view.requested)}"
-    elif of_unfinished and any(state.replacement for state in view.requested):
+    elif of_unfinished and (missing or any(state.replacement for state in view.requested)):
         yield f"Earlier results stand until their reruns are done. {unfinished(view.requested)}"
     elif of_unfinished and view.lacks_proposals:
         yield "The search has configs left to propose, so the best may be yet to come."

@@ -130,7 +130,7 @@ def export(
     else:
         text = formatted(chosen or "markdown", *tables_to_export(view, style, layout, compare, scores))
     if path is not None:
-        write_export(path, text)
+        write_export(path, text, view.folder)
     return text
 
 

@@ -5,11 +5,14 @@ Names come from the user, so each format escapes them: none may turn into a form
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
+import itertools
 import math
 import os
 import re
+import shutil
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +21,7 @@ from typing import Any
 
 from foldrunner.core.options.safe_text import printable, without_formula
 from foldrunner.core.options.units import format_number
+from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.output import write_text
 from foldrunner.errors import ArgumentError, FolderError
 from foldrunner.results.tables import Table
@@ -94,14 +98,29 @@ def format_of_file(path: str | os.PathLike[str], given: str | None) -> str | Non
     return given or ENDINGS.get(ending)
 
 
-def write_export(path: str | os.PathLike[str], text: str) -> Path:
-    """Writes the file. It may replace an earlier export, but no other file, such as a paper or a data list."""
+def write_export(path: str | os.PathLike[str], text: str, run: RunFolder) -> Path:
+    """Writes the file. It may replace an earlier export, but no other file, such as a paper or a data list.
+
+    A table that is not as this run exported it may have been edited by hand, so a copy stays beside it.
+    """
     target = Path(path).expanduser()
     if target.is_file() and os.access(target, os.R_OK):
-        with open(target, encoding="utf-8", errors="replace") as file:
-            if not _OWN_BEGINNING.match(file.read(1000).strip()):
-                raise FolderError(f"{path} is no earlier export, so it is left alone. Name another file, or delete it.")
-    return write_text(path, text)
+        earlier = target.read_text(encoding="utf-8", errors="replace")
+        if not _OWN_BEGINNING.match(earlier[:1000].strip()):
+            raise FolderError(f"{path} is no earlier export, so it is left alone. Name another file, or delete it.")
+        if _is_a_table(text) and earlier.strip() and earlier != text and not run.export_record(earlier).exists():
+            copies = (target.with_name(f"{target.name}.{number}.bak") for number in itertools.count(1))
+            shutil.copy2(target, next(copy for copy in copies if not copy.exists()))
+    written = write_text(path, text)
+    if _is_a_table(text):
+        with contextlib.suppress(OSError):  # the run may be another user's
+            run.export_record(text).parent.mkdir(exist_ok=True)
+            run.export_record(text).touch()
+    return written
+
+
+def _is_a_table(text: str) -> bool:
+    return not text.startswith("<!DOCTYPE")
 
 
 def formatted(file_format: str, in_full: Table, readable: Readable) -> str:

@@ -32,6 +32,7 @@ class RunView:
 
     Attributes:
         states: All trials, and a stand-in for each outer or refit trial that has no config yet.
+        results: The same, with the earlier result in place of a trial that is under way to replace it.
         requested: The trials that the latest call asked for.
         configs: The configs of the cross-validated tables. A nested run has `SELECTED` alone.
         by_config: The trials of each of these configs.
@@ -44,14 +45,15 @@ class RunView:
         self.selection = self.manifest.selection
         self.is_nested = bool(self.selection.inner)
         states = read_states(folder, self.manifest, as_writer=as_writer)
-        states = list(map(with_last_done_result, states)) + self._without_a_config()
-        self.states = list(map(self._or_earlier_winner, states))
+        states += self._without_a_config()
+        self.results = _with_scores_per_class([self._or_earlier_winner(with_last_done_result(one)) for one in states])
         if self.refit:
-            self.states[self.states.index(self.refit)] = self._checked(self.refit)
+            self.results[self.results.index(self.refit)] = self._checked(self.refit)
+        self.states = [now if _is_under_way(now) else result for now, result in zip(states, self.results, strict=True)]
         self.requested = list(filter(self._is_requested, self.states))
         self.done: dict[str, list[TrialState]] = defaultdict(list)
         self.by_config: dict[str, list[TrialState]] = {}  # configs need not have the same splits
-        tabled = [state for state in self.states if state.trial.split.stage in ("cv", "outer")]
+        tabled = [state for state in self.results if state.trial.split.stage in ("cv", "outer")]
         if self.is_nested:
             tabled.sort(key=lambda state: (state.trial.split.repeat, state.trial.split.fold))
         for state in tabled:
@@ -75,7 +77,7 @@ class RunView:
     def _or_earlier_winner(self, state: TrialState) -> TrialState:
         """Returns the done trial of an earlier choice, where an outer or refit trial has yet to replace it."""
         split = state.trial.split
-        if split.stage not in ("outer", "refit") or state.status in ("done", "running"):
+        if split.stage not in ("outer", "refit") or state.status == "done":
             return state
         winners = self.selection.earlier_winners.get(self.selection.race_for(split), ())
         configs = {config.id: config for config in self.manifest.configs}
@@ -86,7 +88,7 @@ class RunView:
         return state
 
     def _checked(self, refit: TrialState) -> TrialState:
-        same_config = [state for state in self.states if state.trial.config.id == refit.trial.config.id]
+        same_config = [state for state in self.results if state.trial.config.id == refit.trial.config.id]
         folds = [state for state in same_config if state.status == "done" and state is not refit]
         return with_test_score_checked(refit, folds, self.selection)
 
@@ -109,7 +111,7 @@ class RunView:
 
     @property
     def refit(self) -> TrialState | None:
-        return next((state for state in self.states if state.trial.split.stage == "refit"), None)
+        return next((state for state in self.results if state.trial.split.stage == "refit"), None)
 
     @functools.cached_property
     def problem(self) -> str | None:
@@ -227,7 +229,7 @@ class RunView:
         current = self.folder.code(self.manifest.code)
         mixed = set()
         done: dict[str, list[TrialState]] = defaultdict(list)
-        for state in self.states:
+        for state in self.results:
             if state.status == "done" and state.trial.split.stage != "refit":
                 done[state.trial.config.id].append(state)
         for config, states in done.items():
@@ -241,6 +243,25 @@ class RunView:
         if self.is_nested and any(state.trial.config.id in mixed for state in self.requested):
             mixed.add(SELECTED.id)
         return mixed
+
+
+def _is_under_way(state: TrialState) -> bool:
+    return state.latest is not None and state.status in ("running", "pending")
+
+
+def _with_scores_per_class(states: list[TrialState]) -> list[TrialState]:
+    """Takes a value with a number for each case for metrics after all, if a split of another size gave the same."""
+    names = {name for state in states for name in state.result.metrics}
+    completed = []
+    for state in states:
+        metrics = state.result.metrics
+        if state.status == "done" and state.latest and len(metrics) < len(names):
+            for numbers in state.latest.undecided_metrics():
+                if numbers.keys() <= names:
+                    metrics = metrics | numbers
+        is_same = metrics is state.result.metrics
+        completed.append(state if is_same else replace(state, result=replace(state.result, metrics=metrics)))
+    return completed
 
 
 def credentials_of(manifest: Manifest) -> Credentials:

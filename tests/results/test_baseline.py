@@ -232,6 +232,17 @@ def test_an_export_replaces_an_export_and_nothing_else(run, project):
         assert Path(name).read_text() == text
 
 
+def test_an_export_that_was_edited_by_hand_is_kept_beside_the_new_one(run, project):
+    for layout in ("long", "wide"):
+        run.export("t.tex", layout=layout)
+    assert not list(Path().glob("*.bak"))
+    edits = [Path("t.tex").read_text().replace(r"\hline", rule) for rule in (r"\toprule", r"\midrule")]
+    for edited in edits:
+        Path("t.tex").write_text(edited)
+        assert run.export("t.tex") == Path("t.tex").read_text()
+    assert [path.read_text() for path in sorted(Path().glob("*.bak"))] == edits
+
+
 def test_the_methods_say_what_went_wrong_too():
     audit = {"source": "KFold with seed 0", "leaks": ["a leak"]}
     scores = {"a": [1, 2, 3, 4, 5, None], "b": [2, 3, 1, 5, 3, 4]}

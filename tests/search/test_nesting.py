@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from support.choosing_trials import recorded
-from support.inside import mark, marked
+from support.inside import mark, marked, wait_for_mark
 
 from foldrunner import Command, FoldrunnerError, FoldrunnerWarning, RunFailed, load_run, run_folds
 from foldrunner.core.options.run_options import Splitting
@@ -140,6 +140,29 @@ def test_an_estimate_and_a_refit_stand_until_those_of_a_new_choice_are_done():
             assert run.summary()["mean"].tolist() == [1] and run.final().params == {"x": 1} and not run.ok
     os.remove("broken.mark")
     assert call([3]).ok and run.summary()["mean"].tolist() == [3] and run.final().params == {"x": 3}
+
+
+@pytest.mark.parametrize(("value", "rerun"), [(2, "failed"), (1, "all")], ids=["another winner", "the same"])
+def test_an_estimate_stands_while_its_replacement_runs(project, value, rerun):
+    body = """
+        def train(trial):
+            if len(trial.train) and trial.stage == "outer" and marked("hold"):
+                mark("held")
+                wait_for_mark("go")
+            return trial.params["x"] + trial.fold + 10 * marked("go")
+    """
+    call = "list(range(8)), cv=2, maximize='score', inner_cv=2, start_method='forkserver'"
+    project.study(body, f"{call}, params={{'x': [1]}}")
+    mark("hold")
+    process = project.start_study(body, f"{call}, params={{'x': [{value}]}}, rerun={rerun!r}, on_change='rerun'")
+    wait_for_mark("held")
+    run = load_run("run")
+    with pytest.warns(FoldrunnerWarning):
+        assert run.summary()[["mean", "done"]].to_numpy().tolist() == [[1.5, 2]]
+    assert "running" in run.trials()["status"].tolist() and not run.ok
+    mark("go")
+    process.finish()
+    assert run.summary()["mean"].tolist() == [value + 10.5]
 
 
 def test_an_outer_split_without_a_sound_config_fails_and_a_resume_mends_it(project):

@@ -177,6 +177,16 @@ def test_predictions_are_not_spread_into_metrics(returned, count):
     assert len(metrics_in_result(returned, cases=140).numbers) == count
 
 
+@pytest.mark.filterwarnings("error::foldrunner.FoldrunnerWarning")
+def test_as_many_classes_as_one_fold_has_cases_are_scores_in_every_fold():
+    def train(trial):
+        return {"dice": [trial.fold] * 24, "predictions": [0.5] * len(trial.val)}
+
+    summary = run_folds(train, list(range(71)), cv=3, start_method="forkserver").summary()
+    assert summary["metric"].tolist() == [f"dice.{number}" for number in range(24)]
+    assert set(summary["mean"]) == {1}
+
+
 @pytest.mark.torch
 def test_a_finished_fold_is_kept_and_not_trained_again():
     def train(trial):

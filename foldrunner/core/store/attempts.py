@@ -31,6 +31,8 @@ from foldrunner.core.store.records import (
     CheckpointState,
     Report,
     Result,
+    decode_metrics,
+    encode_metrics,
 )
 from foldrunner.core.system import open_to_append, retry_if_in_use
 from foldrunner.errors import listing
@@ -140,6 +142,14 @@ class AttemptFolder:
     def result(self) -> Result | None:
         # Formats 1 and 2 keep what the task's process wrote in a file of its own.
         return _read_result(self.result_file) or _read_result(self.path / "task.json")
+
+    def write_undecided_metrics(self, values: list[dict[str, float]]) -> None:
+        """Stores values that may be a score per class or a number per case, and so are the owner's alone."""
+        content = files.to_json({"values": list(map(encode_metrics, values))})
+        files.publish(self.path / "undecided.json", content, private=True)
+
+    def undecided_metrics(self) -> list[dict[str, float]]:
+        return list(map(decode_metrics, files.read_json_if_sound(self.path / "undecided.json").get("values", ())))
 
     # Reports
 

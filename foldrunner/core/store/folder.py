@@ -91,6 +91,10 @@ class RunFolder:
     def trial(self, trial_id: str) -> TrialFolder:
         return TrialFolder(self.path / "trials" / trial_id)
 
+    def export_record(self, text: str) -> Path:
+        """Returns the empty file which says that this text was exported."""
+        return self.path / "exports" / content_name(text.encode(errors="backslashreplace"))
+
     def refits_sharing_test_cases(self, split: SplitInfo) -> list[TrialFolder]:
         """Returns the refits that share a test case with this split, also of configs that have left the tables."""
         paths = (self.path / "splits").glob("refit*-digests.json")

@@ -92,8 +92,11 @@ def earlier_states(state: TrialState) -> list[TrialState]:
 
 def with_last_done_result(state: TrialState) -> TrialState:
     """Returns the trial's last done result, if the attempt that was to replace it has not succeeded."""
-    if state.status in FAILED or state.status == "cancelled":
-        for earlier in earlier_states(state):
+    if state.status not in ("done", "pruned"):
+        candidates = earlier_states(state)
+        if state.status == "pending" and state.latest:  # in a queue, its new attempt has not begun
+            candidates.insert(0, as_of(state, state.latest))
+        for earlier in candidates:
             if earlier.status == "done":
                 return replace(earlier, replacement=state)
     return state

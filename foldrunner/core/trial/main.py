@@ -173,6 +173,9 @@ def _final_metrics(returned: Any, trial: Trial) -> dict[str, float]:
     """Returns the metrics in a task's result, or else those last reported. A result that is more is stored whole."""
     metrics = metrics_in_result(returned, trial._spec.split.val_size)
     trial._warn(metrics.warnings())
+    if metrics.undecided:
+        with contextlib.suppress(OSError):
+            trial._folder.write_undecided_metrics(metrics.undecided)
     if not is_only_metrics(returned) and trial._result_writer in (None, os.getpid()):  # and not a fork of the task
         store = find_by_name(foldrunner._STORE_RETURNED)
         try:

@@ -48,6 +48,8 @@ class Metrics:
 
     numbers: dict[str, float] = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Each value with as many rows as the split has cases: predictions, unless another split's trial shows otherwise.
+    undecided: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
     def warnings(self) -> dict[str, str]:
         return {name: f"{name!r} is left out of the metrics: it is {what}." for name, what in self.left_out.items()}
@@ -112,11 +114,12 @@ def metrics_in_result(value: Any, cases: int | None = None) -> Metrics:
             return Metrics()
         parts = _named_parts(value)
         metrics = as_metrics({name: part for name, part in parts.items() if not _is_per_case(part, cases)})
+        per_case = [as_metrics({name: part}).numbers for name, part in parts.items() if _is_per_case(part, cases)]
     except (MetricError, RecursionError):  # too many numbers, or a list that holds itself
         return Metrics()
     texts = {_as_name(name) for name, part in parts.items() if _is_a_number_as_text(part)}
     slips = {name: what for name, what in metrics.left_out.items() if name in texts or name in metrics.numbers}
-    return Metrics(metrics.numbers, slips)
+    return Metrics(metrics.numbers, slips, [numbers for numbers in per_case if numbers])
 
 
 def is_only_metrics(value: Any) -> bool:

@@ -90,7 +90,7 @@ def write_report(
     if path is not None:
         format_of_file(path, "html")
     page = _templates().get_template("report.html").render(_page_content(view, by, scores))
-    return write_text(view.folder.report_file, page) if path is None else write_export(path, page)
+    return write_text(view.folder.report_file, page) if path is None else write_export(path, page, view.folder)
 
 
 def notebook_table(view: RunView) -> str:
