@@ -8,8 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
-from foldrunner.core.options.checks import flag
-from foldrunner.core.options.declaring import public, take
+from foldrunner.core.options.checks import flag, public
 
 if TYPE_CHECKING:
     from foldrunner import Command, Run, Search, Slurm, Trial
@@ -108,6 +107,7 @@ def run_folds(
     """
     given = dict(locals())
     # Here, since every trial imports the script again, and with it this module.
+    from foldrunner.core.options.declaring import take
     from foldrunner.core.options.run_options import Options, Policy, Scope, Splitting
     from foldrunner.core.options.selecting import Selecting, refuse_what_hinders_choosing
     from foldrunner.session.debugging import debug_first_trial

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from foldrunner.core.options.checks import whole_number
-from foldrunner.core.options.declaring import public_init
+from foldrunner.core.options.checks import public_init, whole_number
 from foldrunner.data.cases import Cases, Indices
 from foldrunner.data.split_file import case_ids
 from foldrunner.errors import DataError

@@ -15,7 +15,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from foldrunner import current_trial
-from foldrunner.cli.demo.volumes import write_volumes
+from foldrunner.demo.volumes import write_volumes
 
 log = logging.getLogger(__name__)
 

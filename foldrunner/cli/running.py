@@ -200,7 +200,7 @@ def _trial_to_debug(folder: RunFolder, wanted: str | None) -> TrialState:
 
 def run_demo(out: Path | None, gpu_memory: str | None) -> Run:
     """Runs the demo. Its task goes by name, so that this process imports neither torch nor MONAI."""
-    from foldrunner.cli.demo.volumes import write_volumes
+    from foldrunner.demo.volumes import write_volumes
 
     folder = (out.absolute().parent if out else Path("runs").absolute()) / "foldrunner-demo-volumes"
     try:
@@ -208,7 +208,7 @@ def run_demo(out: Path | None, gpu_memory: str | None) -> Run:
     except OSError as error:
         raise FolderError(f"Cannot write the demo's volumes to {folder}: {error.strerror}.") from None
     return run_folds(
-        "foldrunner.cli.demo.training:train",
+        "foldrunner.demo.training:train",
         cases,
         cv=3,
         groups="patient",

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from json import dumps
 from typing import Any
 
-from foldrunner.core.options.declaring import public
+from foldrunner.core.options.checks import public
 from foldrunner.core.store.records import PATTERNS_LABEL, Code, CodePart, Config
 from foldrunner.core.system.project import is_project_file
 from foldrunner.errors import ArgumentError, TaskError, suggest, suggest_file

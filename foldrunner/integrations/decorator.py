@@ -11,7 +11,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
-from foldrunner.core.options.declaring import public, take
+from foldrunner.core.options.checks import public
+from foldrunner.core.options.declaring import take
 from foldrunner.core.options.run_options import Options, Policy
 from foldrunner.core.store.records import ATTEMPT_VARIABLE
 from foldrunner.errors import ArgumentError

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from foldrunner.core.options.declaring import public
+from foldrunner.core.options.checks import public
 from foldrunner.core.trial.metrics import as_number
 from foldrunner.core.trial.trial import Trial, current_trial
 from foldrunner.integrations.trainer_saves import TrainerSaves, check_intervals

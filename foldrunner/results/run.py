@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import foldrunner
-from foldrunner.core.options.declaring import public
+from foldrunner.core.options.checks import public
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.errors import ArgumentError, warn
 from foldrunner.results.caveats import caveats, uncovered

@@ -10,8 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from foldrunner.core.options.checks import choice, plain_json, whole_number
-from foldrunner.core.options.declaring import public
+from foldrunner.core.options.checks import choice, plain_json, public, whole_number
 from foldrunner.core.run.configs import is_axis, make_config
 from foldrunner.core.store.records import Config
 from foldrunner.errors import ArgumentError

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from foldrunner.core.options.checks import is_instance
 from foldrunner.core.system.project import is_users
 from foldrunner.core.trial.variables import attributes_of, instructions_of, named_parts, outermost_first, steps_from
+from foldrunner.shipping.functions import nested_code, words_in
 from foldrunner.shipping.lost_writes import WEIGHTS, Change, Path, Use, is_a_table, is_own_class, parts_of
-from foldrunner.shipping.observing import nested_code, words_in
 
 Instructions = Sequence[dis.Instruction]
 Values = Mapping[Path, Any]  # what a task can reach

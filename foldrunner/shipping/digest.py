@@ -23,8 +23,8 @@ import cloudpickle
 
 from foldrunner.core.options.checks import is_instance
 from foldrunner.shipping import served, syntax
+from foldrunner.shipping.functions import words_in
 from foldrunner.shipping.load import captured_by
-from foldrunner.shipping.observing import words_in
 
 SHORTEST_SECRET = 8  # a shorter text turns up by chance
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))

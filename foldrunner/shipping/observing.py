@@ -26,6 +26,7 @@ from foldrunner.core.system import variable_name
 from foldrunner.core.system.project import is_installed, is_project_file, stamp
 from foldrunner.core.trial.imports import on_project_module
 from foldrunner.core.trial.variables import is_being_compiled
+from foldrunner.shipping.functions import has_run, may_run_unseen, nested_code, watch, words_in
 from foldrunner.shipping.native_files import SAVED
 from foldrunner.shipping.overwriting import OverwriteGuard
 
@@ -360,11 +361,6 @@ def _texts_in(values: Iterable[Any], words: set[str], depth: int = 4) -> Iterato
                 yield from _texts_in([parts[word] for word in parts.keys() & words], words, depth - 1)
 
 
-def words_in(code: CodeType) -> list[str]:
-    """The names, attributes and keys that it may use."""
-    return [*code.co_names, *(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())]
-
-
 def _absolute(path: str) -> str:
     try:
         return os.path.abspath(path)
@@ -479,70 +475,3 @@ def start_recording(attempt: AttemptFolder) -> UsageRecorder:
             after_in_child=functools.partial(recorder.safely, recorder.after_fork),
         )
     return recorder
-
-
-_TOOL = 4  # one of the monitoring ids that Python assigns to no kind of tool
-_started: set[int] = set()
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
-
-
-def _bytes_of(code: CodeType, start: int = 0, length: int = CodeType.__basicsize__) -> bytes:
-    import ctypes  # late, as only a process that runs the project's code needs it
-
-    return ctypes.string_at(id(code) + start, length)
-
-
-@functools.cache
-def _counter() -> tuple[int, bytes]:
-    """Its place and its first value, found by calling a function and seeing which byte counts along."""
-    probe = eval(compile("lambda: None", "<probe>", "eval"), {})
-    seen = []
-    for _ in range(3):
-        seen.append(_bytes_of(probe.__code__))
-        probe()
-    (place,) = (at for at, (a, b, c) in enumerate(zip(*seen, strict=True)) if b == a + 1 and c == a + 2)
-    # Python 3.10 counts in a whole int, and 3.11 in a short.
-    return place, seen[0][place : place + 2]
-
-
-if sys.version_info >= (3, 12):
-
-    def _note_start(code: CodeType, offset: int) -> object:
-        _started.add(id(code))
-        return sys.monitoring.DISABLE
-
-    def watch(code: CodeType) -> None:
-        """Call before it can run, and keep the code alive. Raises where nothing can be told."""
-        if sys.monitoring.get_tool(_TOOL) != "foldrunner":
-            sys.monitoring.use_tool_id(_TOOL, "foldrunner")
-            sys.monitoring.register_callback(_TOOL, sys.monitoring.events.PY_START, _note_start)
-        sys.monitoring.set_local_events(_TOOL, code, sys.monitoring.events.PY_START)
-
-    def has_run(code: CodeType) -> bool:
-        return id(code) in _started
-
-else:
-
-    def watch(code: CodeType) -> None:
-        """Call before it can run, and keep the code alive. Raises where nothing can be told."""
-        if sys.implementation.name != "cpython":
-            raise NotImplementedError
-        _counter()
-
-    def has_run(code: CodeType) -> bool:
-        place, first = _counter()
-        return _bytes_of(code, place, len(first)) != first
-
-
-def may_run_unseen() -> bool:
-    """Whether a compiler is at work, which runs its own translation of a function."""
-    compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0)
-    scripted = getattr(sys.modules.get("torch.jit._state"), "_jit_caching_layer", ())
-    is_scripted = any(not str(function.__module__).startswith(("torch", "monai")) for function in scripted)
-    return bool(compiled or is_scripted or "numba" in sys.modules)

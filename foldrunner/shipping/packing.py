@@ -30,10 +30,10 @@ from foldrunner.shipping.callers import uses_after_the_call
 from foldrunner.shipping.digest import Digester, is_found_by_name, is_in_main, secrets_in_environment
 from foldrunner.shipping.environment import RUN_OPTIONS
 from foldrunner.shipping.fresh import Description, Reader, Request, describe_fresh_import, is_replayed
+from foldrunner.shipping.functions import nested_code, words_in
 from foldrunner.shipping.load import MainModule, Preamble, Route, captured_by, closure_of, fill_function, new_function
 from foldrunner.shipping.lost_writes import Path, Use, values_in_reach
 from foldrunner.shipping.measure import VALUE, Difference, Slot
-from foldrunner.shipping.observing import nested_code, words_in
 from foldrunner.shipping.script import Script, assigned_places, calling_line
 from foldrunner.shipping.sources import ModuleFinder
 from foldrunner.shipping.switches import SWITCHES, read_switches

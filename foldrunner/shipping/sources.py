@@ -27,8 +27,8 @@ from foldrunner.core.system.project import is_installed, is_project_file
 from foldrunner.errors import TaskError
 from foldrunner.shipping import syntax
 from foldrunner.shipping.digest import Digester
+from foldrunner.shipping.functions import nested_code
 from foldrunner.shipping.load import closure_of
-from foldrunner.shipping.observing import nested_code
 
 _MODULE = "module "
 _MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")

@@ -12,7 +12,7 @@ import itertools
 import types
 from collections.abc import Iterable, Iterator
 
-from foldrunner.shipping.observing import nested_code
+from foldrunner.shipping.functions import nested_code
 
 Definition = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")

@@ -11,8 +11,8 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
-from foldrunner.core.options.checks import count, flag, spell, whole_number
-from foldrunner.core.options.declaring import OptionGroup, option, public_init
+from foldrunner.core.options.checks import count, flag, public_init, spell, whole_number
+from foldrunner.core.options.declaring import OptionGroup, option
 from foldrunner.core.options.units import parse_duration
 from foldrunner.errors import ArgumentError
 

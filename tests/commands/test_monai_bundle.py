@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from foldrunner import load_run
-from foldrunner.cli.demo.volumes import write_volumes
+from foldrunner.demo.volumes import write_volumes
 
 KEYS = ["image", "label"]
 

@@ -9,7 +9,7 @@ import cast
 import pytest
 from support import cluster as clusters
 
-from foldrunner.cli.demo.volumes import write_volumes
+from foldrunner.demo.volumes import write_volumes
 
 ROOT = Path(__file__).parents[2]
 cluster = clusters.cluster

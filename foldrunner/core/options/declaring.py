@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-from foldrunner.core.options.checks import Check
-from foldrunner.errors import ArgumentError, CallError, FoldrunnerError, suggest
+from foldrunner.core.options.checks import Check, suggest_option
+from foldrunner.errors import ArgumentError
 
 _Group = TypeVar("_Group", bound="OptionGroup")
 
@@ -64,67 +61,3 @@ def refuse_unknown(given: Mapping[str, Any], known: Mapping[str, Any], prefix: s
     if unknown:
         name = min(unknown)
         raise ArgumentError(f"There is no option {prefix + name!r}. {suggest_option(name, known)}")
-
-
-# What other tools call them. By spelling alone, n_folds would lead to n_jobs.
-_OTHER_NAMES = {
-    **dict.fromkeys(("k", "kfold", "folds", "n_folds", "nfolds", "num_folds", "n_splits"), "cv"),
-    **dict.fromkeys(("output", "output_dir", "out_dir", "dir"), "out"),
-    "random_state": "seed",
-    "grid": "params",
-}
-
-
-def suggest_option(name: str, known: Mapping[str, Any]) -> str:
-    if name in _OTHER_NAMES and _OTHER_NAMES[name] in known:
-        name = _OTHER_NAMES[name]
-    return suggest(name, known, most=len(known))
-
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-_Class = TypeVar("_Class", bound=type)
-
-
-def public(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Marks a function as public: a misspelt argument raises `CallError`, and our errors lose their inner frames."""
-    signature, title = inspect.signature(function), function.__qualname__.removesuffix(".__init__")
-
-    @functools.wraps(function)
-    def entry(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
-        try:
-            _check_call(title, signature, arguments, named)
-            return function(*arguments, **named)
-        except FoldrunnerError as error:
-            error.__traceback__ = None
-            if sys.version_info < (3, 11):  # there, a bare raise brings the frames back
-                raise error
-            raise
-
-    return entry
-
-
-def public_init(kind: _Class) -> _Class:
-    """Applies `public` to an `__init__` that is generated, as a dataclass's is."""
-    kind.__init__ = public(kind.__init__)  # type: ignore[misc]
-    return kind
-
-
-def _check_call(title: str, signature: inspect.Signature, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-    known = {name: parameter for name, parameter in signature.parameters.items() if name != "self"}
-    takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
-    unknown = named.keys() - known.keys()
-    if unknown and not takes_any_name:
-        name = min(unknown)
-        raise CallError(f"{title}() has no argument {name!r}. {suggest_option(name, known)}")
-    try:
-        signature.bind(*arguments, **named)
-    except TypeError as error:
-        usage = []
-        for name, parameter in known.items():
-            if parameter.kind is not parameter.KEYWORD_ONLY:
-                usage.append(name)
-            elif parameter.default is parameter.empty:
-                usage.append(f"{name}=...")
-        rest = ", with any other argument by name" if len(usage) < len(known) else ""
-        raise CallError(f"{title}(): {error}. Call it as {title}({', '.join(usage)}){rest}.") from None

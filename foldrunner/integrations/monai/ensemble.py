@@ -11,8 +11,7 @@ import torch
 from monai.networks.utils import one_hot
 from monai.transforms.post.array import MeanEnsemble, VoteEnsemble
 
-from foldrunner.core.options.checks import choice
-from foldrunner.core.options.declaring import public
+from foldrunner.core.options.checks import choice, public
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.states import TrialState
 from foldrunner.core.trial.set_trial import Member, read_members

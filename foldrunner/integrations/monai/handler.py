@@ -8,8 +8,7 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from foldrunner.core.options.checks import is_instance
-from foldrunner.core.options.declaring import public
+from foldrunner.core.options.checks import is_instance, public
 from foldrunner.core.trial.metrics import as_metrics, as_number
 from foldrunner.core.trial.trial import Restart, Trial, current_trial
 from foldrunner.errors import ArgumentError
