@@ -9,6 +9,7 @@ import re
 import stat
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 from foldrunner.core.store import files
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import Result
 from foldrunner.core.system.project import is_installed, is_project_file
 from foldrunner.errors import TaskError
 from foldrunner.shipping.native_files import SAVED
@@ -44,12 +46,54 @@ def is_lost(old: str, new: str) -> bool:
     return False
 
 
-def describe_loss(what: str, kept: str | None = None) -> str:
+def _describe_loss(attempt: AttemptFolder, what: str, kept: str | None = None) -> str:
     copy = f" The earlier content is kept as {kept}." if kept else ""
+    spec, place = attempt.spec_if_sound(), "trial.dir"
+    if spec and spec.task.kind == "command":
+        place = '{dir}. If the script has no flag for that, run: bash -c "cd {dir} && python /full/path/train.py ..."'
     return (
-        f"{what}.{copy} Give each trial a file of its own, in trial.dir or a command's {{dir}}. "
+        f"{what}.{copy} Give each trial a file of its own, in {place}. "
         "Files that any trial may make anew belong in a folder with 'cache' in its name."
     )
+
+
+def judged_by_overwrites(attempt: AttemptFolder, result: Result, overwritten: dict[str, list[Any]]) -> Result:
+    """Fails a done attempt that has left other bytes in another's file, and gives the file back.
+
+    Drops the copies of files that have lost nothing.
+    """
+    for path, (writer, kept, earlier_claim) in overwritten.items():
+        has_lost = is_lost(kept, path) or _claim_to_restore(kept).exists()
+        if has_lost and result.status == "done":
+            error = _describe_loss(attempt, f"it has overwritten {path}, which {writer} wrote", kept)
+            result = replace(result, status="error", metrics={}, error=error, patterns=None)
+        if not os.path.isfile(kept):
+            continue
+        if not has_lost and os.path.getsize(kept) <= os.path.getsize(path):
+            os.remove(kept)
+        elif result.status != "done":
+            with contextlib.suppress(OSError):  # the copy stays in any case
+                files.publish_json(_claim_to_restore(kept), earlier_claim)
+                _give_back(RunFolder(attempt.run_path).claim_file(path), path)
+    return result
+
+
+def _claim_to_restore(kept: str) -> Path:
+    """Names the file that holds a copy's claim, once the attempt that made the copy has failed."""
+    return Path(kept).parent.with_suffix(".json")
+
+
+def _give_back(claim_file: Path, path: str) -> None:
+    """Undoes the overwrites of failed attempts, last first. It stops at a running one, whose end takes this up."""
+    import shutil  # late, as few trials come here
+
+    while (kept := files.read_json_if_sound(claim_file).get("kept")) and _claim_to_restore(kept).exists():
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy(path, f"{kept}.refused")
+        with open(kept, "rb") as copy, files.publishing(Path(path)) as file:
+            shutil.copyfileobj(copy, file)
+        shutil.copymode(kept, path)
+        files.publish_json(claim_file, files.read_json(_claim_to_restore(kept)))
 
 
 class OverwriteGuard:
@@ -125,6 +169,8 @@ class OverwriteGuard:
     def _claim(self, path: str, kept: str | None = None) -> None:
         if self._is_shared(path) and (kept or path not in self._written):
             self._written.add(path)
+            if not kept and files.read_json_if_sound(self._run.claim_file(path)).get("trial") == self._trial:
+                return  # that claim may name a copy, which another process of this trial has made
             with contextlib.suppress(OSError):  # a command may run as another user
                 self._run.claims.mkdir(exist_ok=True)
                 files.publish_json(self._run.claim_file(path), {"trial": self._trial, "kept": kept}, durable=False)
@@ -139,31 +185,32 @@ class OverwriteGuard:
             with contextlib.suppress(FileNotFoundError):
                 kept = str(shutil.copy(path, folder))
                 self._taken[path] = (writer, kept)
-                self._note("overwrote", path, writer, kept)
+                self._note("overwrote", path, writer, kept, files.read_json_if_sound(self._run.claim_file(path)))
         self._claim(path, kept)
 
     def _refuse_if_taken(self, path: str) -> None:
         if path in self._taken:
             writer, kept = self._taken[path]
             if is_lost(kept, path):
-                raise TaskError(describe_loss(f"This trial has overwritten {path}, which {writer} wrote", kept))
+                what = f"This trial has overwritten {path}, which {writer} wrote"
+                raise TaskError(_describe_loss(self._attempt, what, kept))
 
     def _before_reading_back(self, path: str) -> None:
         claim = files.read_json_if_sound(self._run.claim_file(path))
         if claim.get("kept") and claim["trial"] != self._trial and is_lost(claim["kept"], path):
             what = f"Trial {claim['trial']} has overwritten {path}, which this trial wrote and now reads"
-            raise TaskError(describe_loss(what, claim["kept"]))
+            raise TaskError(_describe_loss(self._attempt, what, claim["kept"]))
 
     def _before_replacing(self, path: str, source: str) -> None:
         writer = self._other_writer(path)
         if writer and os.path.isfile(source) and is_lost(path, source):
-            raise TaskError(describe_loss(f"This trial would replace {path}, which {writer} wrote"))
+            raise TaskError(_describe_loss(self._attempt, f"This trial would replace {path}, which {writer} wrote"))
         if not writer:
             self._claim(path)
 
     def _before_removing(self, path: str) -> None:
         if not self.top_level and (writer := self._other_writer(path)):
-            raise TaskError(describe_loss(f"This trial would delete {path}, which {writer} wrote"))
+            raise TaskError(_describe_loss(self._attempt, f"This trial would delete {path}, which {writer} wrote"))
         self._written.discard(path)
 
 

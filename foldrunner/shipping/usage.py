@@ -34,7 +34,7 @@ from foldrunner.shipping.digest import is_secret_name
 from foldrunner.shipping.environment import ARGUMENTS, VARIABLE, is_of_the_place
 from foldrunner.shipping.inputs import Places, store_files
 from foldrunner.shipping.observing import hidden_folder
-from foldrunner.shipping.overwriting import describe_loss, is_lost
+from foldrunner.shipping.overwriting import judged_by_overwrites
 from foldrunner.shipping.snapshot import CodeAtCall, is_config
 from foldrunner.shipping.snapshot_file import Snapshot
 
@@ -100,7 +100,7 @@ class UsageRecords:
             code = _joined_code(code, self._folder.code(their_code), used.call)
             if theirs and (other in prepared or entries["own file"]):
                 inputs = _joined_inputs(inputs, self.store.read(theirs.inputs))
-        result = _judged_by_overwrites(result, entries["overwrote"])
+        result = judged_by_overwrites(attempt, result, entries["overwrote"])
         if not entries["unseen"]:  # else a compiler may have read them
             result = replace(result, unread_params=attempt.unread_params(spec))
         return replace(result, code=self._folder.write_code(code), inputs=self.store.write(inputs))
@@ -290,18 +290,6 @@ class _Usage:
             words=sorted({*words, *call.words}) if self._saw_all else None,
             measured={label: [value] for label, value in call.measured.items()},
         )
-
-
-def _judged_by_overwrites(result: Result, overwritten: dict[str, list[Any]]) -> Result:
-    """Fails a done attempt that has left other bytes in another's file, and drops the copies of equal ones."""
-    for path, (writer, kept) in overwritten.items():
-        if is_lost(kept, path):
-            if result.status == "done":
-                error = describe_loss(f"it has overwritten {path}, which {writer} wrote", kept)
-                result = replace(result, status="error", metrics={}, error=error, patterns=None)
-        elif os.path.isfile(kept) and os.path.getsize(kept) <= os.path.getsize(path):
-            os.remove(kept)
-    return result
 
 
 def _joined_code(own: Code, earlier: Code, call: StoredCall) -> Code:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.inside import mark, wait_for_mark
+from support.inside import mark, wait_for, wait_for_mark
 
 from foldrunner import Command, run_folds
 from foldrunner.shipping.overwriting import is_a_cache, is_lost
@@ -55,7 +55,7 @@ def test_a_fold_that_takes_anothers_file_fails_and_the_bytes_are_kept(project, s
     trials = run_folds(lambda trial: save(b"weights %d" % trial.fold) or 1, cv=2, out="run").trials()
     assert trials.status.tolist() == ["done", "error"]
     assert "models/best" in trials.error[1] and trials.trial[0] in trials.error[1]
-    assert b"weights 0" in everything()
+    assert b"weights 0" in Path("models/best").read_bytes()
 
 
 def test_a_command_is_held_to_it_too(project):
@@ -63,7 +63,32 @@ def test_a_command_is_held_to_it_too(project):
     command = Command([sys.executable, "train.py", "{fold}"], metrics={"score": r"score (\d)"})
     for _ in range(2):  # and reading the log again does not make it done
         assert run_folds(command, cv=2, out="run", rerun="none").trials().status.tolist() == ["done", "error"]
-    assert b"weights 0" in everything()
+    assert b"weights 1" in everything()
+    trials = run_folds(command, cv=2, out="run").trials()  # nor does training it again
+    assert trials[["status", "attempts"]].values.tolist() == [["done", 1], ["error", 2]]
+    assert Path("best").read_text() == "weights 0"
+
+    assert "cd {dir} &&" in trials.error[1]
+    if os.name == "posix":
+        line = f"cd {{dir}} && {sys.executable} {Path('train.py').absolute()} {{fold}}"
+        assert run_folds(Command(["bash", "-c", line], metrics=command.metrics), cv=2, out="mended").ok
+
+
+@pytest.mark.parametrize("first_to_end", [1, 2])
+def test_a_file_that_two_folds_take_in_turn_goes_back_to_the_first(project, first_to_end):
+    def train(trial):
+        if trial.fold:
+            wait_for_mark(f"saved {trial.fold - 1}")
+        Path("best").write_text(f"weights {trial.fold}")
+        mark(f"saved {trial.fold}")
+        wait_for_mark("saved 2")
+        if trial.fold == 3 - first_to_end:
+            (result,) = Path("run").glob(f"trials/*f{first_to_end}/attempt-1")
+            wait_for(lambda: any(result.glob("overwritten/*.json")))
+        return 1
+
+    assert run_folds(train, cv=3, n_jobs=3, out="run").trials().status.tolist() == ["done", "error", "error"]
+    assert Path("best").read_text() == "weights 0"
 
 
 def test_a_fold_never_scores_the_model_of_one_that_runs_beside_it(project):
@@ -73,7 +98,12 @@ def test_a_fold_never_scores_the_model_of_one_that_runs_beside_it(project):
         Path("best").write_bytes(pickle.dumps(trial.fold))
         mark(f"saved {trial.fold}")
         wait_for_mark("saved 1")
-        return pickle.loads(Path("best").read_bytes())
+        if trial.fold:
+            wait_for_mark("read 0")  # or its end would give the file back first
+        try:
+            return pickle.loads(Path("best").read_bytes())
+        finally:
+            mark(f"read {trial.fold}")
 
     with pytest.raises(Exception, match="overwritten"):
         run_folds(train, cv=2, n_jobs=2, out="run")
