@@ -13,7 +13,7 @@ from pathlib import Path
 from foldrunner.commands.patterns import PatternSearch, last_matches
 from foldrunner.core.options.safe_text import printable
 from foldrunner.core.store import files
-from foldrunner.core.store.attempts import IGNORED_SPLIT, AttemptFolder
+from foldrunner.core.store.attempts import COMMAND_IGNORED_SPLIT, AttemptFolder
 from foldrunner.core.store.records import MAX_METRIC_BYTES, Report, Result
 from foldrunner.core.trial.metrics import MetricError, Metrics, as_metrics, returned_metrics
 
@@ -25,7 +25,7 @@ def command_result(folder: AttemptFolder, patterns: Mapping[str, str]) -> Result
     """Reads the result of a command that has exited with 0."""
     spec = folder.spec_if_sound()
     if spec and folder.ignored_its_split(spec):
-        return Result("error", error=IGNORED_SPLIT)
+        return Result("error", error=COMMAND_IGNORED_SPLIT)
     try:
         metrics, warnings = _command_metrics(folder, patterns, spec is None or spec.split.needs_metrics)
     except (MetricError, OSError) as error:

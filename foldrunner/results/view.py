@@ -127,9 +127,12 @@ class RunView:
         names = swept_in_vain(params, unread)
         if not names:
             return None
+        remedy = "Spell each parameter as the task does"
+        if self.manifest.task.kind == "command":
+            remedy = f"Add {listing('{' + name + '}' for name in names)} to the command"
         return (
             f"No trial read {listing(map(repr, names))}, so configs that differ in nothing else ran the same "
-            "experiment, and none is named the best. Spell each parameter as the task does, or leave it out. "
+            f"experiment, and none is named the best. {remedy}, or leave it out. "
             f"The results stay in {self.folder.path}."
         )
 

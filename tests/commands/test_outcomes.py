@@ -91,6 +91,15 @@ def sweep(project):
     return run
 
 
+def test_a_failed_commands_error_has_its_last_line_without_credentials(project, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789abcdef")
+    project.write("train.py", "import os\nraise FloatingPointError('loss diverged for ' + os.environ['HF_TOKEN'])")
+    with pytest.raises(RunFailed, match=r"status 1: FloatingPointError: loss diverged for \*\*\*"):
+        run_folds(Command([sys.executable, "train.py"]), out="run")
+    (stored,) = project.path.glob("run/trials/*/*/result.json")
+    assert "0123456789" not in stored.read_text()
+
+
 def test_a_flag_is_swept_on_and_off(sweep):
     run = sweep(["{--use-amp}"], [False, True])
     assert run.trials()["metrics.dice"].tolist() == [0, 1] and run.best().params == {"use_amp": True}

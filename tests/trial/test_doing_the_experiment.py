@@ -96,7 +96,21 @@ PRINTS = [sys.executable, "-c", "print('score 1')"]
 def test_folds_that_all_do_the_same_are_not_done(project, task, data):
     with pytest.raises(RunFailed, match="never read its split") as failed:
         run_folds(task, data and list(data), cv=2, out="run")
-    assert set(failed.value.run.trials().status) == {"error"}
+    assert failed.value.run.trials().status.tolist() == ["error", "cancelled" if isinstance(task, Command) else "error"]
+
+
+@pytest.mark.parametrize(("words", "trained"), [([], 1), (["{depth}"], 4)])
+def test_a_forgotten_placeholder_is_named_and_stops_a_sweep_of_one_experiment(project, words, trained):
+    command = Command([*PRINTS, *words], metrics={"score": r"score (\d)"})
+    with pytest.raises(RunFailed, match=r"\{lr\} to the command") as failed:
+        run_folds(command, params={"lr": [1, 2], "depth": [3, 4]}, out="run")
+    assert failed.value.run.trials().attempts.sum() == trained
+
+
+def test_a_command_may_read_a_parameter_in_some_configs_only(project):
+    script = "import foldrunner as f; print('score', f.current_trial().params['decay'] if {slow} else 0)"
+    command = Command([sys.executable, "-c", script], metrics={"score": r"score (\d)"})
+    assert run_folds(command, params={"slow": [0, 1], "decay": [3, 4]}, out="run").ok
 
 
 @pytest.mark.parametrize(

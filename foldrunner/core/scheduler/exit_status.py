@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from foldrunner.core.options.credentials import Credentials
 from foldrunner.core.options.units import format_budget, format_size
 from foldrunner.core.scheduler.attempt import Attempt
 from foldrunner.core.scheduler.recovery import SKIPPED_BATCHES
@@ -21,6 +24,7 @@ from foldrunner.core.system.processes import Exit, has_aborted, what_killed
 _TORCHS_OWN_ERROR = re.compile(r"CUDA out of memory|torch\S*\.OutOfMemoryError")
 _USAGE_ERROR = re.compile(r"^(?:\S+: error|Error): (.*)", re.MULTILINE)  # of argparse or Click
 _FLAG_WITH_A_VALUE = re.compile(r"(unrecognized|ignored explicit|unexpected extra) arguments?\W*(True|False|$)")
+_MOST_QUOTED = 300  # characters of a log's line
 _NO_PREDICTIONS = "it saved no predictions: call trial.save_predictions(values), with one value per case of trial.val"
 
 
@@ -48,9 +52,9 @@ def judge(attempt: Attempt, ended: Exit) -> Result:
     error = result.error
     if error and result.status == "error" and not result.patterns:
         output = "\n".join(_ends_of_logs(attempt.folder, 12))
+        if attempt.command and ended.returncode:
+            error = _with_last_words(error, attempt, output if ended.returncode == 2 else "")
         error = with_remedy(error, output)
-        if attempt.command and ended.returncode == 2:
-            error = _with_usage_error(error, output)
     if result.status in FAILED and not result.patterns:
         _append_rank_logs(attempt.folder)
     if result.status == "gpu_oom" and not attempt.stopped and attempt.spec.gpu_budget:
@@ -113,13 +117,15 @@ def last_pythons_failure(events: Sequence[Mapping[str, Any]]) -> str | None:
     return failure or ("was killed" if last_started else None)
 
 
-def _with_usage_error(error: str, output: str) -> str:
-    """Adds what a script has said of its arguments."""
-    usage = _USAGE_ERROR.search(output)
-    if usage is None:
+def _with_last_words(error: str, attempt: Attempt, usage_output: str) -> str:
+    """Adds what a failed command has said of its arguments in `usage_output`, or else the last words of its log."""
+    usage = _USAGE_ERROR.search(usage_output)
+    lines = [line for line in last_lines(attempt.folder.log, 12, width=None) if any(map(str.isalpha, line))]
+    if not (usage or lines):
         return error
-    error = f"{error}: {usage[1].strip()}"
-    if _FLAG_WITH_A_VALUE.search(usage[1]):
+    credentials = Credentials(attempt.job.params, shlex.join(attempt.spec.task.argv), os.environ)
+    error = f"{error}: {credentials.hide(usage[1] if usage else lines[-1]).strip()[:_MOST_QUOTED]}"
+    if usage and _FLAG_WITH_A_VALUE.search(usage[1]):
         error += ". A flag that takes no value is swept as in {--augment}, with augment=true,false."
     return error
 

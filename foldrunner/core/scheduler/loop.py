@@ -27,10 +27,12 @@ from foldrunner.core.scheduler.launch import Launcher, thread_settings
 from foldrunner.core.scheduler.placement import AutoBudget
 from foldrunner.core.scheduler.recovery import Job
 from foldrunner.core.scheduler.watch import HostWatch, Watch
+from foldrunner.core.store.attempts import COMMAND_IGNORED_SPLIT
 from foldrunner.core.store.files import is_disk_full
 from foldrunner.core.store.records import FAILED, PREPARE, Result, TrialRef
 from foldrunner.core.store.states import as_pruned, read_states
 from foldrunner.core.system import host
+from foldrunner.errors import listing
 
 _TICK_SECONDS = 0.2
 
@@ -49,7 +51,7 @@ class Scheduler:
 
     def __init__(self, launcher: Launcher, pool: GpuPool | None, observer: Observer, beside: int = 1) -> None:
         self.stopped: str | None = None  # why no more attempts start
-        self.fatal = False  # fail_fast fired, prepare failed, or the objective is missing
+        self.fatal = False  # fail_fast fired, prepare failed, or the objective or a placeholder is missing
         self.turn: Turn | None = None  # else a config's trials start before the next config's
         self._dropped: set[str] = set()
         self._has_seen_objective = False
@@ -383,6 +385,8 @@ class Scheduler:
             self._fail(f"fail_fast stopped the run when {job.trial.id} failed")
         elif result.status == "done" and job.trial.split.needs_metrics:
             self._require_objective(result)
+        if attempt.command and self._queued and not job.trial.is_prepare:
+            self._require_placeholders(job.trial, result)
         self._observer.ended(job.trial, attempt.folder, result, again)
 
     def _require_objective(self, result: Result) -> None:
@@ -396,6 +400,22 @@ class Scheduler:
         )
         if not self._has_seen_objective:
             self._fail(f"the run stopped because {lacks_objective(objective, result.metrics)}")
+
+    def _require_placeholders(self, trial: TrialRef, result: Result) -> None:
+        """Stops the run if a command's trial shows that the waiting ones would repeat its experiment."""
+        if result.error == COMMAND_IGNORED_SPLIT:
+            self._fail("the run stopped because the command never read its split")
+        unread, own = result.unread_params, trial.config.params
+        if result.status != "done" or not unread or self._launcher.manifest.selection.is_tpe:
+            return
+        # All of the run's configs, since a parameter that the command does read may decide whether it reads another.
+        configs = [config.params for config in self._folder.manifest().configs if config.requested]
+        swept = {name for one in configs for name in one | own if repr(one.get(name)) != repr(own.get(name))}
+        if swept and swept.issubset(unread):
+            placeholders = listing(f"{{{name}}}" for name in sorted(swept))
+            self._fail(
+                f"the run stopped because all configs run the same experiment: add {placeholders} to the command"
+            )
 
     def _fail(self, reason: str) -> None:
         if not self.stopped:  # else the failure may be of the stop itself

@@ -41,9 +41,12 @@ _MOST_WARNINGS = 20
 _MOST_EVENTS_AFTER_A_REPORT = 50
 _changing_control = threading.Lock()  # the scheduler's loop and its watches both do
 IGNORED_SPLIT = (
-    "it never read its split, so it cannot have trained on it. Use trial.train and trial.val, or their indices; in a "
-    "command, {train} and {val}. Code that makes the same folds itself may use trial.fold or {fold}, except in an "
-    "inner or refit trial"
+    "it never read its split, so it cannot have trained on it. Use trial.train and trial.val, or their indices. "
+    "Code that makes the same folds itself may use trial.fold, except in an inner or refit trial"
+)
+COMMAND_IGNORED_SPLIT = (
+    "it never read its split. Add {fold} to the command, or {train} and {val} for the files of its cases. "
+    "An inner or refit trial needs {train}"
 )
 
 
