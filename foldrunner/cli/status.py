@@ -191,7 +191,8 @@ def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:
         raise ArgumentError(f"There is no trial {wanted!r}. {suggest(wanted, (state.trial.id for state in states))}")
     matches = [state for state in matches if not state.trial.is_prepare] or matches  # its id ends in r0f0 too
     if len(matches) > 1:
-        raise ArgumentError(f"{wanted!r} fits several trials: {listing(state.trial.id for state in matches)}.")
+        lines = listing((state.trial.describe() for state in matches), separator="\n  ")
+        raise ArgumentError(f"{wanted!r} fits several trials:\n  {lines}")
     return matches[0]
 
 

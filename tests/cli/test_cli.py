@@ -69,7 +69,7 @@ def test_status_logs_cancel_and_resume_from_another_terminal(project, running, t
     assert project.cli("logs", "run").out == "hello from fold 1 attempt 1\n"
     assert project.cli("logs", "run", "f0", "--tail", "1").out == "goodbye\n"
     ambiguous = project.cli("logs", "run", "r0", expected=2).err
-    assert all(trial in ambiguous for trial in project.column("trial"))
+    assert all(f"{trial} (fold {fold}" in ambiguous for fold, trial in enumerate(project.column("trial")))
 
     project.cli("cancel", "run")
     assert project.column("status") == ["done", "cancelled", "cancelled"]
