@@ -83,6 +83,7 @@ def open_session(
     with open_runner(executor, options) as runner:
         folder = RunFolder.new_under(Path("runs")) if out is None else RunFolder(out)
         with folder.writing(beside_others=beside_others) as lock:
+            folder.queue.wait_for_dying_tasks()  # or their trials would be left to them, and never run
             if executor is None and folder.queue.live():
                 raise FolderError(
                     f"{folder.path} has trials that wait or run on {folder.queue.name}. "

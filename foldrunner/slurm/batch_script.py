@@ -115,11 +115,11 @@ def trials_at_once(settings: Slurm, options: Options, trials: int) -> int:
     return max(1, most)
 
 
-def request(settings: Slurm, options: Options, at_once: int) -> dict[str, Any]:
+def request(settings: Slurm, options: Options, at_once: int, run_name: str) -> dict[str, Any]:
     """Returns the sbatch options that all arrays of a call share. The user's own beat those worked out here."""
     given = _given_options(settings)
     made: dict[str, Any] = {
-        "job-name": "foldrunner",
+        "job-name": re.sub(r"[^\w.-]", "_", run_name) + "-foldrunner",  # squeue shows only the first characters
         "nodes": 1,
         "time": _minutes(settings),
         "output": LOG_PATTERN,

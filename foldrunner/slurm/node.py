@@ -31,6 +31,7 @@ from foldrunner.core.store.attempts import AttemptFolder, TrialFolder
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import PREPARE, Result, TrialRef
 from foldrunner.core.store.states import read_states
+from foldrunner.core.store.usage_files import InputStore
 from foldrunner.core.system.locks import FileLock
 from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, SlurmError
 from foldrunner.slurm import programs
@@ -39,6 +40,11 @@ from foldrunner.slurm.tasks import LATE_FILES_SECONDS, queue_of
 
 _WARNED = "its SLURM job was near its time limit or preempted"
 _REQUEUE_SECONDS = 10.0  # kept back from the time limit, to stop trials and ask for the requeue
+_EARLY_WARNING_SECONDS = 60.0  # SLURM may warn this much sooner than it was asked to
+_NEVER_ENOUGH = (
+    "it had a whole SLURM job and saved nothing to go on from, so a requeue would only start it again. "
+    "Resume with a longer --time, or save checkpoints"
+)
 _SIGNAL_SPREAD_SECONDS = 2.0  # SLURM signals a job's processes one after another, in no set order
 _TERMINATED = 128 + signal.SIGTERM
 
@@ -114,14 +120,14 @@ class _TaskFolder(RunFolder):
         return False  # `_listen` checks for a request to stop, and passes on its reason
 
 
-class _Failures(Observer):
-    """Notes when attempts failed, since SLURM may turn out to have killed them."""
+class _Endings(Observer):
+    """Notes when and how attempts ended, since the end of the job may change what that means."""
 
     def __init__(self) -> None:
         self.seen: list[tuple[float, TrialRef, AttemptFolder, Result]] = []
 
     def ended(self, trial: TrialRef, attempt: AttemptFolder | None, result: Result, again: Job | None) -> None:
-        if attempt and result.status in ("crashed", "error"):
+        if attempt:
             self.seen.append((time.monotonic(), trial, attempt, result))
 
 
@@ -137,11 +143,12 @@ class _Node:
         self._given = self._record.tasks[folder.task]
         self._manifest = folder.submission.manifest()
         self._options = replace(Options(**self._manifest.options), n_jobs=self._record.trials_at_once)
-        self._failures = _Failures()
-        self._log = Observers([self._failures, parts.log])
+        self._endings = _Endings()
+        self._log = Observers([self._endings, parts.log])
         self._scheduler: Scheduler | None = None
         self._terminated: float | None = None
         self._was_warned = False
+        self._is_at_time_limit = False
 
     def run(self) -> int:
         """Runs the trials, and returns the job's exit status."""
@@ -215,6 +222,8 @@ class _Node:
             self._mark_killed_as_cancelled(self._terminated)
         elif scheduler.fatal and scheduler.stopped:
             self._stop_all(scheduler.stopped)
+        elif scheduler.stopped == _WARNED and self._is_at_time_limit:
+            self._time_out_if_nothing_was_gained()
 
     def _open_pool(self, stack: contextlib.ExitStack) -> GpuPool | None:
         with warnings.catch_warnings(record=True) as caught:  # nobody reads a node's stderr
@@ -239,6 +248,8 @@ class _Node:
             left = programs.seconds_left(self._own.id)
             if left is None:  # SIGTERM follows, and a requeue would undo a cancellation
                 return
+            is_near = left <= self._record.warning_seconds + _EARLY_WARNING_SECONDS
+            self._is_at_time_limit = is_near and not programs.may_be_preempted(self._own.id)
             seconds = min(self._record.warning_seconds, max(left / 2, left - _REQUEUE_SECONDS))
             self._log.notice(f"SLURM will end this job. Trials stop at their next checkpoint, or in {seconds:.0f} s.")
             scheduler.drain(_WARNED, seconds)
@@ -250,11 +261,27 @@ class _Node:
 
     def _mark_killed_as_cancelled(self, terminated: float) -> None:
         """Marks as cancelled the attempts that died of SLURM's SIGTERM, which reaches the trials too."""
-        for ended, trial, attempt, result in self._failures.seen:
+        for ended, trial, attempt, result in self._endings.seen:
             head_start = _SIGNAL_SPREAD_SECONDS if "SIGTERM" in (result.error or "") else 0
-            if ended >= terminated - head_start:
+            if result.status in ("crashed", "error") and ended >= terminated - head_start:
                 attempt.write_result(replace(result, status="cancelled", error="its SLURM job was ended"))
                 self._log.notice(f"That was SLURM's doing, so {trial.id} does not count as failed.")
+
+    def _time_out_if_nothing_was_gained(self) -> None:
+        """Ends the trials that ran as `timeout`, if none finished or saved anything. They would do the same again."""
+        seen = self._endings.seen
+        if any(result.status != "cancelled" or self._may_have_saved(one, result) for _, _, one, result in seen):
+            return
+        for _, trial, attempt, result in seen:
+            attempt.write_result(replace(result, status="timeout", error=_NEVER_ENOUGH))
+            self._log.notice(f"{trial.id} ends as timeout: {_NEVER_ENOUGH}.")
+        if {trial.id for _, trial, _, _ in seen} - {job.trial.id for job in self._jobs()}:  # no retry is left
+            self._stop_others_for(_NEVER_ENOUGH)
+
+    def _may_have_saved(self, attempt: AttemptFolder, result: Result) -> bool:
+        """Says whether an attempt has files in its folder or wrote others. Only a Python's writes are seen."""
+        is_unseen = not result.inputs or (self._manifest.task.kind == "command" and not attempt.events.values("python"))
+        return is_unseen or attempt.trial.has_files or bool(InputStore(self._folder).read(result.inputs).written)
 
     def _stop_others_for(self, failure: str) -> None:
         if PREPARE.id in self._given:

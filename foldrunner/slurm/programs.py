@@ -24,7 +24,7 @@ _FINAL_STATES = {
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
 }
 # squeue shows a flag, such as SIGNALING or REQUEUE_HOLD, in place of the state. So no test names RUNNING.
-_ENDING_STATES = {*_FINAL_STATES, "COMPLETING"}
+ENDING_STATES = {*_FINAL_STATES, "COMPLETING"}
 _WAITING_STATES = {"PENDING", "EXPEDITING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 # What describes the caller's own allocation, or would filter or redirect one of the programs.
 _DROPPED_PREFIXES = (
@@ -238,9 +238,18 @@ def seconds_left(task: str) -> float | None:
         state, end = _call(*argv, cluster=None, timeout=5, SLURM_TIME_FORMAT="%s").split()
     except (SlurmError, ValueError):
         return math.inf
-    if state in _ENDING_STATES:
+    if state in ENDING_STATES:
         return None
     return max(0.0, int(end) - time.time()) if end.isdigit() else math.inf
+
+
+def may_be_preempted(task: str) -> bool:
+    """Says whether a running task is in the grace time of a preemption, or squeue cannot tell."""
+    try:
+        argv = ("squeue", "--noheader", f"--jobs={task}", "--Format=PreemptTime")
+        return _call(*argv, cluster=None, timeout=5, SLURM_TIME_FORMAT="%s").strip().isdigit()
+    except SlurmError:
+        return True
 
 
 def site(cluster: str | None) -> Site:

@@ -172,7 +172,7 @@ class _Arrays:
         self._record = record
         self._number = number
         self._n_jobs = runner.options.n_jobs
-        self._request = batch_script.request(runner.settings, runner.options, record.trials_at_once)
+        self._request = batch_script.request(runner.settings, runner.options, record.trials_at_once, folder.path.name)
         # SLURM throttles one array only, so under n_jobs each array waits for all before it.
         self._earlier = sorted({task.job for task in live if task.job and (self._n_jobs or PREPARE.id in task.trials)})
 
@@ -246,7 +246,10 @@ class _Follower:
         for trial in [job.trial for job in work.all_jobs] + attached:
             self._open[trial.id] = trial
         if attached:
-            self._observer.remark(f"Attached to {plural(len(attached), 'trial')} that SLURM already has.")
+            self._observer.remark(
+                f"Attached to {plural(len(attached), 'trial')} that SLURM already has. "
+                "Submitted jobs keep their old settings; to change those, cancel the run first."
+            )
 
     def wait(self, take_more: Callable[[], None]) -> Outcome:
         """Returns once no task of the folder is left. Each round reads files; squeue is asked more rarely."""

@@ -96,7 +96,7 @@ class Slurm(OptionGroup):
 
     Args:
         partition: Default: the cluster's.
-        time: Limit per job, as in `"4h"` or `"1-12:00:00"`. A job that nears it is requeued.
+        time: Limit per job, as in `"4h"` or `"1-12:00:00"`. A job that nears it is requeued, if its trials can go on.
         account: Passed to sbatch, like `qos` and `constraint`.
         gres: Passed to sbatch. GPUs in it, as in `"gpu:a100:1"` or `"shard:2"`, replace the request made from `gpus`.
         setup: Shell lines to run before the trials, such as `"module load cuda"`. One that fails ends the job.

@@ -61,6 +61,11 @@ class ArrayTask:
         return self.queued is not None and self.queued.is_waiting
 
     @property
+    def has_stopped(self) -> bool:
+        """Says whether SLURM is ending the task, or shows it as ended or not at all."""
+        return self.queued is None or self.queued.state in programs.ENDING_STATES
+
+    @property
     def code(self) -> str:
         return self.submission.record.code
 
@@ -162,6 +167,15 @@ class SlurmQueue:
 
     def live(self) -> list[ArrayTask]:
         return [task for task in self.tasks() if task.ending is None]
+
+    def wait_for_dying_tasks(self) -> None:
+        dying = {task.writer for task in self.live() if task.has_stopped}
+        deadline = time.monotonic() + LATE_FILES_SECONDS
+        while dying and not self.queue_error() and time.monotonic() < deadline:
+            time.sleep(_FIRST_POLL_SECONDS)
+            for listing in self._listings.values():
+                listing.is_doubted = True
+            dying &= {task.writer for task in self.live() if task.has_stopped}
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         """Stores a call's `Slurm(...)`. Notes the latest local writer too, so that a later one can be recognised."""

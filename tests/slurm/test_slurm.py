@@ -182,7 +182,8 @@ def test_detach_and_come_back(cluster, project):
     status = json.loads(project.cli("status", "run", "--json").out)
     assert status["running"] and [trial["status"] for trial in status["trials"]] == ["running"] * 2
     assert f"On SLURM, as {status['slurm_jobs'][0]}" in project.cli("status", "run").out
-    assert "Attached to 2 trials" in project.cli(*GATED, "--cv", "2", "--detach").err
+    attached = project.cli(*GATED, "--cv", "2", "--time", "20m", "--detach").err
+    assert "Attached to 2 trials" in attached and "old settings" in attached
     assert "wait or run on SLURM" in project.cli("resume", "run", "--local", expected=2).err
     assert len(cluster.queue()) == 2
     assert not Path("run/summary.csv").exists()

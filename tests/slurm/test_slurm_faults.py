@@ -15,7 +15,7 @@ from support.cluster import eventually
 from support.inside import mark, marked, marks, wait_for_mark
 from support.slurm_trials import gated, stepping
 
-from foldrunner import Slurm, load_run, run_folds
+from foldrunner import Command, Slurm, load_run, run_folds
 from foldrunner.core.store.folder import RunFolder
 from foldrunner.slurm import programs
 
@@ -29,6 +29,10 @@ def signal_task(trial, number, out="run"):
     process = psutil.Process(task.submission.state(task.number)["pid"])
     assert str(Path(out).absolute()) in process.cmdline()
     process.send_signal(number)
+
+
+def is_training():
+    return any("training" in log.read_text() for log in Path("run").glob("trials/*/*/output.log"))
 
 
 def steps(run, fold):
@@ -93,6 +97,55 @@ def test_requeues_are_bounded_and_a_trial_without_checkpoints_is_stopped(cluster
     trials = run.wait().trials()
     assert trials[["status", "attempts"]].values.tolist() == [["timeout", 2], ["cancelled", 0]]
     assert "after 1 requeue" in trials["error"][0]
+
+
+@pytest.mark.parametrize(("saves", "status"), [(None, "timeout"), ("own.ckpt", "done"), ("{dir}/own.ckpt", "done")])
+def test_a_script_is_requeued_at_its_time_limit_only_if_it_saved_something(project, saves, status):
+    project.write(
+        "train.py",
+        """
+        import os, sys, time
+        for path in sys.argv[1:]:
+            if os.path.exists(path):
+                sys.exit()
+            open(path, "w").write("epoch 1")
+        print("training", flush=True)
+        time.sleep(240)
+        """,
+    )
+    command = Command([sys.executable, "train.py", *filter(None, [saves])])
+    executor = Slurm(time="1m", sbatch={"signal": "B:USR2@1"}, wait=False)
+    run = run_folds(command, gpus=0, executor=executor, out="run")
+    eventually(is_training)
+    signal_task(run.trials()["trial"][0], signal.SIGUSR2)
+    (row,) = run.wait().trials().itertuples()
+    assert (row.status, row.attempts) == (status, 2 if saves else 1)
+    assert saves or "--time" in row.error
+
+
+def test_a_preempted_trial_is_requeued_although_it_saved_nothing(cluster):
+    def train(trial):
+        print("training", flush=True)
+        time.sleep(240 if trial.attempt == 1 else 0)
+        return 1
+
+    executor = Slurm("graceful", sbatch={"nodelist": "node1", "exclusive": True}, wait=False)
+    run = run_folds(train, gpus=0, executor=executor, out="run")
+    eventually(is_training)
+    eventually(lambda: "lookout" in cluster.call("squeue", "--steps"))
+    cluster.call("sbatch", "--partition=urgent", "--nodelist=node1", "--exclusive", "--output=/dev/null", "--wrap=true")
+    assert run.wait().trials()[["status", "attempts"]].values.tolist() == [["done", 2]]
+
+
+def test_a_trial_is_submitted_again_right_after_scancel(cluster):
+    def call():
+        return run_folds(gated, gpus=0, executor=Slurm(wait=False), out="run")
+
+    call()
+    cluster.call("scancel", wait_for_mark("began-0-1"))
+    run = call()
+    mark("go")
+    assert run.wait().ok and len(RunFolder("run").queue.submissions()) == 2
 
 
 @pytest.mark.parametrize(("partition", "stops_at_a_save"), [("main", False), ("graceful", True)])

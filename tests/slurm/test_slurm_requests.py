@@ -94,6 +94,11 @@ def test_nothing_is_requested_unasked(directives):
     assert names == {"array", "job-name", "nodes", "open-mode", "output", "requeue", "signal"}
 
 
+def test_jobs_are_named_after_their_run(directives):
+    assert "job-name=my_run-foldrunner" in directives({}, out="my run")
+    assert "job-name=mine" in directives({"sbatch": {"job-name": "mine"}})
+
+
 def test_a_dry_run_shows_prepare_and_what_depends_on_it(directives):
     shown = directives({}, prepare=lambda data: 1)
     assert [one for one in shown if one.startswith(("array", "dep"))] == [

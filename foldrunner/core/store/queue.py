@@ -64,6 +64,9 @@ class Queue(Protocol):
 
     def live(self) -> Sequence[QueueTask]: ...
 
+    def wait_for_dying_tasks(self) -> None:
+        """Waits for the endings of tasks that count as live only because their last files may be on the way."""
+
     def had_the_last_call(self) -> bool: ...
 
     def writer(self) -> dict[str, Any] | None:
