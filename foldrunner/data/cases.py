@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.core.options.alignment import align, has_index, only_counts
+from foldrunner.core.options.alignment import align, align_with_rows, has_index, only_counts
 from foldrunner.core.options.checks import is_instance, spell
 from foldrunner.core.options.matching import matching_column
 from foldrunner.core.store.records import CASE_DIGEST_LENGTH
@@ -175,9 +175,21 @@ class Cases:
         return values
 
     def aligned(self, values: Any, argument: str) -> Any:
-        """Puts one value per case into the cases' order, if both have a pandas index."""
+        """Puts one value per case into the cases' order, if the values have a pandas index."""
         data = self.data
-        if not (has_index(values) and has_index(data)) or values.index.equals(data.index) or _is_column(values, data):
+        if not has_index(values):
+            return values
+        if not has_index(data):
+            column = self.find_column(values.name) if values.ndim == 1 and isinstance(values.name, str) else None
+            own = None if column is None else self.column(column)
+            aligned = align_with_rows(values, own, is_file=self.datalist is not None)
+            if aligned is None:
+                raise DataError(
+                    f"The index of {spell(argument)} does not count the cases from 0, so it cannot be told which value "
+                    "belongs to which case. Name a column, or pass its .to_numpy() if the order is the data's."
+                )
+            return aligned
+        if values.index.equals(data.index) or _is_column(values, data):
             return values
         aligned = align(values, data.index, may_be_new=values.ndim == 1 and values.name is None)
         # If the data's index only counts, it may have been reset after the values were taken from the data.

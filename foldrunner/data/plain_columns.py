@@ -34,7 +34,7 @@ def case_table(
     for name in _by_priority(cases, [group_column, class_column, division.column]):
         if len(kept) == room:
             break
-        values = _plain_column(cases.column(name))
+        values = plain_column(cases.column(name))
         if values is not None:
             kept[name] = values
     columns = {str(name): kept[name] for name in cases.columns if name in kept}
@@ -43,7 +43,7 @@ def case_table(
     fold_names = _fold_names(cases, division, groups)
     of_groups = None if group_column is None else str(group_column)
     index = plain_labels(cases.data.index) if has_index(cases.data) else None
-    return CaseTable(columns, codes, left_out, fold_names, of_groups, index)
+    return CaseTable(columns, codes, left_out, fold_names, of_groups, index, is_file=cases.datalist is not None)
 
 
 def _fold_names(cases: Cases, division: Division, groups: list[Any] | None) -> dict[str, Any]:
@@ -69,7 +69,8 @@ def _by_priority(cases: Cases, first: Sequence[Any]) -> list[Any]:
     return list(dict.fromkeys([*named, *cases.descriptive_columns, *cases.columns[:1], *reversed(cases.columns)]))
 
 
-def _plain_column(values: list[Any]) -> list[Any] | None:
+def plain_column(values: list[Any]) -> list[Any] | None:
+    """Returns a column as a run stores it, or `None` if it stores no such column."""
     try:
         plain = [_plain(value) for value in values]
     except _NotPlain:

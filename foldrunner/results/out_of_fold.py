@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldrunner.core.options.alignment import align, has_index, only_counts, plain_labels
+from foldrunner.core.options.alignment import align, align_with_rows, has_index, only_counts, plain_labels
 from foldrunner.core.options.checks import spell
 from foldrunner.core.options.matching import matching_column, natural_order
 from foldrunner.core.store.case_table import CaseTable, read_case_table
@@ -187,8 +187,8 @@ def per_case(given: Any, argument: str, table: CaseTable, count: int) -> list[An
             f"{argument} must be the name of a column, or a sequence with a value per case, not a "
             f"{type(given).__name__}."
         )
-    if has_index(given) and table.index is not None:
-        given = _in_the_datas_order(given, argument, table.index)
+    if has_index(given):
+        given = _in_the_datas_order(given, argument, table)
     values = given.to_numpy() if hasattr(given, "to_numpy") else given
     values = [plain_value(value) for value in values]
     if len(values) != count:
@@ -196,12 +196,18 @@ def per_case(given: Any, argument: str, table: CaseTable, count: int) -> list[An
     return values
 
 
-def _in_the_datas_order(values: Any, argument: str, labels: list[int | str]) -> Any:
+def _in_the_datas_order(values: Any, argument: str, table: CaseTable) -> Any:
     import pandas as pd
 
-    index, values = pd.Index(labels), values.set_axis(plain_labels(values.index))
-    aligned = align(values, index, may_be_new=getattr(values, "name", None) is None)
-    if aligned is None or (only_counts(index) and aligned is not values):  # the data's index may have been reset
+    name = values.name if values.ndim == 1 else None
+    if table.index is None:
+        aligned = align_with_rows(values, table.columns.get(str(name)), is_file=table.is_file)
+    else:
+        index, values = pd.Index(table.index), values.set_axis(plain_labels(values.index))
+        aligned = align(values, index, may_be_new=name is None)
+        if only_counts(index) and aligned is not values:  # the data's index may have been reset
+            aligned = None
+    if aligned is None:
         raise ArgumentError(
             f"The index of {argument} differs from that of the data, so it cannot be told which value belongs to which "
             "case. Pass the name of a column, or the values' .to_numpy() if their order is the data's."

@@ -375,3 +375,23 @@ def test_splitters_work_in_scikit_learn_and_refuse_bad_input():
     ):
         with pytest.raises(FoldrunnerError, match=message):
             plan(range(9), cv=cv)
+
+
+@pytest.mark.parametrize("argument", ["groups", "stratify"])
+def test_series_follows_the_rows_of_a_file(argument):
+    SCANS.to_csv("scans.csv", index=False)
+    expected = pairs("scans.csv", cv=2, **{argument: "who"})
+    assert pairs("scans.csv", cv=2, **{argument: SHUFFLED.who.rename("other")}) == expected
+    with pytest.raises(FoldrunnerError, match=f"index of {argument}"):
+        plan("scans.csv", cv=2, **{argument: SHUFFLED.who.set_axis(range(1, 13))})
+
+
+def test_series_of_the_frame_that_the_data_was_made_from_keeps_its_order():
+    SHUFFLED.to_csv("shuffled.csv", index=False)
+    expected = pairs(SHUFFLED, cv=2, groups="who")
+    for data in ("shuffled.csv", SHUFFLED.to_dict("records")):
+        assert pairs(data, cv=2, groups=SHUFFLED.who) == expected
+    features = SHUFFLED[["x"]].to_numpy()
+    assert pairs(features, cv=2, groups=SHUFFLED.who.set_axis(SHUFFLED.index * 2)) == expected
+    with pytest.raises(FoldrunnerError, match="index of groups"):  # the array may be of the frame before its shuffle
+        plan(features, cv=2, groups=SHUFFLED.who)

@@ -238,3 +238,19 @@ def test_a_series_as_the_target_is_matched_by_its_index():
             assert run.pooled_score(metrics.accuracy_score, target=target)["value"].tolist() == [1]
     with pytest.raises(ArgumentError, match="index"):
         run.pooled_score(metrics.accuracy_score, target=table["label"].set_axis(range(100, 140)))
+
+
+def save_labels(trial):
+    trial.save_predictions([case["label"] for case in trial.val])
+    return 1
+
+
+def test_a_sorted_series_is_matched_with_the_rows_of_a_file():
+    table = pd.DataFrame({"label": np.arange(40) % 2, "age": np.arange(40)})
+    table.to_csv("cases.csv", index=False)
+    run = run_folds(save_labels, "cases.csv", cv=2, **QUICK)
+    labels = table["label"].sort_values().rename("truth")
+    assert run.pooled_score(metrics.accuracy_score, target=labels)["value"].tolist() == [1]
+    assert run.pooled_score("prediction", by=labels)["value"].tolist() == [0, 1]
+    with pytest.raises(ArgumentError, match="index"):
+        run.pooled_score(metrics.accuracy_score, target=labels.set_axis(range(100, 140)))

@@ -37,6 +37,25 @@ def align(values: Any, labels: Any, *, may_be_new: bool) -> Any | None:
     return values.loc[labels] if has_the_labels else None
 
 
+def align_with_rows(values: Any, column: list[Any] | None, *, is_file: bool) -> Any | None:
+    """Returns the values in the order of data that has no index, or `None` if it cannot be told which is whose.
+
+    A file's rows are labelled from 0, as pandas reads them. A list or an array may have been made from a frame before
+    or after that was sorted. `column` is the data's column of the values' name, which settles it if it is equal.
+    """
+
+    def is_the_column(one: Any) -> bool:
+        return column is not None and list(map(str, one.tolist())) == list(map(str, column))
+
+    labels, rows = values.index.tolist(), list(range(len(values)))
+    if labels == rows or is_the_column(values):
+        return values
+    if set(labels) != set(rows):
+        return None if is_file else values
+    aligned = values.loc[rows]
+    return aligned if is_file or is_the_column(aligned) else None
+
+
 def plain_labels(index: Any) -> list[int | str]:
     """Returns an index's labels in a form that JSON keeps."""
     return [label if type(label) is int else str(label) for label in index.tolist()]

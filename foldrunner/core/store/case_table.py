@@ -24,6 +24,7 @@ class CaseTable:
     fold_names: dict[str, Any] = field(default_factory=dict)  # by the name of the split
     group_column: str | None = None  # the column that holds the groups
     index: list[int | str] | None = None  # of pandas data
+    is_file: bool = False  # whether the data was read from a data list
     why_absent: str | None = None  # a sentence, if the table could not be had
 
 
@@ -49,7 +50,7 @@ def read_case_table(folder: RunFolder) -> CaseTable:
         stored = files.read_json(path)
         parts = {key: stored[key] for key in ("groups", "left_out", "fold_names")}
         parts |= {key: stored.get(key) for key in ("group_column", "index")}  # which earlier releases lack
-        return CaseTable(dict(stored["columns"]), **parts)
+        return CaseTable(dict(stored["columns"]), **parts, is_file=bool(stored.get("is_file")))
     except FileNotFoundError:
         return CaseTable(
             why_absent="This run was stored without its data's columns and groups. "
