@@ -137,7 +137,7 @@ def export(
 def methods_text(view: RunView, file_format: str, style: Style, scores: Scores | None = None) -> str:
     if file_format not in ("markdown", "latex"):
         raise ArgumentError(f"{spell('layout', 'methods')} is a paragraph, for Markdown or LaTeX, not {file_format}.")
-    return escaped(view.credentials.hide(methods_paragraph(view, style.names, scores)), file_format) + "\n"
+    return escaped(view.credentials.hide(methods_paragraph(view, style.names, style.call, scores)), file_format) + "\n"
 
 
 def tables_to_export(
@@ -162,9 +162,9 @@ def tables_to_export(
     return style.in_full(table), readable
 
 
-def _with_gaps_explained(table: Readable) -> Readable:
+def _with_gaps_explained(table: Readable, explanation: str = _NOT_SHOWN) -> Readable:
     if any(str(cell) == "n/a" for row in table.rows for cell in row[table.text_columns :]):
-        return replace(table, note=f"{table.note} {_NOT_SHOWN}")
+        return replace(table, note=f"{table.note} {explanation}")
     return table
 
 
@@ -287,6 +287,14 @@ def _note_on_scores(scores: Scores, style: Style) -> str:
     return note
 
 
+def _why_not_shown(scores: Scores) -> str:
+    scored = [row for row in scores.table.rows if row["n"]]
+    if len(scored) == len(scores.table.rows):
+        return _NOT_SHOWN
+    too_few = ", too few scores, or no spread" if any(math.isnan(row["ci_low"]) for row in scored) else ""
+    return f"n/a: predictions are missing or unusable{too_few}."
+
+
 def _long_scores(view: RunView, scores: Scores, style: Style) -> Readable:
     rows: list[Cells] = []
     for row in style.ordered(scores.table.rows):
@@ -298,30 +306,41 @@ def _long_scores(view: RunView, scores: Scores, style: Style) -> Readable:
         rows.append(cells)
     headers = ["config", *scores.by, style.call(scores.metric), "95% interval", "cases"]
     headers += ["difference", "p (Holm)"] if scores.is_compared else []
-    return _with_gaps_explained(Readable(headers, rows, 1 + len(scores.by), _note_on_scores(scores, style)))
+    table = Readable(headers, rows, 1 + len(scores.by), _note_on_scores(scores, style))
+    return _with_gaps_explained(table, _why_not_shown(scores))
 
 
 def _wide_scores(view: RunView, scores: Scores, style: Style) -> Readable:
-    """Builds a paper's table: a column per set or level. Differences get rows of their own, so that it fits a page."""
-    parts = scores.parts()
-    by_config: dict[str, dict[tuple[Any, ...], dict[str, Any]]] = {}
-    for row in style.ordered(scores.table.rows):
-        by_config.setdefault(row["config"], {})[scores.part(row)] = row
+    """Builds a paper's table: a row per config, and a column per set or level.
+
+    So that it fits a page, differences get rows of their own, and levels that outnumber the configs become the rows.
+    """
+    found = {(row["config"], scores.part(row)): row for row in style.ordered(scores.table.rows)}
+    configs = {config: _config_name(view, config, style) for config, _ in found}
+    parts = {part: _part_title(part or (scores.metric,), rows, style) for part, rows in scores.parts().items()}
+
+    def entry(config: str, part: tuple[Any, ...]) -> Cells:
+        """Returns the score, its difference and its p-value."""
+        row = found.get((config, part))
+        score = "n/a" if row is None else _with_interval(style, row["value"], row["ci_low"], row["ci_high"])
+        if not scores.is_compared or config == scores.baseline:
+            return [score, "", ""]
+        return [score, "n/a", "n/a"] if row is None else [score, *_difference_cells(row, style)]
+
+    if len(parts) > len(configs) and set(scores.by) - {"test"}:
+        headers = [", ".join(style.call(name) for name in scores.by if name != "test"), *configs.values()]
+        blocks = [(title, [entry(config, part) for config in configs]) for part, title in parts.items()]
+    else:
+        headers = ["config", *parts.values()]
+        blocks = [(name, [entry(config, part) for part in parts]) for config, name in configs.items()]
     rows: list[Cells] = []
-    for config, found in by_config.items():
-        lines: list[Cells] = [[_config_name(view, config, style)], [Indented("difference")], [Indented("p")]]
-        for part in parts:
-            cells: Cells = ["n/a"] * 3
-            if part in found:
-                row = found[part]
-                cells[0] = _with_interval(style, row["value"], row["ci_low"], row["ci_high"])
-                if scores.is_compared:
-                    cells[1:] = _difference_cells(row, style)
-            for line, cell in zip(lines, cells, strict=True):
-                line.append(cell)
-        rows += lines if scores.is_compared and config != scores.baseline else lines[:1]
-    headers = ["config"]
-    for part, of_part in parts.items():
-        title = ", ".join(map(style.call, part or [scores.metric]))
-        headers.append(f"{title} (n = {max(row['n'] for row in of_part):,})")
-    return _with_gaps_explained(Readable(headers, rows, 1, _note_on_scores(scores, style)))
+    for title, entries in blocks:
+        labels: Cells = [title, Indented("difference"), Indented("p (Holm)")]
+        rows += [list(line) for line in zip(labels, *entries, strict=True) if any(line[1:])]
+    return _with_gaps_explained(Readable(headers, rows, 1, _note_on_scores(scores, style)), _why_not_shown(scores))
+
+
+def _part_title(part: tuple[Any, ...], rows: Sequence[Mapping[str, Any]], style: Style) -> str:
+    title = ", ".join(dict.fromkeys(map(style.call, part)))  # a set may be called as its only site is
+    count = max(row["n"] for row in rows)
+    return f"{title} (n = {count:,})" if count else title

@@ -6,7 +6,7 @@ A prediction counts only while its trained trials, the code that predicted and i
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,8 +50,11 @@ class Predictor:
     @property
     def digest(self) -> str:
         """Tells these trainings from any others of the same trials, wherever the run folder is."""
-        trainings = [(state.trial.id, state.attempts, state.result.seconds) for state in self.trained]
-        return content_name(repr(trainings).encode())
+        return digest_of_attempts(self.trained)
+
+
+def digest_of_attempts(states: Iterable[TrialState]) -> str:
+    return content_name(repr([(state.trial.id, state.attempts, state.result.seconds) for state in states]).encode())
 
 
 def predictors_of(view: RunView, config: Config, per: Per) -> list[Predictor]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from foldrunner.core.options.units import plural
 from foldrunner.core.store.case_table import CaseTable, read_case_table
 from foldrunner.core.store.records import FAILED
+from foldrunner.core.store.usage_files import InputStore
 from foldrunner.errors import listing
 from foldrunner.results.external_sets import external_sets
 from foldrunner.results.out_of_fold import named_columns
@@ -18,8 +19,10 @@ _MOST_NAMED = 8  # configs
 _LIBRARIES = {"python": "Python", "torch": "PyTorch", "monai": "MONAI", "numpy": "NumPy"}
 
 
-def methods_paragraph(view: RunView, names: Mapping[str, str], scores: Scores | None = None) -> str:
-    """Writes the paragraph, calling each config by `names`. With `scores`, it also tells how those were compared."""
+def methods_paragraph(
+    view: RunView, names: Mapping[str, str], call: Callable[[str], str], scores: Scores | None
+) -> str:
+    """Writes the paragraph. `names` names configs and `call` metrics. With `scores`, it tells how those were made."""
     table = read_case_table(view.folder)
     sentences = [
         _opening(view, names, table),
@@ -27,7 +30,7 @@ def methods_paragraph(view: RunView, names: Mapping[str, str], scores: Scores | 
         *_selection(view, names),
         *_outcomes(view),
         *_test_cases(view, names),
-        *_statistics(view, names, table, scores),
+        *_statistics(view, names, call, table, scores),
         _versions(view),
     ]
     return " ".join(sentences)
@@ -114,7 +117,10 @@ def _outcomes(view: RunView) -> Iterator[str]:
         parameters = listing(sorted({name for state in changed for name in state.result.overrides}))
         yield f"After running out of memory, {len(changed):,} of them used other values of {parameters}."
     if view.mixed:
-        yield f"The results of {plural(len(view.mixed), 'configuration')} mix differing code, inputs or parameters."
+        yield (
+            f"For {plural(len(view.mixed), 'configuration')}, some or all trainings used other code, inputs or "
+            "parameters than the final version of the study."
+        )
 
 
 def _test_cases(view: RunView, names: Mapping[str, str]) -> Iterator[str]:
@@ -137,17 +143,23 @@ def _test_cases(view: RunView, names: Mapping[str, str]) -> Iterator[str]:
             yield f"External testing used {how} each configuration's {models}, on {' and '.join(described)}."
 
 
-def _statistics(view: RunView, names: Mapping[str, str], table: CaseTable, scores: Scores | None) -> Iterator[str]:
+def _statistics(
+    view: RunView, names: Mapping[str, str], call: Callable[[str], str], table: CaseTable, scores: Scores | None
+) -> Iterator[str]:
     if scores is None and len(view.splits) > 1:
-        yield "Means over splits have 95% t intervals with Nadeau and Bengio's correction."
+        metrics = f" of {listing(map(call, view.metric_names))}" if view.metric_names else ""
+        yield f"Means{metrics} over splits have 95% t intervals with Nadeau and Bengio's correction."
         digests = [split.digest for split in view.splits.values() if split.digest]
         if len(set(digests)) < len(digests):
             yield "Scores of identical splits were averaged first."
     if scores or any(state.folder.predictions_file.exists() for states in view.done.values() for state in states):
         unit = "cases" if table.groups is None else "groups"
+        metric = f" ({call(scores.metric)})" if scores and call(scores.metric) != "score" else ""
+        draws = f" ({scores.draws:,} draws)" if scores and scores.draws else ""
         yield (
-            "Pooled scores were computed on all out-of-fold predictions of a repeat and averaged over repeats, with "
-            f"95% intervals from an expanded percentile bootstrap of {unit} that holds the trained models fixed."
+            f"Pooled scores{metric} were computed on all out-of-fold predictions of a repeat and averaged over "
+            f"repeats, with 95% intervals from an expanded percentile bootstrap of {unit}{draws} that holds the "
+            "trained models fixed."
         )
     if scores and scores.is_compared:
         yield (
@@ -159,6 +171,10 @@ def _statistics(view: RunView, names: Mapping[str, str], table: CaseTable, score
 def _versions(view: RunView) -> str:
     facts = dict(view.manifest.provenance)
     commit = facts.pop("commit", None)
+    store = InputStore(view.folder)
+    loaded = [store.read(state.result.inputs).versions for state in view.results if state.status == "done"]
+    if loaded and all(loaded):  # else, as with a command, it is not known what the trials loaded
+        facts = {name: version for name, version in facts.items() if any(name in one for one in loaded)}
     versions = [f"{_LIBRARIES.get(name, name)} {version}" for name, version in facts.items()]
     installed = f", with {', '.join(versions)} installed" if versions else ""
     return f"The run used foldrunner {view.manifest.version}{installed}" + (f", at commit {commit}." if commit else ".")

@@ -12,9 +12,11 @@ import numpy as np
 
 from foldrunner.core.options.checks import is_instance, spell
 from foldrunner.core.options.safe_text import printable
+from foldrunner.core.store.folder import content_name
+from foldrunner.core.store.states import read_states
 from foldrunner.errors import ArgumentError, FoldrunnerError, listing, suggest, warn
 from foldrunner.results.bootstrap import Bootstrap, Bootstrapped, Difference, Function, Integers, corrected_best
-from foldrunner.results.external_sets import ExternalSet, external_sets
+from foldrunner.results.external_sets import ExternalSet, digest_of_attempts, external_sets, predictors_of
 from foldrunner.results.out_of_fold import NoneSaved, plain_value
 from foldrunner.results.pooling import Pool
 from foldrunner.results.statistics import holm
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 OUT_OF_FOLD = "out of fold"  # what tables call the run's own cases, beside its external sets
 _COLUMNS = ("value", "ci_low", "ci_high", "n", "n_groups", "dropped_draws")
 _COMPARED = (*(one.name for one in fields(Difference)), "p_holm")
+_ORIGIN = "computed_from"  # a column, since `attrs` are lost in a CSV file
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,12 @@ class Scores:
     metric: str
     baseline: str | None = None  # a config's id
     caveats: tuple[str, ...] = ()
+    draws: int | None = None  # of the bootstrap, if known
 
     @property
     def by(self) -> list[str]:
         """The columns that divide the cases: `test`, and that of `by`."""
-        known = ("config", *_COLUMNS, *_COMPARED)
+        known = ("config", _ORIGIN, *_COLUMNS, *_COMPARED)
         return [name for name in self.table.columns if name not in known and not name.startswith("params.")]
 
     @property
@@ -75,7 +79,7 @@ class Scores:
         import pandas as pd
 
         frame = pd.DataFrame(self.table.rows, columns=self.table.columns)
-        frame.attrs = {"metric": self.metric, "baseline": self.baseline}
+        frame.attrs = {"metric": self.metric, "baseline": self.baseline, "draws": self.draws}
         return frame
 
     @classmethod
@@ -87,14 +91,39 @@ class Scores:
         unknown = sorted(set(frame["config"]) - set(view.by_config))
         if unknown:
             raise ArgumentError(f"scores are of another run: this one has no config {listing(unknown)}.")
+        if _ORIGIN in frame.columns:
+            current = list(_origins(view, external_sets(view)).values())
+            outdated = [view.names[config] for config in frame["config"][~frame[_ORIGIN].isin(current)].unique()]
+            if outdated:
+                raise ArgumentError(
+                    "scores are of another run, or of this one before it was trained or tested further: the rows of "
+                    f"{listing(outdated, separator='; ')}. Call pooled_score() again."
+                )
         columns = list(map(str, frame.columns))
         rows = [dict(zip(columns, row, strict=True)) for row in frame.itertuples(index=False)]
-        scores = cls(Table(columns, rows), frame.attrs.get("metric", "score"), frame.attrs.get("baseline"))
+        legend: dict[str, Any] = {name: frame.attrs.get(name) for name in ("baseline", "draws")}
+        scores = cls(Table(columns, rows), frame.attrs.get("metric", "score"), **legend)
         for row in rows:
             row.update({name: plain_value(row[name]) for name in scores.by})
         if len({(row["config"], scores.part(row)) for row in rows}) < len(rows):
             raise ArgumentError("scores has a config twice for the same cases. Add a column that tells the rows apart.")
         return scores
+
+
+def _origins(view: RunView, sets: Sequence[ExternalSet]) -> dict[tuple[str, str | None], str]:
+    """Digests the attempts whose predictions each config has out of fold, and on each set."""
+    digests: dict[tuple[str, str | None], str] = {
+        (config.id, None): digest_of_attempts(view.done.get(config.id, ())) for config in view.configs
+    }
+    for one in sets:
+        done = {
+            state.trial.id: state for state in read_states(one.folder, one.folder.manifest()) if state.status == "done"
+        }
+        for config in view.configs:
+            trials = [predictor.trial.id for predictor in predictors_of(view, config, one.per)]
+            tested = digest_of_attempts(done[trial] for trial in trials if trial in done)
+            digests[config.id, one.name] = content_name(f"{digests[config.id, None]}{tested}".encode())
+    return {key: f"t{digest[:10]}" for key, digest in digests.items()}  # with a letter, so that none reads as a number
 
 
 def pooled_scores(
@@ -109,8 +138,9 @@ def pooled_scores(
     for one in (None, *scorable):
         its_target, its_by = (_for_set(given, one, sets) for given in (target, by))
         if (target is not None and its_target is None) or (by is not None and its_by is None):
-            is_sequence = not all(given is None or isinstance(given, (str, Mapping)) for given in (target, by))
-            if one and is_sequence:
+            if one and not any(
+                isinstance(given, Mapping) and given.get(one.name, ...) is None for given in (target, by)
+            ):
                 left_out.append(one.name)
             continue
         try:
@@ -125,14 +155,18 @@ def pooled_scores(
     if not pools:
         raise ArgumentError("target and by leave nothing to score. As mappings, they give None for the run's own data.")
     table = pooled_table(view, pools, reference, has_sets=bool(sets))
+    origins = _origins(view, sets)
+    rows = [row | {_ORIGIN: origins[row["config"], row.get("test")]} for row in table.rows]
     caveats = [caveat for pool, _ in pools for caveat in pool.caveats]
     if left_out:
         caveats.append(
-            f"A sequence fits only the run's own data, so there is no score for {listing(left_out)}. "
+            f"target or by has no values for {listing(left_out)}, so there is no score. A sequence fits one set only. "
             "Name a column, or pass a mapping from each set's name, and None for the data, to its values."
         )
     name = metric if isinstance(metric, str) else getattr(metric, "__name__", "<lambda>").replace("<lambda>", "score")
-    return Scores(table, name, reference, tuple(caveats))
+    draws = {pool.scorer().draws for pool, _ in pools if pool.configs}
+    table = Table([*table.columns, _ORIGIN], rows)
+    return Scores(table, name, reference, tuple(caveats), draws.pop() if len(draws) == 1 else None)
 
 
 def _for_set(given: Any, one: ExternalSet | None, sets: Sequence[ExternalSet]) -> Any:
@@ -144,7 +178,8 @@ def _for_set(given: Any, one: ExternalSet | None, sets: Sequence[ExternalSet]) -
     if unknown:
         name = min(unknown, key=str)
         raise ArgumentError(f"There is no set {name!r}. {suggest(str(name), names)}")
-    return given.get(one.name if one else None)
+    own = given.get(None)
+    return given.get(one.name, own if isinstance(own, str) else None) if one else own
 
 
 def find_baseline(view: RunView, baseline: Any) -> str:
@@ -178,7 +213,7 @@ def _by_column(by: Any) -> str:
     name = by if isinstance(by, str) else getattr(by, "name", None)
     if not isinstance(name, str):
         return "by"
-    is_taken = name in ("config", "test", *_COLUMNS, *_COMPARED) or name.startswith("params.")
+    is_taken = name in ("config", "test", _ORIGIN, *_COLUMNS, *_COMPARED) or name.startswith("params.")
     return f"case.{name}" if is_taken else name
 
 

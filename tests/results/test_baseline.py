@@ -174,8 +174,9 @@ def test_the_papers_table(run):
     run.export("paper/table.md", scores=scores, layout="wide", digits=2, names=NAMES | {"dice": "Dice"})
     text = Path("paper/table.md").read_text()
     head, _, *rows = (line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("|"))
+    compared = ["difference", "p (Holm)"]
     assert head == ["config", r"A\_1 (n = 60)", "B (n = 60)"]
-    assert [row[0] for row in rows] == ["CNN &amp; co", "difference", "p", "Forest", "difference", "p", "Clinical"]
+    assert [row[0] for row in rows] == ["CNN &amp; co", *compared, "Forest", *compared, "Clinical"]
     last = scores.iloc[-1]
     assert rows[0][2] == f"{last.value:.2f} [{last.ci_low:.2f}, {last.ci_high:.2f}]"
     assert rows[1][2] == f"{last.difference:.2f} [{last.difference_low:.2f}, {last.difference_high:.2f}]"
@@ -273,3 +274,22 @@ def test_the_forest_plot_draws_each_difference_against_zero(run):
     differences = scores.dropna(subset="difference").sort_values("site", kind="stable")["difference"].values
     assert points / points.max() == pytest.approx(differences / differences.max(), abs=0.002)
     assert "difference from model=clinical" in run.write_report().read_text()
+
+
+def test_sites_that_outnumber_the_configs_become_the_rows():
+    dice = np.random.default_rng(0).random((2, 60))
+    run = predicted({"old": dice[0], "new": dice[1]}, columns={"site": list("ABCD") * 15}).run
+    scores = run.pooled_score("dice", by="site", baseline={"model": "old"})
+    lines = run.export(scores=scores, layout="wide", digits=2).splitlines()
+    head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|"))
+    assert head == ["site", "model=old", "model=new"]
+    assert [row[0] for row in rows[::3]] == [f"{site} (n = 15)" for site in "ABCD"]
+    old, new = dice[:, 3::4].mean(axis=1)
+    assert [cell.partition(" ")[0] for cell in rows[9][1:]] == [f"{old:.2f}", f"{new:.2f}"]
+    assert rows[10][1] == "" and rows[10][2].startswith(f"{new - old:.2f} [")
+
+
+def test_the_methods_name_the_metric_and_the_draws(run):
+    text = run.export(layout="methods", scores=run.pooled_score("dice"), names={"dice": "Dice score"})
+    assert "Dice score" in text and "2,000" in text
+    assert "1,000" in run.export(layout="methods", scores=run.pooled_score(lambda y, p: 1, target="site"))

@@ -224,3 +224,30 @@ def test_pruned_configs_are_marked_in_the_tables_of_cases(project):
     assert ", pruned \\\\" in run.export("latex")
     assert project.cli("report", "run", "--pooled", "dice", "--table", "markdown").out.count("(pruned)") == 4
     assert "pruned" in project.cli("report", "run", "--compare", "dice").err
+
+
+MODELS = "def small():\n    return 1\n"
+STUDY = """
+import sys, numpy, models
+from foldrunner import run_folds
+
+def train(trial):
+    return getattr(models, trial.params["model"])() + numpy.sqrt(trial.fold)
+
+if __name__ == "__main__":
+    run = run_folds(train, cv=2, params={"model": sys.argv[2:]}, out="run", on_change=sys.argv[1], progress=False)
+    print(run.export(layout="methods"))
+"""
+
+
+def test_the_methods_tell_of_earlier_code_and_of_the_libraries_that_trials_loaded(project):
+    project.write("study.py", STUDY)
+    project.write("models.py", MODELS)
+    text = project.python("study.py", "refuse", "small").out
+    assert "NumPy" in text and "scikit-learn" not in text and "PyTorch" not in text
+    added = MODELS + "def large():\n    return 2\n"
+    project.write("models.py", added)
+    assert "code" not in project.python("study.py", "refuse", "small", "large").out
+    project.write("models.py", added.replace("1", "3"))
+    text = project.python("study.py", "keep", "small", "large").out
+    assert re.search(r"1 configuration\b[^.]*all trainings[^.]*other code", text)

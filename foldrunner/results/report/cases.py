@@ -240,5 +240,5 @@ def _forest(scores: Scores, value: str, low: str, high: str) -> Forest:
         point = axis.at(row[value]) if drawable(row[value]) else None
         interval = (axis.at(row[low]), axis.at(row[high])) if drawable(row[low]) and drawable(row[high]) else None
         mark = Mark(row, row[value], {"ci_low": row[low], "ci_high": row[high]}, point, interval)
-        parts.setdefault(", ".join(map(str, scores.part(row))), []).append(mark)
+        parts.setdefault(", ".join(dict.fromkeys(map(str, scores.part(row)))), []).append(mark)
     return Forest(scores, is_of_differences, axis, parts, len(shown) < len(rows))
