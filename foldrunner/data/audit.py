@@ -7,7 +7,7 @@ record travels with the report.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,9 @@ def audit_test_set(
     name: str = "the test cases",
     *,
     train: Indices | None = None,
+    of_both: list[Any] | None = None,
+    overruled: Collection[Any] = (),
+    for_ids: str = _TAKE_OUT,
 ) -> list[str]:
     """Refuses a leak from a run's data into other cases, or returns it if it is allowed.
 
@@ -80,6 +83,9 @@ def audit_test_set(
         groups: A column's name, a function of one case, or a value for each of the data's cases.
         name: What the message calls the other cases.
         train: The data's cases that are trained on. Default: all that are not marked as test.
+        of_both: The groups of the data and then of the other cases, in place of those from `groups`.
+        overruled: The columns of ids that these replace.
+        for_ids: The remedy for shared groups or subjects.
     """
     joined = _joined(cases, test)
     if joined is None:
@@ -96,10 +102,11 @@ def audit_test_set(
     if not (groups is None or isinstance(groups, str) or callable(groups)):
         source = cases.column_with(cases.values(groups, "groups"))
     column = joined.find_column(source) if isinstance(source, str) else None
-    leak = LeakFinder(joined, _groups_of_both(cases, test, source), column).between(train, held_out)
+    finder = LeakFinder(joined, of_both or _groups_of_both(cases, test, source), column, overruled=overruled)
+    leak = finder.between(train, held_out)
     if leak is None and (equal := equal_test_cases(joined, train, held_out)).size:
         leak = Leak(plural(equal.size, "case"), joined.examples(equal), _TAKE_OUT)
-    return [_record_of_test(leak, name, allow_leakage)] if leak else []
+    return [_record_of_test(leak, name, allow_leakage, for_ids)] if leak else []
 
 
 def _joined(cases: Cases, test: Cases) -> Cases | None:
@@ -126,8 +133,9 @@ def _groups_of_both(cases: Cases, test: Cases, source: Any) -> list[Any] | None:
     return cases.values(source, "groups") + of_test
 
 
-def _record_of_test(leak: Leak, name: str, allow_leakage: bool) -> str:
-    return _record(f"The training cases and {name} share {leak.shared}", leak._replace(remedy=_TAKE_OUT), allow_leakage)
+def _record_of_test(leak: Leak, name: str, allow_leakage: bool, for_ids: str = _TAKE_OUT) -> str:
+    leak = leak._replace(remedy=for_ids if leak.is_of_ids else _TAKE_OUT)
+    return _record(f"The training cases and {name} share {leak.shared}", leak, allow_leakage)
 
 
 def _record(finding: str, leak: Leak, allow_leakage: bool) -> str:

@@ -9,7 +9,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class Leak(NamedTuple):
     shared: str  # as in "3 groups"
     examples: str
     remedy: str
+    is_of_ids: bool = False  # of groups or subjects, which two hospitals may number alike
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,21 @@ class _Link:
 
 
 class LeakFinder:
-    """Reads the cases once, so that any number of splits are quick to check."""
+    """Reads the cases once, so that any number of splits are quick to check.
 
-    def __init__(self, cases: Cases, groups: list[Any] | None, group_column: Any, class_column: Any = None) -> None:
+    `overruled` are columns whose ids `groups` replaces, so that they identify no subject.
+    """
+
+    def __init__(
+        self,
+        cases: Cases,
+        groups: list[Any] | None,
+        group_column: Any,
+        class_column: Any = None,
+        overruled: Collection[Any] = (),
+    ) -> None:
         self._cases = cases
-        links = _links(cases, groups, group_column, class_column)
+        links = _links(cases, groups, group_column, [class_column, *overruled])
         self._links = [link for link in links if len(link.labels.values) < len(link.labels.codes)]
 
     def between(self, one: Indices, other: Indices) -> Leak | None:
@@ -78,10 +89,11 @@ class LeakFinder:
             if others:
                 remedy = f"If {quoted(first)} and {quoted(others[0])} are one {link.noun}, spell them alike"
         places = self._cases.examples(holders)
-        return Leak(plural(shared.size, link.noun) + link.qualifier, f"{examples} (the first in {places})", remedy)
+        what = plural(shared.size, link.noun) + link.qualifier
+        return Leak(what, f"{examples} (the first in {places})", remedy, is_of_ids=link.as_typed is not None)
 
 
-def _links(cases: Cases, groups: list[Any] | None, group_column: Any, class_column: Any) -> Iterator[_Link]:
+def _links(cases: Cases, groups: list[Any] | None, group_column: Any, no_subjects: list[Any]) -> Iterator[_Link]:
     together = f"keep the entries together with {spell('groups')}"
     columns = _columns(cases)
     folder = os.path.abspath(cases.datalist.root if cases.datalist else os.curdir)
@@ -99,7 +111,7 @@ def _links(cases: Cases, groups: list[Any] | None, group_column: Any, class_colu
     remedy = f"List each file once, give different files of one name their folders, {together}"
     yield _Link("file", repeated_files(columns, folder, group_column), remedy)
     yield _Link("image", copied_images(images, folder), f"Remove the copies, {together}", " with equal content")
-    for name in _subject_columns(columns, groups is not None, class_column):
+    for name in _subject_columns(columns, groups is not None, no_subjects):
         ids = [None if text in _NO_ID else text for text in _spellings(columns[name])]
         noun = "lesion" if is_lesion_name(name) else "subject"
         remedy = f"Keep a {noun}'s cases together with {spell('groups', name, quoted)}, give each {noun} its own id"
@@ -138,9 +150,9 @@ def _spellings(values: list[Any]) -> list[str | None]:
     return [plain[text] for text in texts]
 
 
-def _subject_columns(columns: Columns, has_groups: bool, class_column: Any) -> list[Any]:
+def _subject_columns(columns: Columns, has_groups: bool, no_subjects: list[Any]) -> list[Any]:
     """Returns the columns that identify a patient or subject. Failing those and `groups`, that identify a lesion."""
-    subjects = [name for name in columns if name != class_column and _holds_subjects(name, columns[name])]
+    subjects = [name for name in columns if name not in no_subjects and _holds_subjects(name, columns[name])]
     # A `case_id` that never repeats is no more than the row's own id.
     if has_groups or any("case" not in words(name) or _most_repeats(columns[name]) > 1 for name in subjects):
         return subjects

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -72,8 +73,23 @@ def audited_sets(view: RunView, sets: Mapping[str, Any], groups: Any, allow_leak
             raise type(error)(f"The set {name!r} cannot be used. {error}") from None
         leaks = []
         if own:
-            for compared in _groups_to_compare(own, table, source):
-                leaks += audit_test_set(own, cases, compared, allow_leakage, f"the set {name!r}", train=used)
+            of_both, overruled = (None, []) if values is None else _groups_to_compare(own, table, source, values)
+            for_ids = (
+                f"If the set only numbers its patients alike, pass {spell('groups')} that tell them apart: a column, a "
+                f"function that joins a case's site and id, or {{{name!r}: its ids with a prefix}}. "
+                "Otherwise take these cases out of one side"
+            )
+            leaks = audit_test_set(
+                own,
+                cases,
+                table.group_column,
+                allow_leakage,
+                f"the set {name!r}",
+                train=used,
+                of_both=of_both,
+                overruled=overruled,
+                for_ids=for_ids,
+            )
         audit = stored_audit(leaks[:1], [])
         if own is None:
             audit["warnings"].append(f"Without the run's data, the set {name!r} cannot be checked for leaks.")
@@ -89,10 +105,18 @@ def audited_sets(view: RunView, sets: Mapping[str, Any], groups: Any, allow_leak
     return audited
 
 
-def _groups_to_compare(own: Cases, table: CaseTable, source: Any) -> list[Any]:
-    """Returns the run's column of groups, and the source of a set's groups if that fits the run's data too."""
-    fits = callable(source) or (isinstance(source, str) and own.find_column(source) is not None)
-    return [table.group_column, source] if fits and source != table.group_column else [table.group_column]
+def _groups_to_compare(
+    own: Cases, table: CaseTable, source: Any, values: list[Any]
+) -> tuple[list[Any] | None, list[Any]]:
+    """Returns the groups of the run's cases and then of the set's, and the columns of ids that they replace.
+
+    A column or a function gives both, if it fits the run's data. Otherwise the set's are held against the run's own.
+    """
+    column = table.group_column
+    if callable(source) or isinstance(source, str):
+        with contextlib.suppress(DataError):
+            return own.values(source, "groups") + values, own.columns if callable(source) else [column]
+    return (None, []) if column is None else (own.values(column, "groups") + values, [column])
 
 
 def _used_cases(view: RunView) -> Indices:

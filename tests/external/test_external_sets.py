@@ -230,3 +230,23 @@ def test_a_command_and_an_edit_that_is_interrupted_in_a_folder_that_has_moved(pr
     next(Path("moved").rglob("weight")).unlink()  # as to save space
     project.cli("test", "moved", *rest)
     assert load_run("moved").ok and len(marks("predicted-*")) == 5
+
+
+def test_a_hospital_that_numbers_its_patients_alike_is_told_apart_by_its_groups():
+    def hospital(site, start):
+        return [{"patient_id": number // 2 + 1, "from": site, "x": start + number} for number in range(8)]
+
+    def site_and_id(case):
+        return f"{case['from']}{case['patient_id']}"
+
+    run = run_folds(train, hospital("home", 0), cv=2, groups="patient_id", out="run", progress=False)
+    oslo = [case | {"uid": site_and_id(case)} for case in hospital("oslo", 100)]
+    with pytest.raises(FoldrunnerError, match=r"4 groups.*pass groups"):
+        run.test(predict, {"Oslo": oslo})
+    for groups in (site_and_id, "uid", {"Oslo": [case["uid"] for case in oslo]}):
+        run.test(predict, {"Oslo": oslo}, groups=groups, progress=False)
+        assert ensembles()["Oslo"][0][0] == 100.5
+    with pytest.raises(FoldrunnerError, match=r"1 group.*home1"):
+        run.test(predict, {"Oslo": [*oslo, hospital("home", 200)[0]]}, groups=site_and_id)
+    with pytest.raises(FoldrunnerError, match="1 group"):
+        run.test(predict, {"Oslo": oslo}, groups={"Oslo": [*"abcdefg", 3]})
