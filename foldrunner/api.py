@@ -59,8 +59,8 @@ def run_folds(
         task: A function of one `Trial`, `"module:function"`, or a `Command`. It returns a number, a mapping of
             names to numbers, or `None` for the values it last reported.
         data: A sequence, array, DataFrame or map-style dataset, the path of a data list, or `None`.
-        cv: A number of folds, a scikit-learn splitter, (train, val) index pairs, a column name or a splits file.
-            Default: the data's own folds, else 5.
+        cv: A number of folds, a scikit-learn splitter, (train, val) index pairs, a column name, a splits file or
+            an earlier run's folder. Default: the data's own folds, else 5.
         groups: Cases of a group stay on one side. A column name, a sequence or a function of one case.
         stratify: Classes to balance across folds, given like `groups`.
         allow_leakage: Run although a case or group is on both sides of a split.

@@ -45,6 +45,7 @@ class Given:
     pairs: Iterable[Any]
     listed: int = 0  # cases on all sides together, where that is known before the pairs are made
     column: Any = None
+    repeats: int = 1  # that the pairs make up
 
 
 def own_folds(cases: Cases) -> Given | None:

@@ -1,6 +1,7 @@
 """Reads nnU-Net's `splits_final.json`, and gives the cases the ids by which such a file names them.
 
-The file does not say where its ids come from, so each way to name the cases is tried in turn.
+The file does not say where its ids come from, so each way to name the cases is tried in turn. A run's folder may stand
+in for the file.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.core.store.records import split_digests
 from foldrunner.data.cases import Cases, is_missing
 from foldrunner.data.datalists import reading
 from foldrunner.data.folds import Given
@@ -20,12 +23,34 @@ _FORM = 'A splits file is JSON of the form [{"train": ["case_1", ...], "val": ["
 _FIRST_CHANNEL = "_0000"
 
 
+def _splits_of_run(path: Path, cases: Cases) -> Given:
+    """Returns a run's splits for the same cases in the same order, whose values may have been corrected."""
+    folder = RunFolder(path)
+    manifest = folder.manifest()
+    count = manifest.data.count if manifest.data else 0
+    if manifest.data is None or count != cases.count:
+        raise DataError(f"The splits of {path} are for {count:,} cases, but the data has {cases.count:,}.")
+    digests = zip(split_digests(manifest.data.case_digests), split_digests(cases.digests()[1]), strict=False)
+    changed = [(before, after) for before, after in digests if before != after]
+    if {before for before, _ in changed} & {after for _, after in changed}:
+        raise DataError(f"The splits of {path} go by position, but the cases are in another order. Restore it.")
+    splits = [split for split in manifest.splits if split.stage in ("cv", "outer")]
+    pairs = ((sides["train"], sides["val"]) for sides in map(folder.indices, splits))
+    source = f"the run {folder.path.name!r} ({manifest.audit.get('source', 'its splits')})"
+    return Given(source, pairs, repeats=splits[-1].repeat + 1)
+
+
 def read_splits_file(location: str | os.PathLike[str], cases: Cases) -> Given:
     path = Path(os.path.expanduser(location))
+    if path.is_dir():
+        return _splits_of_run(path, cases)
     text = reading.decode(path, reading.read_bytes(path))
     document = reading.parse_json(path, text) if reading.is_json(path, text) else None
     if not isinstance(document, list) or not document:
-        raise DataError(f"{path} holds no list of splits. {_FORM} A list of cases with their folds goes in data.")
+        raise DataError(
+            f"{path} holds no list of splits. {_FORM} A list of cases with their folds goes in data. "
+            "For the splits of an earlier run, pass its folder."
+        )
     splits = []
     for number, entry in enumerate(document):
         splits.append((_ids(path, number, entry, "train"), _ids(path, number, entry, "val")))

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from foldrunner.core.options.checks import MAX_TRIALS, limit_trials, spell, whole_number
 from foldrunner.core.options.units import plural
+from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import SplitInfo, Stage
 from foldrunner.core.trial.trial import take
 from foldrunner.data import folds as own
@@ -110,6 +111,10 @@ def divide(
     elif given:
         source, pairs = given.source, given.pairs
         limit_indices(given.listed, source)
+        if given.repeats > 1:
+            if repeats not in (1, given.repeats):
+                raise ArgumentError(f"There are {given.repeats} repeats in {source}. Leave {spell('repeats')} out.")
+            drawn_repeats, seeds = given.repeats, 1
     else:
         source, pairs = type(cv).__name__, _splitter_pairs(cv, _features_of(cases), groups, classes)
         drawn_repeats = getattr(cv, "n_repeats", 1)
@@ -219,7 +224,12 @@ def _listed_in(pairs: Iterable[Any]) -> int:
 
 
 def _is_meant_as_path(text: str) -> bool:
-    return os.sep in text or text.lower().endswith((".json", ".pkl", ".csv")) or os.path.isfile(text)
+    return (
+        os.sep in text
+        or text.lower().endswith((".json", ".pkl", ".csv"))
+        or os.path.isfile(text)
+        or RunFolder(text).has_manifest()
+    )
 
 
 def _class_labels(values: list[Any]) -> NDArray[Any]:

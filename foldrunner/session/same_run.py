@@ -20,7 +20,8 @@ from foldrunner.core.store.folder import RunFolder
 from foldrunner.core.store.records import FORMAT, DataInfo, Manifest, SplitInfo, split_digests
 from foldrunner.core.trial.trial import take
 from foldrunner.data.cases import Cases
-from foldrunner.errors import FolderError
+from foldrunner.data.plain_columns import plain_column
+from foldrunner.errors import FolderError, listing
 
 
 def refuse_other_identity(
@@ -30,7 +31,7 @@ def refuse_other_identity(
 
     `move` gives the project's folder then and now. Cases whose paths have moved with it are the same.
     """
-    differences = []
+    differences, way_on = [], ""
     if old.seed != new.seed:
         differences.append(f"seed: was {old.seed}, is {new.seed}")
     is_other = (old.data and old.data.digest) != (new.data and new.data.digest)
@@ -38,6 +39,16 @@ def refuse_other_identity(
         is_other = not (_has_only_moved(old.data, cases, *move(old)) or _has_only_gained_columns(folder, old, cases))
     if is_other:
         differences.append(f"data: {_data_difference(old.data, new.data, cases)}")
+        if (
+            old.data
+            and new.data
+            and cases
+            and old.data.count == new.data.count
+            and not _is_reordered(old.data, new.data)
+        ):
+            if columns := _changed_columns(folder, cases):
+                differences.append(f"columns with other values: {listing(map(repr, columns))}")
+            way_on = f" To keep these folds in the other folder, pass {spell('cv', str(folder.path))}."
     keeps_splits = old.splits == [split for split in new.splits if split.repeat <= old.splits[-1].repeat]
     if not differences and (inner := _inner_difference(old, new, keeps_splits)):
         differences.append(f"{spell('inner_cv')}: {inner}")
@@ -46,7 +57,7 @@ def refuse_other_identity(
     if differences:
         raise FolderError(
             f"{folder.path} holds a run that this call cannot add to.\n  " + "\n  ".join(differences) + "\n"
-            f"Pass another folder as {spell('out')}, or restore what changed."
+            f"Pass another folder as {spell('out')}, or restore what changed.{way_on}"
         )
 
 
@@ -90,6 +101,17 @@ def _has_only_gained_columns(folder: RunFolder, old: Manifest, cases: Cases) -> 
     return Cases(before).digests()[0] == old.data.digest
 
 
+def _changed_columns(folder: RunFolder, cases: Cases) -> list[str]:
+    stored = read_case_table(folder).columns
+    shared = [name for name in cases.columns if str(name) in stored]
+    return [str(name) for name in shared if plain_column(cases.column(name)) != stored[str(name)]]
+
+
+def _is_reordered(old: DataInfo, new: DataInfo) -> bool:
+    before, after = split_digests(old.case_digests), split_digests(new.case_digests)
+    return before != after and sorted(before) == sorted(after)
+
+
 def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | None) -> str:
     if old is None or new is None or cases is None:
         return f"was {plural(old.count, 'case') if old else 'none'}, is {plural(new.count, 'case') if new else 'none'}"
@@ -98,7 +120,7 @@ def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | 
     differing = [index for index, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]]
     if not differing:
         return counts or "as many cases, but other content, container or transforms"
-    if sorted(before) == sorted(after):
+    if _is_reordered(old, new):
         return "the same cases in another order (sort what glob() or listdir() gives)"
     case = take(cases.data, differing[:1])
     shown = case.to_dict("records")[0] if hasattr(case, "columns") else reprlib.repr(next(iter(case)))

@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 from foldrunner import run_folds
-from foldrunner.errors import FolderError
+from foldrunner.core.store.folder import RunFolder
+from foldrunner.errors import FolderError, FoldrunnerError
 
 TABLE = pd.DataFrame({"patient": [n // 2 for n in range(8)], "age": range(40, 48), "fold": [0] * 4 + [1] * 4})
 QUICK = {"groups": "patient", "progress": False, "start_method": "forkserver"}
@@ -55,3 +56,28 @@ def test_an_added_column_is_an_edit_and_a_changed_value_is_other_data(form):
         run(wider)
     assert outcome(run(wider, on_change="keep")) == before
     assert run(wider, on_change="rerun").trials()["attempts"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("held_out", [0, 2])
+def test_a_corrected_label_keeps_the_folds_in_another_folder(held_out):
+    def run(table, out, **options):
+        table.to_csv("cases.csv", index=False)
+        options = {"cv": 2, "repeats": 2, "stratify": "label", "groups": None, "only_folds": 0} | options
+        done = run_folds(lambda trial: len(trial.val), "cases.csv", out=out, **QUICK | options)
+        return RunFolder(done.dir).manifest().splits
+
+    table = pd.DataFrame({"age": range(12), "label": [0, 1] * 6, "is_test": [n >= 12 - held_out for n in range(12)]})
+    table = table if held_out else table.drop(columns="is_test")
+    corrected = table.assign(label=[1, 1] + [0, 1] * 5)
+    before = run(table, "run")
+    with pytest.raises(FolderError, match=r"values: 'label'\n.*cv=.*run"):
+        run(corrected, "run")
+    assert run(corrected, "drawn") != before
+    assert run(corrected, "kept", cv="run") == run(corrected, "kept", cv="run", repeats=1) == before
+    for other, options, complaint in [
+        (corrected[::-1], {}, "order"),
+        (corrected[1:], {}, "12 cases"),
+        (corrected, {"repeats": 3}, "2 repeats"),
+    ]:
+        with pytest.raises(FoldrunnerError, match=complaint):
+            run(other, "refused", cv="run", **options)

@@ -27,7 +27,7 @@ def _seed(value: object, name: str) -> int:
 class Splitting(OptionGroup):
     """How the data is divided. A run keeps its splits for good."""
 
-    cv: Any = option(None, None, "A number of folds, a column of the data, or a splits file.")
+    cv: Any = option(None, None, "A number of folds, a column of the data, a splits file or a run's folder.")
     groups: Any = option(None, None, "The column whose cases stay together.")
     stratify: Any = option(None, None, "The column to balance across folds.")
     allow_leakage: bool = option(False, flag, "Accept cases on both sides of a split.", bool, "--allow-leakage")
