@@ -58,6 +58,11 @@ def _counts(view: RunView) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in Counter(one.status for one in view.states).items())
 
 
+def _way_on(view: RunView) -> str:
+    is_of_calls = view.manifest.task.is_isolated_call
+    return "run the script again" if is_of_calls else f"foldrunner resume {quoted(view.folder.path)}"
+
+
 def _status_view(view: RunView) -> RenderableType:
     folder, states, writer = view.folder, view.states, view.folder.writer()
     parts: list[RenderableType] = [plain(f"{folder.path}: {_counts(view)}", "bold")]
@@ -77,7 +82,7 @@ def _status_view(view: RunView) -> RenderableType:
     elif view.problem:
         pass  # it is among the notes, and resuming would not mend it
     elif not view.ok or (view.manifest.only_folds and any(state.status == "pending" for state in states)):
-        parts.append(plain(f"Not running. To go on: foldrunner resume {quoted(folder.path)}"))
+        parts.append(plain(f"Not running. To go on: {_way_on(view)}"))
     for one in external_sets(view):
         parts.append(plain(f"Set {one.name}, in {one.folder.path}: {_counts(RunView(one.folder))}"))
 
@@ -178,7 +183,7 @@ def cancel_run(path: Path) -> None:
         print(f"{run.dir} is not running.")
         return
     run.cancel()
-    print(f"Cancelled. To go on: foldrunner resume {quoted(run.dir)}")
+    print(f"Cancelled. To go on: {_way_on(RunView(RunFolder(run.dir)))}")
 
 
 def choose_trial(states: list[TrialState], wanted: str | None) -> TrialState:

@@ -13,6 +13,7 @@ import threading
 import types
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from foldrunner.core.options.checks import is_instance
@@ -22,7 +23,7 @@ from foldrunner.core.trial.generators import set_state
 from foldrunner.errors import FoldrunnerError, TaskError, listing
 from foldrunner.session.call_folder import Call, CallFolder
 from foldrunner.session.call_output import CallOutput, say
-from foldrunner.shipping import draws
+from foldrunner.shipping import call_leavings, draws
 from foldrunner.shipping.call_packing import PackedCall, pack_call, seeds_random
 from foldrunner.shipping.callers import Callers, OwnCode
 from foldrunner.shipping.digest import Digester, secrets_in_environment
@@ -65,6 +66,7 @@ def make_call(
                 title = f"{name}({', '.join(f'{key}={value!r}' for key, value in params.items())})"
                 output = CallOutput(title)
                 surroundings = Surroundings(served.stand_in(output), states, torch_threads=_torch_threads(options))
+                surroundings = replace(surroundings, spoiled=call_leavings.spoiled())
                 code = _code_of(name, packed, surroundings, is_kept=out is not None)
                 call_id = os.urandom(8).hex()
                 if out and not served.has_optuna:  # else the study's storage is the resume
@@ -194,6 +196,7 @@ def _identity(function: Callable[..., Any], given: dict[str, Any], packed: Packe
         parameters = dict(inspect.signature(_innermost(function), follow_wrapped=False).parameters)
     digester, arguments = packed.digester, []
     for key, value in given.items():
+        value = packed.read_parts.get(key, value)
         is_code = isinstance(value, (type, types.FunctionType)) and "<" not in value.__qualname__
         digest = value.__qualname__ if is_code else digester.digest(value)  # an edit of code makes no other call
         if key not in parameters or digest != digester.digest(parameters[key].default):

@@ -75,7 +75,8 @@ class Recorder:
     def __init__(self, folder: AttemptFolder, limits: MemoryLimits, started: float, *, is_trial: bool = True) -> None:
         self.diagnosis: Diagnosis | None = None
         self._folder = folder
-        self._timeline = Timeline(**vars(limits), is_of_a_trial=is_trial)
+        is_call = (spec := folder.spec_if_sound()) is not None and spec.task.is_isolated_call
+        self._timeline = Timeline(**vars(limits), is_of_a_trial=is_trial and not is_call)
         self._started = started
         self._lock = threading.Lock()
         self._recent: dict[str, deque[tuple[float, int]]] = {}  # by the name that a figure has at a step

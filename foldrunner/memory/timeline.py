@@ -85,7 +85,7 @@ class Timeline:
     since_step: dict[str, Series] = field(default_factory=dict)
     last_read_inside: float | None = None  # in seconds
     ram_of_others: int | None = None  # the most that was held at once by all its processes but the largest
-    is_of_a_trial: bool = True  # and not of `foldrunner diagnose`
+    is_of_a_trial: bool = True  # and not of an isolated call or `foldrunner diagnose`
     card: int | None = None  # that it speaks of, where an attempt has used several
 
     def cards(self) -> list[int]:

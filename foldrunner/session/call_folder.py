@@ -47,16 +47,21 @@ from foldrunner.core.store.records import (
     changed_parts,
 )
 from foldrunner.core.store.states import TrialState, read_states
+from foldrunner.core.store.usage_files import InputStore
 from foldrunner.core.system import retry_if_in_use
 from foldrunner.core.system.locks import FileLock
+from foldrunner.core.system.project import stamp
 from foldrunner.core.system.provenance import provenance
 from foldrunner.errors import FolderError, TaskError, TrialFailed, listing
 from foldrunner.session.plan import Plan
 from foldrunner.session.resume import Changed, WorkFinder
 from foldrunner.session.tasks import PlannedTask
-from foldrunner.session.this_call import ThisCall
-from foldrunner.shipping import call_loader, returned
+from foldrunner.session.this_call import ThisCall, root_of
+from foldrunner.shipping import call_leavings, call_loader, returned
+from foldrunner.shipping.call_leavings import Left
 from foldrunner.shipping.call_loader import CallFiles, Effects
+from foldrunner.shipping.call_packing import scripts_sources
+from foldrunner.shipping.inputs import Places, is_as_left
 from foldrunner.shipping.packing import Measured, Packer
 from foldrunner.shipping.served import Served
 from foldrunner.wiring import PARTS
@@ -154,6 +159,8 @@ class CallFolder:
         self._provenance: dict[str, str] | None = None if path else {}
         self._loaded: dict[str, str | None] = {}  # the record of inputs of each call that this process has loaded
         self._has_run = False
+        self._met: set[str] = set()  # the ids of this process's calls
+        self._written_anew: set[str] = set()  # the files for whose sake a call has run again
         self._mutex = threading.Lock()
         self._users = 0
         self._held = contextlib.ExitStack()
@@ -195,6 +202,8 @@ class CallFolder:
             finally:
                 self._forget_input(call, work)
             (state,) = read_states(self.folder, work.manifest, as_writer=True)
+            if not self._is_scratch:
+                call_leavings.watch(self._left_by(state, work.manifest.task, has_just_run=True))
         return Ended(state, stopped=stopped)
 
     def value_of(self, name: str, ended: Ended, *, names_lack_of_memory: bool) -> Any:
@@ -260,8 +269,17 @@ class CallFolder:
             return WorkFinder(folder, None, own, code, {}, policy, this_call).to_extend_a_call(False)
 
         work = find_work(policy)
-        if not work.jobs and not _has_its_files(work.kept[0]):
+        left = {} if work.jobs else self._left_by(work.kept[0], task)
+        missed = self._missed(left)
+        if not work.jobs and (missed or not _has_its_files(work.kept[0])):
             work = find_work(replace(policy, rerun="all"))
+        self._met.add(call.id)
+        if missed:
+            why = f"Your script reads what it wrote, and this has been changed or deleted since: {listing(missed)}."
+            work = replace(work, notice=f"{call.name}() runs again. {why}")
+        elif stored and self._has_other_flags(call, stored):
+            why = "Of a Namespace that it passes on, each attribute counts."
+            work = replace(work, notice=f"{call.name}() runs, as the kept calls had other arguments. {why}")
         outdated = self._outdated_libraries(work, policy)
         try:
             for state, attempt in work.current_attempts:
@@ -269,12 +287,36 @@ class CallFolder:
             if work.jobs:
                 work = self._store(call, work, this_call)
             else:
+                call_leavings.watch(left)
                 self._loaded[call.id] = work.kept[0].result.inputs
                 outdated += [call.id] if self._changed(work) else []
             self._add_to_plan(work, stored, outdated)
         except OSError as error:
             raise FolderError(f"Cannot write the call to {folder.path}: {error.strerror}.") from None
         return work
+
+    def _left_by(self, state: TrialState, task: TaskSpec, *, has_just_run: bool = False) -> dict[str, Left]:
+        """Returns the files that a call wrote outside the folder, by path."""
+        if state.latest is None:
+            return {}
+        store, places = InputStore(self.folder), Places({"cwd": task.cwd, "project": root_of(task)})
+        left = {}
+        for version in sorted(store.versions(store.read(state.result.inputs).written)):
+            if version.size >= 0:
+                path, is_intact = places.path(version.name), has_just_run or is_as_left(version, places)
+                left[path] = Left(version.name, stamp(path), is_intact, CallFiles(state.latest).readers)
+        return left
+
+    def _missed(self, left: dict[str, Left]) -> list[str]:
+        """Returns the files that a finished call has to write anew. One that it shares is read after each call."""
+        spoiled = [path for path in left if not left[path].is_intact]
+        self._written_anew.update(path for path in spoiled if call_leavings.is_read(left[path], scripts_sources()))
+        return [path for path in spoiled if path in self._written_anew]
+
+    def _has_other_flags(self, call: Call, stored: Manifest) -> bool:
+        """Tells whether a call is new, and looks like one of an earlier run but for its parsed arguments."""
+        alike = {config.id for config in stored.configs if config.params == call.params}
+        return "<Namespace>" in call.params.values() and call.id not in alike and bool(alike - self._met)
 
     def _changed(self, work: Work) -> list[str]:
         """Returns what differs now for a call that is loaded."""

@@ -28,6 +28,7 @@ from foldrunner.core.store.records import (
 from foldrunner.core.store.states import TrialState, earlier_states, read_states
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.session.this_call import ThisCall
+from foldrunner.shipping.measure import VALUE
 
 Changes = dict[str | None, list[str]]  # by the name of the code that an attempt ran: the parts that differ now
 Changed = dict[str, list[str]]  # the same by the name of its record of inputs
@@ -231,7 +232,9 @@ class WorkFinder:
         done = [state for state in fitting if state.status == "done"]
         starts_afresh = self._what_changed(last) and (last.status != "done" or self._policy.on_change == "rerun")
         begun = [state for state in fitting if starts_afresh and state.folder.has_files]
-        return next(iter(done + begun), last)
+        current = last.latest.current_attempt() if last.latest else None  # an undone edit has put it in force
+        in_force = [one for one in earlier_states(last) if current and one.attempts == current.number]
+        return next(iter(done + begun + in_force), last)
 
     def _refuse_stale(self, done: list[list[str]], with_checkpoints: list[list[str]]) -> None:
         if self._policy.on_change != "refuse" or not (done or with_checkpoints):
@@ -273,7 +276,7 @@ class WorkFinder:
 
     def _of_outdated(self, changes: list[list[str]], noun: str = "done trial") -> str:
         changed = set().union(*changes)
-        of_code = changed & set().union(*self._changes.values())
+        of_code = {label for label in changed & set().union(*self._changes.values()) if not label.startswith(VALUE)}
         if changed == of_code:
             kind = "code"
         elif of_code:

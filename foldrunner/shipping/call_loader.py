@@ -21,7 +21,7 @@ from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.records import AttemptSpec
 from foldrunner.core.system import keep_appending, open_to_append
 from foldrunner.core.trial.trial import Restart, Trial, current_trial
-from foldrunner.shipping import as_called, lost_writes, returned
+from foldrunner.shipping import as_called, call_leavings, lost_writes, returned
 from foldrunner.shipping.as_called import join_call_as_a_script as join_call_as_a_script
 from foldrunner.shipping.digest import secrets_in_environment
 from foldrunner.shipping.draws import Drawn, DrawWatch, pickled_state
@@ -51,6 +51,11 @@ class CallFiles:
     @property
     def effects(self) -> Path:
         return self.attempt.path / "effects.pickle"
+
+    @property
+    def readers(self) -> Path:
+        """Says which of the files that the call wrote were read after it, and by which line."""
+        return self.attempt.path / "readers.json"
 
 
 @dataclass
@@ -84,6 +89,7 @@ def load_task(folder: AttemptFolder, spec: AttemptSpec, around: contextlib.Abstr
 
 def _run(work: Work, surroundings: Surroundings, trial: Trial) -> None:
     surroundings.enter()
+    call_leavings.watch(surroundings.spoiled)
     if not _is_first(trial):  # another rank
         work.call()
         return

@@ -5,12 +5,15 @@ It is packed as a notebook's task is, since the script's top level, with the loo
 
 from __future__ import annotations
 
+import argparse
 import ast
 import contextlib
 import functools
+import inspect
 import os
 import re
 import sys
+import types
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -44,6 +47,7 @@ class PackedCall:
     values: dict[lost_writes.Path, Any]  # that the call could change
     generators: dict[str, Any]  # that those values hold
     digester: Digester  # it knows the digests of the call's values already
+    read_parts: dict[str, argparse.Namespace]  # what counts of the parsed arguments among its own, by parameter
 
 
 def pack_call(call: functools.partial[Any], *, is_kept: bool) -> PackedCall:
@@ -56,8 +60,35 @@ def pack_call(call: functools.partial[Any], *, is_kept: bool) -> PackedCall:
         search.module(name)
     search.value(call, is_replayed=False)
     return PackedCall(
-        packed.task, packed.code, packed.measured, search.found, packer.values, packer.generators, packer.counter
+        packed.task,
+        packed.code,
+        packed.measured,
+        search.found,
+        packer.values,
+        packer.generators,
+        packer.counter,
+        _read_parts(call),
     )
+
+
+def _by_name(call: functools.partial[Any]) -> dict[str, Any]:
+    """Returns the call's arguments by the names of their parameters, or none if they do not fit those."""
+    try:
+        return inspect.signature(call.func).bind(*call.args, **call.keywords).arguments
+    except (ValueError, TypeError):
+        return {}
+
+
+def _read_parts(call: functools.partial[Any]) -> dict[str, argparse.Namespace]:
+    """Cuts each Namespace of which the function only reads attributes down to those."""
+    function, parts = getattr(call.func, "_plain_function", call.func), {}
+    if type(function) is types.FunctionType and not hasattr(function, "__wrapped__"):
+        for name, value in _by_name(call).items():
+            if type(value) is argparse.Namespace:
+                read = syntax.attributes_of_parameter(function.__code__, name)
+                if read is not None and read <= vars(value).keys():
+                    parts[name] = argparse.Namespace(**{key: vars(value)[key] for key in read})
+    return parts
 
 
 class _DataSkipper(Digester):
@@ -82,6 +113,10 @@ class _CallPacker(Packer):
         self.counter = (Digester if self._is_kept else _DataSkipper)(*arguments)
         return self.counter
 
+    def _as_counted(self, task: Any) -> Any:
+        parts = _read_parts(task)
+        return functools.partial(task.func, **_by_name(task) | parts) if parts else task
+
     def _uses(self, task: Any, values: dict[lost_writes.Path, Any]) -> list[lost_writes.Use]:
         """Lists none, as a call reports all its changes, and its caller is then still there to judge them."""
         self.values = values
@@ -104,7 +139,10 @@ class _CallPacker(Packer):
         return super()._payload(Work(task, self.generators, list(self.values)), difference, reader, preamble)
 
     def _explain(self, subject: str, error: Exception, whole: Any) -> str:
-        return super()._explain("The call", error, whole.call if isinstance(whole, Work) else whole)
+        call = whole.call if isinstance(whole, Work) else whole
+        if isinstance(call, functools.partial) and (named := _by_name(call)):
+            call = functools.partial(call.func, **named)
+        return super()._explain("The call", error, call)
 
 
 def _is_global(generator: Any) -> bool:

@@ -24,6 +24,7 @@ from foldrunner.shipping.observing import listing_digest
 from foldrunner.shipping.overwriting import is_a_cache
 from foldrunner.shipping.snapshot_file import CallerState
 
+APPENDED = "appended"  # in place of the digest of a file that others may add to as well
 _SECONDS_TO_DIGEST = 5.0  # for each call and attempt; files that are left over are known by time and size alone
 _LARGEST_DIGESTED = 2**30
 _MOST_NAMED = 5
@@ -124,6 +125,14 @@ def changed_inputs(
         if labels:
             changes[name] = labels
     return changes
+
+
+def is_as_left(version: FileVersion, places: Places) -> bool:
+    """Tells whether a file still holds what a call wrote to it."""
+    now = stamp(places.path(version.name))
+    if now is None:
+        return False
+    return now[1] >= version.size if version.digest == APPENDED else not _differs(version, places, may_go=False)
 
 
 def _differs(version: FileVersion, places: Places, may_go: bool) -> bool:

@@ -119,7 +119,7 @@ class UsageRecorder:
             if ("read", path) in self._noted:
                 self.note("may write", path)
         elif flags & _WRITING:
-            self._wrote(path)
+            self._wrote(path, appends=bool(flags & os.O_APPEND))
         elif ("read", path) not in self._noted and not (path.endswith(".py") and _is_for_a_traceback()):
             self._read(path, is_relative=not os.path.isabs(given))
 
@@ -138,13 +138,13 @@ class UsageRecorder:
             return False
         return "__pycache__" not in path and not path.endswith(_BOOKKEEPING) and not is_installed(path)
 
-    def _wrote(self, path: str) -> None:
+    def _wrote(self, path: str, appends: bool = False) -> None:
         if path.startswith(self._work):
             # It may be a checkpoint, which outlives a kill, and depends on what has run so far.
             if time.monotonic() - self._last_noted > _SECONDS_BETWEEN_NOTES:
                 self.note_functions()
         elif self._may_be_input(path):
-            self.note("wrote", path)
+            self.note("wrote", path, appends)
 
     def _renamed(self, source: Any, target: Any, *_: Any) -> None:
         self._wrote(_absolute(os.fsdecode(target)))

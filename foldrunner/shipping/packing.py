@@ -191,7 +191,7 @@ class Packer:
 
         counting = self._new_counter(self.is_replayed, self._root, self._unread_arguments(code))
         values = self._counted(difference.values(counting, syntax.words_of(parent_only)), counting.unread)
-        code |= _task_code(task, counting) | _globals_code(values, named)
+        code |= _task_code(self._as_counted(task), counting) | _globals_code(values, named)
         spare_functions = {}
         if script:
             counted_names = script.counted_names(digester.main_names)
@@ -204,6 +204,9 @@ class Packer:
         measured = replace(measured, used_later=[use.label for use in uses], holds_paths=digester.has_met_paths)
         payload = self._payload(task, difference, reader, Preamble(self._main_module(), switches, submodules, [], uses))
         return Packed(payload, self.pack_data(data) if with_data else None, code, script, measured)
+
+    def _as_counted(self, task: Any) -> Any:
+        return task
 
     def _values_in_reach(self, task: Any, named: set[str], code: Code) -> dict[Path, Any]:
         """Returns the values that the task could change."""

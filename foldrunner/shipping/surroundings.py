@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from foldrunner.core.trial.imports import when_imported
+from foldrunner.shipping.call_leavings import Left
 from foldrunner.shipping.switches import Switch, read_switches, set_switches
 
 
@@ -77,12 +78,14 @@ class Surroundings:
         log_sink: Stands in for the caller's `CallOutput`.
         generators: The pickled states of the global generators. Without them, the attempt's seed stays.
         is_mapped: The call's input is in the format of data, and not of a task.
+        spoiled: The files that are no longer as loaded calls left them, by path.
     """
 
     log_sink: Any
     generators: dict[str, bytes] | None = None
     is_mapped: bool = False
     torch_threads: int | None = None
+    spoiled: dict[str, Left] = field(default_factory=dict)
     switches: dict[str, Any] = field(default_factory=read_switches)
     settings: dict[str, Any] = field(default_factory=read_settings)
     loggers: list[_Logger] = field(default_factory=lambda: _read_loggers())

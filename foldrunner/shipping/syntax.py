@@ -146,6 +146,22 @@ def attributes_read(code: types.CodeType, name: str) -> set[str]:
     return attributes
 
 
+def attributes_of_parameter(code: types.CodeType, name: str) -> set[str] | None:
+    """Returns the attributes of a parameter that are read, or `None` if it may have any other use."""
+    attributes = set()
+    for inner in nested_code(code):
+        if {"locals", "vars", "eval", "exec", "f_locals"} & set(inner.co_names):
+            return None
+        for use, after in itertools.pairwise(dis.get_instructions(inner)):
+            if use.opcode in (*dis.haslocal, *dis.hasfree) and use.opname not in ("MAKE_CELL", "LOAD_CLOSURE"):
+                *others, last = use.argval if type(use.argval) is tuple else [use.argval]  # two steps in one
+                if name in others or (last == name and after.opname not in ("LOAD_ATTR", "LOAD_METHOD")):
+                    return None
+                if last == name:
+                    attributes.add(after.argval)
+    return attributes
+
+
 def modules_imported_by_code(code: types.CodeType) -> set[str]:
     modules = set()
     for inner in nested_code(code):

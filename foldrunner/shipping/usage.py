@@ -32,9 +32,9 @@ from foldrunner.core.system.provenance import installed_versions
 from foldrunner.shipping import sources, syntax
 from foldrunner.shipping.digest import is_secret_name
 from foldrunner.shipping.environment import ARGUMENTS, VARIABLE, is_of_the_place
-from foldrunner.shipping.inputs import Places, store_files
+from foldrunner.shipping.inputs import APPENDED, Places, store_files
 from foldrunner.shipping.observing import hidden_folder
-from foldrunner.shipping.overwriting import judged_by_overwrites
+from foldrunner.shipping.overwriting import is_a_cache, judged_by_overwrites
 from foldrunner.shipping.snapshot import CodeAtCall, is_config
 from foldrunner.shipping.snapshot_file import Snapshot
 
@@ -245,6 +245,16 @@ class _Usage:
             if (is_users or name.partition("\0")[0] in folders_read) and not self._is_a_librarys(name)
         ]
 
+    def _as_left(self, path: str, is_relative: bool) -> FileVersion:
+        """Names a file that was written. Its state counts only for a call, whose script may go on to read it."""
+        name, entries, now = self.call.places.name(path, is_relative), self._entries, stamp(path)
+        is_its_own = path in entries["wrote"] or path in entries["may write"]
+        if not (now and is_its_own and self._spec.task.is_isolated_call) or is_a_cache(path, self._spec.task.cwd):
+            return FileVersion(name, 0, -1, "")
+        if any(entries["wrote"].get(path, ())):
+            return FileVersion(name, 0, now[1], APPENDED)
+        return FileVersion(name, *now, "")
+
     def inputs(self, store: InputStore) -> Inputs:
         """Returns what the attempt used beside the files that `code` has found."""
         entries, call, places = self._entries, self.call.call, self.call.places
@@ -264,7 +274,7 @@ class _Usage:
                     young.append(version)
                 else:
                     read.append(version)
-        names = {places.name(path, one) for path in written if os.path.exists(path) for one in (True, False)}
+        left = {self._as_left(path, one) for path in written if os.path.exists(path) for one in (True, False)}
         variables = [name for name in (*entries["variable"], *self._shell_variables) if not is_of_the_place(name)]
         if self._spec.trial.input_digest:  # a Hydra sweep reruns what has changed, and a new secret is no reason to
             variables = [name for name in variables if not is_secret_name(name)]
@@ -280,7 +290,7 @@ class _Usage:
         return Inputs(
             values={label: [call.values.get(label, "")] for label in sorted(labels)},
             read=store_files(store, places, read),
-            written=store_files(store, places, [FileVersion(name, 0, -1, "") for name in sorted(names)]),
+            written=store_files(store, places, sorted(left)),
             young=store_files(store, places, young),
             listings=store_files(store, places, self._listings()),
             lost_writes=entries["lost writes"].get("", [[]])[0],

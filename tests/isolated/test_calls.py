@@ -134,7 +134,7 @@ def test_a_failure_is_retried():
         (lambda: isolated(out=3), "path of a folder"),
         (lambda: isolated(lambda: (yield)), "without async or yield"),
         (lambda: isolated(mark, gpus=1)("called"), "gpus=1"),
-        (lambda: isolated(mark)("called", threading.Lock()), "argument 1.*cannot be pickled"),
+        (lambda: isolated(mark)("called", threading.Lock()), "'text'.*cannot be pickled"),
     ],
 )
 def test_bad_input_is_refused_before_any_call(make, message, scratch):

@@ -1,5 +1,6 @@
 """With `out`, a rerun loads the finished calls, and never a stale one."""
 
+import csv
 import os
 from pathlib import Path
 
@@ -142,3 +143,116 @@ def test_calls_with_two_versions_of_a_library_do_not_mix_unasked(project, monkey
     assert "library optics" in project.python("loop.py", "refuse", "1", "0", expected=1).err
     assert project.python("loop.py", "rerun", "0", "1").out == "True True\n"
     assert project.column("mixed") == [False, False] and project.column("attempts") == [2, 1]
+
+
+FILES = """
+    import os, sys
+    from pathlib import Path
+    from foldrunner import isolated
+    from support.inside import mark
+
+    @isolated(out="run")
+    def train(fold, rate):
+        mark(f"call-{os.getpid()}")
+        Path("best.txt").write_text(str(fold))
+        Path(f"weights{fold}.txt").write_text(rate)
+        with open("train.log", "a") as log:
+            print(Path("best.txt").read_text(), file=log)
+
+    for fold in range(2):
+        train(fold, sys.argv[1])
+        pass
+    """
+
+
+def test_a_call_runs_again_if_the_script_reads_its_file_and_that_has_changed(project):
+    project.write("loop.py", FILES.replace("pass", "print(Path(f'weights{fold}.txt').read_text())"))
+    for rate in "121":
+        assert project.python("loop.py", rate).out.split() == [rate, rate]
+    os.utime("weights0.txt", (1, 1))
+    os.remove("weights1.txt")
+    again = project.python("loop.py", "1")
+    assert again.out.split() == ["1", "1"] and "weights1.txt" in again.err and len(marks("call-*")) == 7
+    os.remove("weights1.txt")
+    project.edit("loop.py", "print(Path(f'weights{fold}.txt').read_text())", "pass")
+    assert project.python("loop.py", "1").err.count("is loaded") == 2
+
+
+def test_logs_and_scratch_files_outdate_no_call(project):
+    project.write("loop.py", FILES.replace("pass", "Path('train.log').read_text()") + "print(open('best.txt').read())")
+    project.python("loop.py", "1")
+    os.remove("weights0.txt")
+    assert project.python("loop.py", "1").out == "1\n" and len(marks("call-*")) == 2
+    project.edit("loop.py", "range(2)", "range(3)")
+    assert [project.python("loop.py", "1").out for _ in range(2)] == ["2\n"] * 2 and len(marks("call-*")) == 3
+
+
+@pytest.mark.parametrize("read", ["Path('best.txt').read_text()", "isolated(lambda: open('best.txt').read())()"])
+def test_a_new_reader_never_gets_the_file_of_another_call(project, read):
+    project.python(project.write("loop.py", FILES), "1")
+    project.edit("loop.py", "pass", f"print({read})")
+    refused = project.python("loop.py", "1", expected=1)
+    assert not refused.out and "best.txt" in refused.err
+    assert project.python("loop.py", "1").out.split() == ["0", "1"]
+
+
+def test_keep_gives_the_result_that_an_undone_edit_brought_back(project):
+    script = """
+        from foldrunner import isolated
+        print(isolated(lambda: "{}", out="run", on_change="{}")())
+        """
+    steps = [("A", "rerun"), ("B", "rerun"), ("A", "rerun"), ("C", "keep"), ("C", "rerun")]
+    assert [project.python(project.write("loop.py", script.format(*step))).out[0] for step in steps] == list("ABAAC")
+
+
+@pytest.mark.filterwarnings("ignore:These configs are mixed")
+def test_run_folds_keeps_that_result_too(project):
+    def score(value, on_change):
+        run_folds(lambda trial: {"score": value}, out="run", on_change=on_change)
+        return project.trials().filter(like="score").squeeze()
+
+    assert [score(1, "rerun"), score(2, "rerun"), score(1, "rerun"), score(3, "keep")] == [1, 2, 1, 1]
+
+
+def test_only_the_flags_that_a_call_can_read_count(project):
+    script = """
+        import argparse, sys
+        from foldrunner import isolated
+        reads = isolated(lambda args: [args.rate for _ in "a"][0], out="reads")
+        passes_on = isolated(lambda args: str(args), out="passes")
+        args = argparse.Namespace(rate=sys.argv[1], save=sys.argv[2])
+        print(reads(args), passes_on(args))
+        """
+    project.python(project.write("loop.py", script), "1", "a")
+    again = project.python("loop.py", "1", "b")
+    assert "save='b'" in again.out and "loaded from" in again.err and "Namespace that" in again.err
+    assert project.python("loop.py", "2", "b").out.startswith("2 ")
+
+
+def test_a_changed_flag_is_not_called_code(project):
+    script = """
+        import argparse, sys
+        from foldrunner import isolated
+        args = argparse.Namespace(rate=sys.argv[1])
+        isolated(lambda: args.rate, out="run")()
+        """
+    project.python(project.write("loop.py", script), "1")
+    assert "other code" not in project.python("loop.py", "2", expected=1).err
+
+
+def test_status_does_not_advise_a_resume_that_is_refused(project):
+    with pytest.raises(ZeroDivisionError):
+        isolated(lambda: 1 / 0, out="run")()
+    status = project.cli("status", "run", expected=1).out
+    assert "script" in status and "foldrunner resume" not in status
+
+
+def test_an_argument_that_cannot_be_sent_is_named():
+    with open(os.devnull, "w") as file, pytest.raises(FoldrunnerError, match="'table'"):
+        isolated(lambda fold, table: None)(0, csv.writer(file))
+
+
+def test_the_advice_on_memory_names_no_option_that_calls_lack():
+    with pytest.raises(FoldrunnerError, match="smaller batch") as raised:
+        isolated(lambda: bytearray(2**60))()
+    assert "on_oom" not in str(raised.value)
