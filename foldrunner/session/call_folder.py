@@ -193,6 +193,7 @@ class CallFolder:
             with self._mutex:
                 work = self._admit(call, options, policy)
             if not work.jobs:
+                self._remove_input(call)  # a caller that was killed as the call ended has left it
                 return Ended(work.kept[0], is_loaded=True, changed=self._changed(work))
             served.wake = lambda: processes.wake()  # the scheduler replaces it
             source = _CallSource(work, alike if options.gpu_memory == AUTO else None, on_each_round, served)
@@ -200,7 +201,9 @@ class CallFolder:
             try:
                 stopped = Feed(source, lambda stored: stored, self.folder).run(runner, self._lock, [observer]).stopped
             finally:
-                self._forget_input(call, work)
+                self._remove_input(call)
+                with self._mutex:
+                    self._snapshots[work.manifest.snapshot or ""] -= 1
             (state,) = read_states(self.folder, work.manifest, as_writer=True)
             if not self._is_scratch:
                 call_leavings.watch(self._left_by(state, work.manifest.task, has_just_run=True))
@@ -365,12 +368,10 @@ class CallFolder:
             self.folder.payloads_in_use = set(+self._snapshots)
             self.folder.write_manifest(plan)
 
-    def _forget_input(self, call: Call, work: Work) -> None:
+    def _remove_input(self, call: Call) -> None:
         trial = self.folder.trial(call.trial.id)
         for path in (trial.input_file, CallFiles(trial.attempt(1)).surroundings):  # the first is a copy of the data
             retry_if_in_use(path.unlink, missing_ok=True)
-        with self._mutex:
-            self._snapshots[work.manifest.snapshot or ""] -= 1
 
     def forget_parts(self, state: TrialState, labels: Collection[str]) -> None:
         """Takes what has turned out not to matter to a result out of its record of code."""

@@ -46,6 +46,7 @@ def play(project, seed, machine, take):
     assert sorted(done_calls()) == sorted(value["pid"] for value in values)
     at_once = max(sum(other["start"] <= value["start"] < other["end"] for other in values) for value in values)
     assert budget == "auto" or at_once <= 2 * len(machine.uuids)
+    assert not list(Path("calls", "trials").glob("*/input.pickle"))  # each is a copy of the data
 
 
 @pytest.mark.parametrize("seed", seeds([1], [2, 3, 4, 5]))
