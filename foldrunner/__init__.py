@@ -3,7 +3,7 @@
 # Names load on first use: every trial's process imports this package, and must not pay for pandas.
 TYPE_CHECKING = False
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Command",
     "FoldrunnerError",
