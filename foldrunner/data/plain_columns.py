@@ -9,12 +9,14 @@ import datetime
 import numbers
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from foldrunner.core.options.alignment import has_index, plain_labels
 from foldrunner.core.store.case_table import CaseTable
 from foldrunner.data.cases import Cases, Labels, is_missing
-from foldrunner.data.splits import Division
+
+if TYPE_CHECKING:
+    from foldrunner.data.splits import Division
 
 _MOST_VALUES = 2_000_000  # a table of features is not stored twice
 _LEAST_COLUMNS = 8

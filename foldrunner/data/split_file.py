@@ -11,16 +11,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from foldrunner.core.store.case_table import read_case_table
 from foldrunner.core.store.folder import RunFolder
-from foldrunner.core.store.records import split_digests
+from foldrunner.core.store.records import DataInfo, split_digests
 from foldrunner.data.cases import Cases, is_missing
 from foldrunner.data.datalists import reading
 from foldrunner.data.folds import Given
 from foldrunner.data.names import NNUNET_ID, is_file_name, is_id_name, quoted, stem
+from foldrunner.data.plain_columns import plain_column
 from foldrunner.errors import DataError, listing, suggest
 
 _FORM = 'A splits file is JSON of the form [{"train": ["case_1", ...], "val": ["case_2", ...]}, ...].'
 _FIRST_CHANNEL = "_0000"
+
+
+def is_reordered(folder: RunFolder, stored: DataInfo, cases: Cases) -> bool:
+    """Tells whether one of a run's cases, or its id in a column that repeats no value, is now in another's place."""
+    columns = [(split_digests(stored.case_digests), split_digests(cases.digests()[1]))]
+    for name, before in read_case_table(folder).columns.items():
+        if len(set(before)) == len(before) and (column := cases.find_column(name)) is not None:
+            columns.append((before, plain_column(cases.column(column)) or []))
+    for before, now in columns:
+        changed = [pair for pair in zip(before, now, strict=False) if pair[0] != pair[1]]
+        if {one for one, _ in changed} & {other for _, other in changed}:
+            return True
+    return False
 
 
 def _splits_of_run(path: Path, cases: Cases) -> Given:
@@ -30,9 +45,7 @@ def _splits_of_run(path: Path, cases: Cases) -> Given:
     count = manifest.data.count if manifest.data else 0
     if manifest.data is None or count != cases.count:
         raise DataError(f"The splits of {path} are for {count:,} cases, but the data has {cases.count:,}.")
-    digests = zip(split_digests(manifest.data.case_digests), split_digests(cases.digests()[1]), strict=False)
-    changed = [(before, after) for before, after in digests if before != after]
-    if {before for before, _ in changed} & {after for _, after in changed}:
+    if is_reordered(folder, manifest.data, cases):
         raise DataError(f"The splits of {path} go by position, but the cases are in another order. Restore it.")
     splits = [split for split in manifest.splits if split.stage in ("cv", "outer")]
     pairs = ((sides["train"], sides["val"]) for sides in map(folder.indices, splits))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,23 +73,23 @@ def audited_sets(view: RunView, sets: Mapping[str, Any], groups: Any, allow_leak
             raise type(error)(f"The set {name!r} cannot be used. {error}") from None
         leaks = []
         if own:
-            of_both, overruled = (None, []) if values is None else _groups_to_compare(own, table, source, values)
             for_ids = (
-                f"If the set only numbers its patients alike, pass {spell('groups')} that tell them apart: a column, a "
+                f"If the set only numbers its patients alike, pass {spell('groups')} that tell them apart: a "
                 f"function that joins a case's site and id, or {{{name!r}: its ids with a prefix}}. "
                 "Otherwise take these cases out of one side"
             )
-            leaks = audit_test_set(
-                own,
-                cases,
-                table.group_column,
-                allow_leakage,
-                f"the set {name!r}",
-                train=used,
-                of_both=of_both,
-                overruled=overruled,
-                for_ids=for_ids,
-            )
+            for of_both, overruled in _groups_to_compare(own, table.group_column, source, values):
+                leaks += audit_test_set(
+                    own,
+                    cases,
+                    table.group_column,
+                    allow_leakage,
+                    f"the set {name!r}",
+                    train=used,
+                    of_both=of_both,
+                    overruled=overruled,
+                    for_ids=for_ids,
+                )
         audit = stored_audit(leaks[:1], [])
         if own is None:
             audit["warnings"].append(f"Without the run's data, the set {name!r} cannot be checked for leaks.")
@@ -106,17 +106,24 @@ def audited_sets(view: RunView, sets: Mapping[str, Any], groups: Any, allow_leak
 
 
 def _groups_to_compare(
-    own: Cases, table: CaseTable, source: Any, values: list[Any]
-) -> tuple[list[Any] | None, list[Any]]:
-    """Returns the groups of the run's cases and then of the set's, and the columns of ids that they replace.
+    own: Cases, column: str | None, source: Any, values: list[Any] | None
+) -> Iterator[tuple[list[Any] | None, list[Any]]]:
+    """Yields the groups of the run's cases and then of the set's, each time with the columns of ids that they replace.
 
-    A column or a function gives both, if it fits the run's data. Otherwise the set's are held against the run's own.
+    A function or a list replaces the ids in the run's `column`. Another column is compared in addition, since it may
+    be finer, as that of a patient's studies is.
     """
-    column = table.group_column
+    if values is None or isinstance(source, str):
+        yield None, []
+    if values is None or (isinstance(source, str) and source == column):
+        return
+    of_the_run, replaced = None, [column]
     if callable(source) or isinstance(source, str):
-        with contextlib.suppress(DataError):
-            return own.values(source, "groups") + values, own.columns if callable(source) else [column]
-    return (None, []) if column is None else (own.values(column, "groups") + values, [column])
+        with contextlib.suppress(DataError):  # it need not fit the run's data
+            of_the_run, replaced = own.values(source, "groups"), own.columns if callable(source) else [column]
+    if of_the_run is None and column is not None:
+        of_the_run = own.values(column, "groups")
+    yield (None, []) if of_the_run is None else (of_the_run + values, replaced)
 
 
 def _used_cases(view: RunView) -> Indices:

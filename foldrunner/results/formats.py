@@ -110,7 +110,10 @@ def write_export(path: str | os.PathLike[str], text: str, run: RunFolder) -> Pat
             raise FolderError(f"{path} is no earlier export, so it is left alone. Name another file, or delete it.")
         if _is_a_table(text) and earlier.strip() and earlier != text and not run.export_record(earlier).exists():
             copies = (target.with_name(f"{target.name}.{number}.bak") for number in itertools.count(1))
-            shutil.copy2(target, next(copy for copy in copies if not copy.exists()))
+            try:
+                shutil.copy2(target, next(copy for copy in copies if not copy.exists()))
+            except OSError as error:
+                raise FolderError(f"Cannot keep a copy of {path}, so it is left alone: {error.strerror}.") from None
     written = write_text(path, text)
     if _is_a_table(text):
         with contextlib.suppress(OSError):  # the run may be another user's

@@ -61,7 +61,7 @@ from foldrunner.shipping import call_leavings, call_loader, returned
 from foldrunner.shipping.call_leavings import Left
 from foldrunner.shipping.call_loader import CallFiles, Effects
 from foldrunner.shipping.call_packing import scripts_sources
-from foldrunner.shipping.inputs import Places, is_as_left
+from foldrunner.shipping.inputs import APPENDED, Places, is_as_left
 from foldrunner.shipping.packing import Measured, Packer
 from foldrunner.shipping.served import Served
 from foldrunner.wiring import PARTS
@@ -279,7 +279,8 @@ class CallFolder:
         self._met.add(call.id)
         if missed:
             why = f"Your script reads what it wrote, and this has been changed or deleted since: {listing(missed)}."
-            work = replace(work, notice=f"{call.name}() runs again. {why}")
+            way_on = "To have it loaded, give each call a file of its own, and leave that as it is."
+            work = replace(work, notice=f"{call.name}() runs again. {why} {way_on}")
         elif stored and self._has_other_flags(call, stored):
             why = "Of a Namespace that it passes on, each attribute counts."
             work = replace(work, notice=f"{call.name}() runs, as the kept calls had other arguments. {why}")
@@ -307,7 +308,8 @@ class CallFolder:
         for version in sorted(store.versions(store.read(state.result.inputs).written)):
             if version.size >= 0:
                 path, is_intact = places.path(version.name), has_just_run or is_as_left(version, places)
-                left[path] = Left(version.name, stamp(path), is_intact, CallFiles(state.latest).readers)
+                readers = (CallFiles(state.latest).readers,)
+                left[path] = Left(version.name, stamp(path), is_intact, version.digest == APPENDED, readers)
         return left
 
     def _missed(self, left: dict[str, Left]) -> list[str]:

@@ -21,6 +21,7 @@ from foldrunner.core.store.records import FORMAT, DataInfo, Manifest, SplitInfo,
 from foldrunner.core.trial.trial import take
 from foldrunner.data.cases import Cases
 from foldrunner.data.plain_columns import plain_column
+from foldrunner.data.split_file import is_reordered
 from foldrunner.errors import FolderError, listing
 
 
@@ -39,13 +40,7 @@ def refuse_other_identity(
         is_other = not (_has_only_moved(old.data, cases, *move(old)) or _has_only_gained_columns(folder, old, cases))
     if is_other:
         differences.append(f"data: {_data_difference(old.data, new.data, cases)}")
-        if (
-            old.data
-            and new.data
-            and cases
-            and old.data.count == new.data.count
-            and not _is_reordered(old.data, new.data)
-        ):
+        if old.data and cases and old.data.count == cases.count and not is_reordered(folder, old.data, cases):
             if columns := _changed_columns(folder, cases):
                 differences.append(f"columns with other values: {listing(map(repr, columns))}")
             way_on = f" To keep these folds in the other folder, pass {spell('cv', str(folder.path))}."
@@ -107,11 +102,6 @@ def _changed_columns(folder: RunFolder, cases: Cases) -> list[str]:
     return [str(name) for name in shared if plain_column(cases.column(name)) != stored[str(name)]]
 
 
-def _is_reordered(old: DataInfo, new: DataInfo) -> bool:
-    before, after = split_digests(old.case_digests), split_digests(new.case_digests)
-    return before != after and sorted(before) == sorted(after)
-
-
 def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | None) -> str:
     if old is None or new is None or cases is None:
         return f"was {plural(old.count, 'case') if old else 'none'}, is {plural(new.count, 'case') if new else 'none'}"
@@ -120,7 +110,7 @@ def _data_difference(old: DataInfo | None, new: DataInfo | None, cases: Cases | 
     differing = [index for index, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]]
     if not differing:
         return counts or "as many cases, but other content, container or transforms"
-    if _is_reordered(old, new):
+    if sorted(before) == sorted(after):
         return "the same cases in another order (sort what glob() or listdir() gives)"
     case = take(cases.data, differing[:1])
     shown = case.to_dict("records")[0] if hasattr(case, "columns") else reprlib.repr(next(iter(case)))

@@ -18,6 +18,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from foldrunner.core.store import files
+from foldrunner.core.store.folder import content_name
 from foldrunner.core.system.project import is_users, stamp
 from foldrunner.errors import FolderError
 
@@ -28,7 +29,8 @@ class Left(NamedTuple):
     name: str  # in the call's record
     stamp: tuple[int, int] | None  # as the call ended or was loaded; with another, it is someone else's file
     is_intact: bool
-    readers: Path  # the call's note of where its files are read
+    is_appended: bool
+    readers: tuple[Path, ...]  # the call's note of where its files are read, and those of earlier calls that appended
 
 
 _watched: dict[str, Left] = {}  # by path; an intact file only until it is read
@@ -37,11 +39,13 @@ _watched: dict[str, Left] = {}  # by path; an intact file only until it is read
 def watch(left: Mapping[str, Left]) -> None:
     if left:
         _listen()
-    for path in left:
+    for path, file in left.items():
         unread = _watched.get(path)
-        if unread and unread.is_intact:  # such as that of the last call, until the loop was made longer
+        if unread and unread.is_appended and file.is_appended:  # its reader needs the lines of each
+            file = file._replace(is_intact=file.is_intact and unread.is_intact, readers=file.readers + unread.readers)
+        elif unread and unread.is_intact:  # such as that of the last call, until the loop was made longer
             _note(unread, None)
-        _watched[path] = left[path]
+        _watched[path] = file
 
 
 def spoiled() -> dict[str, Left]:
@@ -51,11 +55,17 @@ def spoiled() -> dict[str, Left]:
 
 def is_read(left: Left, sources: Collection[str]) -> bool:
     """Tells whether a line has read the file after its call, and is still in its module or the script's `sources`."""
-    reader = files.read_json_if_sound(left.readers).get(left.name)
+    reader = files.read_json_if_sound(left.readers[0]).get(left.name)
     if reader is None:
         return False
-    file, line = reader
-    return any(line in text for text in (*sources, "".join(linecache.getlines(file))))
+    file, digest = reader
+    lines = [*linecache.getlines(file), *(line for source in sources for line in source.splitlines()), ""]
+    return digest in map(_digest, lines)
+
+
+def _digest(line: str) -> str:
+    """Stands for a line of the user's, which may hold a secret."""
+    return content_name(line.strip().encode(errors="replace"))
 
 
 @functools.cache
@@ -86,14 +96,15 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _note(left: Left, reader: list[str] | None) -> None:
-    with contextlib.suppress(OSError):
-        readers = files.read_json_if_sound(left.readers)
+    for note in left.readers:
+        readers = files.read_json_if_sound(note)
         if readers.get(left.name) != reader:
-            files.publish_json(left.readers, readers | {left.name: reader}, durable=False)
+            with contextlib.suppress(OSError):
+                files.publish_json(note, readers | {left.name: reader}, durable=False)
 
 
 def _reader() -> list[str] | None:
-    """Returns the file and the text of the user's line that is reading, or `None` if foldrunner itself is."""
+    """Returns the file and the digest of the user's line that is reading, or `None` if foldrunner itself is."""
     frame: FrameType | None = sys._getframe(2)
     while frame:
         file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
@@ -101,6 +112,6 @@ def _reader() -> list[str] | None:
             if module != "foldrunner.shipping.native_files":  # that one speaks for a library
                 return None
         elif is_users(file):
-            return [file, linecache.getline(file, frame.f_lineno).strip()]
+            return [file, _digest(linecache.getline(file, frame.f_lineno))]
         frame = frame.f_back
-    return ["", ""]  # a thread that a library runs for the user
+    return ["", _digest("")]  # a thread that a library runs for the user

@@ -180,7 +180,8 @@ class UsageRecorder:
         variables = [os.environ.get(name, "") for kind, name in noted if kind == "variable"]
         given = [*texts, *variables, *sys.argv.copy()[1:]]
         for folder in folders:
-            if any(os.path.basename(folder) in re.split(r"[\\/=]", text) for text in given):
+            named = {name for text in given for name in re.split(r"[\\/=]", text)}
+            if named.issuperset(os.path.relpath(folder, os.path.expanduser("~")).split(os.sep)):
                 self.note("hidden folder", folder)
 
     def _listed(self, folder: Any) -> None:

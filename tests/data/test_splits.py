@@ -381,9 +381,11 @@ def test_splitters_work_in_scikit_learn_and_refuse_bad_input():
 def test_series_follows_the_rows_of_a_file(argument):
     SCANS.to_csv("scans.csv", index=False)
     expected = pairs("scans.csv", cv=2, **{argument: "who"})
-    assert pairs("scans.csv", cv=2, **{argument: SHUFFLED.who.rename("other")}) == expected
-    with pytest.raises(FoldrunnerError, match=f"index of {argument}"):
-        plan("scans.csv", cv=2, **{argument: SHUFFLED.who.set_axis(range(1, 13))})
+    assert pairs("scans.csv", cv=2, **{argument: SHUFFLED.who}) == expected
+    # The file may be of the frame before its shuffle, or after.
+    for ambiguous in (SHUFFLED.who.rename("other"), SHUFFLED.who.set_axis(range(1, 13))):
+        with pytest.raises(FoldrunnerError, match=f"index of {argument}"):
+            plan("scans.csv", cv=2, **{argument: ambiguous})
 
 
 def test_series_of_the_frame_that_the_data_was_made_from_keeps_its_order():

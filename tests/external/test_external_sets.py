@@ -243,7 +243,9 @@ def test_a_hospital_that_numbers_its_patients_alike_is_told_apart_by_its_groups(
     oslo = [case | {"uid": site_and_id(case)} for case in hospital("oslo", 100)]
     with pytest.raises(FoldrunnerError, match=r"4 groups.*pass groups"):
         run.test(predict, {"Oslo": oslo})
-    for groups in (site_and_id, "uid", {"Oslo": [case["uid"] for case in oslo]}):
+    with pytest.raises(FoldrunnerError, match="4 groups"):  # a column may be finer than the patients
+        run.test(predict, {"Oslo": oslo}, groups="x")
+    for groups in (site_and_id, {"Oslo": [case["uid"] for case in oslo]}):
         run.test(predict, {"Oslo": oslo}, groups=groups, progress=False)
         assert ensembles()["Oslo"][0][0] == 100.5
     with pytest.raises(FoldrunnerError, match=r"1 group.*home1"):

@@ -178,6 +178,14 @@ def test_a_call_runs_again_if_the_script_reads_its_file_and_that_has_changed(pro
     assert project.python("loop.py", "1").err.count("is loaded") == 2
 
 
+def test_a_table_that_the_script_begins_and_each_call_adds_to_is_whole_on_a_rerun(project):
+    script = FILES.replace("    for fold", '    Path("train.log").write_text("")\n    for fold')
+    project.write("loop.py", script + "print(Path('train.log').read_text().split(), len('a secret'))")
+    assert [project.python("loop.py", "1").out for _ in range(2)] == ["['0', '1'] 8\n"] * 2
+    notes = [path.read_text() for path in Path("run").rglob("readers.json")]
+    assert notes and "secret" not in "".join(notes)
+
+
 def test_logs_and_scratch_files_outdate_no_call(project):
     project.write("loop.py", FILES.replace("pass", "Path('train.log').read_text()") + "print(open('best.txt').read())")
     project.python("loop.py", "1")

@@ -245,12 +245,15 @@ def save_labels(trial):
     return 1
 
 
-def test_a_sorted_series_is_matched_with_the_rows_of_a_file():
-    table = pd.DataFrame({"label": np.arange(40) % 2, "age": np.arange(40)})
-    table.to_csv("cases.csv", index=False)
+@pytest.mark.parametrize("is_saved_sorted", [False, True])
+def test_a_sorted_series_is_matched_with_the_rows_of_a_file_or_refused(is_saved_sorted):
+    table = pd.DataFrame({"label": np.arange(40) % 2 * 1.0, "age": np.arange(40)})
+    in_order = table.sort_values("label")
+    (in_order if is_saved_sorted else table).to_csv("cases.csv", index=False)
     run = run_folds(save_labels, "cases.csv", cv=2, **QUICK)
-    labels = table["label"].sort_values().rename("truth")
+    labels = in_order["label"]
     assert run.pooled_score(metrics.accuracy_score, target=labels)["value"].tolist() == [1]
     assert run.pooled_score("prediction", by=labels)["value"].tolist() == [0, 1]
-    with pytest.raises(ArgumentError, match="index"):
-        run.pooled_score(metrics.accuracy_score, target=labels.set_axis(range(100, 140)))
+    for ambiguous in (labels.rename("truth"), labels.rename("truth").set_axis(range(100, 140))):
+        with pytest.raises(ArgumentError, match="index"):
+            run.pooled_score(metrics.accuracy_score, target=ambiguous)

@@ -388,17 +388,17 @@ def test_without_nvidias_driver_the_choice_of_cards_is_the_users(project, monkey
     assert marks("cards") == ["13"]
 
 
-def test_no_gpus_hides_the_cards_by_a_value_that_windows_keeps(project, gpus):
+def test_no_gpus_hides_the_cards_whatever_the_task_sets(project, gpus):
     gpus.add()
     body = """
         def train(trial):
             given = os.environ["CUDA_VISIBLE_DEVICES"]
             os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-            mark("cards", f"{given} {os.environ['CUDA_VISIBLE_DEVICES']}")
+            mark("cards", [given, os.environ["CUDA_VISIBLE_DEVICES"]])
             return 1
     """
     project.study(body, "gpus=0")
-    assert marks("cards") == ["-1 -1"]
+    assert marks("cards") == ["['', '']"]
 
 
 def test_a_program_that_gets_past_its_lease_is_still_held_to_its_budget(project, gpus):

@@ -76,6 +76,7 @@ def test_a_corrected_label_keeps_the_folds_in_another_folder(held_out):
     assert run(corrected, "kept", cv="run") == run(corrected, "kept", cv="run", repeats=1) == before
     for other, options, complaint in [
         (corrected[::-1], {}, "order"),
+        (corrected[::-1].assign(site="north"), {}, "order"),
         (corrected[1:], {}, "12 cases"),
         (corrected, {"repeats": 3}, "2 repeats"),
     ]:

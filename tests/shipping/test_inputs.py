@@ -313,16 +313,16 @@ def test_a_result_whose_record_of_inputs_is_lost_is_not_taken_for_current():
 def test_a_hidden_folder_of_home_counts_if_the_user_names_it_and_not_if_it_is_a_librarys(project, monkeypatch, folder):
     monkeypatch.setenv("HOME", str(project.path.parent))
     monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"), prepend=os.pathsep)
-    project.write("site-packages/plots.py", "import pathlib\nFONTS = (pathlib.Path.home() / '.fonts').read_text()")
-    project.write("../.fonts", "serif"), project.write(f"../{folder}/0.txt", "1")
+    project.write("site-packages/plots.py", "import pathlib\n(pathlib.Path.home() / '.config/plots/f').read_text()")
+    project.write("../.config/plots/f", "serif"), project.write(f"../{folder}/0.txt", "1")
     body = f"""
         import pathlib
         def train(trial):
-            import plots
+            __import__("plots")
             return int(pathlib.Path.home().joinpath(*{folder.split("/")}, f"{{trial.fold}}.txt").read_text())
     """
     project.study(body)
-    project.write("../.fonts", "sans")
+    project.write("../.config/plots/f", "sans")
     project.study(body)
     project.write(f"../{folder}/0.txt", "2")
     assert "0.txt" in project.study(body, expected=1).err

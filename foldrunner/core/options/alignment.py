@@ -40,20 +40,27 @@ def align(values: Any, labels: Any, *, may_be_new: bool) -> Any | None:
 def align_with_rows(values: Any, column: list[Any] | None, *, is_file: bool) -> Any | None:
     """Returns the values in the order of data that has no index, or `None` if it cannot be told which is whose.
 
-    A file's rows are labelled from 0, as pandas reads them. A list or an array may have been made from a frame before
-    or after that was sorted. `column` is the data's column of the values' name, which settles it if it is equal.
+    The data may have been made from a frame before or after that was sorted, so shuffled row numbers have two readings.
+    `column` is the data's column of the values' name, which settles it if it is equal.
     """
-
-    def is_the_column(one: Any) -> bool:
-        return column is not None and list(map(str, one.tolist())) == list(map(str, column))
-
     labels, rows = values.index.tolist(), list(range(len(values)))
-    if labels == rows or is_the_column(values):
+    if labels == rows or _is_column(values, column):
         return values
     if set(labels) != set(rows):
-        return None if is_file else values
+        return None if is_file else values  # a file's rows have no other labels than their numbers
     aligned = values.loc[rows]
-    return aligned if is_file or is_the_column(aligned) else None
+    return aligned if _is_column(aligned, column) else None
+
+
+def _is_column(values: Any, column: list[Any] | None) -> bool:
+    """Compares cells as a file keeps them: 1.0 equals 1 and "1.0", and a missing value equals another."""
+    if column is None or len(column) != len(values):
+        return False
+    for value, is_missing, cell in zip(values.tolist(), values.isna().tolist(), column, strict=True):
+        is_equal = str(cell) in ("None", "nan", "") if is_missing else str(value) == str(cell) or value == cell
+        if not is_equal:
+            return False
+    return True
 
 
 def plain_labels(index: Any) -> list[int | str]:

@@ -15,7 +15,7 @@ from typing import NoReturn, ParamSpec, TypeVar
 
 # Holds the supervisor's pid, by which a command's own process knows itself from those below it.
 SUPERVISOR_VARIABLE = "FOLDRUNNER_SUPERVISOR"
-NO_CARDS = "-1"  # as CUDA_VISIBLE_DEVICES. An empty value would not do: Windows takes it for an unset variable
+NO_CARDS = "-1" if sys.platform == "win32" else ""  # as CUDA_VISIBLE_DEVICES; Windows takes an empty one for unset
 CAN_FORK = sys.platform == "linux"  # macOS has the call, but its libraries do not survive it
 _PATIENCE_SECONDS = 10.0
 
