@@ -95,3 +95,8 @@ def test_a_variable_that_the_script_sets_outlasts_it(project):
     project.python(project.write("study.py", script))
     project.cli("resume", "run")
     assert project.column("metrics.score") == [7, 8]
+
+
+def test_no_gpus_hides_the_cards_by_a_value_that_is_not_taken_for_unset(project):
+    project.study("train = lambda trial: float(os.environ['CUDA_VISIBLE_DEVICES'])", "gpus=0")
+    assert project.column("metrics.score") == [-1]
