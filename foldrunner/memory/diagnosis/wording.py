@@ -95,8 +95,8 @@ def spike(memory: Memory, *, ran_out: bool) -> str:
         return f"{evidence}. A slightly larger input would not fit: bound the input size, or allow more memory."
     fewer_workers = "fewer loader workers, " if memory.kind == "host" else ""
     return (
-        f"{evidence}. Nothing piles up: a single step needed too much. Bound the largest input, or try "
-        f"{fewer_workers}mixed precision or a smaller batch{_on_oom_hint(memory)}."
+        f"{evidence}. It did not grow from step to step: one step, or the work between two, needed too much. "
+        f"Bound the largest input, or try {fewer_workers}mixed precision or a smaller batch{_on_oom_hint(memory)}."
     )
 
 
