@@ -7,7 +7,7 @@ import pytest
 
 import foldrunner
 
-INTERNAL_FRAME = re.compile(rf'File "({re.escape(str(Path(foldrunner.__file__).parent))}/(?!.*declaring)|<frozen)')
+INTERNAL_FRAME = re.compile(rf'File "({re.escape(str(Path(foldrunner.__file__).parent))}/(?!.*checks)|<frozen)')
 
 
 @pytest.fixture(autouse=True)
