@@ -23,7 +23,7 @@ from typing import Any
 from foldrunner.core.store.attempts import AttemptFolder
 from foldrunner.core.store.folder import content_name
 from foldrunner.core.system import variable_name
-from foldrunner.core.system.project import is_installed, is_project_file, stamp
+from foldrunner.core.system.project import installed_folders, is_installed, is_project_file, stamp
 from foldrunner.core.trial.imports import on_project_module
 from foldrunner.core.trial.variables import is_being_compiled
 from foldrunner.shipping.functions import has_run, may_run_unseen, nested_code, watch, words_in
@@ -454,6 +454,7 @@ def unobserved() -> Iterator[None]:
 
 
 def start_recording(attempt: AttemptFolder) -> UsageRecorder:
+    installed_folders()  # its first call opens files, which must not lead back into it through the hook
     recorder = UsageRecorder(attempt)
     _recorders.append(recorder)
     recorder.safely(recorder.catch_up)

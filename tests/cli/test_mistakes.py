@@ -1,6 +1,7 @@
 """The likeliest mistakes. Each gets one message with its remedy, and none of foldrunner's frames."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import foldrunner
 
 INTERNAL_FRAME = re.compile(rf'File "({re.escape(str(Path(foldrunner.__file__).parent))}/(?!.*checks)|<frozen)')
+needs_hydra = pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 itself fails there")
 
 
 @pytest.fixture(autouse=True)
@@ -163,6 +165,7 @@ def test_remedies_on_the_command_line_name_flags(project):
     assert "--on-change 'rerun'" in said and "--out" in said and "on_change" not in said
 
 
+@needs_hydra
 def test_an_error_in_a_hydra_app(project):
     app = "import hydra\n@hydra.main(version_base=None)\ndef main(cfg):\n    1 / 0\nmain()"
     project.python(project.write("app.py", app), "-m", "hydra/launcher=foldrunner", "hydra.sweep.dir=run", expected=1)
@@ -176,6 +179,7 @@ def test_a_parameter_named_like_an_option_is_not_taken_for_one(project):
     assert "seed=1" in said.partition("Warning:")[2] and "--seed" not in said
 
 
+@needs_hydra
 def test_remedies_in_hydra_name_its_keys(project):
     app = project.write("app.py", "import hydra\n@hydra.main(version_base=None)\ndef main(cfg): ...\nmain()")
     said = project.python(app, "-m", "hydra/launcher=foldrunner", "hydra.launcher.gpu_memory=6", expected=1).err

@@ -7,6 +7,7 @@ In `run`, `study.py 1` ran on one machine and `study.py 1 2` then on SLURM. `swe
 import json
 import math
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,7 @@ def test_its_stored_task_is_not_run_and_the_same_call_is_asked_for(project, comm
     assert project.column("attempts") == [1, 2, 1, 1]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 itself fails there")
 def test_its_sweep_opens_and_is_not_run_again(project):
     assert load_run("sweep").summary()[["metric", "mean", "done"]].to_numpy().tolist() == [["dice", 0.625, 2]]
     project.python("app.py", "-m", "hydra/launcher=foldrunner", "fold=2,1,0", "hydra.sweep.dir=sweep")

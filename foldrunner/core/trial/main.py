@@ -59,7 +59,7 @@ def load_task(
 
 
 def main() -> None:
-    faulthandler.enable(all_threads=False)  # a segfault then leaves its stack in the log, without our own threads
+    _log_crashes()
     start, environment = json.loads(sys.argv[1]), dict(os.environ)
     is_early = ATTEMPT_VARIABLE not in environment
     adopt(start)
@@ -79,6 +79,14 @@ def main() -> None:
     run_attempt(start, environment, unfit)
 
 
+def _log_crashes() -> None:
+    """Has a segfault leave its stack in the log. Our threads and the C frames would bury the task's last words."""
+    if sys.version_info >= (3, 14):
+        faulthandler.enable(all_threads=False, c_stack=False)
+    else:
+        faulthandler.enable(all_threads=False)
+
+
 def _has_order() -> bool:
     """Whether a process that was started early has been told its attempt."""
     return bool(select.select([0], [], [], 0)[0])
@@ -91,7 +99,7 @@ def run_attempt(
 
     `of_server` names the modules of the fork server, if this process is a fork of one.
     """
-    faulthandler.enable(all_threads=False)
+    _log_crashes()
     trial, pid, first_line = current_trial(), os.getpid(), None
     trial._result_writer = pid
 
