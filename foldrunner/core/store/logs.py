@@ -57,8 +57,8 @@ _GPU_AFTER_REFUSAL = re.compile(
     r"|CUBLAS_STATUS_NOT_INITIALIZED"
 )
 _NEEDS_A_TERMINAL = re.compile(
-    r"EOF when reading a line|\bBdbQuit\b|Quitting pdb|\bdo_EOF\b|\bgetpass\.py\b|Inappropriate ioctl for device|/dev/tty\b"
-    r"|(?i:\bnot a (?:tty|terminal)\b|\bno-tty\b)|^Aborted!$|click\.exceptions\.Abort",
+    r"EOF when reading a line|\bBdbQuit\b|Quitting pdb|\bdo_EOF\b|\bgetpass\.py\b|/dev/tty\b"
+    r"|Inappropriate ioctl for device|(?i:\bnot a (?:tty|terminal)\b|\bno-tty\b)|^Aborted!$|click\.exceptions\.Abort",
     re.MULTILINE,
 )
 _HOST = re.compile(
