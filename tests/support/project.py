@@ -24,6 +24,13 @@ def exclusive(path):
         yield
 
 
+def _save(path, text):
+    """Tests edit faster than people, and Python keeps the bytecode of a text of equal length from the same second."""
+    path.write_text(text)
+    for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+        compiled.unlink()
+
+
 class Process(subprocess.Popen):
     def __init__(self, argv, output, **options):
         self._paths = [output.with_suffix(".out"), output.with_suffix(".err")]
@@ -53,13 +60,13 @@ class Project:
     def write(self, name, text):
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        _save(path, textwrap.dedent(text).lstrip("\n"))
         return path
 
     def edit(self, name, old, new):
         text = (self.path / name).read_text()
         assert old in text
-        (self.path / name).write_text(text.replace(old, new))
+        _save(self.path / name, text.replace(old, new))
 
     def start(self, *argv, **options):
         self.processes.append(Process(list(map(str, argv)), self._outputs / str(len(self.processes)), **options))
