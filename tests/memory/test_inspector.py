@@ -370,6 +370,35 @@ def test_the_growing_tensor_of_one_large_step_is_no_holder():
     assert [finding.kind for finding in inspector.findings if finding.kind != "largest"] == ["unheld"]
 
 
+def findings_amid_passes(passes, layers, is_watched):
+    """Takes a reading in a forward pass wherever `is_watched(pass, layer)`, with 4 MiB more at each."""
+    torch = pytest.importorskip("torch")
+    inspector, weights, held = LazyInspector(is_between_steps=True), torch.ones(layers, 1), itertools.count(500, 4)
+    weights = [weight.requires_grad_() for weight in weights.unbind()]
+
+    def forward(number):
+        x = torch.ones(1)
+        for layer, weight in enumerate(weights):
+            x = x * weight
+            if is_watched(number, layer) and inspector.is_due(0, {"ram": next(held) * MIB}):
+                inspector.inspect(outermost_first(sys._getframe()))
+        return x
+
+    assert len([forward(number) for number in range(passes)]) == passes
+    inspector.stop_tracing()
+    return [finding.kind for finding in inspector.findings if finding.kind != "largest"]
+
+
+@pytest.mark.torch
+def test_graphs_in_a_comprehension_are_found_though_each_inspection_comes_later_in_a_pass():
+    assert findings_amid_passes(45, 45, lambda number, layer: layer == number) == ["graph"]
+
+
+@pytest.mark.torch
+def test_one_long_pass_is_no_pile():
+    assert findings_amid_passes(1, 45, lambda number, layer: True) == ["pass"]
+
+
 class Reader:
     def __init__(self, settings):
         self.settings, self.pages = settings, block()

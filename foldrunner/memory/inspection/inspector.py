@@ -145,20 +145,23 @@ class Inspector:
         self._trigger.can_compare = True
 
     def _finds_the_cause(self, inspection: Inspection, growing: MemoryKind) -> bool:
-        """Tries the variables, then what no walk can weigh, then the libraries' globals."""
+        """Tries the variables, a profiler, the containers that no variable leads to, and then a single pass."""
         self._holders = self._holders_in(inspection)
         if self._is_explained(growing):
             return True
-        if self._is_between_steps and inspection.has_a_deeper_graph:
-            self._note("pass", "It went to what one forward pass saves for its backward pass.", growing)
-        elif profiler := inspection.profiler_at_work():
+        if profiler := inspection.profiler_at_work():
+            self._holders = []
             self._note("profiler", profiler, growing)
-        else:
-            inspection.include_hidden()
-            self._holders = self._holders_in(inspection)
-            return self._is_explained(growing)
-        self._holders = []
-        return True
+            return True
+        has_a_deeper_graph = self._is_between_steps and inspection.has_a_deeper_graph
+        inspection.include_hidden()
+        self._holders = self._holders_in(inspection)
+        if self._is_explained(growing):
+            return True
+        if has_a_deeper_graph:  # last, as a graph is also deeper if the inspection only came later in its pass
+            self._holders = []
+            self._note("pass", "It went to what one forward pass saves for its backward pass.", growing)
+        return has_a_deeper_graph
 
     def _is_garbage(self, growing: MemoryKind, garbage: Garbage) -> bool:
         if garbage.freed[growing] < max(self._grown(growing), FIRST_RISE) / 2:
