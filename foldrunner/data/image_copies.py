@@ -1,27 +1,29 @@
 """Finds cases whose images are copies of each other or links to one file.
 
-Only files of one size are opened, and only those that agree in a few samples are read whole.
+Only files of one size are opened, and only those that agree in a few samples are read whole. Where that is many
+files, the outcome is cached until one of them changes.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import stat
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple, TypeVar
+from pathlib import Path
+from typing import NamedTuple
 
+from foldrunner.core.store.files import publish_json, read_json_if_sound
 from foldrunner.data.cases import Labels
-
-_Item = TypeVar("_Item")
-_Value = TypeVar("_Value")
 
 _THREADS = 8  # a network disk answers many requests in the time of one
 _PROBED = 200  # files, of which one must be here for the others to be looked for
+_FEWEST_CACHED = 1000  # files of equal sizes
 _SAMPLE_BYTES = 4096
 _BLOCK_BYTES = 2**20
 _BLANK_BYTES, _BLANK_SHARE = 512, 0.005  # a blank image compresses to less than its header, and this share of its size
@@ -34,6 +36,7 @@ class _File(NamedTuple):
     size: int
     inode: tuple[int, int | str]
     is_folder: bool
+    times: tuple[int, int]  # of its content and its inode; `cp -p` cannot set the second
 
 
 def copied_images(images: Mapping[int, Sequence[str]], folder: str) -> Labels:
@@ -42,11 +45,14 @@ def copied_images(images: Mapping[int, Sequence[str]], folder: str) -> Labels:
     `images` has the files of each case, one per channel. Blank images and placeholders belong to no case.
     """
     names = list(dict.fromkeys(name for files in images.values() for name in files))
-    paths = [os.path.join(folder, name) for name in names]
-    if not any(map(os.path.exists, paths[:: 1 + len(paths) // _PROBED])):
+    if not any(os.path.exists(os.path.join(folder, name)) for name in names[:: 1 + len(names) // _PROBED]):
         return Labels([], [])
-    files = {name: file for name, file in zip(names, _for_each(_look_up, paths), strict=True) if file}
-    original = _originals({file.inode: file for file in files.values()}.values())
+    files = {name: file for name in names if (file := _look_up(os.path.join(folder, name)))}
+    original = {file.inode: file for file in files.values()}  # the one file that stands for all with its content
+    for first, *others in _sets_of_copies([file for file in original.values() if file.size and not file.is_folder]):
+        original.update(dict.fromkeys((file.inode for file in others), first))
+    if len(set(original.values())) == len(files):
+        return Labels([], [])
 
     cases_of: dict[tuple[_File, ...], list[int]] = defaultdict(list)
     for case, channels in images.items():
@@ -63,50 +69,70 @@ def copied_images(images: Mapping[int, Sequence[str]], folder: str) -> Labels:
     return Labels(labels, [case for cases in copies for case in cases])
 
 
-def _originals(files: Iterable[_File]) -> dict[Hashable, _File]:
-    """Returns, by each file's inode, the one file that stands for all with its content."""
-    original: dict[Hashable, _File] = {file.inode: file for file in files}
-    regular = [file for file in original.values() if file.size and not file.is_folder]
-    alike = _sets_alike(regular, [file.size for file in regular])
+def _sets_of_copies(files: list[_File]) -> list[list[_File]]:
+    """Returns the sets of two or more files with equal content."""
+    sizes = Counter(file.size for file in files)
+    files = [file for file in files if sizes[file.size] > 1]
+    cache = _cache_for(files)
+    sets = read_json_if_sound(cache).get("sets") if cache else None
+    if sets is None:
+        sets, has_read_all = _compare(files)
+        if cache and has_read_all:
+            with contextlib.suppress(OSError):
+                cache.parent.mkdir(parents=True, exist_ok=True)
+                publish_json(cache, {"sets": sets}, durable=False)
+    return [[files[position] for position in positions] for positions in sets]
+
+
+def _cache_for(files: list[_File]) -> Path | None:
+    """Returns a path that is the same only for these files as they are now, or `None` if they are few."""
+    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if len(files) < _FEWEST_CACHED or not os.path.isabs(folder):
+        return None
+    stamps = repr([(*file.inode, file.size, *file.times) for file in files])
+    return Path(folder, "foldrunner", f"copies-{hashlib.sha256(stamps.encode()).hexdigest()[:32]}.json")
+
+
+def _compare(files: list[_File]) -> tuple[list[list[int]], bool]:
+    """Returns the positions of the files with equal content, and whether each file could be read."""
+    sets, has_read_all = [list(range(len(files)))], True
     for digest in (partial(_digest_of_samples, count=1), partial(_digest_of_samples, count=32), _digest):
-        candidates = [file for files in alike for file in files]
-        alike = _sets_alike(candidates, _for_each(digest, candidates))
-    for first, *others in alike:
-        original.update(dict.fromkeys((file.inode for file in others), first))
-    return original
+        positions = [position for alike in sets for position in alike]
+        by_digest = defaultdict(list)
+        for position, key in zip(positions, _for_each(digest, [files[one] for one in positions]), strict=True):
+            if key is None:
+                has_read_all = False
+            else:
+                by_digest[files[position].size, key].append(position)
+        sets = [alike for alike in by_digest.values() if len(alike) > 1]
+    return sets, has_read_all
 
 
-def _sets_alike(files: list[_File], keys: Sequence[Hashable]) -> list[list[_File]]:
-    """Returns the sets of two or more files with one size and one key. The key `None` equals no other."""
-    by_key = defaultdict(list)
-    for file, key in zip(files, keys, strict=True):
-        if key is not None:
-            by_key[file.size, key].append(file)
-    return [alike for alike in by_key.values() if len(alike) > 1]
+def _for_each(digest: Callable[[_File], bytes], files: list[_File]) -> list[bytes | None]:
+    """Digests the files on several threads, and gives `None` for an unreadable one. A trial will name that."""
 
-
-def _for_each(read: Callable[[_Item], _Value], items: list[_Item]) -> list[_Value | None]:
-    """Reads the items on several threads, and gives `None` for an unreadable file. A trial will name that one."""
-
-    def read_all(part: list[_Item]) -> list[_Value | None]:
-        values: list[_Value | None] = []
-        for item in part:
+    def digest_all(part: list[_File]) -> list[bytes | None]:
+        digests: list[bytes | None] = []
+        for file in part:
             try:
-                values.append(read(item))
-            except (OSError, ValueError):
-                values.append(None)
-        return values
+                digests.append(digest(file))
+            except OSError:
+                digests.append(None)
+        return digests
 
-    step = 1 + len(items) // _THREADS
+    step = 1 + len(files) // _THREADS
     with ThreadPoolExecutor(_THREADS) as pool:
-        parts = pool.map(read_all, [items[start : start + step] for start in range(0, len(items), step)])
-        return [value for part in parts for value in part]
+        parts = pool.map(digest_all, [files[start : start + step] for start in range(0, len(files), step)])
+        return [one for part in parts for one in part]
 
 
-def _look_up(path: str) -> _File:
-    status = os.stat(path)
+def _look_up(path: str) -> _File | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
     inode = status.st_dev, status.st_ino or path  # some network disks give every file the number 0
-    return _File(path, status.st_size, inode, stat.S_ISDIR(status.st_mode))
+    return _File(path, status.st_size, inode, stat.S_ISDIR(status.st_mode), (status.st_mtime_ns, status.st_ctime_ns))
 
 
 def _digest_of_samples(file: _File, count: int) -> bytes:

@@ -22,7 +22,7 @@ from foldrunner.data.cases import Cases, Indices, Labels, is_missing
 from foldrunner.data.equal_cases import files_of_dataset
 from foldrunner.data.folds import as_fold
 from foldrunner.data.image_copies import copied_images
-from foldrunner.data.listed_files import Columns, case_identities, image_files, repeated_files
+from foldrunner.data.listed_files import Columns, case_identities, files_by_column, image_files, repeated_files
 from foldrunner.data.names import is_lesion_name, is_patient_name, is_site_name, quoted, words
 
 _NO_ID = {"-1", "-", "?", "n/a", "na", "none", "unknown", "anonymous", "anonymized", "anonymised"}
@@ -98,7 +98,8 @@ def _links(cases: Cases, groups: list[Any] | None, group_column: Any, no_subject
     columns = _columns(cases)
     folder = os.path.abspath(cases.datalist.root if cases.datalist else os.curdir)
     identities = case_identities(cases)
-    images = image_files(columns)
+    files = files_by_column(columns)
+    images = image_files(files)
     if not cases.columns and cases.rows is None:  # in this order, as a large table's rows take seconds to make
         identities = files_of_dataset(cases.data) or identities
         images = {case: [file] for case, file in enumerate(identities) if file}
@@ -109,7 +110,7 @@ def _links(cases: Cases, groups: list[Any] | None, group_column: Any, no_subject
         remedy = f"Keep each group on one side, as a number for {spell('cv')} does"
         yield _Link("group", Labels(_spellings(groups)), remedy, as_typed=groups)
     remedy = f"List each file once, give different files of one name their folders, {together}"
-    yield _Link("file", repeated_files(columns, folder, group_column), remedy)
+    yield _Link("file", repeated_files(columns, files, folder, group_column), remedy)
     yield _Link("image", copied_images(images, folder), f"Remove the copies, {together}", " with equal content")
     for name in _subject_columns(columns, groups is not None, no_subjects):
         ids = [None if text in _NO_ID else text for text in _spellings(columns[name])]

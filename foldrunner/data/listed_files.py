@@ -22,6 +22,7 @@ from foldrunner.data.cases import Cases, Indices, Labels
 from foldrunner.data.names import is_file_name, is_fold_name, is_id_name, stem, texts_in, words
 
 Columns = Mapping[Any, list[Any]]
+FilesByColumn = Mapping[Any, list[tuple[int, str]]]  # each file or folder, after its case
 
 _MOST_MISSES = 2_000  # texts that name no file, before the first that does: the data is then of another kind
 
@@ -131,13 +132,17 @@ def _joined_paths(value: Any) -> str | None:
     return None
 
 
-def image_files(columns: Columns) -> dict[int, list[str]]:
+def files_by_column(columns: Columns) -> FilesByColumn:
+    return {name: _files_in_column(name, values) for name, values in columns.items()}
+
+
+def image_files(columns: FilesByColumn) -> dict[int, list[str]]:
     """Returns the files of each case's image: those under `image`, or else in the first column that is not of masks."""
     for name in ["image"] if "image" in columns else columns:
         if not (_MASK_WORDS | _STAND_IN_WORDS).isdisjoint(words(name)):
             continue
         files: dict[int, list[str]] = defaultdict(list)
-        for case, text in _files_in_column(name, columns[name]):
+        for case, text in columns[name]:
             if name != "" or not files[case]:  # of a case without keys, the first file
                 files[case].append(text)
         if files:
@@ -145,14 +150,13 @@ def image_files(columns: Columns) -> dict[int, list[str]]:
     return {}
 
 
-def repeated_files(columns: Columns, folder: str, group_column: Any) -> Labels:
+def repeated_files(columns: Columns, by_column: FilesByColumn, folder: str, group_column: Any) -> Labels:
     """Returns the files that several cases have, except those that serve many. Relative paths start at `folder`."""
     owners: list[int] = []
     files: list[str] = []
     stand_ins: set[str] = set()
-    for name, values in columns.items():
+    for name, found in by_column.items():
         named = set(words(name))
-        found = _files_in_column(name, values)
         if named & _COMMON_WORDS and len({text for _, text in found}) <= _FEW:
             continue
         parents = _parent_folders(name, found, columns, group_column)

@@ -121,3 +121,39 @@ def test_large_images_of_one_size_are_hardly_read():
     before = psutil.Process().io_counters().read_chars
     assert audit(names) == []
     assert psutil.Process().io_counters().read_chars - before < 200 * 2**14
+
+
+@pytest.fixture
+def many(tmp_path, monkeypatch):
+    """Gives enough images of one size for their comparison to be cached, and a function that audits them."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    names = write(range(1000))
+    halves = [(range(500), range(500, 1000))]
+    return names, lambda: split_data(names, Splitting(cv=halves, allow_leakage=True)).audit["leaks"]
+
+
+@pytest.mark.parametrize("copies", [0, 1])
+def test_many_images_are_not_read_again(many, copies):
+    names, leaks = many
+    if copies:
+        shutil.copy(names[0], names[-1])
+    first = leaks()
+    before = psutil.Process().io_counters().read_chars
+    assert leaks() == first and len(first) == copies
+    assert psutil.Process().io_counters().read_chars - before < 100 * 4096
+
+
+def test_an_image_that_becomes_a_copy_is_found_though_its_size_and_time_stay(many):
+    names, leaks = many
+    assert leaks() == []
+    status = os.stat(names[-1])
+    shutil.copy(names[0], names[-1])
+    os.utime(names[-1], ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert len(leaks()) == 1
+
+
+def test_a_cache_that_cannot_be_written_changes_nothing(many, tmp_path):
+    names, leaks = many
+    (tmp_path / "cache").write_text("a file")
+    shutil.copy(names[0], names[-1])
+    assert len(leaks()) == len(leaks()) == 1
