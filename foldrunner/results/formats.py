@@ -99,31 +99,31 @@ def format_of_file(path: str | os.PathLike[str], given: str | None) -> str | Non
 
 
 def write_export(path: str | os.PathLike[str], text: str, run: RunFolder) -> Path:
-    """Writes the file. It may replace an earlier export, but no other file, such as a paper or a data list.
-
-    A table that is not as this run exported it may have been edited by hand, so a copy stays beside it.
-    """
-    target = Path(path).expanduser()
-    if target.is_file() and os.access(target, os.R_OK):
+    """Writes a table. One that is there, and not as this run exported it, may have been edited, so a copy stays."""
+    if target := earlier_export(path):
         earlier = target.read_text(encoding="utf-8", errors="replace")
-        if not _OWN_BEGINNING.match(earlier[:1000].strip()):
-            raise FolderError(f"{path} is no earlier export, so it is left alone. Name another file, or delete it.")
-        if _is_a_table(text) and earlier.strip() and earlier != text and not run.export_record(earlier).exists():
+        if earlier.strip() and earlier != text and not run.export_record(earlier).exists():
             copies = (target.with_name(f"{target.name}.{number}.bak") for number in itertools.count(1))
             try:
                 shutil.copy2(target, next(copy for copy in copies if not copy.exists()))
             except OSError as error:
                 raise FolderError(f"Cannot keep a copy of {path}, so it is left alone: {error.strerror}.") from None
     written = write_text(path, text)
-    if _is_a_table(text):
-        with contextlib.suppress(OSError):  # the run may be another user's
-            run.export_record(text).parent.mkdir(exist_ok=True)
-            run.export_record(text).touch()
+    with contextlib.suppress(OSError):  # the run may be another user's
+        run.export_record(text).parent.mkdir(exist_ok=True)
+        run.export_record(text).touch()
     return written
 
 
-def _is_a_table(text: str) -> bool:
-    return not text.startswith("<!DOCTYPE")
+def earlier_export(path: str | os.PathLike[str]) -> Path | None:
+    """Returns the export that writing to `path` would replace. Refuses any other file, such as a paper."""
+    target = Path(path).expanduser()
+    if not (target.is_file() and os.access(target, os.R_OK)):
+        return None
+    with target.open(encoding="utf-8", errors="replace") as file:
+        if not _OWN_BEGINNING.match(file.read(1000).strip()):
+            raise FolderError(f"{path} is no earlier export, so it is left alone. Name another file, or delete it.")
+    return target
 
 
 def formatted(file_format: str, in_full: Table, readable: Readable) -> str:

@@ -179,8 +179,8 @@ class UsageRecorder:
         folders = set(filter(None, map(hidden_folder, [*paths, *self._listings])))
         variables = [os.environ.get(name, "") for kind, name in noted if kind == "variable"]
         given = [*texts, *variables, *sys.argv.copy()[1:]]
+        named = {name for text in given for name in re.split(r"[\\/=]", text)} if folders else set()
         for folder in folders:
-            named = {name for text in given for name in re.split(r"[\\/=]", text)}
             if named.issuperset(os.path.relpath(folder, os.path.expanduser("~")).split(os.sep)):
                 self.note("hidden folder", folder)
 
@@ -322,6 +322,8 @@ def _is_users(frame: FrameType) -> bool:
 
 def hidden_folder(path: str) -> str | None:
     """Returns `~/.NAME` or `~/.cache/NAME` for a path in there. Libraries keep fonts, kernels and logins in those."""
+    if f"{os.sep}." not in path:  # spares most files the look-up of the home folder
+        return None
     home = os.path.join(os.path.expanduser("~"), "")
     if not path.startswith(f"{home}."):
         return None

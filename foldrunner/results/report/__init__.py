@@ -26,7 +26,7 @@ from foldrunner.core.store.states import TrialState
 from foldrunner.results.caveats import caveats
 from foldrunner.results.export import Style, long_summary
 from foldrunner.results.external_sets import external_sets
-from foldrunner.results.formats import format_of_file, write_export
+from foldrunner.results.formats import earlier_export, format_of_file
 from foldrunner.results.pooled_table import Scores
 from foldrunner.results.report.cases import case_scores, forests
 from foldrunner.results.report.ranking import rankings, search_section
@@ -90,7 +90,10 @@ def write_report(
     if path is not None:
         format_of_file(path, "html")
     page = _templates().get_template("report.html").render(_page_content(view, by, scores))
-    return write_text(view.folder.report_file, page) if path is None else write_export(path, page, view.folder)
+    if path is None:
+        return write_text(view.folder.report_file, page)
+    earlier_export(path)  # refuses to replace any other file
+    return write_text(path, page)
 
 
 def notebook_table(view: RunView) -> str:
