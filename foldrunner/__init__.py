@@ -29,10 +29,10 @@ _HOMES = {
     "Search": "search.space",
     "Slurm": "slurm.settings",
     "Trial": "core.trial.trial",
-    "compare_runs": "results.run",
+    "compare_runs": "api",
     "current_trial": "core.trial.trial",
     "isolated": "integrations.decorator",
-    "load_run": "results.run",
+    "load_run": "api",
     "run_folds": "api",
 }
 _QUEUE = "foldrunner.slurm.tasks:SlurmQueue"  # what `core/store/queue.py` opens
@@ -41,12 +41,12 @@ _STORE_RETURNED = "foldrunner.shipping.returned:store"
 _LOAD_RETURNED = "foldrunner.shipping.returned:returned_by"
 
 if TYPE_CHECKING:
-    from foldrunner.api import run_folds
+    from foldrunner.api import compare_runs, load_run, run_folds
     from foldrunner.commands.command import Command
     from foldrunner.core.trial.trial import Trial, current_trial
     from foldrunner.errors import FoldrunnerError, FoldrunnerWarning, RunFailed
     from foldrunner.integrations.decorator import isolated
-    from foldrunner.results.run import Run, compare_runs, load_run
+    from foldrunner.results.run import Run
     from foldrunner.search.space import Search
     from foldrunner.slurm.settings import Slurm
 else:

@@ -1,4 +1,4 @@
-"""`run_folds`: plan, store, execute, return the run."""
+"""The public functions. Each imports its rooms when it is called, as every trial imports the script, and so this."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from foldrunner.core.options.checks import flag, public
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from foldrunner import Command, Run, Search, Slurm, Trial
 
 
@@ -106,7 +108,6 @@ def run_folds(
         >>> print(run.summary())
     """
     given = dict(locals())
-    # Here, since every trial imports the script again, and with it this module.
     from foldrunner.core.options.declaring import take
     from foldrunner.core.options.run_options import Options, Policy, Scope, Splitting
     from foldrunner.core.options.selecting import Selecting, refuse_what_hinders_choosing
@@ -124,3 +125,33 @@ def run_folds(
     with open_session(out, options, policy, executor=executor) as session:
         session.run_plan(plan)
         return session.conclude()
+
+
+@public
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder, finished or not.
+
+    Example:
+        >>> load_run("runs/spleen").summary()
+    """
+    from foldrunner.results.run import open_run
+
+    return open_run(path)
+
+
+@public
+def compare_runs(runs: Mapping[str, Run | str | os.PathLike[str]], metric: str) -> pd.DataFrame:
+    """Test each pair of configs within and across runs, as `Run.compare` does. `a_run` and `b_run` name the runs.
+
+    The runs must have the same cases and splits. Holm's adjustment covers the whole table.
+
+    Args:
+        runs: Runs or their folders, by the names that the table is to give them.
+        metric: One that every run has.
+
+    Example:
+        >>> compare_runs({"ours": run, "baseline": "runs/baseline"}, "dice").query("a_run != b_run")
+    """
+    from foldrunner.results.run import comparison_of_runs
+
+    return comparison_of_runs(runs, metric)

@@ -27,7 +27,7 @@ from foldrunner.core.system import quoted
 from foldrunner.errors import ArgumentError, FolderError, listing, suggest
 from foldrunner.results.caveats import caveats
 from foldrunner.results.external_sets import external_sets, set_folders
-from foldrunner.results.run import load_run
+from foldrunner.results.run import open_run
 from foldrunner.results.terminal import Table, plain, status_text, terminal
 from foldrunner.results.terminal.summary import summary_view
 from foldrunner.results.time_left import seconds_left
@@ -178,7 +178,7 @@ def show_status(path: Path, watch: bool, as_json: bool) -> None:
 
 
 def cancel_run(path: Path) -> None:
-    run = load_run(path)
+    run = open_run(path)
     if not any(folder.has_writer() for folder in (RunFolder(path), *set_folders(RunFolder(path)))):
         print(f"{run.dir} is not running.")
         return

@@ -351,31 +351,14 @@ def _frame(table: Table | dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(table.rows, columns=table.columns)
 
 
-@public
-def load_run(path: str | os.PathLike[str]) -> Run:
-    """Open a run folder, finished or not.
-
-    Example:
-        >>> load_run("runs/spleen").summary()
-    """
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """Returns the run in a folder, and refuses a folder that has none."""
     run = Run(path)
     run._folder.manifest()
     return run
 
 
-@public
-def compare_runs(runs: Mapping[str, Run | str | os.PathLike[str]], metric: str) -> pd.DataFrame:
-    """Test each pair of configs within and across runs, as `Run.compare` does. `a_run` and `b_run` name the runs.
-
-    The runs must have the same cases and splits. Holm's adjustment covers the whole table.
-
-    Args:
-        runs: Runs or their folders, by the names that the table is to give them.
-        metric: One that every run has.
-
-    Example:
-        >>> compare_runs({"ours": run, "baseline": "runs/baseline"}, "dice").query("a_run != b_run")
-    """
+def comparison_of_runs(runs: Mapping[str, Run | str | os.PathLike[str]], metric: str) -> pd.DataFrame:
     if not isinstance(runs, Mapping) or len(runs) < 2:
         raise ArgumentError(
             "runs must map two or more names to runs or folders, as in {'ours': run, 'unet': 'runs/u'}."

@@ -4,7 +4,7 @@ from support.inside import marks
 
 SCRIPT = """
     import sys
-    from foldrunner import Trial, run_folds
+    from foldrunner import Trial, compare_runs, load_run, run_folds
     from support.inside import mark
 
     def train(trial: Trial):
