@@ -370,33 +370,52 @@ def test_the_growing_tensor_of_one_large_step_is_no_holder():
     assert [finding.kind for finding in inspector.findings if finding.kind != "largest"] == ["unheld"]
 
 
-def findings_amid_passes(passes, layers, is_watched):
-    """Takes a reading in a forward pass wherever `is_watched(pass, layer)`, with 4 MiB more at each."""
-    torch = pytest.importorskip("torch")
-    inspector, weights, held = LazyInspector(is_between_steps=True), torch.ones(layers, 1), itertools.count(500, 4)
-    weights = [weight.requires_grad_() for weight in weights.unbind()]
+class Passes:
+    """Runs forward passes of 45 layers, and takes a reading with 4 MiB more in the layers that are watched."""
 
-    def forward(number):
-        x = torch.ones(1)
-        for layer, weight in enumerate(weights):
-            x = x * weight
-            if is_watched(number, layer) and inspector.is_due(0, {"ram": next(held) * MIB}):
-                inspector.inspect(outermost_first(sys._getframe()))
+    def __init__(self):
+        self.torch = pytest.importorskip("torch")
+        self.weights = [self.torch.ones(1, requires_grad=True) for _ in range(45)]
+        self.inspector, self.held = LazyInspector(is_between_steps=True), itertools.count(500 * MIB, 4 * MIB)
+
+    def layer(self, x, weight, is_watched=True):
+        x = x * weight
+        if is_watched and self.inspector.is_due(0, {"ram": next(self.held)}):
+            self.inspector.inspect(outermost_first(sys._getframe()))
         return x
 
-    assert len([forward(number) for number in range(passes)]) == passes
-    inspector.stop_tracing()
-    return [finding.kind for finding in inspector.findings if finding.kind != "largest"]
+    def forward(self, watched):
+        x = self.torch.ones(1)
+        for number, weight in enumerate(self.weights):
+            x = self.layer(x, weight, number in watched)
+        return x
+
+    def findings(self):
+        self.inspector.stop_tracing()
+        return [finding.kind for finding in self.inspector.findings if finding.kind != "largest"]
 
 
 @pytest.mark.torch
 def test_graphs_in_a_comprehension_are_found_though_each_inspection_comes_later_in_a_pass():
-    assert findings_amid_passes(45, 45, lambda number, layer: layer == number) == ["graph"]
+    passes = Passes()
+    [passes.forward([number]) for number in range(45)]
+    assert passes.findings() == ["graph"]
 
 
 @pytest.mark.torch
-def test_one_long_pass_is_no_pile():
-    assert findings_amid_passes(1, 45, lambda number, layer: True) == ["pass"]
+def test_one_long_pass_is_not_blamed_on_a_profiler():
+    passes = Passes()
+    with passes.torch.profiler.profile():
+        passes.forward(range(45))
+    assert passes.findings() == ["pass"]
+
+
+@pytest.mark.torch
+def test_the_layers_outputs_of_one_pass_are_no_pile():
+    passes = Passes()
+    x = passes.torch.ones(MIB)
+    [x := passes.layer(x, weight) for weight in passes.weights]
+    assert passes.findings() == ["pass"]
 
 
 class Reader:

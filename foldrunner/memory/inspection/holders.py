@@ -65,12 +65,16 @@ class Holder:
     made_at: str | None = None
 
     @property
+    def is_of_several_passes(self) -> bool:
+        return self.holding.passes >= _FEWEST_PASSES
+
+    @property
     def may_be_of_one_pass(self) -> bool:
         """Returns whether a single forward pass could look like this growth.
 
         In one pass, `x` is a layer's output and then a larger one, and a list of skip connections gains a few items.
         """
-        if 0 < self.holding.items < _FEWEST_OF_A_PILE and self.holding.nodes and self.holding.passes < _FEWEST_PASSES:
+        if 0 < self.holding.items < _FEWEST_OF_A_PILE and self.holding.nodes and not self.is_of_several_passes:
             return True
         is_local = bool(self.place.function) and not any(step.startswith(".") for step in self.place.path)
         is_tensor = issubclass(self.holding.identity[0], getattr(sys.modules.get("torch"), "Tensor", ()))

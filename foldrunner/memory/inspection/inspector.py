@@ -146,22 +146,26 @@ class Inspector:
 
     def _finds_the_cause(self, inspection: Inspection, growing: MemoryKind) -> bool:
         """Tries the variables, a profiler, the containers that no variable leads to, and then a single pass."""
+        had_a_holder = bool(self._holders)
         self._holders = self._holders_in(inspection)
         if self._is_explained(growing):
             return True
-        if profiler := inspection.profiler_at_work():
+        # This is weak evidence: a graph is also deeper if the inspection only came later in another pass.
+        may_be_one_pass = self._is_between_steps and inspection.has_a_deeper_graph
+        if not may_be_one_pass and (profiler := inspection.profiler_at_work()):
             self._holders = []
             self._note("profiler", profiler, growing)
             return True
-        has_a_deeper_graph = self._is_between_steps and inspection.has_a_deeper_graph
         inspection.include_hidden()
         self._holders = self._holders_in(inspection)
+        if may_be_one_pass and not had_a_holder:
+            self._holders = [holder for holder in self._holders if holder.is_of_several_passes]
         if self._is_explained(growing):
             return True
-        if has_a_deeper_graph:  # last, as a graph is also deeper if the inspection only came later in its pass
+        if may_be_one_pass:
             self._holders = []
             self._note("pass", "It went to what one forward pass saves for its backward pass.", growing)
-        return has_a_deeper_graph
+        return may_be_one_pass
 
     def _is_garbage(self, growing: MemoryKind, garbage: Garbage) -> bool:
         if garbage.freed[growing] < max(self._grown(growing), FIRST_RISE) / 2:
