@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import os
 import stat
+import sys
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -85,9 +86,10 @@ def _sets_of_copies(files: list[_File]) -> list[list[_File]]:
 
 
 def _cache_for(files: list[_File]) -> Path | None:
-    """Returns a path that is the same only for these files as they are now, or `None` if they are few."""
+    """Returns a path that is the same only for these files as they are now, or `None` for no cache."""
     folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if len(files) < _FEWEST_CACHED or not os.path.isabs(folder):
+    # On Windows, the second time is that of the file's creation, so a copy over it could go unseen.
+    if len(files) < _FEWEST_CACHED or sys.platform == "win32" or not os.path.isabs(folder):
         return None
     stamps = repr([(*file.inode, file.size, *file.times) for file in files])
     return Path(folder, "foldrunner", f"copies-{hashlib.sha256(stamps.encode()).hexdigest()[:32]}.json")
