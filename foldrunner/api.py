@@ -1,4 +1,7 @@
-"""The public functions. Each imports its rooms when it is called, as every trial imports the script, and so this."""
+"""Starts, opens and compares runs.
+
+Every trial imports the script again, and with it this module. So each function imports what it needs when called.
+"""
 
 from __future__ import annotations
 
