@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foldrunner.core.store.files import publish_json, read_json_if_sound
+from foldrunner.core.store.folder import content_name
 from foldrunner.data.cases import Labels
 
 _THREADS = 8  # a network disk answers many requests in the time of one
@@ -92,7 +93,7 @@ def _cache_for(files: list[_File]) -> Path | None:
     if len(files) < _FEWEST_CACHED or sys.platform == "win32" or not os.path.isabs(folder):
         return None
     stamps = repr([(*file.inode, file.size, *file.times) for file in files])
-    return Path(folder, "foldrunner", f"copies-{hashlib.sha256(stamps.encode()).hexdigest()[:32]}.json")
+    return Path(folder, "foldrunner", f"copies-{content_name(stamps.encode())}.json")
 
 
 def _compare(files: list[_File]) -> tuple[list[list[int]], bool]:
